@@ -1,0 +1,1 @@
+"""Experiment scripts, run from a checkout as `python -m experiments.NAME`."""

@@ -1,0 +1,91 @@
+"""The torch contenders. Each job is one forward and backward pass with a frozen head."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from experiments.benchmarks._measure import Job, torch_peak_bytes
+from experiments.benchmarks.bucket_loss._problem import Batch, Weights
+from torch_impl.distill import MarkovBias, TeacherTopK, bucket_loss
+
+peak_bytes = torch_peak_bytes
+
+
+def make_jobs(weights: Weights, batches: Mapping[str, Batch]) -> dict[str, Job]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    weights = Weights(*(torch.as_tensor(array, device=device) for array in weights))
+    batches = {
+        name: Batch(*(torch.as_tensor(array, device=device) for array in batch))
+        for name, batch in batches.items()
+    }
+    for trained in (weights.embed, weights.proj, *(batch.hidden for batch in batches.values())):
+        trained.requires_grad_()
+    batch = batches["bucket"]
+
+    jobs: dict[str, Job] = {
+        f"floor, {chunks} chunks": partial(_floor, weights, batch, chunks) for chunks in (1, 2, 4)
+    }
+    jobs |= {name: partial(_bucket, weights, variant) for name, variant in batches.items()}
+    jobs["dense"] = partial(_dense, weights, batch)
+    jobs["labels only"] = partial(_labels_only, weights, batch)
+    if hasattr(functional, "linear_cross_entropy"):  # not in torch 2.11
+        options = torch.nn.LinearCrossEntropyOptions
+        half = math.ceil(len(batch.hidden) / 2)
+        for name, option in {
+            "auto": options(),
+            "2 chunks": options(batch_chunk_size=half, chunking_method=None),
+        }.items():
+            jobs[f"linear_cross_entropy, {name}"] = partial(_peer, weights, batch, option)
+    return jobs
+
+
+def _bucket(weights: Weights, batch: Batch) -> Any:
+    teacher = TeacherTopK(batch.ids, batch.logp, batch.tail_mass)
+    markov = MarkovBias(weights.embed, weights.proj, batch.previous)
+    loss = bucket_loss(batch.hidden, weights.head, teacher, markov=markov, mask=batch.mask).loss
+    return loss, torch.autograd.grad(loss, (batch.hidden, weights.embed, weights.proj))
+
+
+def _dense(weights: Weights, batch: Batch) -> Any:
+    rows = functional.embedding(batch.previous, weights.embed)
+    log_q = torch.addmm(batch.hidden @ weights.head.T, rows, weights.proj.T).log_softmax(-1)
+    top = log_q.gather(-1, batch.ids)
+    tail = log_q.scatter(-1, batch.ids, -math.inf).logsumexp(-1)
+    del log_q
+    top_terms = (batch.logp.exp() * (batch.logp - top)).sum(-1)
+    loss = (top_terms + batch.tail_mass * (batch.tail_mass.log() - tail)).mean()
+    return loss, torch.autograd.grad(loss, (batch.hidden, weights.embed, weights.proj))
+
+
+@torch.no_grad()
+def _floor(weights: Weights, batch: Batch, chunks: int) -> Any:
+    """The five matrix products, into one reused buffer of aligned rows, with nothing in between."""
+    pieces = list(zip(batch.hidden.chunk(chunks), batch.previous.chunk(chunks), strict=True))
+    vocabulary = len(weights.head)
+    buffer = batch.hidden.new_empty(len(pieces[0][0]), vocabulary + -vocabulary % 16)[
+        :, :vocabulary
+    ]
+    d_proj, d_features = torch.zeros_like(weights.proj), []
+    for hidden, previous in pieces:
+        rows = weights.embed[previous]
+        logits = torch.mm(hidden, weights.head.T, out=buffer[: len(hidden)])
+        logits.addmm_(rows, weights.proj.T)
+        d_features += [logits @ weights.head, logits @ weights.proj]
+        d_proj.addmm_(logits.T, rows)
+    return d_features, d_proj
+
+
+def _labels_only(weights: Weights, batch: Batch) -> Any:
+    loss = bucket_loss(batch.hidden, weights.head, None, labels=batch.labels).loss
+    return loss, torch.autograd.grad(loss, batch.hidden)
+
+
+def _peer(weights: Weights, batch: Batch, options: Any) -> Any:
+    loss = functional.linear_cross_entropy(
+        batch.hidden, weights.head, batch.labels, options=options
+    )
+    return loss, torch.autograd.grad(loss, batch.hidden)

@@ -1,0 +1,1 @@
+"""The JAX side of each component. Import from the subpackages."""

@@ -1,0 +1,181 @@
+"""The bucket loss's public call: checks the inputs, flattens them, and takes the mean."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
+
+from jax_impl.distill._derivative import weighted_sum
+from jax_impl.distill._sweep import Product
+from jax_impl.distill._targets import Faults, build_targets
+from twinspec.distill import (
+    FALLBACK_WEIGHT,
+    NO_LABEL,
+    BucketLossOutput,
+    Divergence,
+    Fault,
+    LossSettings,
+    MarkovBias,
+    TeacherTopK,
+    check_records,
+    check_shapes,
+    raise_first_fault,
+)
+
+
+def bucket_loss(
+    hidden: Float[Array, "*batch D"],
+    head: Float[Array, "V D"],
+    teacher: TeacherTopK[Any] | None,
+    *,
+    markov: MarkovBias[Any] | None = None,
+    labels: Int[Array, "*batch"] | None = None,
+    mask: Shaped[Array, "*batch"] | None = None,
+    weights: Float[Array, "*#batch"] | Sequence[float] | None = None,
+    divergence: Divergence = "kl",
+    fallback_weight: float = FALLBACK_WEIGHT,
+    ce_weight: float = 0.0,
+    z_weight: float = 0.0,
+    bias: Float[Array, "V"] | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    normalizer: Shaped[Array, ""] | float | None = None,
+    chunk_size: int | None = None,
+) -> BucketLossOutput[Array]:
+    """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
+
+    The vocabulary falls into K + 1 buckets: each of the teacher's tokens, and the tail.
+
+        z     = logit_scale * (hidden @ head.T + bias + embed[previous] @ proj.T)
+        z     = softcap * tanh(z / softcap)                       if softcap is set
+        q     = softmax(z), summed within each bucket
+        score = divergence(p, q) + ce_weight * CE(label)          with a teacher
+                fallback_weight * CE(label)                       without one
+        loss  = sum(weights * (score + z_weight * logsumexp(z)^2)) / sum(weights)
+
+    The arguments are those of `torch_impl.distill.bucket_loss`. `divergence`, `chunk_size` and the
+    five scalar settings are static. A head that is not being differentiated costs no gradient work.
+
+    Example:
+        >>> hidden, head = jnp.zeros((1, 8)), jnp.ones((4, 8))
+        >>> teacher = TeacherTopK(ids=[[2]], logp=[[math.log(0.75)]], tail_mass=[0.25])
+        >>> bucket_loss(hidden, head, teacher, divergence="tvd").loss.item()
+        0.5
+
+    Raises:
+        ValueError: For a bad shape, setting or value, naming the position. Under `jit` or `vmap` a
+            bad value gives a NaN loss instead; the same call outside them names the position.
+    """
+    settings = LossSettings(
+        divergence="kl" if teacher is None and divergence == "ace" else divergence,
+        fallback_weight=fallback_weight,
+        ce_weight=ce_weight,
+        z_weight=z_weight,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        chunk_size=chunk_size,
+    )
+    check_records(teacher, markov, labels)
+    arrays = {
+        "hidden": _place(hidden),
+        "head": _place(head),
+        "teacher": None if teacher is None else TeacherTopK(*map(_place, teacher)),
+        "markov": None if markov is None else MarkovBias(*map(_place, markov)),
+        "labels": _place(labels),
+        "mask": _place(mask),
+        "weights": _place(1.0 if weights is None else weights),
+        "bias": _place(bias),
+        "normalizer": _place(normalizer),
+    }
+    check_shapes(**arrays)
+
+    output: BucketLossOutput[Array]
+    output, faults, any_broken = _loss_and_faults(**arrays, settings=settings)
+    if not isinstance(any_broken, jax.core.Tracer) and any_broken:
+        raise_first_fault(
+            faults,
+            batch=output.per_position.shape,
+            vocabulary=len(head),
+            previous_size=len(markov.embed) if markov else 0,
+        )
+    return output
+
+
+def _place(array: Any) -> Any:
+    return None if array is None else jnp.asarray(array)
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def _loss_and_faults(
+    *,
+    hidden: Float[Array, "*batch D"],
+    head: Float[Array, "V D"],
+    teacher: TeacherTopK[Array] | None,
+    markov: MarkovBias[Array] | None,
+    labels: Int[Array, "*batch"] | None,
+    mask: Shaped[Array, "*batch"] | None,
+    weights: Float[Array, "*#batch"],
+    bias: Float[Array, "V"] | None,
+    normalizer: Shaped[Array, ""] | None,
+    settings: LossSettings,
+) -> tuple[BucketLossOutput[Array], Faults, Array]:
+    student = jax.tree.leaves([hidden, head, bias, markov and markov[:2]])
+    dtype = jnp.float64 if any(array.dtype == jnp.float64 for array in student) else jnp.float32
+    batch = hidden.shape[:-1]
+    positions = math.prod(batch)
+
+    def flat(array: Array) -> Array:
+        return array.reshape(positions, *array.shape[len(batch) :])
+
+    targets, faults = build_targets(
+        jax.tree.map(flat, jax.lax.stop_gradient(teacher)),
+        jnp.full(positions, NO_LABEL) if labels is None else flat(labels).astype(int),
+        jnp.ones(positions, bool) if mask is None else flat(mask),
+        vocabulary=len(head),
+        dtype=dtype,
+        settings=settings,
+    )
+    weight = jnp.where(targets.scored, flat(jnp.broadcast_to(weights, batch)).astype(dtype), 0)
+    faults["weights"] = Fault(~jnp.isfinite(weight), weight)
+    if normalizer is not None:
+        normalizer = normalizer.astype(dtype)
+        faults["normalizer"] = Fault(
+            (weight != 0) & ~(normalizer > 0), jnp.full(positions, normalizer)
+        )
+
+    products = [_product(flat(hidden), head, dtype)]
+    if markov is not None:
+        previous = flat(markov.previous).astype(int)
+        in_range = (previous >= 0) & (previous < len(markov.embed))
+        faults["previous"] = Fault(targets.scored & ~in_range, previous)
+        products.append(
+            _product(markov.embed[jnp.where(in_range, previous, 0)], markov.proj, dtype)
+        )
+    if bias is not None:
+        products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
+
+    broken = jnp.stack([fault.broken for fault in faults.values()]).any(0)
+    total, scores = weighted_sum(
+        tuple(products), jnp.where(broken, jnp.nan, weight), targets, settings
+    )
+    weight_sum = weight.sum()
+    divisor = jnp.where(weight.any(), weight_sum if normalizer is None else normalizer, 1)
+    per_position = jnp.where(broken, jnp.nan, scores).reshape(batch)
+    per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
+    return BucketLossOutput(total / divisor, per_position, weight_sum), faults, broken.any()
+
+
+def _product(
+    features: Float[Array, "N R"], matrix: Float[Array, "V R"], dtype: Any
+) -> Product[Array]:
+    """Cast two factors to what they are multiplied in. The product itself is always of `dtype`.
+
+    On a CPU, 16-bit factors are widened first, and the gradient keeps its digits.
+    """
+    if jax.default_backend() != "cpu" and dtype == jnp.float32 and features.dtype == matrix.dtype:
+        dtype = matrix.dtype
+    return Product(features.astype(dtype), matrix.astype(dtype))

@@ -1,0 +1,7 @@
+"""`python -m parity` is the command `gradtwin`."""
+
+import sys
+
+from parity._cli import main
+
+sys.exit(main())

@@ -1,0 +1,78 @@
+"""The second question: at the inputs' own dtype, is each side as accurate as it should be?"""
+
+import numpy as np
+
+from parity._arrays import FLOAT64, Precision, epsilon, is_inexact
+from parity._inputs import Inputs
+from parity._report import Finding
+from parity._tolerance import Gap, distance, tolerance, worst_gap
+from parity._witness import Quantity, Witness
+
+_BEYOND_CONDITIONING = 8
+_BEYOND_OTHER_SIDE = 16
+
+Culprits = dict[Quantity, tuple[Witness, Gap]]
+
+
+def find_inaccuracies(left: Witness, right: Witness, inputs: Inputs) -> Culprits:
+    """Each quantity in which one side strays from its float64 run, and that side.
+
+    Raises:
+        SideError: If a side cannot run at the inputs' own dtype.
+    """
+    if FLOAT64 not in (left.inputs.precision, right.inputs.precision):
+        return {}
+    culprits = _culprits(left, right, inputs)
+    if not culprits:
+        return {}
+    # Rounding can tip one side's activation over a kink. That is luck, and does not repeat nearby.
+    nearby = inputs.jittered(4 * epsilon(inputs.precision), np.random.default_rng(left.seed))
+    left, right = (Witness(witness.side, nearby, witness.seed) for witness in (left, right))
+    again = _culprits(left, right, nearby)
+    return {
+        quantity: (witness, gap)
+        for quantity, (witness, gap) in culprits.items()
+        if quantity in again and again[quantity][0].side is witness.side
+    }
+
+
+def precision_finding(
+    quantity: Quantity, witness: Witness, gap: Gap, precision: Precision
+) -> Finding:
+    what = (
+        "overflows or gives NaN" if gap.error == np.inf else "loses more digits than the other side"
+    )
+    return Finding(
+        kind="precision",
+        where=quantity.place.name,
+        message=f"in {precision}, {witness.name}'s {quantity.kind} {what}",
+        error=gap.error,
+        tolerance=gap.tolerance,
+        index=quantity.element(gap.at),
+        hint=f"The mathematics agrees, so {witness.name} likely has an unstable formula: variance "
+        "as E[x^2] - E[x]^2 (in Flax's norms, pass use_fast_variance=False), log(1 + x) for log1p, "
+        "exp before subtracting the maximum, or a sum in a 16-bit type.",
+    )
+
+
+def _culprits(left: Witness, right: Witness, inputs: Inputs) -> Culprits:
+    precision = inputs.precision
+    wide = left if left.inputs.precision == FLOAT64 else right
+    truth = {w: w if w.inputs.precision == FLOAT64 else wide for w in (left, right)}
+    runs = {witness: witness.run(inputs) for witness in (left, right)}
+    culprits: Culprits = {}
+    for quantity, exact in wide.results.items():
+        shapes = {run[quantity].shape if quantity in run else None for run in runs.values()}
+        if not is_inexact(exact) or shapes != {exact.shape}:
+            continue
+        errors = {w: distance(run[quantity], truth[w].results[quantity]) for w, run in runs.items()}
+        strict = tolerance(exact, precision)
+        excess = {w: float((error / strict).max(initial=0)) for w, error in errors.items()}
+        better, worse = sorted(excess, key=excess.__getitem__)
+        if not excess[worse] > max(_BEYOND_CONDITIONING, _BEYOND_OTHER_SIDE * excess[better]):
+            continue
+        movement = truth[better].movement(precision)[quantity]
+        gap = worst_gap(errors[worse], _BEYOND_CONDITIONING * tolerance(exact, precision, movement))
+        if gap.exceeded:
+            culprits[quantity] = worse, gap
+    return culprits

@@ -1,0 +1,85 @@
+"""NumPy is the harness's common ground. This is how arrays and precisions are spelled there."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from jaxtyping import Shaped
+from numpy.typing import NDArray
+
+Array: TypeAlias = Shaped[NDArray[Any], "..."]
+Precision: TypeAlias = np.dtype[Any]
+
+FLOAT64: Precision = np.dtype(np.float64)
+FLOAT32: Precision = np.dtype(np.float32)
+BFLOAT16: Precision = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is a NumPy, torch or JAX array. Imports neither framework."""
+    return hasattr(value, "__array__") and hasattr(value, "dtype") and not isinstance(value, type)
+
+
+def to_numpy(value: Any) -> Array:
+    """A NumPy copy of any array or number."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = value.detach().to_dense()
+        if tensor.dtype == torch.bfloat16:
+            return np.array(tensor.float().numpy(force=True), dtype=BFLOAT16)
+        value = tensor.numpy(force=True)
+    array = np.array(value)
+    return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
+
+
+def is_inexact(array: Array) -> bool:
+    return bool(array.dtype.kind in "fc" or array.dtype == BFLOAT16)
+
+
+def precision_of(array: Array) -> Precision:
+    """The real dtype behind a floating or complex array."""
+    return np.dtype(ml_dtypes.finfo(array.dtype).dtype)
+
+
+def epsilon(precision: Precision) -> float:
+    return float(ml_dtypes.finfo(precision).eps)
+
+
+def smallest_normal(precision: Precision) -> float:
+    return float(ml_dtypes.finfo(precision).smallest_normal)
+
+
+def narrowest(*precisions: Precision) -> Precision:
+    return max(precisions, key=epsilon, default=FLOAT64)
+
+
+def at_precision(array: Array, precision: Precision) -> Array:
+    """A floating or complex array at another precision; any other array as it is."""
+    if array.dtype.kind == "c":
+        return array.astype(np.complex128 if precision == FLOAT64 else np.complex64, copy=False)
+    return array.astype(precision, copy=False) if is_inexact(array) else array
+
+
+def widened(array: Array) -> Array:
+    return at_precision(array, FLOAT64)
+
+
+def finite_or_zero(array: Array) -> Array:
+    return np.where(np.isfinite(array), array, 0)
+
+
+def largest(array: Array) -> float:
+    """The largest finite magnitude, or 0."""
+    return float(np.abs(array).max(initial=0, where=np.isfinite(array)))
+
+
+def norm(array: Array) -> float:
+    """The L2 norm of the finite elements, without overflow or underflow in the squares."""
+    peak = largest(array)
+    return peak * float(np.linalg.norm(finite_or_zero(array) / peak)) if peak else 0.0
+
+
+def typical(array: Array) -> float:
+    """The root mean square of the finite elements, or 1 if they are all 0."""
+    return norm(array) / max(array.size, 1) ** 0.5 or 1.0

@@ -1,0 +1,252 @@
+"""Checks a function's derivative against finite differences, and finds the element at fault."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from parity._arrays import (
+    FLOAT64,
+    Array,
+    Precision,
+    epsilon,
+    finite_or_zero,
+    is_inexact,
+    norm,
+    typical,
+    widened,
+)
+from parity._differences import Direction, Outcome, Projection
+from parity._inputs import Inputs
+from parity._nests import Place
+from parity._report import Finding, Measurement, Report
+from parity._sides import Framework, make_side
+from parity._witness import Quantity, SideError, Witness, undisturbed
+
+_MOST_INPUTS_NAMED = 4
+
+
+class _Trial(NamedTuple):
+    projection: Projection
+    direction: Direction
+    outcome: Outcome
+
+
+def check_gradients(
+    fn: Callable[..., Any],
+    *args: Any,
+    framework: Framework = "torch",
+    order: Literal[1, 2] = 1,
+    seed: int = 0,
+) -> Report:
+    """Check the derivative of `fn` against finite differences in float64.
+
+    All inputs move at once, along two random directions, so a pass costs the same few evaluations
+    at any size. A failure is traced to an element by bisection.
+
+    Example:
+        >>> x = np.linspace(0.5, 2, 1000)
+        >>> check_gradients(lambda x: x * x, x).verdict
+        'agree'
+        >>> check_gradients(lambda x: x * x.detach(), x).verdict
+        'differ'
+
+    Args:
+        fn: Takes `args` as the framework's arrays; returns arrays, nested in any way.
+        args: As for `compare`.
+        framework: "torch" or "jax".
+        order: With 2, the derivative of the backward pass is checked as well.
+        seed: Chooses the directions and cotangents.
+    """
+    side, inputs = make_side(fn, framework), Inputs.of(args, fn)
+    if order not in (1, 2):
+        raise ValueError(f"order is {order!r}; choose 1 or 2")
+    if not any(inputs.arrays[place].size for place in inputs.variables):
+        raise ValueError("no argument holds a floating array, so there is no gradient to check")
+    report = Report(title=f"{side.name} against finite differences")
+    with undisturbed():
+        try:
+            witness = Witness(side, inputs, seed)
+            _examine(witness, report)
+            if order == 2 and report.ok:
+                _examine(_backward_witness(witness), report, "second derivative")
+        except SideError as error:
+            report.findings.append(error.finding)
+    return report
+
+
+def _examine(witness: Witness, report: Report, what: str = "derivative") -> None:
+    if finding := witness.self_disagreement():
+        report.findings.append(finding)
+        return
+    floating = [widened(array) for array in witness.outputs.values() if is_inexact(array)]
+    if not any(np.isfinite(array).any() for array in floating):
+        report.conclusive = False
+        report.notes.append("No floating output holds a finite number.")
+        return
+    undefined = _non_finite_gradients(witness, what)
+    if undefined:
+        report.findings += undefined
+        return
+
+    variables = witness.inputs.variables
+    precision = witness.precision(look_inside=False)
+    trials = _try_directions(witness, precision, variables)
+    if not all(trial.outcome.clean for trial in trials):
+        inner_precision = witness.precision(look_inside=True)
+        if inner_precision != precision:
+            precision = inner_precision
+            trials = _try_directions(witness, precision, variables)
+    if not trials[0].outcome.settled and not trials[1].outcome.failed:
+        nearby = witness.inputs.off_kinks(
+            epsilon(precision) ** 0.2, np.random.default_rng(witness.seed)
+        )
+        witness = Witness(witness.side, nearby, witness.seed)
+        trials = _try_directions(witness, precision, variables)
+        report.notes.append(
+            f"There is a kink or a jump at these inputs, so the {what} was checked beside them."
+        )
+    report.judged_at = precision.name
+    if precision != FLOAT64:
+        report.notes += witness.precision_notes(precision)
+
+    settled = [trial.outcome for trial in trials if trial.outcome.settled]
+    report.measurements += [
+        Measurement(
+            kind="gradient",
+            where=f"{what} along direction {number}",
+            error=abs(outcome.residual),
+            tolerance=outcome.tolerance,
+        )
+        for number, outcome in enumerate(settled, 1)
+    ]
+    if not settled:
+        report.conclusive = False
+        report.notes.append("Finite differences did not settle at any step.")
+
+    for _ in range(_MOST_INPUTS_NAMED):
+        failure = next((trial for trial in trials if trial.outcome.failed), None)
+        if failure is None:
+            break
+        place, finding = _locate(failure, what)
+        report.findings.append(finding)
+        variables = tuple(other for other in variables if other != place)
+        trials = _try_directions(witness, precision, variables) if variables else []
+
+
+def _try_directions(
+    witness: Witness, precision: Precision, variables: Collection[Place]
+) -> list[_Trial]:
+    rng = np.random.default_rng(witness.seed)
+    trials = []
+    for draw, make in enumerate((_even_direction, _uphill_direction)):
+        projection = Projection(witness, draw, precision)
+        for _ in range(2):  # a failure counts once a second direction of its kind repeats it
+            direction = {place: make(projection, place, rng) for place in variables}
+            outcome = projection.test(direction)
+            if not outcome.failed:
+                break
+        trials.append(_Trial(projection, direction, outcome))
+    return trials
+
+
+def _even_direction(projection: Projection, place: Place, rng: np.random.Generator) -> Array:
+    """Random signs and one scale, so that every element weighs about the same."""
+    point, steepness = projection.point[place], norm(projection.gradient[place])
+    # The distance over which the function changes by its own size, kept between the input's and 1.
+    reach = projection.size / steepness if steepness else np.inf
+    scale = statistics.median((reach, typical(point), 1.0))
+    signs = rng.choice((1, -1, 1j, -1j) if point.dtype.kind == "c" else (1, -1), point.shape)
+    if point.dtype.kind == "c":
+        signs = signs * np.exp(0.25j * np.pi)
+    return np.asarray(scale * signs * rng.uniform(0.5, 1, point.shape))
+
+
+def _uphill_direction(projection: Projection, place: Place, rng: np.random.Generator) -> Array:
+    """Along the gradient's signs, so a wrong scale adds up; in proportion, so no sign changes."""
+    size, gradient = np.abs(finite_or_zero(projection.point[place])), projection.gradient[place]
+    signs = np.where(gradient == 0, rng.choice((1, -1), size.shape), np.sign(gradient))
+    return np.asarray(size * signs * rng.uniform(0.5, 1, size.shape))
+
+
+def _locate(trial: _Trial, what: str) -> tuple[Place, Finding]:
+    """Halve the set of moving elements, keeping the half with the larger error, down to one."""
+    projection, direction, outcome = trial
+    sizes = [way.size for way in direction.values()]
+    offsets = dict(zip(direction, itertools.accumulate(sizes, initial=0), strict=False))
+
+    def only(start: int, stop: int) -> Direction:
+        part = {}
+        for place, way in direction.items():
+            span = slice(max(start - offsets[place], 0), max(stop - offsets[place], 0))
+            if way.flat[span].size:
+                part[place] = np.zeros_like(way)
+                part[place].flat[span] = way.flat[span]
+        return part
+
+    start, stop, residual = 0, sum(sizes), outcome.residual
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        lower = projection.residual(only(start, middle), outcome.steps)
+        if abs(lower) >= abs(residual - lower):
+            stop, residual = middle, lower
+        else:
+            start, residual = middle, residual - lower
+
+    (place,) = only(start, stop)
+    index = tuple(int(i) for i in np.unravel_index(start - offsets[place], direction[place].shape))
+    way, given = direction[place][index], projection.gradient[place][index]
+    measured = given + residual * way / abs(way) ** 2
+    return place, Finding(
+        kind="gradient",
+        where=place.name,
+        message=f"at {list(index)}, the {what} is {given:.10g} "
+        f"but finite differences give {measured:.10g}",
+        error=float(abs(measured - given)),
+        # The whole direction's tolerance, in this element's share of the error.
+        tolerance=float(abs(measured - given)) * outcome.tolerance / abs(outcome.residual),
+        index=index,
+    )
+
+
+def _non_finite_gradients(witness: Witness, what: str) -> list[Finding]:
+    findings = []
+    for place in witness.inputs.variables:
+        gradient = widened(witness.results[Quantity("gradient", place)])
+        bad = ~np.isfinite(gradient).all(0) & np.isfinite(widened(witness.inputs.arrays[place]))
+        if bad.any():
+            index = tuple(np.argwhere(bad)[0].tolist())
+            findings.append(
+                Finding(
+                    kind="gradient",
+                    where=place.name,
+                    message=f"at {list(index)}, the {what} is NaN or infinite",
+                    index=index,
+                    hint="Likely a kink such as a norm or a root at 0, or a NaN in the branch that "
+                    "`where` does not take. Guard the operation's input, not only its result.",
+                )
+            )
+    return findings
+
+
+def _backward_witness(witness: Witness) -> Witness:
+    """The backward pass as a function of the inputs and the cotangent."""
+    side, inputs = witness.side, witness.inputs
+    floating = {place: array for place, array in witness.outputs.items() if is_inexact(array)}
+    seeds = {
+        Place(("cotangent", *place.keys), f"the cotangent of {place.name}"): (place, array)
+        for place, array in witness.cotangents(floating)[-1].items()
+    }
+
+    def backward(arrays: dict[Place, Any]) -> list[Any]:
+        cotangent = {output: arrays[seed] for seed, (output, _) in seeds.items()}
+        return list(side.pullback(inputs, arrays, cotangent).values())
+
+    arrays = {**inputs.arrays, **{seed: array for seed, (_, array) in seeds.items()}}
+    return Witness(
+        type(side)(backward, side.name),
+        Inputs.flat(arrays, (*inputs.variables, *seeds)),
+        witness.seed,
+    )

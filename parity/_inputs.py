@@ -1,0 +1,122 @@
+"""The caller's arguments as private NumPy copies, and the nearby inputs that the harness tries."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parity._arrays import (
+    Array,
+    Precision,
+    at_precision,
+    is_array,
+    is_inexact,
+    narrowest,
+    precision_of,
+    to_numpy,
+    typical,
+    widened,
+)
+from parity._nests import Place, map_leaves
+
+
+class Constant:
+    """Marks an array, or a nest of them, as an input whose gradient is not checked."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The array leaves of a call, and the nests to put them back into."""
+
+    arrays: Mapping[Place, Array]
+    variables: tuple[Place, ...]  # the leaves that are differentiated
+    skeleton: tuple[Any, ...]  # the arguments, with a `_Slot` where each array was
+
+    @classmethod
+    def of(cls, args: Sequence[Any], fn: Callable[..., Any]) -> "Inputs":
+        """Copy `args`, naming each after its parameter of `fn`."""
+        arrays: dict[Place, Array] = {}
+        variables: list[Place] = []
+
+        def take(place: Place, leaf: Any, constant: bool = False) -> Any:
+            if isinstance(leaf, Constant):
+                return map_leaves(partial(take, constant=True), leaf.value, place)
+            if not is_array(leaf):
+                return leaf
+            arrays[place] = array = to_numpy(leaf)
+            if not (is_inexact(array) or array.dtype.kind in "biu"):
+                raise TypeError(f"{place.name} has dtype {array.dtype}; arrays must be numeric")
+            if is_inexact(array) and not constant:
+                variables.append(place)
+            return _Slot(place)
+
+        roots = [Place((index,), name) for index, name in enumerate(_names(fn, len(args)))]
+        skeleton = tuple(map_leaves(take, arg, root) for arg, root in zip(args, roots, strict=True))
+        return cls(arrays, tuple(variables), skeleton)
+
+    @classmethod
+    def flat(cls, arrays: Mapping[Place, Array], variables: Sequence[Place]) -> "Inputs":
+        """Inputs for a function of one argument: a dictionary with the keys of `arrays`."""
+        return cls(arrays, tuple(variables), ({place: _Slot(place) for place in arrays},))
+
+    def arguments(self, arrays: Mapping[Place, Any]) -> tuple[Any, ...]:
+        """Fresh nests that hold `arrays`."""
+
+        def fill(_: Place, leaf: Any) -> Any:
+            return arrays[leaf.place] if isinstance(leaf, _Slot) else leaf
+
+        return tuple(map_leaves(fill, self.skeleton, Place((), "args")))
+
+    @property
+    def precision(self) -> Precision:
+        """The narrowest precision among the arrays."""
+        return narrowest(*(precision_of(a) for a in self.arrays.values() if is_inexact(a)))
+
+    def at(self, precision: Precision) -> "Inputs":
+        return self._map(lambda array: at_precision(array, precision))
+
+    def updated(self, arrays: Mapping[Place, Array]) -> "Inputs":
+        return replace(self, arrays={**self.arrays, **arrays})
+
+    def jittered(self, size: float, rng: np.random.Generator) -> "Inputs":
+        """Each element moved by up to `size` of itself. Zeros stay."""
+        return self._map(lambda array: jitter(array, size, rng))
+
+    def off_kinks(self, size: float, rng: np.random.Generator) -> "Inputs":
+        """The variables moved by about `size`, zeros too, so that no tie or threshold is hit."""
+
+        def move(array: Array) -> Array:
+            wide = widened(array)
+            scale = np.where(wide == 0, typical(wide), np.where(np.isfinite(wide), wide, 0))
+            return np.asarray(wide + size * scale * rng.uniform(0.5, 1.5, wide.shape), array.dtype)
+
+        return self.updated({place: move(self.arrays[place]) for place in self.variables})
+
+    def _map(self, change: Callable[[Array], Array]) -> "Inputs":
+        return self.updated({place: change(a) for place, a in self.arrays.items() if is_inexact(a)})
+
+
+def jitter(array: Array, size: float, rng: np.random.Generator) -> Array:
+    wide = widened(array)
+    moved = np.asarray(wide * (1 + size * rng.uniform(-1, 1, array.shape)), array.dtype)
+    return np.where(np.isfinite(moved), moved, array)  # the largest float must not overflow
+
+
+class _Slot:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+
+def _names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # built-in functions have no signature
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [named[index] if index < len(named) else f"args[{index}]" for index in range(count)]

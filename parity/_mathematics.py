@@ -1,0 +1,109 @@
+"""The first question: do two sides compute the same mathematics?"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parity._arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Precision,
+    epsilon,
+    finite_or_zero,
+    is_inexact,
+    narrowest,
+    smallest_normal,
+)
+from parity._tolerance import Gap, distance, tolerance, worst_gap
+from parity._witness import Quantity, SideError, Witness
+
+_CANCELLATION_MARGIN = 64
+_LOPSIDED = 32
+
+
+@dataclass
+class Judgement:
+    """The worst gap in each quantity, at the precision that both sides can be held to.
+
+    `unstable` names, where only cancellation separates the two, the side that loses the digits.
+    """
+
+    precision: Precision
+    gaps: dict[Quantity, Gap] = field(default_factory=dict)
+    unstable: dict[Quantity, tuple[Witness, Gap]] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> list[Quantity]:
+        return [quantity for quantity, gap in self.gaps.items() if gap.exceeded]
+
+
+def judge(left: Witness, right: Witness) -> Judgement:
+    """Compare every quantity. Each explanation for a gap is sought only while one remains."""
+    pair = left, right
+    judgement = Judgement(narrowest(*(side.precision(look_inside=False) for side in pair)))
+
+    def measure(quantities: list[Quantity], *, probe: bool) -> None:
+        for quantity in quantities:
+            error = distance(left.results[quantity], right.results[quantity])
+            allowed = allowance(pair, quantity, judgement.precision, probe=probe)
+            judgement.gaps[quantity] = worst_gap(error, allowed)
+
+    measure(list(left.results), probe=False)
+    measure(judgement.failures, probe=True)
+    if judgement.failures:
+        judgement.precision = narrowest(*(side.precision(look_inside=True) for side in pair))
+        if judgement.precision == FLOAT64:
+            with suppress(SideError):
+                _allow_for_cancellation(pair, judgement)
+        else:
+            measure(judgement.failures, probe=True)
+    return judgement
+
+
+def allowance(
+    pair: tuple[Witness, Witness], quantity: Quantity, precision: Precision, *, probe: bool
+) -> Array:
+    left, right = pair
+    values = left.results[quantity]
+    if not is_inexact(values):
+        values = right.results[quantity]
+    if not probe:
+        return tolerance(values, precision)
+    movement = np.maximum(left.movement(precision)[quantity], right.movement(precision)[quantity])
+    return tolerance(values, precision, movement)
+
+
+def _allow_for_cancellation(pair: tuple[Witness, Witness], judgement: Judgement) -> None:
+    """Excuse what a formula such as `log(1 + x)` loses, which no small change of `x` reveals.
+
+    The evidence is the side's own float32 run: where it loses digits, float64 loses as many.
+    """
+    left, right = pair
+    narrow_runs = [side.run(side.inputs.at(FLOAT32)) for side in pair]
+    for quantity in judgement.failures:
+        values = [side.results[quantity] for side in pair]
+        narrow = [run.get(quantity, np.empty(0)) for run in narrow_runs]
+        if not all(is_inexact(array) and array.shape == values[0].shape for array in narrow):
+            continue
+        losses = [_float64_loss(*both) for both in zip(values, narrow, strict=True)]
+        error = distance(*values)
+        allowed = allowance(pair, quantity, FLOAT64, probe=True)
+        gap = worst_gap(error, allowed + losses[0] + losses[1])
+        if not gap.exceeded:
+            left_loss, right_loss = (loss[error > allowed].max() for loss in losses)
+            if max(left_loss, right_loss) > _LOPSIDED * min(left_loss, right_loss):
+                culprit = left if left_loss > right_loss else right
+                judgement.unstable[quantity] = culprit, judgement.gaps[quantity]
+            judgement.gaps[quantity] = gap
+
+
+def _float64_loss(wide: Array, narrow: Array) -> Array:
+    error = finite_or_zero(distance(wide, narrow))
+    size = np.abs(finite_or_zero(wide))
+    scaled = _CANCELLATION_MARGIN * error * epsilon(FLOAT64) / epsilon(FLOAT32)
+    # With every float32 digit gone the error no longer scales. What cancelled is then taken to be
+    # of order 1, as in `1 - tanh(x)^2`.
+    all_lost = (error > size / 4) & (size > smallest_normal(FLOAT32))
+    return np.where(all_lost, 8 * epsilon(FLOAT64), scaled)

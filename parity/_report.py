@@ -1,0 +1,151 @@
+"""What a check found, as data and as text."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from parity._arrays import narrowest
+
+FORMAT_VERSION = 1
+_FINDINGS_SHOWN = 12
+
+Verdict = Literal["agree", "differ", "precision", "inconclusive"]
+Kind = Literal[
+    "output", "gradient", "structure", "exception", "nondeterministic", "precision", "nan"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that is wrong or, for the kind "nan", worth knowing.
+
+    Attributes:
+        where: The output, or the input whose gradient it is.
+        message: What was seen.
+        error: The absolute difference at the worst element; infinite where none can be taken.
+        tolerance: The most that rounding explains at that element.
+        index: That element.
+        hint: The likely cause and its fix, where there is evidence for one; else empty.
+    """
+
+    kind: Kind
+    where: str
+    message: str
+    error: float = math.inf
+    tolerance: float = 0.0
+    index: tuple[int, ...] | None = None
+    hint: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.kind} at {self.where}: {self.message}"
+        if 0 < self.error < math.inf:
+            text += f" (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
+        return f"{text}\n  Hint: {self.hint}" if self.hint else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """The element of one tensor that came nearest to its tolerance, or went furthest past it."""
+
+    kind: Kind
+    where: str
+    error: float
+    tolerance: float
+
+    @property
+    def excess(self) -> float:
+        """The error in tolerances. Above 1 is a mismatch."""
+        if self.error == 0:
+            return 0.0
+        return self.error / self.tolerance if self.tolerance else math.inf
+
+
+@dataclass(kw_only=True)
+class Report:
+    """The result of a check. Printing it gives the readable form.
+
+    Attributes:
+        title: What was compared with what.
+        judged_at: The precision at which the mathematics was compared, such as "float64".
+        findings: Everything wrong, and any NaN that both sides share.
+        measurements: One for each tensor compared, whether it passed or not.
+        notes: Limits of this verdict, such as a side that narrows to float32.
+        conclusive: False if there was nothing finite to compare.
+    """
+
+    title: str
+    judged_at: str = "float64"
+    findings: list[Finding] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    conclusive: bool = True
+
+    @property
+    def verdict(self) -> Verdict:
+        kinds = {finding.kind for finding in self.findings} - {"nan"}
+        if kinds:
+            return "precision" if kinds == {"precision"} else "differ"
+        return "agree" if self.conclusive else "inconclusive"
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "agree"
+
+    @property
+    def worst(self) -> Measurement | None:
+        return max(self.measurements, key=lambda measurement: measurement.excess, default=None)
+
+    def raise_if_failed(self) -> None:
+        """Raise an `AssertionError` holding the readable report, unless the verdict is "agree"."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON's types. An error that is not finite becomes None."""
+
+        def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items
+            }
+
+        summary = {"format_version": FORMAT_VERSION, "verdict": self.verdict, "ok": self.ok}
+        return summary | dataclasses.asdict(self, dict_factory=finite)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def __bool__(self) -> bool:
+        return self.ok  # so that `assert report` cannot pass by accident
+
+    def __str__(self) -> str:
+        lines = [f"{self.title}: {self.verdict} (judged at {self.judged_at})"]
+        if self.ok and (worst := self.worst):
+            lines.append(f"Worst error {worst.error:.1e}, tolerance {worst.tolerance:.1e}.")
+        lines += [f"- {finding}" for finding in self.findings[:_FINDINGS_SHOWN]]
+        if (more := len(self.findings) - _FINDINGS_SHOWN) > 0:
+            lines.append(f"... and {more} more in report.findings")
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+
+def merge_reports(title: str, reports: Iterable[Report]) -> Report:
+    """One report that fails if any does, each entry marked with the title of its source."""
+    merged = Report(title=title)
+    for report in reports:
+        merged.judged_at = narrowest(np.dtype(merged.judged_at), np.dtype(report.judged_at)).name
+        merged.findings += [
+            dataclasses.replace(finding, where=f"{finding.where} ({report.title})")
+            for finding in report.findings
+        ]
+        merged.measurements += [
+            dataclasses.replace(measurement, where=f"{measurement.where} ({report.title})")
+            for measurement in report.measurements
+        ]
+        merged.notes += [note for note in report.notes if note not in merged.notes]
+        merged.conclusive &= report.conclusive
+    return merged

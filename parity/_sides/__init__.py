@@ -1,0 +1,36 @@
+"""One function in one framework, behind an interface that speaks NumPy."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from parity._sides.base import Cotangents, Evaluation, Narrowing, Side, preserved_random_state
+
+Framework = Literal["torch", "jax"]
+
+
+def make_side(fn: Callable[..., Any], framework: Framework, name: str | None = None) -> Side:
+    """Wrap `fn`, importing its framework alone."""
+    if not callable(fn):
+        raise TypeError(
+            f"the {name or framework} function is a {type(fn).__name__}; pass a callable"
+        )
+    if framework == "torch":
+        from parity._sides.torch_side import TorchSide
+
+        return TorchSide(fn, name or framework)
+    if framework == "jax":
+        from parity._sides.jax_side import JaxSide
+
+        return JaxSide(fn, name or framework)
+    raise ValueError(f"framework is {framework!r}; choose 'torch' or 'jax'")
+
+
+__all__ = [
+    "Cotangents",
+    "Evaluation",
+    "Framework",
+    "Narrowing",
+    "Side",
+    "make_side",
+    "preserved_random_state",
+]

@@ -1,0 +1,92 @@
+"""A named pair of functions with the cases that it is checked on."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+from parity._compare import compare, compare_sides
+from parity._gradients import check_gradients
+from parity._inputs import Inputs
+from parity._report import Report, merge_reports
+from parity._sides import Framework, make_side
+
+Case = Any  # a tuple of arguments, one lone argument, or a function that returns either
+
+
+@dataclass(frozen=True)
+class Check:
+    """One row of `gradtwin run`, or one pytest case: a name, and a call that returns a report."""
+
+    name: str
+    run: Callable[[], Report]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A torch function, its JAX mirror, and the inputs on which they must agree.
+
+    Example:
+        >>> import jax, numpy as np, torch
+        >>> twin = Twin("tanh", torch.tanh, jax.numpy.tanh, cases={"line": np.linspace(-2, 2, 9)})
+        >>> twin.run().verdict
+        'agree'
+
+    Attributes:
+        cases: By name or in a list. Each is a tuple of arguments as `compare` takes them, one lone
+            argument, or a function that builds either when the case is run.
+        reference: A third, slow and obvious version that both sides must match in float64.
+        reference_framework: The framework that the reference is written in.
+        finite_differences: Also run `check_gradients` on each side.
+    """
+
+    name: str
+    torch_fn: Callable[..., Any]
+    jax_fn: Callable[..., Any]
+    cases: Mapping[str, Case] | Sequence[Case]
+    reference: Callable[..., Any] | None = None
+    _: KW_ONLY
+    reference_framework: Framework = "torch"
+    finite_differences: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cases, Mapping | Sequence):
+            raise TypeError(
+                f"cases of twin {self.name!r} is a {type(self.cases).__name__}; "
+                "pass a dict or list with one tuple of arguments for each case"
+            )
+        if not self.cases:
+            raise ValueError(f"twin {self.name!r} has no cases; give it at least one")
+
+    def checks(self, *, seed: int = 0) -> list[Check]:
+        """One check for each case."""
+        cases = self.cases.items() if isinstance(self.cases, Mapping) else enumerate(self.cases)
+        named = {f"{self.name}/{label}": case for label, case in cases}
+        return [
+            Check(name, partial(self._run_case, name, case, seed)) for name, case in named.items()
+        ]
+
+    def run(self, *, seed: int = 0) -> Report:
+        """Every case, in one report."""
+        return merge_reports(self.name, (check.run() for check in self.checks(seed=seed)))
+
+    def _run_case(self, name: str, case: Case, seed: int) -> Report:
+        built = case() if callable(case) else case
+        args = built if type(built) is tuple else (built,)
+        return merge_reports(name, self._testimonies(args, seed))
+
+    def _testimonies(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
+        yield compare(self.torch_fn, self.jax_fn, *args, seed=seed)
+        sides: dict[Framework, Callable[..., Any]] = {"torch": self.torch_fn, "jax": self.jax_fn}
+        for framework, fn in sides.items():
+            if self.reference is not None:
+                reference = make_side(self.reference, self.reference_framework, "the reference")
+                inputs = Inputs.of(args, self.torch_fn)
+                yield compare_sides(
+                    make_side(fn, framework), reference, inputs, seed=seed, accuracy=False
+                )
+            if self.finite_differences:
+                yield check_gradients(fn, *args, framework=framework, seed=seed)

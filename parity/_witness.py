@@ -1,0 +1,210 @@
+"""One side's testimony at one point: its results, and how far rounding errors move them."""
+
+import traceback
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from parity._arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Precision,
+    epsilon,
+    finite_or_zero,
+    is_inexact,
+    narrowest,
+    precision_of,
+    widened,
+)
+from parity._inputs import Inputs, jitter
+from parity._nests import Place
+from parity._report import Finding
+from parity._sides import Narrowing, Side, preserved_random_state
+from parity._tolerance import distance, tolerance, worst_gap
+
+_COTANGENTS = 3
+_PROBES = 3
+
+
+class Quantity(NamedTuple):
+    """An output, or the gradients of an input."""
+
+    kind: Literal["output", "gradient"]
+    place: Place
+
+    def element(self, at: tuple[int, ...]) -> tuple[int, ...]:
+        """`at` without the axis that counts cotangents."""
+        return at[1:] if self.kind == "gradient" else at
+
+
+Results = dict[Quantity, Array]
+
+
+class SideError(Exception):
+    """The function under test raised. This becomes a finding, never the caller's exception."""
+
+    def __init__(self, side: Side, error: Exception) -> None:
+        super().__init__("".join(traceback.format_exception_only(error)).strip())
+        self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
+
+
+class Witness:
+    """A side, run at the widest precision that it accepts.
+
+    Raises:
+        SideError: If it runs at none.
+    """
+
+    def __init__(self, side: Side, inputs: Inputs, seed: int) -> None:
+        self.side, self.seed = side, seed
+        self.refusal = ""
+        self._movements: dict[Precision, Results] = {}
+        attempts = [inputs.at(FLOAT64), inputs.at(FLOAT32), inputs]
+        for self.inputs in attempts:
+            try:
+                self.results = self.run(self.inputs)
+                break
+            except SideError as error:
+                self.refusal = self.refusal or str(error).splitlines()[0]
+                if self.inputs is attempts[-1]:
+                    raise
+
+    @property
+    def name(self) -> str:
+        return self.side.name
+
+    @property
+    def outputs(self) -> dict[Place, Array]:
+        return {place: array for (kind, place), array in self.results.items() if kind == "output"}
+
+    def run(self, inputs: Inputs, *, gradients: bool = True, wobble: float = 0.0) -> Results:
+        """Evaluate at `inputs`, with the cotangents moved by up to `wobble` of themselves."""
+
+        def cotangents(outputs: Mapping[Place, Array]) -> list[dict[Place, Array]]:
+            drawn = self.cotangents(outputs)
+            if not wobble:
+                return drawn
+            return [{p: jitter(a, wobble, self._rng) for p, a in one.items()} for one in drawn]
+
+        try:
+            evaluation = self.side.evaluate(inputs, cotangents if gradients else None)
+        except Exception as error:
+            raise SideError(self.side, error) from error
+        return {Quantity("output", place): a for place, a in evaluation.outputs.items()} | {
+            Quantity("gradient", place): a for place, a in evaluation.gradients.items()
+        }
+
+    def cotangents(self, outputs: Mapping[Place, Array]) -> list[dict[Place, Array]]:
+        """Seeded by each output's place, so the order of a side's outputs does not matter."""
+        return [
+            {place: _cotangent(self.seed, draw, place, array) for place, array in outputs.items()}
+            for draw in range(_COTANGENTS)
+        ]
+
+    def movement(self, precision: Precision) -> Results:
+        """How far each element moves when the inputs move by a rounding error of `precision`."""
+        if precision not in self._movements:
+            eps = epsilon(precision)
+            # Measured a hair away from the inputs: a jump at a tie is not ill-conditioning.
+            centre = self.inputs.jittered(min(256 * eps, 2**-6), self._rng)
+            moved = {quantity: np.zeros(array.shape) for quantity, array in self.results.items()}
+            with suppress(SideError):  # inputs on the edge of the function's domain
+                start = self.run(centre)
+                for _ in range(_PROBES):
+                    probe = self.run(centre.jittered(2 * eps, self._rng), wobble=2 * eps)
+                    for quantity, most in moved.items():
+                        if start[quantity].shape == probe[quantity].shape == most.shape:
+                            step = finite_or_zero(distance(start[quantity], probe[quantity]))
+                            np.maximum(most, step, out=most)
+            self._movements[precision] = moved
+        return self._movements[precision]
+
+    @cached_property
+    def narrowing(self) -> Narrowing | None:
+        """The coarsest rounding inside the side, if it is coarser than its inputs."""
+        found = self.narrow_outputs()
+        with suppress(Exception):  # a function that cannot be traced is judged by its outputs
+            found = self.side.narrowings(self.inputs, self.cotangents) + found
+        coarse = [n for n in found if epsilon(n.precision) > epsilon(self.inputs.precision)]
+        return max(coarse, key=lambda narrowing: epsilon(narrowing.precision), default=None)
+
+    def narrow_outputs(self) -> list[Narrowing]:
+        """Outputs that hold fractions at less than the inputs' precision."""
+        return [
+            Narrowing(precision_of(array), place.name)
+            for place, array in self.outputs.items()
+            if is_inexact(array)
+            and epsilon(precision_of(array)) > epsilon(self.inputs.precision)
+            and (finite_or_zero(widened(array)).real % 1).any()
+        ]
+
+    def precision(self, *, look_inside: bool) -> Precision:
+        """The precision that the results can be held to. Looking inside costs a traced run."""
+        narrowing = self.narrowing if look_inside or self.narrow_outputs() else None
+        return narrowest(self.inputs.precision, narrowing.precision if narrowing else FLOAT64)
+
+    def precision_notes(self, judged_at: Precision) -> list[str]:
+        """Why this side could not be judged at float64, if it is a reason."""
+        notes = [f"{self.name} cannot run in float64 ({self.refusal})."] if self.refusal else []
+        if judged_at != self.inputs.precision and (narrowing := self.narrowing):
+            notes.append(
+                f"{self.name} narrows to {narrowing.precision} inside ({narrowing.operation})."
+            )
+        return notes
+
+    def self_disagreement(self) -> Finding | None:
+        """A finding if a second run at the same inputs gives other results."""
+        again = self.run(self.inputs)
+        for quantity, first in self.results.items():
+            error, allowed = np.inf, 0.0
+            if quantity in again and again[quantity].shape == first.shape:
+                if np.array_equal(first, again[quantity]):
+                    continue
+                bound = tolerance(first, self.inputs.precision)
+                error, allowed, _ = worst_gap(distance(first, again[quantity]), bound)
+            if error > allowed:
+                return Finding(
+                    kind="nondeterministic",
+                    where=quantity.place.name,
+                    message=f"{self.name} disagrees with itself: two runs on the same inputs "
+                    f"give different {quantity.kind}s",
+                    error=error,
+                    tolerance=allowed,
+                    hint="Likely dropout or other randomness left on, or state kept between calls. "
+                    "Call .eval(), or pass the random numbers in as an input.",
+                )
+        return None
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keep a check's many runs from showing: no warnings, and the random state as it was."""
+    with preserved_random_state(), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _cotangent(seed: int, draw: int, place: Place, output: Array) -> Array:
+    """Values of either sign between 1/2 and 2, with so few bits that every dtype holds them."""
+    if draw == 0 and output.ndim == 0:
+        return np.ones_like(
+            widened(output)
+        )  # so a loss's gradient is reported as the user knows it
+    rng = np.random.default_rng([seed, draw, zlib.crc32(repr(place.keys).encode())])
+
+    def sample() -> Array:
+        return np.asarray(
+            rng.integers(64, 256, output.shape) * rng.choice((-1, 1), output.shape) / 128
+        )
+
+    return np.asarray(sample() + 1j * sample()) if output.dtype.kind == "c" else sample()

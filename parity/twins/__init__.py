@@ -1,0 +1,1 @@
+"""The project's own twins: one module for each component, which `gradtwin run` finds by name."""

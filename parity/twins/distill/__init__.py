@@ -1,0 +1,46 @@
+"""The bucket loss in torch, in JAX and from dense logits: each divergence on each case."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jax_impl import distill as jax_side
+from parity import Constant, Twin
+from parity.twins.distill.cases import CASES, Case
+from parity.twins.distill.reference import dense_bucket_loss
+from torch_impl import distill as torch_side
+from twinspec.distill import DIVERGENCES, MarkovBias, TeacherTopK
+
+
+def call(loss: Callable[..., Any], case: Case, **options: Any) -> Any:
+    """Call any version of the bucket loss on a case."""
+    rest = case | options
+    teacher = markov = None
+    if "ids" in rest:
+        teacher = TeacherTopK(*(rest.pop(name, None) for name in TeacherTopK._fields))
+    if "embed" in rest:
+        markov = MarkovBias(*(rest.pop(name) for name in MarkovBias._fields))
+    return loss(rest.pop("hidden"), rest.pop("head"), teacher, markov=markov, **rest)
+
+
+def with_constant_teacher(case: Case) -> Case:
+    return case | {name: Constant(case[name]) for name in ("logp", "tail_mass") if name in case}
+
+
+def _twins(divergence: str) -> list[Twin]:
+    torch_fn, jax_fn, reference = (
+        partial(call, loss, divergence=divergence)
+        for loss in (torch_side.bucket_loss, jax_side.bucket_loss, dense_bucket_loss)
+    )
+    cases = {name: with_constant_teacher(build()) for name, build in CASES.items()}
+    name = f"distill/{divergence}"
+    # The other two results are detached on purpose, which finite differences would call a fault.
+    losses = [lambda case, fn=fn: fn(case).loss for fn in (torch_fn, jax_fn)]
+    smooth = {key: cases[key] for key in ("ordinary", "every option, in chunks")}
+    return [
+        Twin(name, torch_fn, jax_fn, cases, reference),
+        Twin(f"{name}/finite differences", losses[0], losses[1], smooth, finite_differences=True),
+    ]
+
+
+TWINS = [twin for divergence in DIVERGENCES for twin in _twins(divergence)]

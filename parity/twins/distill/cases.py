@@ -1,0 +1,167 @@
+"""Inputs for the bucket loss: an ordinary batch, and the same with one real-world quirk each.
+
+A case is one flat dictionary: the keywords of `bucket_loss`, with the records' fields spelled out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from twinspec.distill import DRAFT_POSITION_WEIGHTS
+
+Case = dict[str, Any]
+
+
+def ordinary(
+    seed: int = 0,
+    *,
+    batch: tuple[int, ...] = (2, 5),
+    width: int = 6,
+    vocabulary: int = 13,
+    k: int = 4,
+) -> Case:
+    """A batch in which everything is present and valid."""
+    rng = np.random.default_rng(seed)
+    teacher = rng.dirichlet(np.ones(vocabulary), batch)
+    ids = np.argsort(-teacher, axis=-1)[..., :k]
+    top = np.take_along_axis(teacher, ids, axis=-1)
+    return {
+        "hidden": rng.normal(size=(*batch, width)),
+        "head": rng.normal(size=(vocabulary, width)) / 2,
+        "embed": rng.normal(size=(7, 3)),
+        "proj": rng.normal(size=(vocabulary, 3)) / 2,
+        "previous": rng.integers(7, size=batch),
+        "ids": ids,
+        "logp": np.log(top),
+        "tail_mass": 1 - top.sum(-1),
+        "present": np.ones(batch, bool),
+        "labels": rng.integers(vocabulary, size=batch),
+        "mask": np.ones(batch, bool),
+        "weights": rng.uniform(0.5, 1.5, batch),
+    }
+
+
+def _retail(case: Case) -> Case:
+    """Give the tail whatever mass the filled slots leave."""
+    return case | {"tail_mass": 1 - (np.exp(case["logp"]) * (case["ids"] >= 0)).sum(-1)}
+
+
+def _empty_slots() -> Case:
+    case = ordinary()
+    case["ids"][0, :, 2:] = case["ids"][1, 1, 0] = -1
+    case = _retail(case)
+    case["logp"][0, :2, 2:] = np.nan
+    return case
+
+
+def _buckets_of_mass_zero() -> Case:
+    case = ordinary()
+    case["logp"][0, :, 1], case["logp"][1, :, 0] = -np.inf, -9999
+    return _retail(case)
+
+
+def _repeated_ids() -> Case:
+    case = ordinary()
+    case["ids"][..., 2] = -1
+    case = _retail(case)
+    case["ids"][0, :, 2], case["ids"][1, :, 2] = case["ids"][0, :, 0], case["ids"][1, :, 1]
+    case["logp"][..., 2] = -0.01  # would be the likeliest entry, if it counted
+    return case
+
+
+def _tied_likeliest_ids() -> Case:
+    case = ordinary()
+    case["logp"][..., :3] = case["logp"][..., 2:3]
+    return _retail(case)
+
+
+def _negative_tail() -> Case:
+    case = ordinary()
+    case["logp"] -= np.log1p(-case["tail_mass"])[..., None]
+    return case | {"tail_mass": np.full_like(case["tail_mass"], -1e-7)}
+
+
+def _whole_vocabulary() -> Case:
+    case = ordinary(vocabulary=4)
+    return case | {"tail_mass": np.resize([1e-7, -1e-7, 0], case["tail_mass"].shape)}
+
+
+def _label_fallback() -> Case:
+    case = ordinary()
+    case["present"][0, :3] = False
+    case["ids"][1, :2] = -1
+    case["logp"][0, :3] = case["tail_mass"][1, :2] = np.nan
+    case["labels"][:, 0] = case["labels"][1, 4] = -100
+    return case
+
+
+def _garbage_under_the_mask() -> Case:
+    case = ordinary()
+    hidden_away = np.s_[:, 1::2]
+    case["mask"][hidden_away] = False
+    for name in ("hidden", "logp", "tail_mass", "weights"):
+        case[name][hidden_away] = np.nan
+    case["previous"][hidden_away], case["labels"][hidden_away], case["ids"][hidden_away] = (
+        -1,
+        99,
+        10**6,
+    )
+    return case
+
+
+def _nothing_scored() -> Case:
+    case = ordinary()
+    return case | {"mask": ~case["mask"]}
+
+
+def _confident_student() -> Case:
+    """The student's tail is far below 1e-16, where `1 - sum` would give 0."""
+    case = ordinary()
+    case["head"][:4, 0], case["hidden"][..., 0] = 30, 2
+    return case | {"ids": np.broadcast_to(np.arange(4), case["ids"].shape)}
+
+
+def _mixed_dtypes() -> Case:
+    case = _garbage_under_the_mask()
+    dtypes = {"hidden": np.float16, "logp": ml_dtypes.bfloat16, "ids": np.int32, "mask": np.int32}
+    dtypes |= dict.fromkeys(("head", "embed", "proj", "tail_mass", "weights"), np.float32)
+    return case | {name: case[name].astype(dtype) for name, dtype in dtypes.items()}
+
+
+def _every_option() -> Case:
+    return _label_fallback() | {
+        "bias": np.linspace(-1, 1, 13),
+        "weights": np.array(DRAFT_POSITION_WEIGHTS),
+        "normalizer": np.array(7.0),
+        "fallback_weight": 0.3,
+        "ce_weight": 0.2,
+        "z_weight": 0.01,
+        "logit_scale": 0.7,
+        "softcap": 3.0,
+        "chunk_size": 3,
+    }
+
+
+def _no_teacher() -> Case:
+    case = _label_fallback()
+    return {name: case[name] for name in ("hidden", "head", "labels")}
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "ordinary": ordinary,
+    "empty slots": _empty_slots,
+    "buckets of mass 0": _buckets_of_mass_zero,
+    "repeated ids": _repeated_ids,
+    "tied likeliest ids": _tied_likeliest_ids,
+    "tail below 0": _negative_tail,
+    "K = V": _whole_vocabulary,
+    "label fallback": _label_fallback,
+    "garbage under the mask": _garbage_under_the_mask,
+    "nothing scored": _nothing_scored,
+    "confident student": _confident_student,
+    "mixed dtypes": _mixed_dtypes,
+    "every option, in chunks": _every_option,
+    "no teacher": _no_teacher,
+}

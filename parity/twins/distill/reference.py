@@ -1,0 +1,108 @@
+"""The bucket loss as it is defined: dense float64 logits, one position at a time, autograd."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Buckets = Float[Tensor, "buckets"]
+
+
+def dense_bucket_loss(
+    hidden: Float[Tensor, "*batch D"],
+    head: Float[Tensor, "V D"],
+    teacher: Any,
+    *,
+    markov: Any = None,
+    labels: Any = None,
+    mask: Any = None,
+    weights: Any = None,
+    divergence: str = "kl",
+    fallback_weight: float = 0.1,
+    ce_weight: float = 0.0,
+    z_weight: float = 0.0,
+    bias: Any = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    normalizer: Any = None,
+    chunk_size: int | None = None,
+) -> tuple[Float[Tensor, ""], Float[Tensor, "*batch"], Float[Tensor, ""]]:
+    """Return `(loss, per_position, weight_sum)`. Takes valid inputs only, and checks none."""
+    batch = hidden.shape[:-1]
+    weights = torch.as_tensor(1.0 if weights is None else weights, dtype=torch.float64).expand(
+        batch
+    )
+    per_position = torch.zeros(batch, dtype=torch.float64)
+    total = weight_sum = torch.zeros((), dtype=torch.float64)
+
+    for at in itertools.product(*map(range, batch)):
+        if mask is not None and not mask[at]:
+            continue
+        label = -100 if labels is None else int(labels[at])
+        top = _teacher_entries(teacher, at)
+        if not top and (label == -100 or (teacher is not None and divergence == "ace")):
+            continue
+
+        logits = head.double() @ hidden[at].double()
+        if bias is not None:
+            logits = logits + bias.double()
+        if markov is not None:
+            logits = logits + markov.proj.double() @ markov.embed[int(markov.previous[at])].double()
+        logits = logit_scale * logits
+        if softcap is not None:
+            logits = softcap * torch.tanh(logits / softcap)
+
+        score = z_weight * logits.logsumexp(0) ** 2
+        if top:
+            score = score + _divergence(divergence, top, float(teacher.tail_mass[at]), logits)
+        label_weight = ce_weight if top else 1.0 if teacher is None else fallback_weight
+        if label != -100 and label_weight != 0:
+            score = score - label_weight * logits.log_softmax(0)[label]
+
+        per_position[at] = score.detach()
+        total = total + weights[at] * score
+        weight_sum = weight_sum + weights[at]
+
+    divisor = 1 if weight_sum == 0 else weight_sum if normalizer is None else normalizer
+    return total / divisor, per_position, weight_sum.detach()
+
+
+def _teacher_entries(teacher: Any, at: tuple[int, ...]) -> dict[int, float]:
+    """Log-probability by id; empty where there is no teacher."""
+    entries: dict[int, float] = {}
+    if teacher is not None and (teacher.present is None or teacher.present[at]):
+        for token, logp in zip(teacher.ids[at].tolist(), teacher.logp[at].tolist(), strict=True):
+            if token >= 0:
+                entries.setdefault(token, logp)
+    return entries
+
+
+def _divergence(
+    name: str, top: dict[int, float], tail_mass: float, logits: Float[Tensor, "V"]
+) -> Float[Tensor, ""]:
+    student = logits.softmax(0)
+    if name == "ace":
+        return -student[min(top, key=lambda token: (-top[token], token))].log()
+    p = [math.exp(logp) for logp in top.values()]
+    q = [student[token] for token in top]
+    rest = [token for token in range(len(logits)) if token not in top]
+    if rest:
+        p.append(max(tail_mass, 0.0))
+        q.append(student[rest].sum())
+    return _FORMULAS[name](torch.tensor(p, dtype=torch.float64), torch.stack(q))
+
+
+def _kl(a: Buckets, b: Buckets) -> Float[Tensor, ""]:
+    return (a[a > 0] * (a[a > 0].log() - b[a > 0].log())).sum()
+
+
+_FORMULAS: dict[str, Callable[[Buckets, Buckets], Float[Tensor, ""]]] = {
+    "kl": _kl,
+    "tvd": lambda p, q: (p - q).abs().sum() / 2,
+    "reverse_kl": lambda p, q: _kl(q, p.clamp(min=1e-12)),
+    "jsd": lambda p, q: (_kl(p, (p + q) / 2) + _kl(q, (p + q) / 2)) / 2,
+}

@@ -1,0 +1,58 @@
+"""Runs any version of the bucket loss on a NumPy case, without going through the harness."""
+
+import jax
+import numpy as np
+import torch
+
+from jax_impl.distill import bucket_loss as jax_loss
+from parity._sides.torch_side import to_torch
+from parity.twins.distill import call
+from parity.twins.distill.reference import dense_bucket_loss
+from torch_impl.distill import bucket_loss as torch_loss
+
+TRAINED = ("hidden", "head", "embed", "proj", "bias", "weights", "normalizer")
+OUTPUTS = ("loss", "per_position", "weight_sum")
+
+
+def as_torch(case):
+    return {k: to_torch(v) if isinstance(v, np.ndarray) else v for k, v in case.items()}
+
+
+def run_torch(case, loss=torch_loss, **options):
+    case = as_torch(case)
+    trained = {name: case[name].requires_grad_() for name in TRAINED if name in case}
+    output = call(loss, case, **options)
+    if output[0].requires_grad:
+        output[0].backward()
+    grads = {k: torch.zeros_like(v) if v.grad is None else v.grad for k, v in trained.items()}
+    results = dict(zip(OUTPUTS, output, strict=True)) | grads
+    return {name: tensor.detach().double().numpy() for name, tensor in results.items()}
+
+
+def run_reference(case, **options):
+    wide = {
+        name: value.astype(np.float64) if name in (*TRAINED, "logp", "tail_mass") else value
+        for name, value in case.items()
+    }
+    return run_torch(wide, dense_bucket_loss, **options)
+
+
+def run_jax(case, **options):
+    def loss(trained):
+        output = call(jax_loss, case | trained, **options)
+        return output.loss, output
+
+    with jax.enable_x64(True):
+        grads, output = jax.grad(loss, has_aux=True)({k: case[k] for k in TRAINED if k in case})
+        return {k: np.asarray(v, np.float64) for k, v in (output._asdict() | grads).items()}
+
+
+SIDES = {"torch": run_torch, "jax": run_jax}
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(
+            actual[name], value, rtol=0, atol=tolerance, equal_nan=False, err_msg=name
+        )

@@ -1,0 +1,18 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+import torch
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
+from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
+
+
+def test_the_bucket_loss_benchmark_reports_both_sides(run_quick):
+    results, _ = run_quick("benchmarks.bucket_loss", "--rounds", "1")
+    for backend in ("torch", "jax"):
+        assert all(0 < value < np.inf for value in results[backend]["ratios"].values())
+
+
+@pytest.mark.parametrize(
+    ("side", "ours", "peer"),
+    [
+        (_torch_jobs, "bucket", "dense"),
+        (_jax_jobs, "bucket", "dense"),
+        (_torch_jobs, "labels only", "linear_cross_entropy, auto"),
+    ],
+)
+def test_the_bucket_loss_is_timed_against_the_same_computation(side, ours, peer):
+    sizes, rng = Sizes(positions=20, width=4, vocabulary=50, rank=2, k=3), np.random.default_rng(0)
+    jobs = side.make_jobs(make_weights(sizes, rng), make_batches(sizes, rng))
+    (loss, grads), (peer_loss, peer_grads) = jobs[ours](), jobs[peer]()
+    assert loss.item() == pytest.approx(peer_loss.item(), rel=1e-5)
+    for grad, peer_grad in zip(grads, peer_grads, strict=True):
+        np.testing.assert_allclose(grad, peer_grad, atol=1e-7)

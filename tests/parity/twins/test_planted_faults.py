@@ -1,0 +1,68 @@
+"""Faults planted in a copy of each side's derivative must not get past the harness."""
+
+import inspect
+from functools import partial
+from importlib import import_module
+
+import jax
+import numpy as np
+import pytest
+
+import parity
+from parity.twins.distill import call, jax_side, torch_side, with_constant_teacher
+from parity.twins.distill.cases import CASES
+
+FAULTS = {
+    ("torch", "tail term dropped"): ("d_buckets[:, -1:] / tail_sum", "0 / tail_sum"),
+    ("torch", "a sign"): ("- slope.sum(-1)", "+ slope.sum(-1)"),
+    ("torch", "a missing weight"): ("d_buckets = weight[:, None] *", "d_buckets = weight.mean() *"),
+    ("torch", "a repeated id counted twice"): (
+        "targets.ids, d_buckets[:, :-1])",
+        "targets.ids, d_buckets[:, :-1] * (1 + REPEATED(targets.ids)))",
+    ),
+    ("jax", "tail term dropped"): ("(d_buckets[:, -1] /", "(0 /"),
+    ("jax", "a sign"): ("d_divergence + pull", "-d_divergence + pull"),
+    ("jax", "a missing weight"): ("d_buckets = weight[:, None] *", "d_buckets = weight.mean() *"),
+    ("jax", "a repeated id counted twice"): (
+        "set(d_buckets[:, :-1],",
+        "set(d_buckets[:, :-1] * (1 + REPEATED(targets.ids)),",
+    ),
+}
+
+
+@pytest.fixture
+def fresh_jax_traces():
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("fresh_jax_traces")
+@pytest.mark.parametrize(("framework", "fault"), FAULTS)
+def test_the_harness_catches(framework, fault, monkeypatch):
+    case = CASES["ordinary"]()
+    case["ids"][0, 0, 3] = repeated_id = int(case["ids"][0, 0, 0])
+    case["logp"][0, 0, 3] = -9999
+    case["tail_mass"][0, 0] = 1 - np.exp(case["logp"][0, 0]).sum()
+    case["mask"][1], case["mask"][0, 2:] = False, False
+
+    right, wrong = FAULTS[framework, fault]
+    source = inspect.getsource(import_module(f"{framework}_impl.distill._chunk"))
+    assert source.count(right) == 1
+    copy = {"REPEATED": lambda ids: ids == repeated_id}
+    exec(source.replace(right, wrong), copy)
+    name = {"torch": "score_chunk_", "jax": "score_chunk"}[framework]
+    monkeypatch.setattr(f"{framework}_impl.distill._sweep.{name}", copy[name])
+
+    sides = {
+        "torch": partial(call, torch_side.bucket_loss),
+        "jax": partial(call, jax_side.bucket_loss),
+    }
+    case = with_constant_teacher(case)
+    compared = parity.compare(*sides.values(), case)
+    differenced = parity.check_gradients(
+        lambda c: sides[framework](c).loss, case, framework=framework
+    )
+    for report in (compared, differenced):
+        assert report.verdict == "differ"
+        assert {finding.kind for finding in report.findings} == {"gradient"}

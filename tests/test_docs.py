@@ -1,0 +1,55 @@
+"""Runs every example in the README, the manual and the docstrings."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from parity._cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+
+
+def page_case(page):
+    marks = [pytest.mark.download] if "from_pretrained(" in page.read_text() else []
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES])
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    """A block with a title is a file. A `gradtwin` line exits as its comment says, or with 0."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    namespace = {"__name__": "example"}
+    for language, title, code in FENCE.findall(page.read_text()):
+        if title:
+            Path(title).write_text(code)
+        elif language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+        elif language == "bash":
+            for command, status in re.findall(
+                r"^gradtwin ([^#\n]*)(?:# exits (\d))?", code, re.MULTILINE
+            ):
+                assert main(shlex.split(command)) == int(status or 0), command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("package", ["torch_impl", "jax_impl", "parity"])
+def test_docstring_examples_print_what_they_say(package):
+    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    names = [module.name for module in found if not module.name.endswith("__main__")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0

@@ -1,0 +1,1 @@
+"""The PyTorch side of each component. Import from the subpackages."""

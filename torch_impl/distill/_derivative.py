@@ -1,0 +1,76 @@
+"""Hands the gradients that the sweep finished in the forward pass to autograd."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torch_impl.distill._sweep import sweep, sweep_op
+from torch_impl.distill._targets import Targets
+from twinspec.distill import SECOND_DERIVATIVE_ERROR, LossSettings
+
+# Bytes of logits alive at once. Products of fewer rows than this allows run measurably slower.
+_CPU_BUDGET = 128 << 20
+_ACCELERATOR_BUDGET = 1 << 30
+
+
+def weighted_sum(
+    factors: list[Tensor], weight: Float[Tensor, "N"], targets: Targets, settings: LossSettings
+) -> tuple[Float[Tensor, ""], Float[Tensor, "N"]]:
+    """`sum(weight * scores)`, differentiable in `factors` and `weight`, and the detached scores."""
+    wanted = [torch.is_grad_enabled() and factor.requires_grad for factor in factors]
+    apply: Any = _WeightedSum.apply
+    total, scores, *_ = apply(settings, targets, wanted, weight, *factors)
+    return total, scores.detach().clone()
+
+
+class _WeightedSum(torch.autograd.Function):
+    """Returns the sum and, as further outputs, its gradients.
+
+    As outputs they are part of the graph, so an attempt at a second derivative reaches `backward`
+    and is refused. Saved as constants, they would yield a silent 0.
+    """
+
+    @staticmethod
+    def forward(
+        settings: LossSettings,
+        targets: Targets,
+        wanted: list[bool],
+        weight: Float[Tensor, "N"],
+        *factors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        chunk_limit = settings.chunk_limit(
+            row_bytes=len(factors[1]) * weight.element_size(),
+            budget_bytes=_CPU_BUDGET if weight.device.type == "cpu" else _ACCELERATOR_BUDGET,
+        )
+        run = sweep_op if torch.compiler.is_compiling() else sweep
+        scores, *grads = run(
+            list(factors),
+            wanted,
+            weight,
+            list(targets),
+            settings.divergence,
+            settings.z_weight,
+            settings.logit_scale,
+            settings.softcap,
+            chunk_limit,
+        )
+        return (weight * scores).sum(), scores, *grads
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.wanted = inputs[2]
+        ctx.save_for_backward(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, *second_order: Tensor | None) -> Any:
+        # The compiler passes zeros for unused outputs, and refuses a double backward by itself.
+        if not torch.compiler.is_compiling() and any(grad is not None for grad in second_order):
+            raise NotImplementedError(SECOND_DERIVATIVE_ERROR)
+        if upstream is None:
+            return (None,) * (4 + len(ctx.wanted))
+        scores, *grads = ctx.saved_tensors
+        d_factors = [upstream * grads.pop(0) if want else None for want in ctx.wanted]
+        return None, None, None, upstream * scores, *d_factors

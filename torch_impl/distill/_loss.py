@@ -1,0 +1,175 @@
+"""The bucket loss's public call: checks the inputs, flattens them, and takes the mean."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from torch_impl.distill._derivative import weighted_sum
+from torch_impl.distill._targets import build_targets
+from twinspec.distill import (
+    FALLBACK_WEIGHT,
+    NO_LABEL,
+    BucketLossOutput,
+    Divergence,
+    Fault,
+    LossSettings,
+    MarkovBias,
+    TeacherTopK,
+    check_records,
+    check_shapes,
+    raise_first_fault,
+)
+
+
+def bucket_loss(
+    hidden: Float[Tensor, "*batch D"],
+    head: Float[Tensor, "V D"],
+    teacher: TeacherTopK[Any] | None,
+    *,
+    markov: MarkovBias[Any] | None = None,
+    labels: Int[Tensor, "*batch"] | None = None,
+    mask: Shaped[Tensor, "*batch"] | None = None,
+    weights: Float[Tensor, "*#batch"] | Sequence[float] | None = None,
+    divergence: Divergence = "kl",
+    fallback_weight: float = FALLBACK_WEIGHT,
+    ce_weight: float = 0.0,
+    z_weight: float = 0.0,
+    bias: Float[Tensor, "V"] | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    normalizer: Shaped[Tensor, ""] | float | None = None,
+    chunk_size: int | None = None,
+) -> BucketLossOutput[Tensor]:
+    """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
+
+    The vocabulary falls into K + 1 buckets: each of the teacher's tokens, and the tail.
+
+        z     = logit_scale * (hidden @ head.T + bias + embed[previous] @ proj.T)
+        z     = softcap * tanh(z / softcap)                       if softcap is set
+        q     = softmax(z), summed within each bucket
+        score = divergence(p, q) + ce_weight * CE(label)          with a teacher
+                fallback_weight * CE(label)                       without one
+        loss  = sum(weights * (score + z_weight * logsumexp(z)^2)) / sum(weights)
+
+    Example:
+        >>> hidden, head = torch.zeros(1, 8, requires_grad=True), torch.ones(4, 8)
+        >>> teacher = TeacherTopK(ids=[[2]], logp=[[math.log(0.75)]], tail_mass=[0.25])
+        >>> bucket_loss(hidden, head, teacher, divergence="tvd").loss.item()
+        0.5
+
+    Args:
+        hidden: The student's last hidden states.
+        head: The output matrix. It gets a gradient only if it requires one.
+        teacher: A constant. None gives plain cross-entropy on `labels`, at weight 1.
+        markov: A low-rank term from the previous token.
+        labels: The true tokens, -100 where there is none.
+        mask: 1 where a position counts. Elsewhere every input may hold anything.
+        weights: Each position's weight, such as `DRAFT_POSITION_WEIGHTS` along the last axis.
+        divergence: "kl", "tvd", "ace", "reverse_kl" or "jsd". "ace" has no label fallback.
+        fallback_weight: Weight of the label's cross-entropy where there is no teacher.
+        ce_weight: Weight of the label's cross-entropy where there is one.
+        z_weight: Weight of the squared log-sum-exp.
+        bias: Added to every row of logits.
+        logit_scale: Multiplies the logits; the inverse of a temperature.
+        softcap: Bounds the logits.
+        normalizer: Replaces the divisor, so that micro-batches and ranks add up to the whole batch.
+        chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
+
+    Raises:
+        ValueError: For a bad shape, setting or value, naming the position. Under `torch.compile`
+            a bad value gives a NaN loss instead; the same call outside it names the position.
+    """
+    settings = LossSettings(
+        divergence="kl" if teacher is None and divergence == "ace" else divergence,
+        fallback_weight=fallback_weight,
+        ce_weight=ce_weight,
+        z_weight=z_weight,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        chunk_size=chunk_size,
+    )
+    check_records(teacher, markov, labels)
+    hidden = torch.as_tensor(hidden)
+
+    def place(array: Any, dtype: torch.dtype | None = None) -> Any:
+        return None if array is None else torch.as_tensor(array, dtype=dtype, device=hidden.device)
+
+    head, bias, labels, mask = place(head), place(bias), place(labels), place(mask)
+    teacher = None if teacher is None else TeacherTopK(*map(place, teacher))
+    markov = None if markov is None else MarkovBias(*map(place, markov))
+    student = [hidden, head, bias, *(markov[:2] if markov else ())]
+    dtypes = [array.dtype for array in student if array is not None]
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    weight, divisor = place(1.0 if weights is None else weights, dtype), place(normalizer, dtype)
+    check_shapes(
+        hidden=hidden,
+        head=head,
+        teacher=teacher,
+        markov=markov,
+        labels=labels,
+        mask=mask,
+        weights=weight,
+        bias=bias,
+        normalizer=divisor,
+    )
+
+    batch = tuple(hidden.shape[:-1])
+    positions = math.prod(batch)
+
+    def flat(array: Any) -> Any:
+        return None if array is None else array.reshape(positions, *array.shape[len(batch) :])
+
+    everywhere = torch.ones(positions, dtype=torch.long, device=hidden.device)
+    targets, faults = build_targets(
+        None if teacher is None else TeacherTopK(*map(flat, teacher)),
+        everywhere * NO_LABEL if labels is None else flat(labels).long(),
+        everywhere if mask is None else flat(mask),
+        vocabulary=len(head),
+        dtype=dtype,
+        settings=settings,
+    )
+    weight = torch.where(targets.scored, flat(weight.expand(batch)), 0)
+    faults["weights"] = Fault(~weight.isfinite(), weight)
+    if divisor is not None:
+        faults["normalizer"] = Fault((weight != 0) & ~(divisor > 0), divisor.expand(positions))
+
+    factors = _product(flat(hidden), head, dtype)
+    if markov is not None:
+        previous = flat(markov.previous).long()
+        row = previous.clamp(0, len(markov.embed) - 1)
+        faults["previous"] = Fault(targets.scored & (row != previous), previous)
+        factors += _product(torch.nn.functional.embedding(row, markov.embed), markov.proj, dtype)
+    if bias is not None:
+        factors += [torch.ones_like(weight)[:, None], bias.to(dtype)[:, None]]
+
+    broken: Bool[Tensor, "N"] = functools.reduce(
+        torch.logical_or, (f.broken for f in faults.values())
+    )
+    if not torch.compiler.is_compiling() and broken.any():
+        previous_size = len(markov.embed) if markov else 0
+        raise_first_fault(faults, batch=batch, vocabulary=len(head), previous_size=previous_size)
+
+    total, scores = weighted_sum(factors, torch.where(broken, math.nan, weight), targets, settings)
+    weight_sum = weight.sum()
+    divisor = torch.where((weight != 0).any(), weight_sum if divisor is None else divisor, 1)
+    per_position = torch.where(broken, math.nan, scores).reshape(batch)
+    return BucketLossOutput(total / divisor, per_position, weight_sum.detach())
+
+
+def _product(
+    features: Float[Tensor, "N R"], matrix: Float[Tensor, "V R"], dtype: torch.dtype
+) -> list[Tensor]:
+    """Cast two factors to what they are multiplied in. The product itself is always of `dtype`.
+
+    Only CUDA can multiply 16-bit factors into float32; elsewhere they are widened first.
+    """
+    if features.is_cuda and dtype == torch.float32:
+        autocast = torch.is_autocast_enabled("cuda")
+        common = torch.promote_types(features.dtype, matrix.dtype)
+        dtype = torch.get_autocast_dtype("cuda") if autocast else common
+    return [features.to(dtype), matrix.to(dtype)]

@@ -1,0 +1,104 @@
+"""The loop over chunks of positions, with every matrix product of the forward and backward pass.
+
+The logits are a sum of products `features @ matrix.T`: the head, the Markov term and the bias.
+`factors` lists them flat, as `[features, matrix, features, matrix, ...]`.
+"""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torch_impl.distill._chunk import score_chunk_
+from torch_impl.distill._targets import Targets
+from twinspec.distill import even_chunk_size
+
+# In elements. BLAS fills rows that start on a cache line much faster, and 50257 is odd.
+_ROW_ALIGNMENT = 16
+
+
+def sweep(
+    factors: list[Tensor],
+    wanted: list[bool],
+    weight: Float[Tensor, "N"],
+    targets: list[Tensor],
+    divergence: str,
+    z_weight: float,
+    logit_scale: float,
+    softcap: float | None,
+    chunk_limit: int,
+) -> list[Tensor]:
+    """Return the scores, then the gradient of `sum(weight * scores)` in each wanted factor.
+
+    The arguments are flat because this is also the schema of `sweep_op`.
+    """
+    scored_rows = Targets(*targets).scored.nonzero()[:, 0]
+    chunk_size = even_chunk_size(len(scored_rows), chunk_limit)
+    vocabulary = len(factors[1])
+    buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
+    scores = torch.zeros_like(weight)
+    grads = {
+        index: weight.new_zeros(factor.shape)
+        for index, factor in enumerate(factors)
+        if wanted[index]
+    }
+
+    for start in range(0, len(scored_rows), chunk_size):
+        rows = scored_rows[start : start + chunk_size]
+        logits = buffer[: len(rows)]
+        products = [
+            (index, factors[index][rows], factors[index + 1]) for index in range(0, len(factors), 2)
+        ]
+        for index, features, matrix in products:
+            _add_product_(logits, features, matrix.T, logit_scale, overwrite=index == 0)
+        scores[rows] = score_chunk_(
+            logits,
+            Targets(*(field[rows] for field in targets)),
+            weight[rows] if grads else None,
+            divergence=divergence,
+            z_weight=z_weight,
+            softcap=softcap,
+        )
+        for index, features, matrix in products:
+            if not (wanted[index] or wanted[index + 1]):
+                continue
+            d_logits = logits.to(matrix.dtype)
+            if wanted[index]:
+                d_features = logits.new_empty(features.shape)
+                _add_product_(d_features, d_logits, matrix, logit_scale, overwrite=True)
+                grads[index][rows] = d_features
+            if wanted[index + 1]:
+                _add_product_(grads[index + 1], d_logits.T, features, logit_scale, overwrite=False)
+    return [scores, *grads.values()]
+
+
+def _add_product_(
+    total: Float[Tensor, "I K"],
+    left: Float[Tensor, "I J"],
+    right: Float[Tensor, "J K"],
+    scale: float,
+    *,
+    overwrite: bool,
+) -> None:
+    beta = 0 if overwrite else 1
+    if left.dtype == total.dtype:
+        torch.addmm(total, left, right, beta=beta, alpha=scale, out=total)
+    else:
+        torch.addmm(total, left, right, total.dtype, beta=beta, alpha=scale, out=total)
+
+
+# The loop's length depends on the mask, so `torch.compile` is given it as one opaque operator.
+sweep_op = torch.library.custom_op(
+    "gradtwin::bucket_sweep",
+    sweep,
+    mutates_args=(),
+    schema="(Tensor[] factors, bool[] wanted, Tensor weight, Tensor[] targets, str divergence, "
+    "float z_weight, float logit_scale, float? softcap, SymInt chunk_limit) -> Tensor[]",
+)
+
+
+@sweep_op.register_fake
+def _sweep_shapes(
+    factors: list[Tensor], wanted: list[bool], weight: Float[Tensor, "N"], *_: object
+) -> list[Tensor]:
+    shapes = [factor.shape for factor, want in zip(factors, wanted, strict=True) if want]
+    return [torch.zeros_like(weight), *(weight.new_empty(shape) for shape in shapes)]

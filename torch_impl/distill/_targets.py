@@ -1,0 +1,101 @@
+"""Turns the teacher, labels and mask into one clean target for each position, and finds faults."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from twinspec.distill import EMPTY_SLOT, MASS_TOLERANCE, NO_LABEL, Fault, LossSettings, TeacherTopK
+
+Faults = dict[str, Fault[Tensor]]
+
+
+class Targets(NamedTuple):
+    """What each position is scored against. Every index is in range, used or not.
+
+    A position without a teacher has all its mass in the tail, where the student's must then be too:
+    its divergence is 0 with no special case.
+    """
+
+    scored: Bool[Tensor, "N"]
+    ids: Int[Tensor, "N K"]
+    filled: Bool[Tensor, "N K"]
+    log_p: Float[Tensor, "N K+1"]
+    label: Int[Tensor, "N"]
+    label_weight: Float[Tensor, "N"]
+
+
+def build_targets(
+    teacher: TeacherTopK[Tensor] | None,
+    labels: Int[Tensor, "N"],
+    mask: Shaped[Tensor, "N"],
+    *,
+    vocabulary: int,
+    dtype: torch.dtype,
+    settings: LossSettings,
+) -> tuple[Targets, Faults]:
+    """Decide which positions are scored, and on what."""
+    has_label = labels != NO_LABEL
+    label_weight = has_label.to(dtype)
+    if teacher is None:
+        scored = (mask != 0) & has_label
+        ids = labels.new_zeros(len(labels), 0)
+        log_p = label_weight.new_zeros(len(labels), 1)
+        faults: Faults = {}
+    else:
+        taught = (mask != 0) & (teacher.ids >= 0).any(-1)
+        if teacher.present is not None:
+            taught = taught & (teacher.present != 0)
+        scored = taught if settings.divergence == "ace" else taught | ((mask != 0) & has_label)
+        label_weight = torch.where(
+            taught, label_weight * settings.ce_weight, label_weight * settings.fallback_weight
+        )
+        ids, log_p, faults = _teacher_buckets(teacher, taught, vocabulary, dtype)
+
+    faults["mask"] = Fault((mask != 0) & (mask != 1), mask)
+    faults["labels"] = Fault(scored & has_label & ((labels < 0) | (labels >= vocabulary)), labels)
+    targets = Targets(
+        scored=scored,
+        ids=ids.clamp(min=0),
+        filled=ids >= 0,
+        log_p=log_p,
+        label=labels.clamp(0, vocabulary - 1),
+        label_weight=label_weight,
+    )
+    return targets, faults
+
+
+def _teacher_buckets(
+    teacher: TeacherTopK[Tensor], taught: Bool[Tensor, "N"], vocabulary: int, dtype: torch.dtype
+) -> tuple[Int[Tensor, "N K"], Float[Tensor, "N K+1"], Faults]:
+    """The distinct ids in rising order, -1 in other slots, and each bucket's log mass."""
+    given = teacher.ids.long()
+    usable = taught[:, None] & (given >= 0) & (given < vocabulary)
+    # The sort is stable, so of a repeated id the first entry leads its run.
+    ids, order = torch.where(usable, given, vocabulary).sort(dim=-1, stable=True)
+    leads_run = ids.diff(dim=-1, prepend=torch.full_like(ids[:, :1], -1)) != 0
+    filled = leads_run & (ids < vocabulary)
+    logp = torch.where(filled, teacher.logp.detach().to(dtype).gather(-1, order), -math.inf)
+
+    given_tail = torch.where(taught, teacher.tail_mass.detach().to(dtype), 1)
+    tail = torch.where(filled.sum(-1) == vocabulary, 0, given_tail.clamp(min=0))
+
+    # Zeroing a tail must not hide that it was far from 0, so both totals have to be near 1.
+    top_mass = logp.exp().sum(-1)
+    mass = top_mass + torch.where(_near_one(top_mass + given_tail), tail, given_tail)
+    lowest, highest = given.amin(-1), given.amax(-1)
+    faults = {
+        "ids": Fault(
+            taught & ((lowest < EMPTY_SLOT) | (highest >= vocabulary)),
+            torch.where(highest >= vocabulary, highest, lowest),
+        ),
+        "mass": Fault(~_near_one(mass), mass),
+    }
+    log_p = torch.cat([logp, tail.log()[:, None]], dim=-1)
+    return torch.where(filled, ids, EMPTY_SLOT), log_p, faults
+
+
+def _near_one(mass: Float[Tensor, "N"]) -> Bool[Tensor, "N"]:
+    return (mass - 1).abs() <= MASS_TOLERANCE

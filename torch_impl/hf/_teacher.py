@@ -1,0 +1,114 @@
+"""Fills a teacher cache from a Hugging Face causal language model."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from twinspec.distill import TeacherTopK
+from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
+
+_ROWS_AT_ONCE = 256  # of float32 logits, whatever the model's own dtype
+
+
+def cache_teacher(
+    model: Any,
+    sequences: Iterable[Any],
+    folder: str | os.PathLike[str],
+    *,
+    k: int = 20,
+    temperature: float = 1.0,
+    name: str | None = None,
+    batch_positions: int = 1024,
+) -> TeacherCache:
+    """Run a teacher over texts and store its top `k` at every position. Running it again resumes.
+
+    Args:
+        model: A causal model of `transformers`, on any device. It runs in evaluation mode.
+        sequences: Token ids of any lengths, without padding.
+        folder: The cache to write.
+        k: How many tokens to keep at each position.
+        temperature: Divides the logits.
+        name: For the manifest. By default the name that the model was loaded from.
+        batch_positions: Sequences are run together up to this many positions.
+    """
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if head is None:
+        raise TypeError(
+            f"model is a {type(model).__name__} without an output head; "
+            "load it with AutoModelForCausalLM"
+        )
+    info = TeacherInfo(
+        model=name or model.name_or_path or type(model).__name__,
+        vocab_size=len(head.weight),
+        k=k,
+        temperature=temperature,
+    )
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+    with TeacherCacheWriter(folder, info) as writer, _evaluating(model):
+
+        def unseen() -> Iterator[Int[Tensor, "T"]]:
+            for index, sequence in enumerate(sequences):
+                if isinstance(sequence, str):
+                    raise TypeError(f"sequence {index} is text; pass tokenizer(text).input_ids")
+                tokens = torch.as_tensor(sequence, device="cpu")
+                if tokens.ndim == 1 and len(tokens) > context:
+                    raise ValueError(
+                        f"sequence {index} has {len(tokens)} tokens; "
+                        f"split it to fit the model's context of {context}"
+                    )
+                if not writer.skip_stored(tokens):
+                    yield tokens.long()
+
+        for batch in _batches(unseen(), batch_positions):
+            inputs = pad_sequence(batch, batch_first=True).to(model.device)
+            attended = pad_sequence([torch.ones_like(tokens) for tokens in batch], batch_first=True)
+            logits = model(
+                input_ids=inputs, attention_mask=attended.to(inputs), use_cache=False
+            ).logits
+            for tokens, rows in zip(batch, logits, strict=True):
+                writer.append(tokens, _top_k(rows[: len(tokens)], info))
+    return TeacherCache(folder)
+
+
+def _batches(sequences: Iterable[Int[Tensor, "T"]], positions: int) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    longest = 0
+    for tokens in sequences:
+        if batch and max(longest, len(tokens)) * (len(batch) + 1) > positions:
+            yield batch
+            batch, longest = [], 0
+        batch.append(tokens)
+        longest = max(longest, len(tokens))
+    if batch:
+        yield batch
+
+
+def _top_k(logits: Float[Tensor, "T V"], info: TeacherInfo) -> TeacherTopK[Tensor]:
+    parts = []
+    for rows in logits.split(_ROWS_AT_ONCE):
+        log_probabilities = (rows.float() / info.temperature).log_softmax(-1)
+        logp, ids = log_probabilities.topk(info.k)
+        parts.append((ids, logp, log_probabilities.exp_().scatter_(-1, ids, 0).sum(-1)))
+    # Logits at t describe token t + 1, so the first token has no teacher.
+    ids, logp, tail_mass = (torch.cat(part).roll(1, 0).cpu() for part in zip(*parts, strict=True))
+    return TeacherTopK(ids, logp, tail_mass, present=torch.arange(len(ids)) > 0)
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,1 @@
+"""What both sides share: settings, records, input checks and file formats. No arithmetic."""

@@ -1,0 +1,58 @@
+"""Messages for bad values. Each side finds them on its own device and names them here."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Shaped
+
+from twinspec.distill._records import ArrayT
+from twinspec.distill._settings import EMPTY_SLOT, MASS_TOLERANCE, NO_LABEL
+
+# In the order of blame: a bad id also upsets the mass.
+_MESSAGES = {
+    "mask": "mask is {value} at position {position}; it must be 0 or 1 (scale with weights=)",
+    "ids": (
+        "teacher.ids holds {value} at position {position}; an id must be in [0, {vocabulary}), "
+        f"or {EMPTY_SLOT} for an empty slot"
+    ),
+    "labels": (
+        "labels is {value} at position {position}; a label must be in [0, {vocabulary}), "
+        f"or {NO_LABEL} for none"
+    ),
+    "previous": (
+        "markov.previous is {value} at position {position}; it must be in [0, {previous_size}) "
+        "wherever a position is scored"
+    ),
+    "mass": (
+        "the teacher's mass is {value:.4g} at position {position}; exp(teacher.logp) over distinct "
+        f"ids plus teacher.tail_mass must be within {MASS_TOLERANCE} of 1 "
+        "(were raw logits passed as logp?)"
+    ),
+    "weights": "weights is {value} at position {position}; it must be finite",
+    "normalizer": "normalizer is {value}, but position {position} is scored; it must be above 0",
+}
+
+
+class Fault(NamedTuple, Generic[ArrayT]):
+    """Where one rule is broken, and the value to blame at each position."""
+
+    broken: Bool[ArrayT, "N"]
+    value: Shaped[ArrayT, "N"]
+
+
+def raise_first_fault(
+    faults: Mapping[str, Fault[Any]], *, batch: tuple[int, ...], vocabulary: int, previous_size: int
+) -> None:
+    """Raise `ValueError` for the first broken rule, naming its first position."""
+    for rule, message in _MESSAGES.items():
+        if rule in faults and faults[rule].broken.any():
+            row = faults[rule].broken.tolist().index(True)
+            raise ValueError(
+                message.format(
+                    value=faults[rule].value[row].item(),
+                    position=[int(axis) for axis in np.unravel_index(row, batch or (1,))],
+                    vocabulary=vocabulary,
+                    previous_size=previous_size,
+                )
+            )

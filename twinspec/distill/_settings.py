@@ -1,0 +1,71 @@
+"""The bucket loss's constants and scalar settings."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, get_args
+
+Divergence = Literal["kl", "tvd", "ace", "reverse_kl", "jsd"]
+DIVERGENCES: tuple[Divergence, ...] = get_args(Divergence)
+
+DRAFT_POSITION_WEIGHTS = (1.0, 0.8, 0.65, 0.5, 0.4)
+FALLBACK_WEIGHT = 0.1
+EMPTY_SLOT = -1
+NO_LABEL = -100
+MASS_TOLERANCE = 0.05
+REVERSE_KL_FLOOR = 1e-12
+
+SECOND_DERIVATIVE_ERROR = (
+    "bucket_loss has no second derivative: its gradient is finished during the forward pass. "
+    "For Hessian products or gradient penalties, compute the loss from dense logits."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings:
+    """The arguments of `bucket_loss` that are fixed when it is compiled."""
+
+    divergence: Divergence
+    fallback_weight: float
+    ce_weight: float
+    z_weight: float
+    logit_scale: float
+    softcap: float | None
+    chunk_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.divergence not in DIVERGENCES:
+            raise ValueError(f"divergence is {self.divergence!r}; choose from {DIVERGENCES}")
+        _check_number("fallback_weight", self.fallback_weight, allow_zero=True)
+        _check_number("ce_weight", self.ce_weight, allow_zero=True)
+        _check_number("z_weight", self.z_weight, allow_zero=True)
+        _check_number("logit_scale", self.logit_scale, allow_zero=False)
+        if self.softcap is not None:
+            _check_number("softcap", self.softcap, allow_zero=False)
+        if self.chunk_size is not None:
+            if not isinstance(self.chunk_size, Integral):
+                raise TypeError(f"chunk_size is {self.chunk_size!r}; pass an integer or None")
+            _check_number("chunk_size", self.chunk_size, allow_zero=False)
+
+    def chunk_limit(self, *, row_bytes: int, budget_bytes: int) -> int:
+        """The most positions in a chunk: `chunk_size`, or as many rows of logits as fit."""
+        if self.chunk_size is not None:
+            return int(self.chunk_size)
+        buffers = 1 if self.softcap is None else 2  # the soft cap's slope needs its own
+        return max(1, budget_bytes // (row_bytes * buffers))
+
+
+def even_chunk_size(positions: int, limit: int) -> int:
+    """The size that splits `positions` into the fewest chunks within `limit`, all nearly equal."""
+    chunks = max(1, math.ceil(positions / limit))
+    return max(1, math.ceil(positions / chunks))
+
+
+def _check_number(name: str, value: float, *, allow_zero: bool) -> None:
+    if not isinstance(value, Real):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; pass a Python number (under jit, a static one)"
+        )
+    if not (0 < value < math.inf or (allow_zero and value == 0)):
+        bound = "0 or more" if allow_zero else "above 0"
+        raise ValueError(f"{name} is {value}; it must be finite and {bound}")

@@ -1,0 +1,15 @@
+"""A teacher's top-K log-probabilities on disk, for both sides."""
+
+from twinspec.teacher_cache._manifest import TeacherInfo
+from twinspec.teacher_cache._reader import CachedBatch, CachedSequence, TeacherCache
+from twinspec.teacher_cache._vllm import cache_jsonl
+from twinspec.teacher_cache._writer import TeacherCacheWriter
+
+__all__ = [
+    "CachedBatch",
+    "CachedSequence",
+    "TeacherCache",
+    "TeacherCacheWriter",
+    "TeacherInfo",
+    "cache_jsonl",
+]

@@ -1,0 +1,145 @@
+"""Reads a teacher cache through memory maps."""
+
+import bisect
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from twinspec.distill import EMPTY_SLOT, NO_LABEL, TeacherTopK
+from twinspec.teacher_cache._manifest import Manifest, checksum, shard_path
+
+_MOST_OPEN_SHARDS = 256
+
+
+class CachedSequence(NamedTuple):
+    """A text and its teacher. Row `t` is the distribution of `tokens[t]`, given those before it."""
+
+    tokens: Int[NDArray[np.int32], "T"]
+    teacher: TeacherTopK[NDArray[Any]]
+
+
+class CachedBatch(NamedTuple):
+    """Sequences shifted for a causal student and padded on the right.
+
+    The student's hidden state at `inputs[b, t]` goes with the other fields at `[b, t]`.
+    """
+
+    inputs: Int[NDArray[np.int32], "B T"]
+    teacher: TeacherTopK[NDArray[Any]]
+    labels: Int[NDArray[np.int32], "B T"]
+    mask: Bool[NDArray[np.bool_], "B T"]
+
+
+class TeacherCache:
+    """A cache folder as a sequence of `CachedSequence`. Safe to hand to data-loader workers.
+
+    Args:
+        folder: Written by `TeacherCacheWriter`, `cache_jsonl` or `torch_impl.hf.cache_teacher`.
+        vocab_size: The student's. If given, a cache of another vocabulary is refused.
+        allow_partial: Read what an interrupted write has stored so far.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        vocab_size: int | None = None,
+        allow_partial: bool = False,
+    ) -> None:
+        self.folder = Path(folder)
+        manifest = Manifest.load(self.folder)
+        self.info, self._shards = manifest.teacher, manifest.shards
+        self._starts = list(itertools.accumulate((s.sequences for s in self._shards), initial=0))
+        self._open: dict[int, Any] = {}
+        if vocab_size not in (None, self.info.vocab_size):
+            raise ValueError(
+                f"{folder} holds {self.info.model} with a vocabulary of {self.info.vocab_size}, "
+                f"not {vocab_size}; the student must share the teacher's vocabulary"
+            )
+        if not (manifest.complete or allow_partial):
+            raise ValueError(
+                f"{folder} is unfinished, at {len(self)} sequences; write it again to resume, "
+                "or pass allow_partial=True"
+            )
+        for index, shard in enumerate(self._shards):
+            path = shard_path(self.folder, index)
+            if not path.is_file():
+                raise FileNotFoundError(f"{path} is missing from the cache")
+            if (size := path.stat().st_size) != shard.size:
+                fault = "truncated" if size < shard.size else "too long"
+                raise ValueError(f"{path} is {fault}: {size} bytes where {shard.size} were written")
+
+    @property
+    def positions(self) -> int:
+        return sum(shard.positions for shard in self._shards)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[CachedSequence]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> CachedSequence:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"sequence {index} is not in a cache of {len(self)}")
+        index = operator.index(index) % len(self)
+        number = bisect.bisect_right(self._starts, index) - 1
+        local = index - self._starts[number]
+        try:
+            shard = self._shard(number)
+            start, stop = shard.get_slice("offsets")[local : local + 2].tolist()
+            names = ("tokens", "ids", "logp", "tail_mass")
+            tokens, ids, logp, tail_mass = (shard.get_slice(name)[start:stop] for name in names)
+        except (SafetensorError, OverflowError) as error:
+            raise ValueError(f"{shard_path(self.folder, number)} is damaged: {error}") from None
+        return CachedSequence(tokens, TeacherTopK(ids, logp, tail_mass, (ids >= 0).any(-1)))
+
+    def batch(
+        self, indices: Iterable[int], *, length: int | None = None, pad_id: int = 0
+    ) -> CachedBatch:
+        """The given sequences, cut or padded to `length` positions; by default, to the longest."""
+        sequences = [self[index] for index in indices]
+        if length is None:
+            length = max((len(sequence.tokens) - 1 for sequence in sequences), default=0)
+        if length < 0:
+            raise ValueError(f"length is {length}; it must be 0 or more")
+        shape = (len(sequences), length)
+        inputs, labels = np.full(shape, pad_id, np.int32), np.full(shape, NO_LABEL, np.int32)
+        padded = TeacherTopK(
+            ids=np.full((*shape, self.info.k), EMPTY_SLOT, np.int32),
+            logp=np.full((*shape, self.info.k), -np.inf, np.float32),
+            tail_mass=np.ones(shape, np.float32),
+            present=np.zeros(shape, bool),
+        )
+        for row, (tokens, teacher) in enumerate(sequences):
+            count = min(len(tokens) - 1, length)
+            inputs[row, :count] = tokens[:count]
+            targets: Iterable[Any] = zip((labels, *padded), (tokens, *teacher), strict=True)
+            for target, source in targets:
+                target[row, :count] = source[1 : count + 1]
+        return CachedBatch(inputs, padded, labels, labels != NO_LABEL)
+
+    def verify(self) -> None:
+        """Read every shard whole, and raise at the first whose checksum has changed."""
+        for index, shard in enumerate(self._shards):
+            if checksum(path := shard_path(self.folder, index)) != shard.sha256:
+                raise ValueError(f"{path} is damaged: its checksum is not the one written")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": {}}  # a worker process opens its own maps
+
+    def _shard(self, number: int) -> Any:
+        shard = self._open.get(number)
+        if shard is None:
+            if len(self._open) >= _MOST_OPEN_SHARDS:
+                self._open.clear()
+            shard = self._open[number] = safe_open(shard_path(self.folder, number), "numpy")
+        return shard

@@ -1,0 +1,79 @@
+"""Checks one sequence and brings it into the form in which it is stored."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike, NDArray
+
+from twinspec.distill import EMPTY_SLOT, MASS_TOLERANCE, TeacherTopK
+from twinspec.teacher_cache._manifest import TeacherInfo
+
+
+def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[NDArray[np.int32], "T"]:
+    array = np.asarray(tokens)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
+        raise ValueError(
+            f"tokens has shape {list(array.shape)} and dtype {array.dtype}; "
+            "expected one sequence of one or more token ids"
+        )
+    _check_range("tokens", array, 0, info)
+    return array.astype(np.int32)
+
+
+def stored_teacher(
+    teacher: TeacherTopK[Any], length: int, info: TeacherInfo
+) -> dict[str, NDArray[Any]]:
+    """Rows of exactly `k` slots, with repeats and absent positions emptied."""
+    ids, logp = np.asarray(teacher.ids), np.asarray(teacher.logp, np.float32)
+    tail_mass = np.asarray(teacher.tail_mass, np.float32)
+    present = (
+        np.ones(length, bool) if teacher.present is None else np.asarray(teacher.present, bool)
+    )
+    if ids.ndim != 2 or len(ids) != length or ids.shape[1] > info.k or ids.dtype.kind not in "iu":
+        raise ValueError(
+            f"teacher.ids has shape {list(ids.shape)} and dtype {ids.dtype}; expected integers in "
+            f"{length} rows, one for each token, of at most k = {info.k}"
+        )
+    shapes = {
+        "logp": (logp, ids.shape),
+        "tail_mass": (tail_mass, (length,)),
+        "present": (present, (length,)),
+    }
+    for name, (array, shape) in shapes.items():
+        if array.shape != shape:
+            raise ValueError(
+                f"teacher.{name} has shape {list(array.shape)}; expected {list(shape)}"
+            )
+
+    present = present & (ids >= 0).any(-1)
+    ids = np.where(present[:, None], ids.astype(np.int64), EMPTY_SLOT)
+    _check_range("teacher.ids", ids, EMPTY_SLOT, info)
+    order = ids.argsort(-1, kind="stable")
+    repeated = np.zeros(ids.shape, bool)
+    np.put_along_axis(repeated, order[:, 1:], np.diff(np.take_along_axis(ids, order, -1)) == 0, -1)
+    ids[repeated] = EMPTY_SLOT
+    logp = np.where(ids >= 0, logp, -np.inf)
+    tail_mass = np.where(present, tail_mass, 1)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        mass = np.exp(logp).sum(-1) + tail_mass.clip(min=0)
+    if (off := ~(np.abs(mass - 1) <= MASS_TOLERANCE)).any():
+        raise ValueError(
+            f"the teacher's probabilities add up to {mass[off][0]:.4g} at position {off.argmax()}, "
+            "not to 1; they must be log-probabilities, not logits"
+        )
+    padding = ((0, 0), (0, info.k - ids.shape[1]))
+    return {
+        "ids": np.pad(ids, padding, constant_values=EMPTY_SLOT).astype(np.int32),
+        "logp": np.pad(logp, padding, constant_values=-np.inf),
+        "tail_mass": tail_mass,
+    }
+
+
+def _check_range(name: str, ids: NDArray[Any], lowest: int, info: TeacherInfo) -> None:
+    if (outside := (ids < lowest) | (ids >= info.vocab_size)).any():
+        raise ValueError(
+            f"{name} holds {ids[outside][0]} at position {outside.nonzero()[0][0]}, "
+            f"outside the vocabulary of {info.vocab_size}"
+        )

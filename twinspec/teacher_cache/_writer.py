@@ -1,0 +1,143 @@
+"""Writes a teacher cache, so that running the same loop again resumes it."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import numpy as np
+import safetensors.numpy
+from numpy.typing import ArrayLike, NDArray
+
+from twinspec.distill import TeacherTopK
+from twinspec.files import replace_atomically
+from twinspec.teacher_cache._manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    Shard,
+    TeacherInfo,
+    checksum,
+    shard_path,
+)
+from twinspec.teacher_cache._reader import CachedSequence, TeacherCache
+from twinspec.teacher_cache._rows import stored_teacher, stored_tokens
+
+SHARD_BYTES = 64 << 20
+
+
+class TeacherCacheWriter:
+    """A context manager that stores sequences in order. A clean exit marks the cache finished.
+
+    In a folder that holds part of the same cache, the sequences that are there are checked against
+    what comes and then passed over. An exception loses nothing; a killed process loses one shard.
+
+    Args:
+        folder: Empty, missing, or an earlier write of the same `info`.
+        info: The teacher.
+        shard_bytes: The size at which a shard is closed.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], info: TeacherInfo, *, shard_bytes: int = SHARD_BYTES
+    ) -> None:
+        self.folder, self.info, self._shard_bytes = Path(folder), info, shard_bytes
+        self._lock = filelock.FileLock(self.folder / ".lock", blocking=False)
+        self._pending: list[dict[str, NDArray[Any]]] = []
+        self._pending_bytes = self._seen = 0
+
+    def __enter__(self) -> Self:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        is_new = not (self.folder / MANIFEST_NAME).exists()
+        if is_new and any(not path.name.startswith(".") for path in self.folder.iterdir()):
+            raise ValueError(
+                f"{self.folder} holds other files and no {MANIFEST_NAME}; choose an empty folder"
+            )
+        with ExitStack() as on_failure:
+            try:
+                on_failure.enter_context(self._lock)
+            except filelock.Timeout:
+                raise ValueError(f"another writer is at work in {self.folder}") from None
+            if not (self.folder / MANIFEST_NAME).exists():
+                Manifest(teacher=self.info, complete=False, shards=[]).save(self.folder)
+            self._manifest = Manifest.load(self.folder)
+            if self._manifest.teacher != self.info:
+                raise ValueError(
+                    f"{self.folder} holds {self._manifest.teacher}, not {self.info}; "
+                    "choose another folder"
+                )
+            self._stored, self._seen = TeacherCache(self.folder, allow_partial=True), 0
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._flush()
+            if error_type is None:
+                if self._seen < len(self._stored):
+                    raise ValueError(
+                        f"{self.folder} holds {len(self._stored)} sequences, but only {self._seen} "
+                        "came; resume from the start of the source, or choose another folder"
+                    )
+                self._manifest.complete = True
+                self._manifest.save(self.folder)
+        finally:
+            self._lock.release()
+
+    def skip_stored(self, tokens: ArrayLike) -> bool:
+        """Pass over the next sequence if it is stored, so that the teacher need not run on it."""
+        return self._next_stored(stored_tokens(tokens, self.info)) is not None
+
+    def append(self, tokens: ArrayLike, teacher: TeacherTopK[Any]) -> None:
+        """Store one sequence. Row `t` of `teacher` is the distribution of `tokens[t]`."""
+        ids = stored_tokens(tokens, self.info)
+        rows = {"tokens": ids} | stored_teacher(teacher, len(ids), self.info)
+        if stored := self._next_stored(ids):
+            if not np.allclose(np.exp(stored.teacher.logp), np.exp(rows["logp"]), atol=1e-2):
+                raise self._other_source("log-probabilities")
+            return
+        self._seen += 1
+        self._pending.append(rows)
+        self._pending_bytes += sum(array.nbytes for array in rows.values())
+        if self._pending_bytes >= self._shard_bytes:
+            self._flush()
+
+    def _next_stored(self, tokens: NDArray[np.int32]) -> CachedSequence | None:
+        if not self._lock.is_locked:
+            raise ValueError("use the writer in a `with` block")
+        if self._seen >= len(self._stored):
+            return None
+        stored = self._stored[self._seen]
+        self._seen += 1
+        if not np.array_equal(stored.tokens, tokens):
+            raise self._other_source("tokens")
+        return stored
+
+    def _other_source(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self.folder} holds other {what} for sequence {self._seen - 1}; "
+            "resume with the same source in the same order, or choose another folder"
+        )
+
+    def _flush(self) -> None:
+        pending, self._pending, self._pending_bytes = self._pending, [], 0
+        if not pending:
+            return
+        arrays = {name: np.concatenate([rows[name] for rows in pending]) for name in pending[0]}
+        arrays["offsets"] = np.cumsum(
+            [0, *(len(rows["tokens"]) for rows in pending)], dtype=np.int64
+        )
+        path = shard_path(self.folder, len(self._manifest.shards))
+        with replace_atomically(path) as partial:
+            partial.write_bytes(safetensors.numpy.save(arrays))
+        # A shard counts only once the manifest lists it; one left unlisted is written over.
+        self._manifest.shards.append(
+            Shard(
+                sequences=len(pending),
+                positions=len(arrays["tokens"]),
+                size=path.stat().st_size,
+                sha256=checksum(path),
+            )
+        )
+        self._manifest.complete = False
+        self._manifest.save(self.folder)
