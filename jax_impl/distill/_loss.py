@@ -152,9 +152,9 @@ def _loss_and_faults(
         previous = flat(markov.previous).astype(int)
         in_range = (previous >= 0) & (previous < len(markov.embed))
         faults["previous"] = Fault(targets.scored & ~in_range, previous)
-        products.append(
-            _product(markov.embed[jnp.where(in_range, previous, 0)], markov.proj, dtype)
-        )
+        # Widened before the lookup, whose backward pass adds up every use of a row.
+        features = markov.embed.astype(dtype)[jnp.where(in_range, previous, 0)]
+        products.append(_product(features, markov.proj, dtype))
     if bias is not None:
         products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
 

@@ -143,7 +143,9 @@ def bucket_loss(
         previous = flat(markov.previous).long()
         row = previous.clamp(0, len(markov.embed) - 1)
         faults["previous"] = Fault(targets.scored & (row != previous), previous)
-        factors += _product(torch.nn.functional.embedding(row, markov.embed), markov.proj, dtype)
+        # Widened before the lookup, whose backward pass adds up every use of a row.
+        features = torch.nn.functional.embedding(row, markov.embed.to(dtype))
+        factors += _product(features, markov.proj, dtype)
     if bias is not None:
         factors += [torch.ones_like(weight)[:, None], bias.to(dtype)[:, None]]
 

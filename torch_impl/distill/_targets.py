@@ -45,7 +45,7 @@ def build_targets(
         log_p = label_weight.new_zeros(len(labels), 1)
         faults: Faults = {}
     else:
-        taught = (mask != 0) & (teacher.ids >= 0).any(-1)
+        taught = (mask != 0) & (teacher.ids.long() >= 0).any(-1)
         if teacher.present is not None:
             taught = taught & (teacher.present != 0)
         scored = taught if settings.divergence == "ace" else taught | ((mask != 0) & has_label)

@@ -25,7 +25,7 @@ class Settings:
     out: Path = Path("runs/benchmarks/bucket_loss")
     """Folder for the results."""
     backend: Literal["torch", "jax", "both"] = "both"
-    rounds: int = 7
+    rounds: int = 5
     """How often each contender is timed."""
     seed: int = 0
     quick: bool = False

@@ -17,6 +17,10 @@ both_sides = pytest.mark.parametrize("run", SIDES.values(), ids=SIDES)
 CHECKS = [check for twin in TWINS for check in twin.checks()]
 
 
+def entropy(*masses):
+    return -sum(mass * math.log(mass) for mass in masses)
+
+
 @pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_three_witnesses_agree_to_1e_9_in_float64(check):
     report = check.run()
@@ -35,7 +39,7 @@ def test_three_witnesses_agree_to_1e_9_in_float64(check):
         ("tvd", 0.3),
         ("ace", math.log(4)),
         ("reverse_kl", 0.25 * math.log(0.5) + 0.25 * math.log(0.25 / 0.3) + 0.5 * math.log(2.5)),
-        ("jsd", 0.05737034),
+        ("jsd", entropy(0.375, 0.275, 0.35) - (entropy(0.5, 0.3, 0.2) + 1.5 * math.log(2)) / 2),
     ],
 )
 def test_uniform_student_scores_the_value_worked_on_paper(run, divergence, expected):
@@ -46,7 +50,7 @@ def test_uniform_student_scores_the_value_worked_on_paper(run, divergence, expec
         "logp": np.log([0.5, 0.3]),
         "tail_mass": np.array(0.2),
     }
-    assert run(case, divergence=divergence)["loss"] == pytest.approx(expected, abs=1e-7)
+    assert run(case, divergence=divergence)["loss"] == pytest.approx(expected, abs=1e-14)
 
 
 @both_sides
