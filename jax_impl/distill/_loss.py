@@ -79,7 +79,7 @@ def bucket_loss(
         softcap=softcap,
         chunk_size=chunk_size,
     )
-    check_records(teacher, markov, labels)
+    check_records(head, teacher, markov, labels)
     arrays = {
         "hidden": _place(hidden),
         "head": _place(head),
@@ -140,12 +140,12 @@ def _loss_and_faults(
         settings=settings,
     )
     weight = jnp.where(targets.scored, flat(jnp.broadcast_to(weights, batch)).astype(dtype), 0)
-    faults["weights"] = Fault(~jnp.isfinite(weight), weight)
+    signed = (weight < 0) & (normalizer is None)
+    faults["weights"] = Fault(signed | ~jnp.isfinite(weight), weight)
     if normalizer is not None:
         normalizer = normalizer.astype(dtype)
-        faults["normalizer"] = Fault(
-            (weight != 0) & ~(normalizer > 0), jnp.full(positions, normalizer)
-        )
+        usable = (normalizer > 0) & (normalizer < jnp.inf)
+        faults["normalizer"] = Fault((weight != 0) & ~usable, jnp.full(positions, normalizer))
 
     products = [_product(flat(hidden), head, dtype)]
     if markov is not None:
@@ -163,10 +163,11 @@ def _loss_and_faults(
         tuple(products), jnp.where(broken, jnp.nan, weight), targets, settings
     )
     weight_sum = weight.sum()
-    divisor = jnp.where(weight.any(), weight_sum if normalizer is None else normalizer, 1)
+    divisor = weight_sum if normalizer is None else normalizer
+    loss = total / jnp.where(divisor > 0, divisor, 1)
     per_position = jnp.where(broken, jnp.nan, scores).reshape(batch)
     per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
-    return BucketLossOutput(total / divisor, per_position, weight_sum), faults, broken.any()
+    return BucketLossOutput(loss, per_position, weight_sum), faults, broken.any()
 
 
 def _product(

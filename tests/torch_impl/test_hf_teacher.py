@@ -50,7 +50,7 @@ def test_resuming_runs_the_teacher_only_on_what_is_missing(model, tmp_path):
     calls = []
     model.register_forward_hook(lambda *_: calls.append(1))
     resumed = cache_teacher(model, SEQUENCES, tmp_path / "resumed", batch_positions=1)
-    assert len(calls) == 2
+    assert len(calls) == 3  # the first again, as a check, and the two that were missing
     for ours, whole in zip(
         resumed, cache_teacher(model, SEQUENCES, tmp_path / "whole"), strict=True
     ):
@@ -61,10 +61,17 @@ def test_resuming_runs_the_teacher_only_on_what_is_missing(model, tmp_path):
     ("sequence", "message"),
     [
         (list(range(9)), "9 tokens.*context of 8"),
-        ([1, 30], "30 at position 1"),
+        ([1, 30], "sequence 0: .*30 at position 1"),
         ("text", "tokenizer"),
     ],
 )
 def test_a_bad_sequence_is_named(model, tmp_path, sequence, message):
     with pytest.raises((ValueError, TypeError), match=message):
         cache_teacher(model, [sequence], tmp_path)
+
+
+def test_resuming_with_other_weights_is_refused(model, tmp_path):
+    cache_teacher(model, SEQUENCES[:2], tmp_path)
+    model.transformer.ln_f.weight.data.neg_()
+    with pytest.raises(ValueError, match="other log-probabilities for sequence 0"):
+        cache_teacher(model, SEQUENCES, tmp_path)

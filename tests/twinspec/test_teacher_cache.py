@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from twinspec.distill import TeacherTopK
-from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
+from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, rewind_to_damage
 
 INFO = TeacherInfo(model="tiny", vocab_size=50, k=3)
 
@@ -124,7 +124,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
         (lambda data: data[:-1] + b"\x7f", "is damaged: its checksum"),
     ],
 )
-def test_a_damaged_shard_is_named(folder, damage, message):
+def test_a_damaged_shard_is_named_and_can_be_mended(folder, damage, message):
     shard = folder / "shard-00001.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
 
@@ -134,6 +134,9 @@ def test_a_damaged_shard_is_named(folder, damage, message):
 
     with pytest.raises(ValueError, match=f"shard-00001.safetensors {message}"):
         read_everything()
+    assert 0 < rewind_to_damage(folder) < 9
+    write(folder, range(9))
+    assert_holds(TeacherCache(folder), range(9))
 
 
 def test_another_vocabulary_is_named(folder):
@@ -175,3 +178,31 @@ def test_a_bad_teacher_is_not_stored(tmp_path, change, message):
     with TeacherCacheWriter(tmp_path, INFO) as writer, pytest.raises(ValueError, match=message):
         writer.append(tokens, teacher._replace(**change))
     assert len(TeacherCache(tmp_path)) == 0
+
+
+def test_column_major_arrays_are_stored_as_they_read(tmp_path):
+    tokens, teacher = sequence(3)
+    with TeacherCacheWriter(tmp_path, INFO) as writer:
+        writer.append(tokens, TeacherTopK(*map(np.asfortranarray, teacher[:3])))
+    assert_holds(TeacherCache(tmp_path), [3])
+
+
+@pytest.mark.parametrize("blocked", ["shard-00000.safetensors", "manifest.json"])
+def test_an_append_that_fails_to_write_can_be_repeated(tmp_path, blocked):
+    with TeacherCacheWriter(tmp_path, INFO, shard_bytes=1) as writer:
+        writer.append(*sequence(0))
+        (obstacle := tmp_path / f".{blocked}.partial").mkdir()
+        with pytest.raises(OSError, match=blocked):
+            writer.append(*sequence(1))
+        obstacle.rmdir()
+        writer.append(*sequence(1))
+    assert_holds(TeacherCache(tmp_path), [0, 1])
+
+
+def test_resuming_with_other_ids_is_refused(folder):
+    tokens, teacher = sequence(0)
+    with (
+        pytest.raises(ValueError, match="other log-prob"),
+        TeacherCacheWriter(folder, INFO) as writer,
+    ):
+        writer.append(tokens, teacher._replace(ids=49 - teacher.ids))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
@@ -93,10 +94,12 @@ def bucket_loss(
         softcap=softcap,
         chunk_size=chunk_size,
     )
-    check_records(teacher, markov, labels)
+    check_records(head, teacher, markov, labels)
     hidden = torch.as_tensor(hidden)
 
     def place(array: Any, dtype: torch.dtype | None = None) -> Any:
+        if isinstance(array, np.ndarray):
+            array = array.copy()  # torch takes neither read-only nor reversed arrays
         return None if array is None else torch.as_tensor(array, dtype=dtype, device=hidden.device)
 
     head, bias, labels, mask = place(head), place(bias), place(labels), place(mask)
@@ -134,9 +137,10 @@ def bucket_loss(
         settings=settings,
     )
     weight = torch.where(targets.scored, flat(weight.expand(batch)), 0)
-    faults["weights"] = Fault(~weight.isfinite(), weight)
+    faults["weights"] = Fault(~weight.isfinite() | ((weight < 0) & (divisor is None)), weight)
     if divisor is not None:
-        faults["normalizer"] = Fault((weight != 0) & ~(divisor > 0), divisor.expand(positions))
+        unusable = (divisor <= 0) | ~divisor.isfinite()
+        faults["normalizer"] = Fault((weight != 0) & unusable, divisor.expand(positions))
 
     factors = _product(flat(hidden), head, dtype)
     if markov is not None:
@@ -158,9 +162,11 @@ def bucket_loss(
 
     total, scores = weighted_sum(factors, torch.where(broken, math.nan, weight), targets, settings)
     weight_sum = weight.sum()
-    divisor = torch.where((weight != 0).any(), weight_sum if divisor is None else divisor, 1)
+    divisor = weight_sum if divisor is None else divisor
     per_position = torch.where(broken, math.nan, scores).reshape(batch)
-    return BucketLossOutput(total / divisor, per_position, weight_sum.detach())
+    return BucketLossOutput(
+        total / torch.where(divisor > 0, divisor, 1), per_position, weight_sum.detach()
+    )
 
 
 def _product(

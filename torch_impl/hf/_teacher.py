@@ -1,8 +1,9 @@
 """Fills a teacher cache from a Hugging Face causal language model."""
 
+import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from twinspec.distill import TeacherTopK
-from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
+from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
 _ROWS_AT_ONCE = 256  # of float32 logits, whatever the model's own dtype
 
@@ -54,28 +55,36 @@ def cache_teacher(
 
     with TeacherCacheWriter(folder, info) as writer, _evaluating(model):
 
-        def unseen() -> Iterator[Int[Tensor, "T"]]:
-            for index, sequence in enumerate(sequences):
-                if isinstance(sequence, str):
-                    raise TypeError(f"sequence {index} is text; pass tokenizer(text).input_ids")
-                tokens = torch.as_tensor(sequence, device="cpu")
-                if tokens.ndim == 1 and len(tokens) > context:
-                    raise ValueError(
-                        f"sequence {index} has {len(tokens)} tokens; "
-                        f"split it to fit the model's context of {context}"
-                    )
-                if not writer.skip_stored(tokens):
-                    yield tokens.long()
-
-        for batch in _batches(unseen(), batch_positions):
+        def store(batch: list[Tensor]) -> None:
             inputs = pad_sequence(batch, batch_first=True).to(model.device)
             attended = pad_sequence([torch.ones_like(tokens) for tokens in batch], batch_first=True)
-            logits = model(
-                input_ids=inputs, attention_mask=attended.to(inputs), use_cache=False
-            ).logits
-            for tokens, rows in zip(batch, logits, strict=True):
+            output = model(input_ids=inputs, attention_mask=attended.to(inputs), use_cache=False)
+            for tokens, rows in zip(batch, output.logits, strict=True):
                 writer.append(tokens, _top_k(rows[: len(tokens)], info))
+
+        texts = (_tokens(one, index, info, context) for index, one in enumerate(sequences))
+        # The first is run even if it is stored, so that the writer notices other weights.
+        for first in itertools.islice(texts, 1):
+            store([first])
+        for batch in _batches(itertools.filterfalse(writer.skip_stored, texts), batch_positions):
+            store(batch)
     return TeacherCache(folder)
+
+
+def _tokens(sequence: Any, index: int, info: TeacherInfo, context: float) -> Int[Tensor, "T"]:
+    if isinstance(sequence, str | Mapping):
+        raise TypeError(
+            f"sequence {index} is a {type(sequence).__name__}; pass the tokenizer's input_ids"
+        )
+    try:
+        tokens = stored_tokens(sequence.cpu() if isinstance(sequence, Tensor) else sequence, info)
+    except ValueError as error:
+        raise ValueError(f"sequence {index}: {error}") from None
+    if len(tokens) > context:
+        raise ValueError(
+            f"sequence {index} has {len(tokens)} tokens; split it to fit the context of {context}"
+        )
+    return torch.from_numpy(tokens).long()
 
 
 def _batches(sequences: Iterable[Int[Tensor, "T"]], positions: int) -> Iterator[list[Tensor]]:

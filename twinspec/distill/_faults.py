@@ -29,8 +29,10 @@ _MESSAGES = {
         f"ids plus teacher.tail_mass must be within {MASS_TOLERANCE} of 1 "
         "(were raw logits passed as logp?)"
     ),
-    "weights": "weights is {value} at position {position}; it must be finite",
-    "normalizer": "normalizer is {value}, but position {position} is scored; it must be above 0",
+    "weights": "weights is {value} at position {position}; it must be finite, "
+    "and negative only with a normalizer",
+    "normalizer": "normalizer is {value}, but position {position} is scored; "
+    "it must be finite and above 0",
 }
 
 

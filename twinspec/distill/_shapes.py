@@ -7,8 +7,10 @@ from twinspec.distill._records import MarkovBias, TeacherTopK
 _KINDS = {"floating": ("float", "bfloat"), "integer": ("int", "uint"), "any": ("",)}
 
 
-def check_records(teacher: object, markov: object, labels: object) -> None:
+def check_records(head: object, teacher: object, markov: object, labels: object) -> None:
     """Raise unless the teacher and the bias are our records, and there is something to learn."""
+    if callable(head):
+        raise TypeError(f"head is a {type(head).__name__}; pass its [V, D] matrix")
     if teacher is not None and not isinstance(teacher, TeacherTopK):
         raise TypeError(
             f"teacher is a {type(teacher).__name__}; pass TeacherTopK(ids, logp, tail_mass) or None"
@@ -17,6 +19,10 @@ def check_records(teacher: object, markov: object, labels: object) -> None:
         raise TypeError(
             f"markov is a {type(markov).__name__}; pass MarkovBias(embed, proj, previous) or None"
         )
+    for name, record in (("teacher", teacher), ("markov", markov)):
+        for field in record._fields if record is not None else ():
+            if field != "present" and getattr(record, field) is None:
+                raise TypeError(f"{name}.{field} is None; pass an array")
     if teacher is None and labels is None:
         raise ValueError("teacher and labels are both None; pass at least one of them")
 

@@ -2,8 +2,9 @@
 
 from twinspec.teacher_cache._manifest import TeacherInfo
 from twinspec.teacher_cache._reader import CachedBatch, CachedSequence, TeacherCache
+from twinspec.teacher_cache._rows import stored_tokens
 from twinspec.teacher_cache._vllm import cache_jsonl
-from twinspec.teacher_cache._writer import TeacherCacheWriter
+from twinspec.teacher_cache._writer import TeacherCacheWriter, rewind_to_damage
 
 __all__ = [
     "CachedBatch",
@@ -12,4 +13,6 @@ __all__ = [
     "TeacherCacheWriter",
     "TeacherInfo",
     "cache_jsonl",
+    "rewind_to_damage",
+    "stored_tokens",
 ]

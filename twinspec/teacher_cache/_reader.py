@@ -17,6 +17,7 @@ from twinspec.distill import EMPTY_SLOT, NO_LABEL, TeacherTopK
 from twinspec.teacher_cache._manifest import Manifest, checksum, shard_path
 
 _MOST_OPEN_SHARDS = 256
+_REMEDY = "copy it again, or call rewind_to_damage(folder) and write the cache again"
 
 
 class CachedSequence(NamedTuple):
@@ -72,10 +73,10 @@ class TeacherCache:
         for index, shard in enumerate(self._shards):
             path = shard_path(self.folder, index)
             if not path.is_file():
-                raise FileNotFoundError(f"{path} is missing from the cache")
+                raise FileNotFoundError(f"{path} is missing; {_REMEDY}")
             if (size := path.stat().st_size) != shard.size:
                 fault = "truncated" if size < shard.size else "too long"
-                raise ValueError(f"{path} is {fault}: {size} bytes where {shard.size} were written")
+                raise ValueError(f"{path} is {fault}: {size} bytes of {shard.size}; {_REMEDY}")
 
     @property
     def positions(self) -> int:
@@ -131,7 +132,7 @@ class TeacherCache:
         """Read every shard whole, and raise at the first whose checksum has changed."""
         for index, shard in enumerate(self._shards):
             if checksum(path := shard_path(self.folder, index)) != shard.sha256:
-                raise ValueError(f"{path} is damaged: its checksum is not the one written")
+                raise ValueError(f"{path} is damaged: its checksum has changed; {_REMEDY}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}  # a worker process opens its own maps

@@ -11,6 +11,7 @@ from twinspec.teacher_cache._manifest import TeacherInfo
 
 
 def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[NDArray[np.int32], "T"]:
+    """One sequence as the cache holds it. Raises `ValueError` if it cannot be stored."""
     array = np.asarray(tokens)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
         raise ValueError(
@@ -25,8 +26,8 @@ def stored_teacher(
     teacher: TeacherTopK[Any], length: int, info: TeacherInfo
 ) -> dict[str, NDArray[Any]]:
     """Rows of exactly `k` slots, with repeats and absent positions emptied."""
-    ids, logp = np.asarray(teacher.ids), np.asarray(teacher.logp, np.float32)
-    tail_mass = np.asarray(teacher.tail_mass, np.float32)
+    ids, logp = np.asarray(teacher.ids), _float32(teacher.logp)
+    tail_mass = _float32(teacher.tail_mass)
     present = (
         np.ones(length, bool) if teacher.present is None else np.asarray(teacher.present, bool)
     )
@@ -69,6 +70,12 @@ def stored_teacher(
         "logp": np.pad(logp, padding, constant_values=-np.inf),
         "tail_mass": tail_mass,
     }
+
+
+def _float32(array: Any) -> NDArray[np.float32]:
+    if hasattr(array, "detach"):  # NumPy cannot read torch's bfloat16
+        array = array.detach().float()
+    return np.asarray(array, np.float32)
 
 
 def _check_range(name: str, ids: NDArray[Any], lowest: int, info: TeacherInfo) -> None:

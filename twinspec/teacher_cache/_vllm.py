@@ -27,6 +27,7 @@ def cache_jsonl(
     k: int = 20,
     model: str | None = None,
     temperature: float = 1.0,
+    require_prompt: bool = True,
 ) -> TeacherCache:
     """Store each choice of each response as one sequence. Running it again resumes.
 
@@ -38,6 +39,7 @@ def cache_jsonl(
         k: The likeliest `k` candidates at each position are kept; the rest join the tail.
         model: The teacher's name. By default the responses' own, which must then all be the same.
         temperature: Recorded in the manifest; the numbers are stored as they come.
+        require_prompt: With False, a response without its prompt's ids is stored as the answer alone.
 
     Raises:
         ValueError: Naming the line at fault. The lines before it stay stored.
@@ -50,7 +52,10 @@ def cache_jsonl(
         for number, record in read_json_lines(path):
             with blame_line(path, number):
                 response = _unwrap(record)
-                sequences = [_to_arrays(positions, info) for positions in _sequences(response)]
+                sequences = [
+                    _to_arrays(positions, info)
+                    for positions in _sequences(response, require_prompt)
+                ]
                 name = model or _optional(response, "model", str) or "unknown"
                 if writer is not None and name != writer.info.model:
                     raise ValueError(
@@ -70,24 +75,34 @@ def cache_jsonl(
 def _unwrap(record: dict[str, Any]) -> dict[str, Any]:
     if error := record.get("error") or (record.get("object") == "error" and record.get("message")):
         raise ValueError(f"the request failed ({str(error)[:200]}); remove the line or ask again")
-    wrapper = _optional(record, "response", dict)
-    return record if wrapper is None else _optional(wrapper, "body", dict) or wrapper
+    if record.get("object") == "chat.completion.chunk":
+        raise ValueError("this is one piece of a streamed response; request stream=false")
+    inner = _optional(record, "response", dict) or _optional(record, "body", dict)
+    return record if inner is None else _unwrap(inner)
 
 
-def _sequences(response: dict[str, Any]) -> Iterator[list[Position]]:
+def _sequences(response: dict[str, Any], require_prompt: bool) -> Iterator[list[Position]]:
     choices = _expect(response.get("choices"), list, "choices")
     if not choices:
         raise ValueError("choices is empty")
     for choice in choices:
         generated = _generated(_expect(choice, dict, "a choice"))
         # With `echo`, the list starts at the prompt's first token, which has no distribution.
-        echoed = _optional(choice, "logprobs", dict) and generated and not generated[0][1]
-        positions = generated if echoed else _prompt(choice, response) + generated
-        if not any(candidates for _, candidates in positions):
+        echoed = ((choice.get("logprobs") or {}).get("top_logprobs") or [{}])[0] is None
+        prompt = [] if echoed else _prompt(choice, response)
+        if not any(candidates for _, candidates in prompt + generated):
             raise ValueError(
                 "a choice has no log-probabilities; request logprobs or prompt_logprobs"
             )
-        yield positions
+        if require_prompt and not (prompt or echoed):
+            raise ValueError(
+                "there are no prompt_token_ids, so a student would not see what the teacher saw; "
+                "request return_token_ids, or pass require_prompt=False"
+            )
+        listed = _optional(choice, "token_ids", list)
+        if listed and not echoed and listed != [token for token, _ in generated]:
+            raise ValueError("token_ids and logprobs list different tokens")
+        yield prompt + generated
 
 
 def _prompt(choice: dict[str, Any], response: dict[str, Any]) -> list[Position]:
@@ -146,7 +161,12 @@ def _token_id(token: Any) -> int:
     if isinstance(token, str) and token.startswith("token_id:") and token[9:].isdecimal():
         token = int(token[9:])
     if type(token) is not int or not 0 <= token < 2**31:
-        raise ValueError(f"{token!r:.60} is not a token id; request return_tokens_as_token_ids")
+        advice = (
+            "request return_tokens_as_token_ids"
+            if isinstance(token, str)
+            else "expected an integer"
+        )
+        raise ValueError(f"{token!r:.60} is not a token id; {advice}")
     return token
 
 

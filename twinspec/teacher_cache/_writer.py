@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from twinspec.teacher_cache._reader import CachedSequence, TeacherCache
 from twinspec.teacher_cache._rows import stored_teacher, stored_tokens
 
 SHARD_BYTES = 64 << 20
+_RERUN_TOLERANCE = 0.05  # room for a bfloat16 teacher on other hardware
 
 
 class TeacherCacheWriter:
@@ -86,21 +88,26 @@ class TeacherCacheWriter:
 
     def skip_stored(self, tokens: ArrayLike) -> bool:
         """Pass over the next sequence if it is stored, so that the teacher need not run on it."""
-        return self._next_stored(stored_tokens(tokens, self.info)) is not None
+        is_stored = self._next_stored(stored_tokens(tokens, self.info)) is not None
+        self._seen += is_stored
+        return is_stored
 
     def append(self, tokens: ArrayLike, teacher: TeacherTopK[Any]) -> None:
-        """Store one sequence. Row `t` of `teacher` is the distribution of `tokens[t]`."""
+        """Store one sequence. Row `t` of `teacher` is the distribution of `tokens[t]`.
+
+        If this raises, the call has had no effect and can be repeated.
+        """
         ids = stored_tokens(tokens, self.info)
         rows = {"tokens": ids} | stored_teacher(teacher, len(ids), self.info)
         if stored := self._next_stored(ids):
-            if not np.allclose(np.exp(stored.teacher.logp), np.exp(rows["logp"]), atol=1e-2):
+            if not _same_teacher(stored.teacher, rows):
                 raise self._other_source("log-probabilities")
-            return
+        else:
+            if self._pending_bytes >= self._shard_bytes:
+                self._flush()
+            self._pending.append(rows)
+            self._pending_bytes += sum(array.nbytes for array in rows.values())
         self._seen += 1
-        self._pending.append(rows)
-        self._pending_bytes += sum(array.nbytes for array in rows.values())
-        if self._pending_bytes >= self._shard_bytes:
-            self._flush()
 
     def _next_stored(self, tokens: NDArray[np.int32]) -> CachedSequence | None:
         if not self._lock.is_locked:
@@ -108,36 +115,56 @@ class TeacherCacheWriter:
         if self._seen >= len(self._stored):
             return None
         stored = self._stored[self._seen]
-        self._seen += 1
         if not np.array_equal(stored.tokens, tokens):
             raise self._other_source("tokens")
         return stored
 
     def _other_source(self, what: str) -> ValueError:
         return ValueError(
-            f"{self.folder} holds other {what} for sequence {self._seen - 1}; "
-            "resume with the same source in the same order, or choose another folder"
+            f"{self.folder} holds other {what} for sequence {self._seen}; resume with the same "
+            "teacher and source in the same order, or choose another folder"
         )
 
     def _flush(self) -> None:
-        pending, self._pending, self._pending_bytes = self._pending, [], 0
-        if not pending:
+        if not self._pending:
             return
-        arrays = {name: np.concatenate([rows[name] for rows in pending]) for name in pending[0]}
-        arrays["offsets"] = np.cumsum(
-            [0, *(len(rows["tokens"]) for rows in pending)], dtype=np.int64
-        )
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        arrays = {
+            name: np.ascontiguousarray(np.concatenate([rows[name] for rows in self._pending]))
+            for name in self._pending[0]
+        }
+        lengths = [len(rows["tokens"]) for rows in self._pending]
+        arrays["offsets"] = np.cumsum([0, *lengths], dtype=np.int64)
         path = shard_path(self.folder, len(self._manifest.shards))
         with replace_atomically(path) as partial:
             partial.write_bytes(safetensors.numpy.save(arrays))
+        size, sha256 = path.stat().st_size, checksum(path)
+        shard = Shard(sequences=len(lengths), positions=sum(lengths), size=size, sha256=sha256)
         # A shard counts only once the manifest lists it; one left unlisted is written over.
-        self._manifest.shards.append(
-            Shard(
-                sequences=len(pending),
-                positions=len(arrays["tokens"]),
-                size=path.stat().st_size,
-                sha256=checksum(path),
-            )
-        )
-        self._manifest.complete = False
-        self._manifest.save(self.folder)
+        manifest = replace(self._manifest, complete=False, shards=[*self._manifest.shards, shard])
+        manifest.save(self.folder)
+        self._manifest, self._pending, self._pending_bytes = manifest, [], 0
+
+
+def rewind_to_damage(folder: str | os.PathLike[str]) -> int:
+    """Unlist the first damaged shard and all after it, so that writing the cache again mends it.
+
+    Returns the number of sequences that are kept.
+    """
+    folder = Path(folder)
+    manifest = Manifest.load(folder)
+    for index, shard in enumerate(manifest.shards):
+        path = shard_path(folder, index)
+        if not path.is_file() or checksum(path) != shard.sha256:
+            manifest = replace(manifest, complete=False, shards=manifest.shards[:index])
+            manifest.save(folder)
+            break
+    return sum(shard.sequences for shard in manifest.shards)
+
+
+def _same_teacher(stored: TeacherTopK[NDArray[Any]], rows: dict[str, NDArray[Any]]) -> bool:
+    """Whether each position's likeliest stored token has about the same probability in `rows`."""
+    slot = stored.logp.argmax(-1, keepdims=True)
+    token, logp = (np.take_along_axis(array, slot, -1) for array in (stored.ids, stored.logp))
+    again = np.exp(rows["logp"]).sum(-1, keepdims=True, where=rows["ids"] == token)
+    return np.allclose(again, np.exp(logp), rtol=0, atol=_RERUN_TOLERANCE)

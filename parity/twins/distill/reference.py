@@ -67,8 +67,8 @@ def dense_bucket_loss(
         total = total + weights[at] * score
         weight_sum = weight_sum + weights[at]
 
-    divisor = 1 if weight_sum == 0 else weight_sum if normalizer is None else normalizer
-    return total / divisor, per_position, weight_sum.detach()
+    divisor = weight_sum if normalizer is None else normalizer
+    return total / (divisor or 1), per_position, weight_sum.detach()
 
 
 def _teacher_entries(teacher: Any, at: tuple[int, ...]) -> dict[int, float]:

@@ -186,6 +186,7 @@ def test_nan_at_a_scored_position_shows_in_the_loss(run, divergence):
         ("logp", np.nan, r"mass is nan at position \[1, 2\]"),
         ("tail_mass", -0.5, r"mass is .* at position \[1, 2\]"),
         ("weights", np.inf, r"weights is inf at position \[1, 2\]"),
+        ("weights", -1, r"weights is -1.0 at position \[1, 2\]"),
         ("mask", 0.5, r"mask is 0.5 at position \[1, 2\]"),
     ],
 )
@@ -212,6 +213,8 @@ def test_a_bad_value_is_named_with_its_position(run, name, value, message):
         ({"proj": np.ones((12, 3))}, ValueError, r"markov.proj has shape \[12, 3\]"),
         ({"weights": np.ones(2)}, ValueError, r"weights has shape \[2\]; it must broadcast"),
         ({"normalizer": np.array(0.0)}, ValueError, "normalizer is 0.0"),
+        ({"normalizer": np.array(np.inf)}, ValueError, "normalizer is inf"),
+        ({"tail_mass": None}, TypeError, "teacher.tail_mass is None"),
         ({"divergence": "KL"}, ValueError, "divergence is 'KL'; choose from"),
         ({"chunk_size": 0}, ValueError, "chunk_size is 0"),
         ({"chunk_size": 2.5}, TypeError, "chunk_size is 2.5"),
