@@ -2,9 +2,13 @@
 
 from parity._compare import compare
 from parity._gradients import check_gradients
+from parity._input_files import load_inputs, save_inputs
 from parity._inputs import Constant
+from parity._modules import compare_modules, copy_weights
+from parity._optimizers import compare_optimizers
 from parity._report import Finding, Measurement, Report
-from parity._twin import Check, Twin
+from parity._search import search
+from parity._twin import Check, Twin, pytest_cases
 
 __all__ = [
     "Check",
@@ -15,4 +19,11 @@ __all__ = [
     "Twin",
     "check_gradients",
     "compare",
+    "compare_modules",
+    "compare_optimizers",
+    "copy_weights",
+    "load_inputs",
+    "pytest_cases",
+    "save_inputs",
+    "search",
 ]

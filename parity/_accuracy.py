@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from parity._arrays import FLOAT64, Precision, epsilon, is_inexact
+from parity._arrays import FLOAT64, Array, Precision, epsilon, is_inexact
 from parity._inputs import Inputs
 from parity._report import Finding
 from parity._tolerance import Gap, distance, tolerance, worst_gap
-from parity._witness import Quantity, Witness
+from parity._witness import Quantity, Witness, inputs_for
 
 _BEYOND_CONDITIONING = 8
 _BEYOND_OTHER_SIDE = 16
@@ -26,7 +26,8 @@ def find_inaccuracies(left: Witness, right: Witness, inputs: Inputs) -> Culprits
     if not culprits:
         return {}
     # Rounding can tip one side's activation over a kink. That is luck, and does not repeat nearby.
-    nearby = inputs.jittered(4 * epsilon(inputs.precision), np.random.default_rng(left.seed))
+    rng = np.random.default_rng(left.seed)
+    nearby = inputs_for(inputs, culprits).jittered(4 * epsilon(inputs.precision), rng)
     left, right = (Witness(witness.side, nearby, witness.seed) for witness in (left, right))
     again = _culprits(left, right, nearby)
     return {
@@ -60,19 +61,26 @@ def _culprits(left: Witness, right: Witness, inputs: Inputs) -> Culprits:
     wide = left if left.inputs.precision == FLOAT64 else right
     truth = {w: w if w.inputs.precision == FLOAT64 else wide for w in (left, right)}
     runs = {witness: witness.run(inputs) for witness in (left, right)}
-    culprits: Culprits = {}
+    suspects: dict[Quantity, Witness] = {}
+
+    def error(witness: Witness, quantity: Quantity) -> Array:
+        return distance(runs[witness][quantity], truth[witness].results[quantity])
+
     for quantity, exact in wide.results.items():
         shapes = {run[quantity].shape if quantity in run else None for run in runs.values()}
         if not is_inexact(exact) or shapes != {exact.shape}:
             continue
-        errors = {w: distance(run[quantity], truth[w].results[quantity]) for w, run in runs.items()}
         strict = tolerance(exact, precision)
-        excess = {w: float((error / strict).max(initial=0)) for w, error in errors.items()}
+        excess = {w: float((error(w, quantity) / strict).max(initial=0)) for w in runs}
         better, worse = sorted(excess, key=excess.__getitem__)
-        if not excess[worse] > max(_BEYOND_CONDITIONING, _BEYOND_OTHER_SIDE * excess[better]):
-            continue
-        movement = truth[better].movement(precision)[quantity]
-        gap = worst_gap(errors[worse], _BEYOND_CONDITIONING * tolerance(exact, precision, movement))
+        if excess[worse] > max(_BEYOND_CONDITIONING, _BEYOND_OTHER_SIDE * excess[better]):
+            suspects[quantity] = worse
+
+    movement = wide.movement(precision, suspects)
+    culprits: Culprits = {}
+    for quantity, witness in suspects.items():
+        allowed = tolerance(wide.results[quantity], precision, movement[quantity])
+        gap = worst_gap(error(witness, quantity), _BEYOND_CONDITIONING * allowed)
         if gap.exceeded:
-            culprits[quantity] = worse, gap
+            culprits[quantity] = witness, gap
     return culprits

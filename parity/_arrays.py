@@ -69,6 +69,11 @@ def finite_or_zero(array: Array) -> Array:
     return np.where(np.isfinite(array), array, 0)
 
 
+def has_fractions(array: Array) -> bool:
+    """Whether any element could have been rounded. Masks and counts are exact in any float."""
+    return is_inexact(array) and bool((finite_or_zero(widened(array)).real % 1).any())
+
+
 def largest(array: Array) -> float:
     """The largest finite magnitude, or 0."""
     return float(np.abs(array).max(initial=0, where=np.isfinite(array)))

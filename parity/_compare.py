@@ -1,23 +1,19 @@
 """Compares two functions: their structure, their mathematics, then their accuracy."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from parity import _hints
 from parity._accuracy import find_inaccuracies, precision_finding
 from parity._arrays import FLOAT64, epsilon, is_inexact, narrowest, widened
 from parity._inputs import Inputs
 from parity._mathematics import Judgement, judge
-from parity._report import Finding, Measurement, Report
+from parity._report import Finding, Report
 from parity._sides import Side, make_side
-from parity._witness import Quantity, SideError, Witness, undisturbed
-
-_KINK_HINT = (
-    "The sides agree just beside these inputs, so this is likely a kink (abs or a norm at 0, tied "
-    "maxima, a clip's edge), where each framework picks its own value. Spell the choice out with "
-    "`where` on both sides, or ignore it if such inputs never occur."
-)
+from parity._witness import Quantity, SideError, Witness, inputs_for, undisturbed
 
 
 def compare(
@@ -45,23 +41,59 @@ def compare(
         seed: Chooses the random cotangents and probes.
     """
     left, right = make_side(torch_fn, "torch"), make_side(jax_fn, "jax")
-    return compare_sides(left, right, Inputs.of(args, torch_fn), seed=seed)
+    return explained(compare_sides(left, right, Inputs.of(args, torch_fn), seed=seed))
+
+
+class Comparison(NamedTuple):
+    """A report with the runs behind it. These are None if the results could not be lined up."""
+
+    report: Report
+    pair: tuple[Witness, Witness] | None = None
+    judgement: Judgement | None = None
 
 
 def compare_sides(
     left: Side, right: Side, inputs: Inputs, *, seed: int, accuracy: bool = True
-) -> Report:
+) -> Comparison:
+    """Run both sides and ask both questions. The mismatches come without hints."""
     report = Report(title=f"{left.name} against {right.name}")
     with undisturbed():
         try:
-            if pair := summon(left, right, inputs, seed, report):
-                examine(pair, inputs, report, accuracy=accuracy)
+            if pair := _summon(left, right, inputs, seed, report):
+                return Comparison(report, pair, _examine(pair, inputs, report, accuracy=accuracy))
         except SideError as error:
             report.findings.append(error.finding)
+    return Comparison(report)
+
+
+def explained(comparison: Comparison) -> Report:
+    """The report, with the likely cause beside its mismatches where there is evidence for one."""
+    report, pair, judgement = comparison
+    if pair is None or judgement is None or not judgement.failures:
+        return report
+    left, right = pair
+    failures = judgement.failures
+    outputs = {q: right.results[q] for q in failures if q.kind == "output"}
+    with undisturbed():
+        hint = _hints.KINK if _agree_nearby(pair, judgement) else ""
+        if outputs and not hint:
+            hint = _hints.from_rewrites(lambda: left.run(left.inputs, gradients=False), outputs)
+        first = failures[0]
+        hint = hint or _hints.from_shape(left.results[first], right.results[first], first.kind)
+    return with_hint(report, hint)
+
+
+def with_hint(report: Report, hint: str) -> Report:
+    report.findings = [
+        replace(finding, hint=hint)
+        if finding.kind in ("output", "gradient", "structure")
+        else finding
+        for finding in report.findings
+    ]
     return report
 
 
-def summon(
+def _summon(
     left: Side, right: Side, inputs: Inputs, seed: int, report: Report
 ) -> tuple[Witness, Witness] | None:
     """Run both sides, or report why their results cannot be compared."""
@@ -85,9 +117,9 @@ def summon(
     return None if report.findings else (first, second)
 
 
-def examine(
+def _examine(
     pair: tuple[Witness, Witness], inputs: Inputs, report: Report, *, accuracy: bool
-) -> None:
+) -> Judgement:
     """Ask both questions of two sides whose results line up, and fill in the report."""
     judgement = judge(*pair)
     report.judged_at = judgement.precision.name
@@ -96,9 +128,7 @@ def examine(
             note for side in pair for note in side.precision_notes(judgement.precision)
         ]
     report.measurements += [
-        Measurement(
-            kind=quantity.kind, where=quantity.place.name, error=gap.error, tolerance=gap.tolerance
-        )
+        gap.measurement(quantity.kind, quantity.place.name)
         for quantity, gap in judgement.gaps.items()
     ]
     report.conclusive = any(np.isfinite(widened(array)).any() for array in pair[0].outputs.values())
@@ -106,8 +136,7 @@ def examine(
         report.notes.append("No output holds a finite number.")
 
     if judgement.failures:
-        hint = _KINK_HINT if _agree_nearby(pair, judgement) else ""
-        report.findings += [_mismatch(pair, q, judgement, hint) for q in judgement.failures]
+        report.findings += [_mismatch(pair, q, judgement) for q in judgement.failures]
     elif accuracy:
         try:
             narrow = inputs.precision != FLOAT64
@@ -120,6 +149,7 @@ def examine(
             side = error.finding.where
             report.notes.append(f"Accuracy at {inputs.precision} is unknown: {side} raised {error}")
     report.findings += _shared_nans(*pair)
+    return judgement
 
 
 def _structure_findings(left: Witness, right: Witness) -> list[Finding]:
@@ -138,9 +168,7 @@ def _structure_findings(left: Witness, right: Witness) -> list[Finding]:
     return findings
 
 
-def _mismatch(
-    pair: tuple[Witness, Witness], quantity: Quantity, judgement: Judgement, hint: str
-) -> Finding:
+def _mismatch(pair: tuple[Witness, Witness], quantity: Quantity, judgement: Judgement) -> Finding:
     gap = judgement.gaps[quantity]
     values = ", ".join(f"{w.name} gives {widened(w.results[quantity])[gap.at]:.12g}" for w in pair)
     index = quantity.element(gap.at)
@@ -151,7 +179,6 @@ def _mismatch(
         error=gap.error,
         tolerance=gap.tolerance,
         index=index,
-        hint=hint,
     )
 
 
@@ -159,8 +186,9 @@ def _agree_nearby(pair: tuple[Witness, Witness], judgement: Judgement) -> bool:
     left, right = pair
     size = epsilon(judgement.precision) ** 0.4
     nearby = left.inputs.off_kinks(size, np.random.default_rng(left.seed))
-    beside = summon(left.side, right.side, nearby, left.seed, Report(title=""))
-    return beside is not None and not judge(*beside).failures
+    nearby = inputs_for(nearby, judgement.failures[-1:])  # one gradient stands for all
+    beside = compare_sides(left.side, right.side, nearby, seed=left.seed, accuracy=False)
+    return beside.report.ok
 
 
 def _shared_nans(left: Witness, right: Witness) -> list[Finding]:

@@ -62,9 +62,12 @@ class Outcome(NamedTuple):
 
 
 class Projection:
-    """The scalar `cotangent . f(x)` near a witness's inputs, and its gradient under test."""
+    """The scalar `cotangent . f(x)` near a witness's inputs, and its gradient under test.
 
-    def __init__(self, witness: Witness, draw: int, precision: Precision) -> None:
+    `noise` is the function's rounding error, where that is known to exceed the usual.
+    """
+
+    def __init__(self, witness: Witness, draw: int, precision: Precision, noise: float) -> None:
         self._witness, self._precision = witness, precision
         floating = {p: a for p, a in witness.outputs.items() if a.dtype.kind not in "biu"}
         self._centre = {place: widened(array) for place, array in floating.items()}
@@ -76,7 +79,7 @@ class Projection:
         }
         self.size = math.hypot(*(norm(self._cotangent[p] * y) for p, y in self._centre.items()))
         pull = math.hypot(*(norm(self.gradient[p] * x) for p, x in self.point.items()))
-        self._noise = epsilon(precision) * (self.size + pull)
+        self._noise = max(noise, epsilon(precision) * (self.size + pull))
 
     def test(self, direction: Direction) -> Outcome:
         """Shrink the step until the derivative along `direction` is settled, and judge it."""

@@ -1,6 +1,7 @@
 """Checks a function's derivative against finite differences, and finds the element at fault."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from parity._arrays import (
+    FLOAT32,
     FLOAT64,
     Array,
     Precision,
@@ -23,6 +25,7 @@ from parity._inputs import Inputs
 from parity._nests import Place
 from parity._report import Finding, Measurement, Report
 from parity._sides import Framework, make_side
+from parity._tolerance import cancellation
 from parity._witness import Quantity, SideError, Witness, undisturbed
 
 _MOST_INPUTS_NAMED = 4
@@ -93,18 +96,20 @@ def _examine(witness: Witness, report: Report, what: str = "derivative") -> None
 
     variables = witness.inputs.variables
     precision = witness.precision(look_inside=False)
-    trials = _try_directions(witness, precision, variables)
+    noise = 0.0
+    trials = _try_directions(witness, precision, noise, variables)
     if not all(trial.outcome.clean for trial in trials):
         inner_precision = witness.precision(look_inside=True)
-        if inner_precision != precision:
+        noise = _cancellation_noise(witness) if inner_precision == FLOAT64 else 0.0
+        if noise or inner_precision != precision:
             precision = inner_precision
-            trials = _try_directions(witness, precision, variables)
+            trials = _try_directions(witness, precision, noise, variables)
     if not trials[0].outcome.settled and not trials[1].outcome.failed:
         nearby = witness.inputs.off_kinks(
             epsilon(precision) ** 0.2, np.random.default_rng(witness.seed)
         )
         witness = Witness(witness.side, nearby, witness.seed)
-        trials = _try_directions(witness, precision, variables)
+        trials = _try_directions(witness, precision, noise, variables)
         report.notes.append(
             f"There is a kink or a jump at these inputs, so the {what} was checked beside them."
         )
@@ -133,16 +138,33 @@ def _examine(witness: Witness, report: Report, what: str = "derivative") -> None
         place, finding = _locate(failure, what)
         report.findings.append(finding)
         variables = tuple(other for other in variables if other != place)
-        trials = _try_directions(witness, precision, variables) if variables else []
+        trials = _try_directions(witness, precision, noise, variables) if variables else []
+
+
+def _cancellation_noise(witness: Witness) -> float:
+    """The outputs' rounding error if it is far more than their size suggests; else 0."""
+    try:
+        narrow = witness.run(witness.inputs.at(FLOAT32), gradients=False)
+    except SideError:
+        return 0.0
+    pairs = [
+        (witness.results.get(quantity, np.empty(0)), array) for quantity, array in narrow.items()
+    ]
+    pairs = [
+        (wide, array) for wide, array in pairs if is_inexact(wide) and wide.shape == array.shape
+    ]
+    noise = math.hypot(*(norm(cancellation(*pair)) for pair in pairs))
+    usual = epsilon(FLOAT64) * math.hypot(*(norm(wide) for wide, _ in pairs))
+    return noise if noise > 100 * usual else 0.0
 
 
 def _try_directions(
-    witness: Witness, precision: Precision, variables: Collection[Place]
+    witness: Witness, precision: Precision, noise: float, variables: Collection[Place]
 ) -> list[_Trial]:
     rng = np.random.default_rng(witness.seed)
     trials = []
     for draw, make in enumerate((_even_direction, _uphill_direction)):
-        projection = Projection(witness, draw, precision)
+        projection = Projection(witness, draw, precision, noise)
         for _ in range(2):  # a failure counts once a second direction of its kind repeats it
             direction = {place: make(projection, place, rng) for place in variables}
             outcome = projection.test(direction)

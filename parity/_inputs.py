@@ -1,7 +1,7 @@
 """The caller's arguments as private NumPy copies, and the nearby inputs that the harness tries."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -56,7 +56,7 @@ class Inputs:
                 variables.append(place)
             return _Slot(place)
 
-        roots = [Place((index,), name) for index, name in enumerate(_names(fn, len(args)))]
+        roots = [Place((index,), name) for index, name in enumerate(argument_names(fn, len(args)))]
         skeleton = tuple(map_leaves(take, arg, root) for arg, root in zip(args, roots, strict=True))
         return cls(arrays, tuple(variables), skeleton)
 
@@ -81,6 +81,9 @@ class Inputs:
     def at(self, precision: Precision) -> "Inputs":
         return self._map(lambda array: at_precision(array, precision))
 
+    def varying(self, variables: Iterable[Place]) -> "Inputs":
+        return replace(self, variables=tuple(variables))
+
     def updated(self, arrays: Mapping[Place, Array]) -> "Inputs":
         return replace(self, arrays={**self.arrays, **arrays})
 
@@ -89,14 +92,15 @@ class Inputs:
         return self._map(lambda array: jitter(array, size, rng))
 
     def off_kinks(self, size: float, rng: np.random.Generator) -> "Inputs":
-        """The variables moved by about `size`, zeros too, so that no tie or threshold is hit."""
+        """The variables, or else all floats, moved by about `size`: off any tie, zero or edge."""
 
         def move(array: Array) -> Array:
             wide = widened(array)
             scale = np.where(wide == 0, typical(wide), np.where(np.isfinite(wide), wide, 0))
             return np.asarray(wide + size * scale * rng.uniform(0.5, 1.5, wide.shape), array.dtype)
 
-        return self.updated({place: move(self.arrays[place]) for place in self.variables})
+        movable = self.variables or [p for p, array in self.arrays.items() if is_inexact(array)]
+        return self.updated({place: move(self.arrays[place]) for place in movable})
 
     def _map(self, change: Callable[[Array], Array]) -> "Inputs":
         return self.updated({place: change(a) for place, a in self.arrays.items() if is_inexact(a)})
@@ -113,7 +117,7 @@ class _Slot:
         self.place = place
 
 
-def _names(fn: Callable[..., Any], count: int) -> list[str]:
+def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # built-in functions have no signature

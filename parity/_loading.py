@@ -1,14 +1,17 @@
-"""Finds the checks that the command line names."""
+"""Finds the checks, functions and modules that the command line names."""
 
+import difflib
 import pkgutil
-import runpy
 import sys
 import traceback
+import zlib
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from parity._twin import Check, Twin
+from parity._twin import Check, Twin, gather_checks
 
 _BUILT_IN = "parity.twins"
 
@@ -39,21 +42,44 @@ def load_checks(target: str, seed: int) -> list[Check]:
     found = {id(value): value for value in values if isinstance(value, Twin | Check)}.values()
     if not found:
         raise UsageError(f"{target} defines no parity.Twin, by itself or in a list")
-    return [
-        check
-        for one in found
-        for check in (one.checks(seed=seed) if isinstance(one, Twin) else [one])
-    ]
+    return gather_checks(found, seed)
+
+
+def load_object(reference: str) -> Any:
+    """What `FILE:NAME` stands for."""
+    path, _, name = reference.rpartition(":")
+    if not (path and name.isidentifier()):
+        raise UsageError(f"{reference!r} is not of the form FILE:NAME, such as model.py:forward")
+    namespace = run_file(Path(path))
+    if name not in namespace:
+        public = [known for known in namespace if not known.startswith("_")]
+        nearest = difflib.get_close_matches(name, public, n=1)
+        raise UsageError(
+            f"{path} defines no {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+        )
+    if isinstance(namespace[name], type):
+        raise UsageError(f"{reference} is a class; name an instance of it, or a function")
+    return namespace[name]
 
 
 def run_file(path: Path) -> dict[str, Any]:
-    """Run a Python file as a module that can import its neighbours, and return its names."""
+    """Import a Python file, once, so that it can import its neighbours; return its names."""
     if not path.is_file():
         raise UsageError(f"{path}: no such file")
-    sys.path.insert(0, str(path.resolve().parent))
-    try:
-        return runpy.run_path(str(path), run_name=f"gradtwin_{path.stem}")
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        line = f", line {frames[-1].lineno}" if frames else ""
-        raise UsageError(f"{path}{line}: {type(error).__name__}: {error}") from error
+    source = path.resolve()
+    name = f"gradtwin_{zlib.crc32(bytes(source))}_{source.stem}"
+    if name not in sys.modules:
+        loader = SourceFileLoader(name, str(source))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(source)
+        sys.path.insert(0, str(source.parent))
+        try:
+            loader.exec_module(module)
+        except (Exception, SystemExit) as error:
+            del sys.modules[name]
+            frames = [
+                f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(source)
+            ]
+            line = f", line {frames[-1].lineno}" if frames else ""
+            raise UsageError(f"{path}{line}: {type(error).__name__}: {error}") from error
+    return vars(sys.modules[name])

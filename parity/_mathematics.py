@@ -10,14 +10,11 @@ from parity._arrays import (
     FLOAT64,
     Array,
     Precision,
-    epsilon,
-    finite_or_zero,
     is_inexact,
     narrowest,
-    smallest_normal,
 )
-from parity._tolerance import Gap, distance, tolerance, worst_gap
-from parity._witness import Quantity, SideError, Witness
+from parity._tolerance import Gap, cancellation, distance, tolerance, worst_gap
+from parity._witness import Quantity, SideError, Witness, inputs_for
 
 _CANCELLATION_MARGIN = 64
 _LOPSIDED = 32
@@ -45,6 +42,9 @@ def judge(left: Witness, right: Witness) -> Judgement:
     judgement = Judgement(narrowest(*(side.precision(look_inside=False) for side in pair)))
 
     def measure(quantities: list[Quantity], *, probe: bool) -> None:
+        if probe:
+            for side in pair:
+                side.movement(judgement.precision, quantities)  # one set of runs for all
         for quantity in quantities:
             error = distance(left.results[quantity], right.results[quantity])
             allowed = allowance(pair, quantity, judgement.precision, probe=probe)
@@ -71,7 +71,7 @@ def allowance(
         values = right.results[quantity]
     if not probe:
         return tolerance(values, precision)
-    movement = np.maximum(left.movement(precision)[quantity], right.movement(precision)[quantity])
+    movement = np.maximum(*(side.movement(precision, [quantity])[quantity] for side in pair))
     return tolerance(values, precision, movement)
 
 
@@ -81,13 +81,17 @@ def _allow_for_cancellation(pair: tuple[Witness, Witness], judgement: Judgement)
     The evidence is the side's own float32 run: where it loses digits, float64 loses as many.
     """
     left, right = pair
-    narrow_runs = [side.run(side.inputs.at(FLOAT32)) for side in pair]
+    narrow_runs = [
+        side.run(inputs_for(side.inputs, judgement.failures).at(FLOAT32)) for side in pair
+    ]
     for quantity in judgement.failures:
         values = [side.results[quantity] for side in pair]
         narrow = [run.get(quantity, np.empty(0)) for run in narrow_runs]
         if not all(is_inexact(array) and array.shape == values[0].shape for array in narrow):
             continue
-        losses = [_float64_loss(*both) for both in zip(values, narrow, strict=True)]
+        losses = [
+            _CANCELLATION_MARGIN * cancellation(*both) for both in zip(values, narrow, strict=True)
+        ]
         error = distance(*values)
         allowed = allowance(pair, quantity, FLOAT64, probe=True)
         gap = worst_gap(error, allowed + losses[0] + losses[1])
@@ -97,13 +101,3 @@ def _allow_for_cancellation(pair: tuple[Witness, Witness], judgement: Judgement)
                 culprit = left if left_loss > right_loss else right
                 judgement.unstable[quantity] = culprit, judgement.gaps[quantity]
             judgement.gaps[quantity] = gap
-
-
-def _float64_loss(wide: Array, narrow: Array) -> Array:
-    error = finite_or_zero(distance(wide, narrow))
-    size = np.abs(finite_or_zero(wide))
-    scaled = _CANCELLATION_MARGIN * error * epsilon(FLOAT64) / epsilon(FLOAT32)
-    # With every float32 digit gone the error no longer scales. What cancelled is then taken to be
-    # of order 1, as in `1 - tanh(x)^2`.
-    all_lost = (error > size / 4) & (size > smallest_normal(FLOAT32))
-    return np.where(all_lost, 8 * epsilon(FLOAT64), scaled)

@@ -20,6 +20,10 @@ class Place:
         return Place((*self.keys, key), self.name + suffix)
 
 
+class Labelled(dict[str, Any]):
+    """A nest whose keys are its children's whole names, such as a module's parameter names."""
+
+
 def map_leaves(visit: Callable[[Place, Any], Any], nest: Any, place: Place) -> Any:
     """A new nest with `visit(place, leaf)` for each leaf. None is an empty nest."""
     if len(place.keys) > MAX_DEPTH:
@@ -30,6 +34,9 @@ def map_leaves(visit: Callable[[Place, Any], Any], nest: Any, place: Place) -> A
 
     if nest is None:
         return None
+    if isinstance(nest, Labelled):
+        places = {key: Place((*place.keys, key), key) for key in nest}
+        return Labelled({key: map_leaves(visit, nest[key], places[key]) for key in nest})
     if isinstance(nest, Mapping):
         return {key: descend(key, f"[{key!r}]", child) for key, child in nest.items()}
     if isinstance(nest, tuple) and hasattr(nest, "_fields"):

@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -45,7 +47,7 @@ class Finding:
         text = f"{self.kind} at {self.where}: {self.message}"
         if 0 < self.error < math.inf:
             text += f" (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
-        return f"{text}\n  Hint: {self.hint}" if self.hint else text
+        return text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,13 @@ class Report:
         measurements: One for each tensor compared, whether it passed or not.
         notes: Limits of this verdict, such as a side that narrows to float32.
         conclusive: False if there was nothing finite to compare.
+        first_divergence: From `compare_modules`: the dotted name of the torch submodule at fault.
+            It is "" for the top module's own code, and None if nothing diverges.
+        layers: From `compare_modules`: each submodule's output in the order of the forward pass or,
+            for a fault in the backward pass, its input's gradient in the order of that.
+        first_step: From `compare_optimizers`: the first step that differs, counted from 1.
+        steps: From `compare_optimizers`: the worst gap after each step.
+        counterexample: From `search`: the smallest failing arguments that were found.
     """
 
     title: str
@@ -84,6 +93,11 @@ class Report:
     measurements: list[Measurement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     conclusive: bool = True
+    first_divergence: str | None = None
+    layers: list[Measurement] = field(default_factory=list)
+    first_step: int | None = None
+    steps: list[Measurement] = field(default_factory=list)
+    counterexample: tuple[Any, ...] | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -100,6 +114,11 @@ class Report:
     def worst(self) -> Measurement | None:
         return max(self.measurements, key=lambda measurement: measurement.excess, default=None)
 
+    @property
+    def hints(self) -> list[str]:
+        """The findings' hints, each once."""
+        return list(dict.fromkeys(finding.hint for finding in self.findings if finding.hint))
+
     def raise_if_failed(self) -> None:
         """Raise an `AssertionError` holding the readable report, unless the verdict is "agree"."""
         __tracebackhide__ = True
@@ -115,10 +134,20 @@ class Report:
             }
 
         summary = {"format_version": FORMAT_VERSION, "verdict": self.verdict, "ok": self.ok}
-        return summary | dataclasses.asdict(self, dict_factory=finite)
+        fields = dataclasses.asdict(
+            dataclasses.replace(self, counterexample=None), dict_factory=finite
+        )
+        del fields["counterexample"]  # arrays belong in `save_inputs`
+        return summary | fields
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page."""
+        from parity._page import save_page
+
+        save_page(Path(path), [self])
 
     def __bool__(self) -> bool:
         return self.ok  # so that `assert report` cannot pass by accident
@@ -127,9 +156,12 @@ class Report:
         lines = [f"{self.title}: {self.verdict} (judged at {self.judged_at})"]
         if self.ok and (worst := self.worst):
             lines.append(f"Worst error {worst.error:.1e}, tolerance {worst.tolerance:.1e}.")
+        if self.first_divergence is not None:
+            lines.append(f"First divergence: {self.first_divergence or 'the top module'}")
         lines += [f"- {finding}" for finding in self.findings[:_FINDINGS_SHOWN]]
         if (more := len(self.findings) - _FINDINGS_SHOWN) > 0:
             lines.append(f"... and {more} more in report.findings")
+        lines += [f"Hint: {hint}" for hint in self.hints]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 

@@ -1,11 +1,11 @@
 """How far two correct results may lie apart, element by element."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from parity._arrays import (
+    FLOAT32,
     FLOAT64,
     Array,
     Precision,
@@ -15,6 +15,7 @@ from parity._arrays import (
     smallest_normal,
     widened,
 )
+from parity._report import Kind, Measurement
 
 
 class _Margins(NamedTuple):
@@ -40,9 +41,8 @@ class Gap(NamedTuple):
     def exceeded(self) -> bool:
         return self.error > self.tolerance
 
-    @property
-    def excess(self) -> float:
-        return self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
+    def measurement(self, kind: Kind, where: str) -> Measurement:
+        return Measurement(kind=kind, where=where, error=self.error, tolerance=self.tolerance)
 
 
 def tolerance(values: Array, precision: Precision, movement: Array | None = None) -> Array:
@@ -66,6 +66,15 @@ def tolerance(values: Array, precision: Precision, movement: Array | None = None
     # outlier, such as a mask value of -1e30, from excusing everything beside it.
     shared = min(float(rounding.max(initial=0)), _OUTLIER * max(eps, usual))
     return np.asarray(bound + margins.neighbours * shared)
+
+
+def cancellation(wide: Array, narrow: Array) -> Array:
+    """The rounding error of a float64 result, inferred from the same result in float32."""
+    error, size = finite_or_zero(distance(wide, narrow)), np.abs(finite_or_zero(wide))
+    # With every float32 digit gone the error no longer scales. What cancelled is then taken to be
+    # of order 1, as in `1 - tanh(x)^2`.
+    all_lost = (error > size / 4) & (size > smallest_normal(FLOAT32))
+    return np.asarray(epsilon(FLOAT64) * np.maximum(error / epsilon(FLOAT32), all_lost / 2))
 
 
 def distance(left: Array, right: Array) -> Array:

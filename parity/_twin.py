@@ -1,6 +1,7 @@
 """A named pair of functions with the cases that it is checked on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -87,6 +88,28 @@ class Twin:
                 inputs = Inputs.of(args, self.torch_fn)
                 yield compare_sides(
                     make_side(fn, framework), reference, inputs, seed=seed, accuracy=False
-                )
+                ).report
             if self.finite_differences:
                 yield check_gradients(fn, *args, framework=framework, seed=seed)
+
+
+def gather_checks(items: Iterable[Twin | Check], seed: int = 0) -> list[Check]:
+    return [
+        check
+        for item in items
+        for check in (item.checks(seed=seed) if isinstance(item, Twin) else [item])
+    ]
+
+
+def pytest_cases(*twins: Twin | Check | Iterable[Twin | Check]) -> Callable[[Check], None]:
+    """A test function with one case for each check. Assign it to a name that starts with `test`."""
+    import pytest
+
+    lists = ([one] if isinstance(one, Twin | Check) else one for one in twins)
+
+    @pytest.mark.parametrize("check", gather_checks(itertools.chain(*lists)), ids=str)
+    def test_twin(check: Check) -> None:
+        __tracebackhide__ = True
+        check.run().raise_if_failed()
+
+    return test_twin

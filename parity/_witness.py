@@ -3,7 +3,7 @@
 import traceback
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -17,6 +17,7 @@ from parity._arrays import (
     Precision,
     epsilon,
     finite_or_zero,
+    has_fractions,
     is_inexact,
     narrowest,
     precision_of,
@@ -65,14 +66,14 @@ class Witness:
         self.side, self.seed = side, seed
         self.refusal = ""
         self._movements: dict[Precision, Results] = {}
-        attempts = [inputs.at(FLOAT64), inputs.at(FLOAT32), inputs]
-        for self.inputs in attempts:
+        for precision in (FLOAT64, FLOAT32, None):
+            self.inputs = inputs if precision is None else inputs.at(precision)
             try:
                 self.results = self.run(self.inputs)
                 break
             except SideError as error:
                 self.refusal = self.refusal or str(error).splitlines()[0]
-                if self.inputs is attempts[-1]:
+                if precision is None:
                     raise
 
     @property
@@ -107,28 +108,29 @@ class Witness:
             for draw in range(_COTANGENTS)
         ]
 
-    def movement(self, precision: Precision) -> Results:
+    def movement(self, precision: Precision, quantities: Collection[Quantity]) -> Results:
         """How far each element moves when the inputs move by a rounding error of `precision`."""
-        if precision not in self._movements:
+        known = self._movements.setdefault(precision, {})
+        moved = {q: np.zeros(self.results[q].shape) for q in quantities if q not in known}
+        if moved:
             eps = epsilon(precision)
             # Measured a hair away from the inputs: a jump at a tie is not ill-conditioning.
-            centre = self.inputs.jittered(min(256 * eps, 2**-6), self._rng)
-            moved = {quantity: np.zeros(array.shape) for quantity, array in self.results.items()}
+            centre = inputs_for(self.inputs, moved).jittered(min(256 * eps, 2**-6), self._rng)
             with suppress(SideError):  # inputs on the edge of the function's domain
                 start = self.run(centre)
                 for _ in range(_PROBES):
                     probe = self.run(centre.jittered(2 * eps, self._rng), wobble=2 * eps)
                     for quantity, most in moved.items():
-                        if start[quantity].shape == probe[quantity].shape == most.shape:
-                            step = finite_or_zero(distance(start[quantity], probe[quantity]))
-                            np.maximum(most, step, out=most)
-            self._movements[precision] = moved
-        return self._movements[precision]
+                        ends = [run.get(quantity, np.empty(0)) for run in (start, probe)]
+                        if ends[0].shape == ends[1].shape == most.shape:
+                            np.maximum(most, finite_or_zero(distance(*ends)), out=most)
+            known |= moved
+        return known
 
     @cached_property
     def narrowing(self) -> Narrowing | None:
         """The coarsest rounding inside the side, if it is coarser than its inputs."""
-        found = self.narrow_outputs()
+        found = self.side.rounded_constants + self.narrow_outputs()
         with suppress(Exception):  # a function that cannot be traced is judged by its outputs
             found = self.side.narrowings(self.inputs, self.cotangents) + found
         coarse = [n for n in found if epsilon(n.precision) > epsilon(self.inputs.precision)]
@@ -141,7 +143,7 @@ class Witness:
             for place, array in self.outputs.items()
             if is_inexact(array)
             and epsilon(precision_of(array)) > epsilon(self.inputs.precision)
-            and (finite_or_zero(widened(array)).real % 1).any()
+            and has_fractions(array)
         ]
 
     def precision(self, *, look_inside: bool) -> Precision:
@@ -184,6 +186,11 @@ class Witness:
     @cached_property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
+
+
+def inputs_for(inputs: Inputs, quantities: Iterable[Quantity]) -> Inputs:
+    """The same inputs, with no more gradients taken than `quantities` hold."""
+    return inputs.varying(place for kind, place in quantities if kind == "gradient")
 
 
 @contextmanager

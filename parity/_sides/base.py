@@ -38,6 +38,7 @@ class Side(ABC):
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self.fn = fn
         self.name = name
+        self.rounded_constants: list[Narrowing] = []  # tables that were computed before the call
 
     @abstractmethod
     def evaluate(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation:

@@ -103,6 +103,14 @@ def test_at_a_kink_the_derivative_is_checked_beside_it():
     assert not parity.check_gradients(lambda x: skewed(x, 1.001).relu(), x).ok
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_value_that_is_all_cancellation_raises_no_false_alarm(seed):
+    confident = 30 * np.eye(4, 16) + normal(4, 16, seed=seed)
+    parity.check_gradients(
+        torch.nn.functional.cross_entropy, confident, np.arange(4)
+    ).raise_if_failed()
+
+
 def test_a_nan_gradient_is_a_finding():
     report = parity.check_gradients(jnp.linalg.norm, np.zeros(3), framework="jax")
     assert report.verdict == "differ"

@@ -1,7 +1,9 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from parity._cli import main
@@ -63,3 +65,79 @@ def test_wrong_use_exits_2_with_one_message(capsys, arguments, message):
     assert main(["run", *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+PORTS = """
+import jax.numpy as jnp, torch
+from flax import nnx
+def original(x, scale): return scale * x.abs()
+def port(x, scale): return scale * jnp.abs(x)
+def wrong(x, scale): return scale * x
+layer = torch.nn.Sequential(torch.nn.Linear(3, 2))
+class Port(nnx.Module):
+    def __init__(self): self.dense = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    def __call__(self, x): return self.dense(x)
+ported = Port()
+"""
+
+
+@pytest.fixture
+def ports():
+    Path("ports.py").write_bytes(b"\xef\xbb\xbf" + PORTS.replace("\n", "\r\n").encode())
+    np.savez("pair.npz", scale=2.0, x=np.array([[-1.0, 2, 3]]))
+    np.save("x.npy", np.ones((1, 3)))
+    np.savez("pickled.npz", np.array([None]))
+
+
+@pytest.mark.usefixtures("ports")
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("ports.py:original ports.py:port --inputs pair.npz", 0),
+        ("ports.py:original ports.py:wrong --inputs pair.npz", 1),
+        ("ports.py:layer ports.py:ported --inputs x.npy --rename 0=dense", 0),
+    ],
+)
+def test_compare_takes_functions_and_modules_and_writes_both_reports(command, status):
+    assert main(["compare", *command.split(), "--json", "r.json", "--html", "r.html"]) == status
+    assert json.loads(Path("r.json").read_text())["ok"] == (status == 0)
+    assert command.split()[1] in Path("r.html").read_text()
+
+
+@pytest.mark.usefixtures("ports")
+def test_what_a_search_finds_can_be_replayed():
+    pair = ["compare", "ports.py:original", "ports.py:port"]
+    assert main([*pair, "--inputs", "pair.npz", "--search", "found.npz"]) == 1
+    assert main([*pair, "--inputs", "found.npz"]) == 1
+
+
+@pytest.mark.usefixtures("ports")
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ports.py:original ports.py:port --inputs none.npz", "none.npz"),
+        ("none.py:original ports.py:port --inputs pair.npz", "none.py: no such file"),
+        ("ports.py:orignal ports.py:port --inputs pair.npz", "did you mean 'original'"),
+        ("ports.py ports.py:port --inputs pair.npz", "not of the form FILE:NAME"),
+        ("ports.py:original ports.py:port --inputs pickled.npz", "need pickle"),
+        ("ports.py:original ports.py:port --inputs x.npy", "missing a required argument: 'scale'"),
+        ("ports.py:layer ports.py:ported --inputs x.npy", "left over in torch: 0.weight, 0.bias"),
+        ("ports.py:layer ports.py:Port --inputs x.npy", "is a class"),
+        ("ports.py:ported ports.py:layer --inputs x.npy", "torch side comes first"),
+    ],
+)
+def test_a_wrong_compare_exits_2_with_one_message(capsys, command, message):
+    assert main(["compare", *command.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_twins_become_pytest_cases():
+    Path("test_mine.py").write_text(
+        "import parity, twins\ntest_twins = parity.pytest_cases(twins.TWINS)"
+    )
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True, timeout=300
+    )
+    assert "3 failed, 1 passed" in run.stdout
+    assert "test_twins[wrong port/0]" in run.stdout

@@ -1,0 +1,1 @@
+"""Measures gradient checkers on pairs whose truth is known."""

@@ -1,0 +1,188 @@
+"""The known traps, each as a rewrite of a torch call into what JAX does by default."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from parity._hints.settings import epsilon_hint, momentum_hint
+
+_USUAL_EPSILONS = (1e-6, 1e-5, 1e-3, 1e-8, 1e-12, 0.0)
+
+
+class Call(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def get(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def set(self, position: int, name: str, value: Any) -> "Call":
+        if position < len(self.args):
+            return self._replace(args=(*self.args[:position], value, *self.args[position + 1 :]))
+        return self._replace(kwargs=self.kwargs | {name: value})
+
+    def run(self) -> Any:
+        return self.fn(*self.args, **self.kwargs)
+
+
+# Each yields, for a call, the hints that could apply to it, with the call as each would have it.
+Rewrites = Iterator[tuple[str, Callable[[Call], Call]]]
+
+
+def _setting(position: int, name: str, value: Any) -> Callable[[Call], Call]:
+    return lambda call: call.set(position, name, value)
+
+
+def _gelu(call: Call) -> Rewrites:
+    exact = call.get(1, "approximate", "none") == "none"
+    ours, theirs = ("exact", "tanh") if exact else ("tanh", "exact")
+    yield (
+        f"Likely GELU: torch uses the {ours} form and JAX the {theirs} form. "
+        f"Call `jax.nn.gelu(x, approximate={not exact})`.",
+        _setting(1, "approximate", "tanh" if exact else "none"),
+    )
+
+
+def _tanh_form_of_gelu(_: Call) -> Rewrites:
+    """In `x (1 + tanh(u)) / 2` written by hand, as transformers does."""
+
+    def exact(inner: Tensor) -> Tensor:
+        # Cardano's formula undoes u = sqrt(2 / pi) (x + 0.044715 x^3).
+        root = math.sqrt(3 * 0.044715)
+        x = 2 / root * torch.sinh(torch.asinh(1.5 * root * math.sqrt(math.pi / 2) * inner) / 3)
+        return torch.erf(x / math.sqrt(2))
+
+    yield (
+        "Likely GELU: torch uses the tanh form and JAX the exact form. "
+        "Call `jax.nn.gelu(x, approximate=True)`.",
+        lambda call: Call(exact, call.args[:1], {}),
+    )
+
+
+def _norm_epsilon(position: int, call: Call) -> Rewrites:
+    ours = call.get(position, "eps", 1e-5)
+    if ours is None:  # RMSNorm's default follows the dtype, which the harness has widened
+        ours = torch.finfo(torch.float32).eps
+    for theirs in _USUAL_EPSILONS:
+        if theirs != ours:
+            yield epsilon_hint(ours, theirs), _setting(position, "eps", theirs)
+
+
+def _added_constant(call: Call) -> Rewrites:
+    ours = call.get(1, "other")
+    if isinstance(ours, float) and 0 < ours <= 1e-3:
+        for theirs in _USUAL_EPSILONS:
+            hint = f"Likely an epsilon: torch adds {ours:g} where JAX adds about {theirs:g}."
+            if (ours, theirs) == (1e-6, 0):
+                hint += (
+                    " Clipping by norm does so: to match `clip_grad_norm_`, scale the gradients by "
+                    "`jnp.minimum(1, max_norm / (optax.tree.norm(grads) + 1e-6))`."
+                )
+            if theirs != ours:
+                yield hint, _setting(1, "other", theirs)
+
+
+def _variance(call: Call) -> Rewrites:
+    flag = next((i for i, arg in enumerate(call.args) if i < 3 and isinstance(arg, bool)), None)
+    if flag is not None or "unbiased" in call.kwargs:
+        unbiased = call.get(flag or 2, "unbiased")
+        rewrite = _setting(flag or 2, "unbiased", not unbiased)
+    else:
+        unbiased = call.kwargs.get("correction", 1) != 0
+        rewrite = _setting(len(call.args), "correction", int(not unbiased))
+    ours, theirs = ("n - 1", "n") if unbiased else ("n", "n - 1")
+    yield (
+        f"Likely the variance: torch divides by {ours} and JAX by {theirs}. "
+        f"Pass `ddof={int(unbiased)}` to `jnp.var` or `jnp.std`.",
+        rewrite,
+    )
+
+
+def _batch_norm(call: Call) -> Rewrites:
+    yield from _norm_epsilon(7, call)
+    if not call.get(5, "training") or call.get(2, "running_var") is None:
+        return
+    ours = call.get(6, "momentum", 0.1)
+    for theirs in (0.99, ours):
+        yield momentum_hint(ours, theirs), _setting(6, "momentum", 1 - theirs)
+
+    yield (
+        "Likely BatchNorm's running variance: torch tracks the unbiased one and Flax the biased one. "
+        "After each update add `(1 - momentum) * batch_variance / (n - 1)` to Flax's `var`, "
+        "where n is the number of values in a channel.",
+        lambda call: call._replace(fn=partial(_with_biased_running_variance, call.fn)),
+    )
+
+
+def _with_biased_running_variance(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = Call(fn, args, kwargs)
+    output, x = call.run(), call.get(0, "input").detach()
+    excess = x.transpose(0, 1).flatten(1).var(1) * x.shape[1] / x.numel()
+    call.get(2, "running_var").sub_(call.get(6, "momentum", 0.1) * excess)
+    return output
+
+
+def _convolution(call: Call) -> Rewrites:
+    padding = call.get(4, "padding", 0)
+    if isinstance(padding, str):
+        return
+    x, kernel = call.get(0, "input"), call.get(1, "weight").shape[2:]
+    strides, pads, dilations = (
+        torch.as_tensor(value).expand(len(kernel)).tolist()
+        for value in (call.get(3, "stride", 1), padding, call.get(5, "dilation", 1))
+    )
+    same: list[int] = []
+    for size, width, stride, dilation in zip(
+        x.shape[-len(kernel) :], kernel, strides, dilations, strict=True
+    ):
+        total = max((math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size, 0)
+        same = [total // 2, total - total // 2, *same]
+    yield (
+        'Likely convolution padding: with a stride, "SAME" pads the end more than the start, while '
+        f"torch pads both alike. Pass `padding={[(pad, pad) for pad in pads]}` in JAX.",
+        lambda call: call.set(0, "input", functional.pad(call.get(0, "input"), same)).set(
+            4, "padding", 0
+        ),
+    )
+
+
+def _ignored_label(call: Call) -> Rewrites:
+    scores, labels = call.get(0, "input"), call.get(1, "target")
+    ignored = call.get(4, "ignore_index", -100)
+    if ignored >= 0 or labels.is_floating_point() or not (labels == ignored).any():
+        return
+    classes = scores.shape[min(1, scores.ndim - 1)]
+
+    def wrapped(call: Call) -> Call:
+        if classes < -ignored:  # too far back to wrap round, so JAX reads NaN
+            poison = torch.where(labels == ignored, math.nan, 0).unsqueeze(min(1, labels.ndim))
+            call = call.set(0, "input", scores + poison)
+        return call.set(1, "target", labels % classes)
+
+    yield (
+        f"Likely the label {ignored}: torch ignores it, while optax takes it as an index from the "
+        f"end. Mask the losses with `jnp.where(labels == {ignored}, 0, losses)`, and divide by the "
+        "number of labels that are left.",
+        wrapped,
+    )
+
+
+TRAPS: dict[str, Callable[[Call], Rewrites]] = {
+    "gelu": _gelu,
+    "tanh": _tanh_form_of_gelu,
+    "layer_norm": partial(_norm_epsilon, 4),
+    "group_norm": partial(_norm_epsilon, 4),
+    "rms_norm": partial(_norm_epsilon, 3),
+    "instance_norm": partial(_norm_epsilon, 7),
+    "batch_norm": _batch_norm,
+    "add": _added_constant,
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _variance),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
+    **dict.fromkeys(("cross_entropy", "nll_loss"), _ignored_label),
+}

@@ -1,0 +1,84 @@
+"""Tries the known traps on the torch side, and keeps those that bring it to JAX's results."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.overrides import TorchFunctionMode
+
+from parity._arrays import Array, norm, widened
+from parity._hints.traps import TRAPS, Call
+from parity._tolerance import distance
+
+_SITES_TRIED_ALONE = 6  # the last ones, which are nearest to the mismatch
+_MOST_TRAPS = 3
+_IMPROVEMENT = 8  # a trap is named only if it shrinks the error this many times
+_EXPLAINED = 1e-9
+
+
+class _Choice(NamedTuple):
+    hint: str
+    site: int | None  # which of the suspect calls; None for all
+
+
+class _Rewriter(TorchFunctionMode):
+    def __init__(self, chosen: list[_Choice]) -> None:
+        self._chosen = chosen
+        self.sites: list[list[str]] = []
+
+    def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(fn, tuple(args), kwargs or {})
+        trap = TRAPS.get(getattr(fn, "__name__", ""))
+        if trap and (rewrites := dict(trap(call))):
+            for hint, site in self._chosen:
+                if hint in rewrites and site in (None, len(self.sites)):
+                    call = rewrites[hint](call)
+            self.sites.append(list(rewrites))
+        return call.run()
+
+
+def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]) -> list[str]:
+    """The hints of the fewest rewrites that remove most of the gap, the largest first."""
+
+    def error_with(rewriter: _Rewriter) -> float:
+        try:
+            with rewriter:
+                results = run()
+            return sum(_relative_error(results[key], array) for key, array in target.items())
+        except Exception:  # a rewrite that does not fit the function explains nothing
+            return np.inf
+
+    error = error_with(survey := _Rewriter([]))
+    hints = dict.fromkeys(hint for site in reversed(survey.sites) for hint in site)
+    choices = [_Choice(hint, None) for hint in hints]
+    for site, options in list(enumerate(survey.sites))[: -_SITES_TRIED_ALONE - 1 : -1]:
+        shared = [hint for hint in options if sum(hint in other for other in survey.sites) > 1]
+        choices += [_Choice(hint, site) for hint in shared]
+
+    # Two traps of like size each halve the error, so small gains are followed but not yet trusted.
+    chosen: list[_Choice] = []
+    trusted, trusted_error = 0, error
+    while len(chosen) < _MOST_TRAPS and error > 1e-13:
+        errors = {}
+        for choice in choices:
+            errors[choice] = error_with(_Rewriter([*chosen, choice]))
+            if errors[choice] < _EXPLAINED * trusted_error or errors[choice] < 1e-13:
+                break
+        best = min(errors, key=errors.__getitem__, default=None)
+        if best is None or not errors[best] < 0.9 * error:
+            break
+        chosen.append(best)
+        choices.remove(best)
+        error = errors[best]
+        if error < trusted_error / _IMPROVEMENT:
+            trusted, trusted_error = len(chosen), error
+    return list(dict.fromkeys(choice.hint for choice in chosen[:trusted]))
+
+
+def _relative_error(result: Array, target: Array) -> float:
+    if result.shape != target.shape:
+        return 1.0
+    gap = distance(result, target)
+    if np.isinf(gap).any():  # NaN on one side only
+        return 1.0
+    return norm(gap) / (norm(widened(target)) or 1.0)

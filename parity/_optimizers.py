@@ -1,0 +1,173 @@
+"""Feeds a torch optimizer and an optax transformation the same gradients, step by step."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parity._arrays import Array, is_array, is_inexact, to_numpy, widened
+from parity._compare import Comparison, compare_sides
+from parity._hints.optimizers import Evidence, from_steps
+from parity._inputs import Inputs
+from parity._mathematics import allowance
+from parity._nests import Place, leaves, map_leaves
+from parity._report import Finding, Measurement, Report, merge_reports
+from parity._sides import make_side
+from parity._tolerance import Gap, distance, worst_gap
+from parity._witness import undisturbed
+
+# Each gets a run of its own: an epsilon shows under small gradients, and clipping under large ones.
+MAGNITUDES = (1.0, 1e-3, 1e-7, 1e3)
+_PARAMS = Place((), "params")
+
+
+def compare_optimizers(
+    torch_optimizer: Callable[[list[Any]], Any],
+    jax_optimizer: Any,
+    params: Any = None,
+    missing_grads: bool = False,
+    *,
+    steps: int = 100,
+    seed: int = 0,
+) -> Report:
+    """Check that two optimizers move the same parameters alike, in float64.
+
+    `report.first_step` is the first step that differs, counted from 1.
+
+    Example:
+        >>> import optax, torch
+        >>> adamw = lambda params: torch.optim.AdamW(params, 1e-3)
+        >>> compare_optimizers(adamw, optax.adamw(1e-3)).first_step
+        1
+        >>> compare_optimizers(adamw, optax.adamw(1e-3, weight_decay=1e-2)).verdict
+        'agree'
+
+    Args:
+        torch_optimizer: Takes a list of parameters. Returns an optimizer, or
+            `(optimizer, scheduler, clip_fn)` with None for what is not used. Each step calls
+            `clip_fn(parameters)` or `clip_fn()`, then the optimizer, then the scheduler.
+        jax_optimizer: An optax transformation.
+        params: A nest of arrays, or a torch module for its named parameters. JAX gets the nest and
+            torch its leaves in order. By default a small matrix and a vector.
+        missing_grads: On every third step one parameter has no gradient: None in torch, 0 in JAX.
+        steps: Make this at least as long as any schedule.
+        seed: Chooses the gradients.
+    """
+    if not callable(torch_optimizer):
+        raise TypeError(
+            f"torch_optimizer is a {type(torch_optimizer).__name__}; pass a function of the "
+            "parameters, such as lambda params: torch.optim.AdamW(params, 1e-3)"
+        )
+    if not (hasattr(jax_optimizer, "init") and hasattr(jax_optimizer, "update")):
+        raise TypeError(
+            f"jax_optimizer is a {type(jax_optimizer).__name__}; pass an optax transformation"
+        )
+    if steps < 1:
+        raise ValueError(f"steps is {steps}; it must be 1 or more")
+    from parity._optimizer_runs import TorchRun, jax_run  # imports both frameworks
+
+    rng = np.random.default_rng(seed)
+    nest = _parameters(params, rng)
+    start = leaves(nest, _PARAMS)
+    absent = np.zeros((steps, len(start)), bool)
+    for turn, step in enumerate(range(2, steps, 3) if missing_grads else ()):
+        absent[step, turn % len(start)] = True
+
+    torch_run = TorchRun(torch_optimizer, absent)
+    sides = make_side(torch_run, "torch"), make_side(jax_run(jax_optimizer, nest), "jax")
+    comparisons = {}
+    for magnitude in MAGNITUDES:
+        gradients = [magnitude * rng.normal(size=(steps, *array.shape)) for array in start.values()]
+        for gradient, gaps in zip(gradients, absent.T, strict=True):
+            gradient[gaps] = 0
+        inputs = Inputs.of((list(start.values()), gradients), print).varying(())
+        comparison = compare_sides(*sides, inputs, seed=seed, accuracy=False)
+        if comparison.pair is None:
+            return comparison.report
+        comparisons[magnitude] = comparison
+    with undisturbed():
+        return _report(comparisons, list(start), absent, torch_run.optimizer)
+
+
+def _parameters(params: Any, rng: np.random.Generator) -> Any:
+    if params is None:
+        params = {"weight": rng.normal(size=(4, 3)), "bias": rng.normal(size=3)}
+    elif hasattr(params, "named_parameters"):
+        params = dict(params.named_parameters())
+
+    def convert(place: Place, leaf: Any) -> Array:
+        if not (is_array(leaf) and is_inexact(array := to_numpy(leaf))):
+            raise TypeError(f"{place.name} is not a floating array; every parameter must be one")
+        return widened(array)
+
+    nest = map_leaves(convert, params, _PARAMS)
+    if not leaves(nest, _PARAMS):
+        raise ValueError("params holds no arrays")
+    return nest
+
+
+class _Track(NamedTuple):
+    """One parameter's gap after each step, under one size of gradient."""
+
+    name: str
+    magnitude: float
+    leaf: int
+    gaps: list[Gap]
+    failed: bool
+
+    @property
+    def first_failure(self) -> int:
+        return next(step for step, gap in enumerate(self.gaps) if gap.exceeded)
+
+
+def _tracks(magnitude: float, comparison: Comparison, places: Iterable[Place]) -> Iterator[_Track]:
+    _, pair, judgement = comparison
+    if pair is None or judgement is None:
+        return
+    for side in pair:
+        side.movement(judgement.precision, judgement.gaps)
+    for leaf, (place, quantity) in enumerate(zip(places, judgement.gaps, strict=True)):
+        error = distance(*(side.results[quantity] for side in pair))
+        allowed = allowance(pair, quantity, judgement.precision, probe=True)
+        name = f"{place.name} under gradients of size {magnitude:g}"
+        gaps = [
+            worst_gap(np.asarray(e), np.asarray(a)) for e, a in zip(error, allowed, strict=True)
+        ]
+        yield _Track(name, magnitude, leaf, gaps, quantity in judgement.failures)
+
+
+def _report(
+    comparisons: Mapping[float, Comparison], places: list[Place], absent: Array, optimizer: Any
+) -> Report:
+    def worst(where: str, gaps: Iterable[Gap]) -> Measurement:
+        return max((gap.measurement("output", where) for gap in gaps), key=lambda m: m.excess)
+
+    tracks = [track for item in comparisons.items() for track in _tracks(*item, places)]
+    report = merge_reports("torch against jax", (c.report for c in comparisons.values()))
+    report.findings = [finding for finding in report.findings if finding.kind == "nan"]
+    report.measurements = [worst(track.name, track.gaps) for track in tracks]
+    by_step = zip(*(track.gaps for track in tracks), strict=True)
+    report.steps = [worst(f"step {step}", gaps) for step, gaps in enumerate(by_step, 1)]
+    failed = sorted((track for track in tracks if track.failed), key=lambda t: t.first_failure)
+    if not failed:
+        return report
+
+    first, step = failed[0], failed[0].first_failure
+    runs = {size: comparison.pair for size, comparison in comparisons.items() if comparison.pair}
+    missing = bool(absent[step, first.leaf])
+    hint = from_steps(Evidence(runs, optimizer, step, first.magnitude, first.leaf, missing))
+    report.first_step = step + 1
+    report.findings = [
+        Finding(
+            kind="output",
+            where=f"step {track.first_failure + 1}",
+            message=f"the first difference in {track.name}",
+            error=gap.error,
+            tolerance=gap.tolerance,
+            index=gap.at,
+            hint=hint,
+        )
+        for track in failed
+        for gap in [track.gaps[track.first_failure]]
+    ]
+    return report
