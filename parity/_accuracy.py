@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from parity._arrays import FLOAT64, Array, Precision, epsilon, is_inexact
+from parity._arrays import FLOAT64, Precision, epsilon, is_inexact
 from parity._inputs import Inputs
 from parity._report import Finding
-from parity._tolerance import Gap, distance, tolerance, worst_gap
+from parity._tolerance import Gap, distance, strict_gap, tolerance, worst_gap
 from parity._witness import Quantity, Witness, inputs_for
 
 _BEYOND_CONDITIONING = 8
@@ -62,16 +62,14 @@ def _culprits(left: Witness, right: Witness, inputs: Inputs) -> Culprits:
     truth = {w: w if w.inputs.precision == FLOAT64 else wide for w in (left, right)}
     runs = {witness: witness.run(inputs) for witness in (left, right)}
     suspects: dict[Quantity, Witness] = {}
-
-    def error(witness: Witness, quantity: Quantity) -> Array:
-        return distance(runs[witness][quantity], truth[witness].results[quantity])
-
     for quantity, exact in wide.results.items():
         shapes = {run[quantity].shape if quantity in run else None for run in runs.values()}
         if not is_inexact(exact) or shapes != {exact.shape}:
             continue
-        strict = tolerance(exact, precision)
-        excess = {w: float((error(w, quantity) / strict).max(initial=0)) for w in runs}
+        gaps = {
+            w: strict_gap(truth[w].results[quantity], runs[w][quantity], precision) for w in runs
+        }
+        excess = {w: gap.measurement(quantity.kind, "").excess for w, gap in gaps.items()}
         better, worse = sorted(excess, key=excess.__getitem__)
         if excess[worse] > max(_BEYOND_CONDITIONING, _BEYOND_OTHER_SIDE * excess[better]):
             suspects[quantity] = worse
@@ -80,7 +78,8 @@ def _culprits(left: Witness, right: Witness, inputs: Inputs) -> Culprits:
     culprits: Culprits = {}
     for quantity, witness in suspects.items():
         allowed = tolerance(wide.results[quantity], precision, movement[quantity])
-        gap = worst_gap(error(witness, quantity), _BEYOND_CONDITIONING * allowed)
+        error = distance(runs[witness][quantity], truth[witness].results[quantity])
+        gap = worst_gap(error, _BEYOND_CONDITIONING * allowed)
         if gap.exceeded:
             culprits[quantity] = witness, gap
     return culprits

@@ -71,7 +71,9 @@ class Projection:
         self._witness, self._precision = witness, precision
         floating = {p: a for p, a in witness.outputs.items() if a.dtype.kind not in "biu"}
         self._centre = {place: widened(array) for place, array in floating.items()}
-        self._cotangent = witness.cotangents(floating)[draw]
+        cotangents = witness.cotangents(floating)
+        draw %= len(cotangents)
+        self._cotangent = cotangents[draw]
         self.point = {p: widened(witness.inputs.arrays[p]) for p in witness.inputs.variables}
         self.gradient = {
             place: finite_or_zero(widened(witness.results[Quantity("gradient", place)][draw]))

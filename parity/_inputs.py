@@ -107,9 +107,13 @@ class Inputs:
 
 
 def jitter(array: Array, size: float, rng: np.random.Generator) -> Array:
-    wide = widened(array)
-    moved = np.asarray(wide * (1 + size * rng.uniform(-1, 1, array.shape)), array.dtype)
-    return np.where(np.isfinite(moved), moved, array)  # the largest float must not overflow
+    # Beyond a prime number of elements the factors repeat, which is far quicker for a large model.
+    factors = 1 + size * rng.uniform(-1, 1, min(array.size, 65_537))
+    moved = np.resize(factors.astype(complex if array.dtype.kind == "c" else float), array.shape)
+    moved *= array
+    moved = moved.astype(array.dtype, copy=False)
+    np.copyto(moved, array, where=~np.isfinite(moved))  # the largest float must not overflow
+    return moved
 
 
 class _Slot:

@@ -13,7 +13,7 @@ from parity._arrays import (
     is_inexact,
     narrowest,
 )
-from parity._tolerance import Gap, cancellation, distance, tolerance, worst_gap
+from parity._tolerance import Gap, cancellation, distance, strict_gap, tolerance, worst_gap
 from parity._witness import Quantity, SideError, Witness, inputs_for
 
 _CANCELLATION_MARGIN = 64
@@ -41,38 +41,36 @@ def judge(left: Witness, right: Witness) -> Judgement:
     pair = left, right
     judgement = Judgement(narrowest(*(side.precision(look_inside=False) for side in pair)))
 
-    def measure(quantities: list[Quantity], *, probe: bool) -> None:
-        if probe:
-            for side in pair:
-                side.movement(judgement.precision, quantities)  # one set of runs for all
-        for quantity in quantities:
-            error = distance(left.results[quantity], right.results[quantity])
-            allowed = allowance(pair, quantity, judgement.precision, probe=probe)
-            judgement.gaps[quantity] = worst_gap(error, allowed)
-
-    measure(list(left.results), probe=False)
-    measure(judgement.failures, probe=True)
+    for quantity in left.results:
+        judgement.gaps[quantity] = strict_gap(*_values(pair, quantity), judgement.precision)
+    _allow_for_conditioning(pair, judgement)
     if judgement.failures:
         judgement.precision = narrowest(*(side.precision(look_inside=True) for side in pair))
         if judgement.precision == FLOAT64:
             with suppress(SideError):
                 _allow_for_cancellation(pair, judgement)
         else:
-            measure(judgement.failures, probe=True)
+            _allow_for_conditioning(pair, judgement)
     return judgement
 
 
-def allowance(
-    pair: tuple[Witness, Witness], quantity: Quantity, precision: Precision, *, probe: bool
-) -> Array:
-    left, right = pair
-    values = left.results[quantity]
-    if not is_inexact(values):
-        values = right.results[quantity]
-    if not probe:
-        return tolerance(values, precision)
+def allowance(pair: tuple[Witness, Witness], quantity: Quantity, precision: Precision) -> Array:
     movement = np.maximum(*(side.movement(precision, [quantity])[quantity] for side in pair))
-    return tolerance(values, precision, movement)
+    return tolerance(_values(pair, quantity)[0], precision, movement)
+
+
+def _values(pair: tuple[Witness, Witness], quantity: Quantity) -> tuple[Array, Array]:
+    """Both sides' results; a floating one first, if the other is of integers."""
+    ours, theirs = (side.results[quantity] for side in pair)
+    return (ours, theirs) if is_inexact(ours) else (theirs, ours)
+
+
+def _allow_for_conditioning(pair: tuple[Witness, Witness], judgement: Judgement) -> None:
+    for side in pair:
+        side.movement(judgement.precision, judgement.failures)  # one set of runs for all
+    for quantity in judgement.failures:
+        allowed = allowance(pair, quantity, judgement.precision)
+        judgement.gaps[quantity] = worst_gap(distance(*_values(pair, quantity)), allowed)
 
 
 def _allow_for_cancellation(pair: tuple[Witness, Witness], judgement: Judgement) -> None:
@@ -93,7 +91,7 @@ def _allow_for_cancellation(pair: tuple[Witness, Witness], judgement: Judgement)
             _CANCELLATION_MARGIN * cancellation(*both) for both in zip(values, narrow, strict=True)
         ]
         error = distance(*values)
-        allowed = allowance(pair, quantity, FLOAT64, probe=True)
+        allowed = allowance(pair, quantity, FLOAT64)
         gap = worst_gap(error, allowed + losses[0] + losses[1])
         if not gap.exceeded:
             left_loss, right_loss = (loss[error > allowed].max() for loss in losses)

@@ -128,7 +128,7 @@ def _tracks(magnitude: float, comparison: Comparison, places: Iterable[Place]) -
         side.movement(judgement.precision, judgement.gaps)
     for leaf, (place, quantity) in enumerate(zip(places, judgement.gaps, strict=True)):
         error = distance(*(side.results[quantity] for side in pair))
-        allowed = allowance(pair, quantity, judgement.precision, probe=True)
+        allowed = allowance(pair, quantity, judgement.precision)
         name = f"{place.name} under gradients of size {magnitude:g}"
         gaps = [
             worst_gap(np.asarray(e), np.asarray(a)) for e, a in zip(error, allowed, strict=True)

@@ -12,6 +12,7 @@ from parity._arrays import (
     epsilon,
     finite_or_zero,
     is_inexact,
+    largest,
     smallest_normal,
     widened,
 )
@@ -28,6 +29,7 @@ class _Margins(NamedTuple):
 _WIDE = _Margins(magnitude=4096, movement=64, neighbours=16)
 _NARROW = _Margins(magnitude=4, movement=4, neighbours=2)
 _OUTLIER = 4096
+_BLOCK = 1 << 16
 
 
 class Gap(NamedTuple):
@@ -45,27 +47,55 @@ class Gap(NamedTuple):
         return Measurement(kind=kind, where=where, error=self.error, tolerance=self.tolerance)
 
 
-def tolerance(values: Array, precision: Precision, movement: Array | None = None) -> Array:
-    """The difference that rounding at `precision` explains at each element of `values`.
-
-    Without `movement` this is a lower bound, which spares most passing checks the probing runs.
-    """
+def tolerance(values: Array, precision: Precision, movement: Array) -> Array:
+    """The difference that rounding at `precision` explains at each element of `values`."""
     if not is_inexact(values):
         return np.zeros(values.shape)
-    margins, eps = _WIDE if precision == FLOAT64 else _NARROW, epsilon(precision)
+    rounding = _rounding(values, precision)
+    moving = movement[movement > 0]
+    usual = float(np.median(moving if moving.size else rounding)) if values.size else 0.0
+    shared = _shared(float((rounding + movement).max(initial=0)), usual, precision)
+    margins = _margins(precision)
+    return np.asarray(margins.magnitude * rounding + margins.movement * movement + shared)
+
+
+def strict_gap(values: Array, other: Array, precision: Precision) -> Gap:
+    """The worst element by the tolerance without movement, which most checks pass unprobed."""
+    worst, worst_ratio = Gap(0.0, 0.0, ()), -1.0
+    # In blocks that fit the cache: a large model's gradients would need gigabytes of temporaries.
+    spans = [slice(start, start + _BLOCK) for start in range(0, values.size, _BLOCK)]
+    flat, other_flat = values.ravel(), other.ravel()
+    peak = max((largest(widened(flat[span])) for span in spans), default=0.0)
+    shared = _shared(epsilon(precision) * peak, 0.0, precision)
+    for span in spans:
+        error = distance(flat[span], other_flat[span])
+        allowed = _margins(precision).magnitude * _rounding(flat[span], precision) + shared
+        allowed = allowed if is_inexact(values) else np.zeros_like(error)
+        ratio = np.where(error == 0, 0, error / allowed)
+        at = int(ratio.argmax())
+        if ratio[at] > worst_ratio:
+            index = tuple(map(int, np.unravel_index(span.start + at, values.shape)))
+            worst, worst_ratio = Gap(float(error[at]), float(allowed[at]), index), ratio[at]
+    return worst
+
+
+def _margins(precision: Precision) -> _Margins:
+    return _WIDE if precision == FLOAT64 else _NARROW
+
+
+def _rounding(values: Array, precision: Precision) -> Array:
     # Frameworks differ on whether numbers below the normal range are flushed to 0.
-    rounding = eps * np.abs(finite_or_zero(widened(values))) + smallest_normal(precision)
-    bound = margins.magnitude * rounding
-    usual = 0.0
-    if movement is not None:
-        bound = bound + margins.movement * movement
-        moving = movement[movement > 0]
-        usual = float(np.median(moving if moving.size else rounding))
-        rounding = rounding + movement
-    # A small element is often the difference of large ones, and has their error. The cap keeps an
-    # outlier, such as a mask value of -1e30, from excusing everything beside it.
-    shared = min(float(rounding.max(initial=0)), _OUTLIER * max(eps, usual))
-    return np.asarray(bound + margins.neighbours * shared)
+    size = np.abs(finite_or_zero(widened(values)))
+    return np.asarray(epsilon(precision) * size + smallest_normal(precision))
+
+
+def _shared(largest_error: float, usual_error: float, precision: Precision) -> float:
+    """A small element is often the difference of large ones, and has their error.
+
+    The cap keeps an outlier, such as a mask value of -1e30, from excusing everything beside it.
+    """
+    cap = _OUTLIER * max(epsilon(precision), usual_error)
+    return _margins(precision).neighbours * min(largest_error, cap)
 
 
 def cancellation(wide: Array, narrow: Array) -> Array:

@@ -27,9 +27,10 @@ from parity._inputs import Inputs, jitter
 from parity._nests import Place
 from parity._report import Finding
 from parity._sides import Narrowing, Side, preserved_random_state
-from parity._tolerance import distance, tolerance, worst_gap
+from parity._tolerance import distance, strict_gap
 
-_COTANGENTS = 3
+_DRAWS = (0, 1, 2)
+_LARGE = 1 << 23  # inputs; each cotangent costs a copy of them in every run that is kept
 _PROBES = 3
 
 
@@ -103,9 +104,10 @@ class Witness:
 
     def cotangents(self, outputs: Mapping[Place, Array]) -> list[dict[Place, Array]]:
         """Seeded by each output's place, so the order of a side's outputs does not matter."""
+        large = sum(array.size for array in self.inputs.arrays.values()) > _LARGE
         return [
             {place: _cotangent(self.seed, draw, place, array) for place, array in outputs.items()}
-            for draw in range(_COTANGENTS)
+            for draw in (_DRAWS[-1:] if large else _DRAWS)
         ]
 
     def movement(self, precision: Precision, quantities: Collection[Quantity]) -> Results:
@@ -124,6 +126,7 @@ class Witness:
                         ends = [run.get(quantity, np.empty(0)) for run in (start, probe)]
                         if ends[0].shape == ends[1].shape == most.shape:
                             np.maximum(most, finite_or_zero(distance(*ends)), out=most)
+                    del probe
             known |= moved
         return known
 
@@ -168,8 +171,7 @@ class Witness:
             if quantity in again and again[quantity].shape == first.shape:
                 if np.array_equal(first, again[quantity]):
                     continue
-                bound = tolerance(first, self.inputs.precision)
-                error, allowed, _ = worst_gap(distance(first, again[quantity]), bound)
+                error, allowed, _ = strict_gap(first, again[quantity], self.inputs.precision)
             if error > allowed:
                 return Finding(
                     kind="nondeterministic",

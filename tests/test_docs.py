@@ -26,7 +26,7 @@ def page_case(page):
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     """A block with a title is a file. A `gradtwin` line exits as its comment says, or with 0."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     namespace = {"__name__": "example"}
     for language, title, code in FENCE.findall(page.read_text()):
         if title:

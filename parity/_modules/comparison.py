@@ -15,6 +15,7 @@ def compare_pair(pair: ModulePair, seed: int) -> Report:
     # Gradients of different outputs say nothing, and for a large model they are most of the work.
     comparison = compare_sides(*pair.sides(), pair.inputs.varying(()), seed=seed)
     if comparison.report.ok:
+        del comparison  # its runs hold copies of the weights
         comparison = compare_sides(*pair.sides(), pair.inputs, seed=seed)
     report = comparison.report
     if not any(finding.kind in ("exception", "nondeterministic") for finding in report.findings):

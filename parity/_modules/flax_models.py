@@ -115,7 +115,8 @@ class _NnxModel(FlaxModel):
         self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
     ) -> tuple[Any, dict[str, Any]]:
         module = nnx.clone(self._module)
-        (module.train if self._train else module.eval)()
+        set_mode: Any = module.train if self._train else module.eval
+        set_mode()
         variables, run = self._variables(module), next(self._runs)
         for name, variable in variables.items():
             if name in arrays:
@@ -124,6 +125,9 @@ class _NnxModel(FlaxModel):
                 variable.set_value(variable.get_value() + 1000 * run)
         names = {}
         for path, layer in nnx.iter_modules(module):
+            # Embed alone fixes its dtype to its table's when built, and so would narrow every run.
+            if isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype:
+                layer.dtype = layer.embedding.dtype
             if tap and path and callable(layer):
                 names[id(layer)] = _dotted(path)
                 object.__setattr__(layer, "__class__", _tapped(type(layer)))

@@ -59,9 +59,11 @@ class TorchSide(Side):
 
 
 def to_torch(array: Array) -> Tensor:
+    """A tensor that shares the array's memory where it can."""
+    array = np.require(array, requirements=("C", "W"))
     if array.dtype == BFLOAT16:
-        return torch.from_numpy(np.array(array, order="C").view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, order="C"))
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _gradients(

@@ -219,7 +219,8 @@ LAYERS = {
 @pytest.mark.parametrize(("original", "port", "x"), LAYERS.values(), ids=LAYERS)
 def test_each_kind_of_layer_agrees_and_copies_there_and_back(original, port, x):
     source, target = shuffled(original()), port(nnx.Rngs(0))
-    parity.compare_modules(source, target, x).raise_if_failed()
+    report = parity.compare_modules(source, target, x)
+    assert (report.verdict, report.judged_at) == ("agree", "float64")
     back = parity.copy_weights(parity.copy_weights(source, target), original())
     torch.testing.assert_close(back.state_dict(), source.state_dict(), rtol=0, atol=0)
 
