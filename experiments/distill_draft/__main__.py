@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments._run import RunFolder, print_table, progress, require_positive, run_script
+from experiments._text import read_text
 from experiments.distill_draft._acceptance import measure_acceptance
-from experiments.distill_draft._data import DRAFT_LENGTH, build_corpus, read_text
+from experiments.distill_draft._data import DRAFT_LENGTH, build_corpus
 from experiments.distill_draft._head import Trainer, initial_state, rate_at
 from experiments.distill_draft._jax_trainer import JaxTrainer
 from experiments.distill_draft._torch_trainer import TorchTrainer

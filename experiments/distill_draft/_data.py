@@ -1,10 +1,8 @@
 """Turns a text into drafting problems: the teacher's hidden states and its cached top K."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +16,6 @@ from torch_impl.distill import DRAFT_POSITION_WEIGHTS, TeacherTopK
 from torch_impl.hf import cache_teacher
 
 DRAFT_LENGTH = len(DRAFT_POSITION_WEIGHTS)
-MAX_TEXT_BYTES = 64 << 20
 _FEWEST_WINDOWS = 10
 
 
@@ -69,23 +66,6 @@ class Corpus:
     @staticmethod
     def _drafted(anchors: Int[NDArray[Any], "B 2"]) -> tuple[NDArray[Any], NDArray[Any]]:
         return anchors[:, :1], anchors[:, 1:] + 2 + np.arange(DRAFT_LENGTH)
-
-
-def read_text(path: Path | None) -> str:
-    """The text, with each paragraph once: a repeated one could be both trained on and held out."""
-    if path is None:
-        text = "\n\n".join(topics.values())
-    elif path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
-    else:
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(
-                f"{path}: byte {error.start + 1} is not UTF-8; save it as UTF-8"
-            ) from None
-    lines = "\n".join(line.rstrip() for line in text.split("\n"))
-    return "\n\n".join(dict.fromkeys(re.split(r"\n{2,}", lines.strip("\n"))))
 
 
 def build_corpus(

@@ -5,8 +5,9 @@ from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
 from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
 
 
-def test_the_bucket_loss_benchmark_reports_both_sides(run_quick):
-    results, _ = run_quick("benchmarks.bucket_loss", "--rounds", "1")
+@pytest.mark.parametrize("name", ["bucket_loss", "slab_adamw"])
+def test_a_benchmark_reports_both_sides(run_quick, name):
+    results, _ = run_quick(f"benchmarks.{name}", "--rounds", "1")
     for backend in ("torch", "jax"):
         assert all(0 < value < np.inf for value in results[backend]["ratios"].values())
 

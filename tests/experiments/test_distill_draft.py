@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from experiments.distill_draft._data import Corpus, read_text
+from experiments._text import read_text
+from experiments.distill_draft._data import Corpus
 from twinspec.distill import TeacherTopK
 
 

@@ -1,0 +1,155 @@
+"""Times one step of slab AdamW, with and without statistics, beside the frameworks' own AdamW."""
+
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import optax
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from experiments._run import RunFolder, print_table, require_positive, run_script
+from experiments.benchmarks._measure import Job, ratio, time_interleaved, torch_peak_bytes
+from jax_impl.optim import slab_adamw, step_stats
+from torch_impl.optim import SlabAdamW, StatsRecorder
+
+Arrays = dict[str, NDArray[np.float32]]
+
+_RATIOS = {
+    "torch": [
+        ("with statistics", "default AdamW"),
+        ("plain", "fused AdamW"),
+        ("recorder round default AdamW", "default AdamW"),
+    ],
+    "jax": [("with statistics", "optax adamw"), ("plain", "optax adamw")],
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Time slab AdamW on the 76M parameters of a transformer with 24 blocks."""
+
+    out: Path = Path("runs/benchmarks/slab_adamw")
+    """Folder for the results."""
+    backend: Literal["torch", "jax", "both"] = "both"
+    rounds: int = 21
+    """How often each contender is timed."""
+    seed: int = 0
+    quick: bool = False
+    """Tiny sizes, to see that it runs. The figures then mean nothing."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rounds")
+
+
+def main(settings: Settings) -> None:
+    folder, rng = RunFolder(settings.out, settings), np.random.default_rng(settings.seed)
+    shapes = _shapes(*((2, 16) if settings.quick else (24, 512)))
+    weights, grads = (
+        {name: 0.02 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        for _ in range(2)
+    )
+    results: dict[str, Any] = {}
+    for backend, make_jobs in {"torch": _torch_jobs, "jax": _jax_jobs}.items():
+        if settings.backend not in (backend, "both"):
+            continue
+        jobs = make_jobs(weights, grads)
+        seconds = time_interleaved(jobs, settings.rounds)
+        for name, times in seconds.items():
+            folder.log(backend=backend, job=name, seconds=times)
+        ratios = {f"{ours} / {peer}": ratio(seconds, ours, peer) for ours, peer in _RATIOS[backend]}
+        if backend == "torch":
+            largest = max(array.nbytes for array in weights.values())
+            ratios["extra memory / largest tensor"] = (
+                torch_peak_bytes(jobs["with statistics"]) / largest
+            )
+        typical = {name: statistics.median(times) for name, times in seconds.items()}
+        results[backend] = {"seconds": typical, "ratios": ratios}
+        print_table(
+            backend, ("job", "median seconds"), [(k, f"{v:.3f}") for k, v in typical.items()]
+        )
+        print_table("", ("ratio", "value"), [(k, f"{v:.3f}") for k, v in ratios.items()])
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for backend, result in results.items():
+        axes.barh([f"{backend}: {name}" for name in result["seconds"]], result["seconds"].values())
+    axes.set(xlabel="seconds for one step")
+    folder.finish({"parameters": sum(array.size for array in weights.values())} | results, figure)
+
+
+def _shapes(blocks: int, width: int) -> dict[str, tuple[int, ...]]:
+    layers = {"attn.qkv": (3, 1), "attn.out": (1, 1), "mlp.up": (4, 1), "mlp.down": (1, 4)}
+    shapes: dict[str, tuple[int, ...]] = {"embed.weight": (2 * width, width)}
+    for block in range(blocks):
+        for name, (rows, columns) in layers.items():
+            shapes[f"blocks.{block}.{name}.weight"] = (rows * width, columns * width)
+            shapes[f"blocks.{block}.{name}.bias"] = (rows * width,)
+        shapes |= {
+            f"blocks.{block}.norm{n}.{kind}": (width,)
+            for n in (1, 2)
+            for kind in ("weight", "bias")
+        }
+    return shapes
+
+
+def _torch_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    params = {
+        name: torch.tensor(array, device=device, requires_grad=True)
+        for name, array in weights.items()
+    }
+    for name, param in params.items():
+        param.grad = torch.tensor(grads[name], device=device)
+    ours, default, recorder = (
+        SlabAdamW(params),
+        torch.optim.AdamW(params.values()),
+        StatsRecorder(params),
+    )
+
+    def recorded() -> None:
+        with recorder:
+            default.step()
+
+    return {
+        "default AdamW": default.step,
+        "with statistics": ours.step_with_stats,
+        "fused AdamW": torch.optim.AdamW(params.values(), fused=True).step,
+        "plain": ours.step,
+        "recorder round default AdamW": recorded,
+    }
+
+
+def _jax_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
+    gradients = jax.device_put(grads)
+
+    def job(tx: Any, with_stats: bool) -> Job:
+        @partial(jax.jit, donate_argnums=(0, 1))
+        def step(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = tx.update(grads, state, params)
+            stats = step_stats(params, grads, updates) if with_stats else None
+            return optax.apply_updates(params, updates), state, stats
+
+        params = jax.tree.map(jax.numpy.array, weights)
+        carry = [params, tx.init(params)]
+
+        def run() -> Any:
+            *carry[:], stats = step(*carry, gradients)
+            return carry, stats and stats.flatten()
+
+        return run
+
+    return {
+        "optax adamw": job(optax.adamw(3e-4), with_stats=False),
+        "with statistics": job(slab_adamw(weights), with_stats=True),
+        "plain": job(slab_adamw(weights), with_stats=False),
+    }
+
+
+if __name__ == "__main__":
+    run_script(Settings, main)

@@ -1,0 +1,1 @@
+"""Shows the update ratio of each slab and role while a small transformer trains."""

@@ -1,0 +1,139 @@
+"""AdamW over slab groups, as an optax transformation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Bool
+
+from jax_impl.optim._groups import group_parameters, named_leaves, with_leaves
+from jax_impl.optim._state import SlabAdamWState, shapes_by_group
+from twinspec.optim import (
+    AUTO_RULES,
+    BETAS,
+    EPS,
+    LR,
+    WEIGHT_DECAY,
+    Group,
+    GroupRules,
+    check_adam_settings,
+    check_same_groups,
+    describe_groups,
+    suggestion,
+)
+
+
+class SlabTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """An optax transformation that also knows its groups."""
+
+    plan: tuple[Group, ...]
+    weight_decays: list[float]
+
+    def describe(self) -> str:
+        """A table of the groups."""
+        return describe_groups(self.plan, self.weight_decays)
+
+
+def slab_adamw(
+    params: Any,
+    lr: float | optax.Schedule = LR,
+    weight_decay: float = WEIGHT_DECAY,
+    betas: tuple[float, float] = BETAS,
+    eps: float = EPS,
+    rules: GroupRules = AUTO_RULES,
+    lr_scales: Mapping[str, float] | None = None,
+    warmup: Mapping[str, int] | None = None,
+    *,
+    freeze: Mapping[str, int | None] | None = None,
+) -> SlabTransformation:
+    """AdamW (Loshchilov and Hutter, 2019) with a rate and a decay for each `slab/role`.
+
+    At step `t`, counted from 0, a group's rate is `lr(t) * lr_scale * min(1, (t + 1) / warmup)`.
+    The arguments are those of `torch_impl.optim.SlabAdamW`; `params` is read for names and shapes.
+
+    Unlike `optax.adamw`, each parameter counts its own steps, as in torch. One that has no gradient
+    is left alone: make its leaf None or, if that is decided under `jit`, pass
+    `update(..., has_grad={name: flag})`.
+
+    Example:
+        >>> params = {"attn": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}}
+        >>> tx = slab_adamw(params, lr=1e-3, lr_scales={"bias": 2})
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> f"{updates['attn']['bias'][0]:.3f}"
+        '-0.002'
+    """
+    check_adam_settings(lr, weight_decay, betas, eps)
+    plan = group_parameters(params, rules, lr_scales=lr_scales, warmup=warmup, freeze=freeze)
+    decays = [weight_decay if group.decays else 0.0 for group in plan]
+    adam = optax.scale_by_adam(*betas, eps)
+    shapes = {name: leaf.shape for name, leaf in named_leaves(params).items()}
+    expected = {group.name: {name: shapes[name] for name in group.param_names} for group in plan}
+
+    def checked(params: Any) -> dict[str, Array]:
+        leaves = named_leaves(params)
+        if strays := sorted(leaves.keys() ^ shapes.keys()):
+            raise ValueError(
+                f"params differ from those that slab_adamw was built for, first at {strays[0]!r}; "
+                "pass the same tree to slab_adamw, init and update"
+            )
+        return leaves
+
+    def init(params: Any) -> SlabAdamWState:
+        leaves = checked(params)
+        moments = {g.name: {name: adam.init(leaves[name]) for name in g.param_names} for g in plan}
+        return SlabAdamWState(jnp.zeros((), jnp.int32), moments)
+
+    def update(
+        grads: Any,
+        state: SlabAdamWState,
+        params: Any = None,
+        *,
+        has_grad: Mapping[str, Bool[ArrayLike, ""]] | None = None,
+        **_: Any,
+    ) -> tuple[Any, SlabAdamWState]:
+        weights, gradients, flags = checked(params), named_leaves(grads), named_leaves(has_grad)
+        check_same_groups(expected, shapes_by_group(state))
+        for name in (gradients.keys() | flags.keys()) - weights.keys():
+            raise ValueError(
+                f"grads or has_grad names {name!r}, which is no parameter{suggestion(name, weights)}"
+            )
+        step = state.step.astype(int)  # under x64, an int32 would make the schedule float32
+        base_rate = lr(step) if callable(lr) else lr
+        updates = {name: jnp.zeros_like(weight) for name, weight in weights.items()}
+        moments = {name: dict(group) for name, group in state.moments.items()}
+        for group, decay in zip(plan, decays, strict=True):
+            rate = base_rate * group.lr_scale
+            if group.warmup:
+                rate *= jnp.minimum(step + 1, group.warmup) / group.warmup
+            for name, thaw_step in zip(group.param_names, group.thaw_steps, strict=True):
+                if name not in gradients:
+                    continue
+                old = moments[group.name][name]
+                moved = _adamw_step(adam, gradients[name], old, weights[name], rate, decay)
+                if thaw_step or name in flags:
+                    moves = jnp.logical_and(step >= thaw_step, flags.get(name, True))
+                    moved = optax.tree.where(moves, moved, (jnp.zeros_like(moved[0]), old))
+                updates[name], moments[group.name][name] = moved
+        return with_leaves(params, updates), SlabAdamWState(
+            optax.safe_increment(state.step), moments
+        )
+
+    transformation = SlabTransformation(init, update)
+    transformation.plan, transformation.weight_decays = plan, decays
+    return transformation
+
+
+def _adamw_step(
+    adam: Any, grad: Array, moments: Any, weight: Array, rate: Any, decay: float
+) -> tuple[Array, Any]:
+    """In float32 or wider: in bfloat16 a decay of 0.999 is 1. The moments keep their dtype."""
+    wide = jnp.promote_types(weight.dtype, jnp.float32)
+    widened = moments._replace(mu=moments.mu.astype(wide), nu=moments.nu.astype(wide))
+    direction, stepped = adam.update(jnp.asarray(grad, wide), widened)
+    if decay:
+        direction += decay * weight.astype(wide)
+    return -jnp.asarray(rate, wide) * direction, jax.tree.map(
+        lambda new, old: new.astype(old.dtype), stepped, moments
+    )

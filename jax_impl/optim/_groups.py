@@ -1,0 +1,71 @@
+"""A pytree's parameters, sorted into slab groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import GetAttrKey, keystr
+
+from twinspec.optim import AUTO_RULES, LR, WEIGHT_DECAY, Group, GroupRules, plain_name, plan_groups
+
+
+def build_groups(
+    params: Any,
+    lr: float = LR,
+    weight_decay: float = WEIGHT_DECAY,
+    *,
+    rules: GroupRules = AUTO_RULES,
+    lr_scales: Mapping[str, float] | None = None,
+) -> tuple[dict[str, dict[str, Any]], Any]:
+    """Each group's settings by name, and a tree of group names: what `optax.partition` needs.
+
+    Example:
+        >>> import optax
+        >>> params = {"attn": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}}
+        >>> groups, labels = build_groups(params, lr=0.1, lr_scales={"attn": 0.5})
+        >>> labels["attn"]["kernel"], groups["shared/attn"]["lr"]
+        ('shared/attn', 0.05)
+        >>> tx = optax.partition({name: optax.sgd(g["lr"]) for name, g in groups.items()}, labels)
+    """
+    plan = group_parameters(params, rules, lr_scales=lr_scales)
+    settings = {
+        group.name: {
+            "param_names": list(group.param_names),
+            "weight_decay": weight_decay if group.decays else 0.0,
+            "lr_scale": group.lr_scale,
+            "lr": lr * group.lr_scale,
+        }
+        for group in plan
+    }
+    return settings, with_leaves(params, {name: g.name for g in plan for name in g.param_names})
+
+
+def group_parameters(params: Any, rules: GroupRules, **keys: Any) -> tuple[Group, ...]:
+    leaves = named_leaves(params)
+    for name, leaf in leaves.items():
+        if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
+            raise TypeError(
+                f"{name} is not an array of real floats; pass the parameters alone, "
+                "such as nnx.state(model, nnx.Param)"
+            )
+    return plan_groups({name: leaf.shape for name, leaf in leaves.items()}, rules, **keys)
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves by dotted name. None is no leaf."""
+    found: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := _name(path)) in found:
+            raise ValueError(f"two parameters are both called {name!r}")
+        found[name] = leaf
+    return found
+
+
+def with_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
+    return jax.tree.map_with_path(lambda path, _: leaves[_name(path)], tree)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    boxed = bool(path) and path[-1] == GetAttrKey("value")  # in an nnx.Param or linen.Partitioned
+    return plain_name(keystr(path[:-1] if boxed else path, simple=True, separator="."))

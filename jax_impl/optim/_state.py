@@ -1,0 +1,69 @@
+"""`slab_adamw`'s state, and a safetensors file that holds it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+import safetensors.flax
+from jaxtyping import Array, Int
+from safetensors import SafetensorError, safe_open
+
+from twinspec.files import replace_atomically
+
+FORMAT = "gradtwin slab_adamw"
+FORMAT_VERSION = 1
+
+
+class SlabAdamWState(NamedTuple):
+    """The steps taken, and optax's Adam state for each parameter, by group and name."""
+
+    step: Int[Array, ""]
+    moments: dict[str, dict[str, optax.ScaleByAdamState]]
+
+
+def shapes_by_group(state: SlabAdamWState) -> dict[str, dict[str, Any]]:
+    return {
+        group: {name: adam.mu.shape for name, adam in members.items()}
+        for group, members in state.moments.items()
+    }
+
+
+def save_state(path: str | os.PathLike[str], state: SlabAdamWState) -> None:
+    """The state is an ordinary pytree, so orbax or Flax can store it too."""
+    arrays = {"step": state.step} | {
+        json.dumps([group, name, field]): array
+        for group, members in state.moments.items()
+        for name, adam in members.items()
+        for field, array in adam._asdict().items()
+    }
+    with replace_atomically(Path(path)) as partial:
+        safetensors.flax.save_file(
+            arrays, partial, {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+        )
+
+
+def load_state(path: str | os.PathLike[str]) -> SlabAdamWState:
+    """If it is from other groups, the first `update` names the difference."""
+    fields: dict[str, dict[str, dict[str, Array]]] = {}
+    try:
+        with safe_open(path, "flax") as file:
+            found = [(file.metadata() or {}).get(key) for key in ("format", "format_version")]
+            if found != [FORMAT, str(FORMAT_VERSION)]:
+                raise ValueError(
+                    f"it is a {found[0]!r} of version {found[1]}, "
+                    f"not a {FORMAT!r} of version {FORMAT_VERSION}"
+                )
+            step = file.get_tensor("step")
+            for key in set(file.keys()) - {"step"}:
+                group, name, field = json.loads(key)
+                fields.setdefault(group, {}).setdefault(name, {})[field] = file.get_tensor(key)
+        moments = {
+            group: {name: optax.ScaleByAdamState(**arrays) for name, arrays in members.items()}
+            for group, members in fields.items()
+        }
+    except (SafetensorError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+    return SlabAdamWState(jnp.asarray(step), moments)

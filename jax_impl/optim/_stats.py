@@ -1,0 +1,71 @@
+"""A step's statistics: six sums for each tensor, added up by group and by slab on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jax_impl.optim._groups import group_parameters, named_leaves
+from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
+
+jax.tree_util.register_dataclass(StepStats, data_fields=["table"], meta_fields=["plan"])
+
+
+def step_stats(
+    params: Any,
+    grads: Any,
+    updates: Any,
+    rules: GroupRules = AUTO_RULES,
+    *,
+    plan: Sequence[Group] | None = None,
+    step: Int[ArrayLike, ""] | None = None,
+) -> StepStats:
+    """The statistics of applying `updates` to `params`, for any optimizer. Call it under `jit`.
+
+    Args:
+        params: As they are before the update.
+        grads: A leaf of None counts as 0.
+        updates: As `optax.apply_updates` takes them.
+        rules: The grouping.
+        plan: In place of `rules`, a `slab_adamw`'s own `plan`, with its splits and frozen parameters.
+        step: With `plan`, the state's `step` before the update. The gradient of a parameter that is
+            still held then counts as 0, since the step did not use it.
+    """
+    groups = group_parameters(params, rules) if plan is None else tuple(plan)
+    params, grads, updates = map(named_leaves, (params, grads, updates))
+    sums, owners = [], []
+    for index, group in enumerate(groups):
+        for name, thaw_step in zip(group.param_names, group.thaw_steps, strict=True):
+            row = _sums(params[name], grads.get(name), updates.get(name))
+            if step is not None and thaw_step:
+                row = row.at[0].set(jnp.where(jnp.less(step, thaw_step), 0, row[0]))
+            sums.append(row)
+            owners.append(index)
+    by_group = jax.ops.segment_sum(jnp.stack(sums), np.array(owners), len(groups))
+    rows = stats_rows(groups)
+    row_of, member = np.array(
+        [(row, m) for row, (_, members) in enumerate(rows) for m in members]
+    ).T
+    totals = jax.ops.segment_sum(by_group[member], row_of, len(rows)).T
+    (grad, old, change, new), (change_mass, new_mass) = jnp.sqrt(totals[:4]), totals[4:]
+    table = jnp.stack([grad, new, _ratio(change_mass, new_mass), _ratio(change, old)], axis=1)
+    return StepStats(table, groups)
+
+
+def _sums(param: Array, grad: Array | None, update: Array | None) -> Float[Array, "6"]:
+    """Squares of the gradient, the old weights, the change and the new; magnitudes of the last two."""
+    wide, info = jnp.promote_types(param.dtype, jnp.float32), jnp.finfo(param.dtype)
+    old = jnp.asarray(param, wide)
+    new = old if update is None else (old + update).astype(param.dtype).astype(wide)
+    # XLA may drop a cast down and up again, and with it the rounding that is to be measured.
+    new = jax.lax.reduce_precision(new, info.nexp, info.nmant) if wide != param.dtype else new
+    gradient = jnp.zeros((), wide) if grad is None else jnp.asarray(grad, wide)
+    squares = [jnp.sum(array * array) for array in (gradient, old, new - old, new)]
+    return jnp.stack([*squares, jnp.abs(new - old).sum(), jnp.abs(new).sum()])
+
+
+def _ratio(part: Float[Array, "rows"], whole: Float[Array, "rows"]) -> Float[Array, "rows"]:
+    return jnp.where((part == 0) & (whole == 0), 0, part / whole)

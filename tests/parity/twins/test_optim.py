@@ -1,0 +1,12 @@
+import pytest
+
+from parity._twin import gather_checks
+from parity.twins.optim import TWINS
+
+
+@pytest.mark.parametrize("check", gather_checks(TWINS), ids=str)
+def test_three_witnesses_agree_to_1e_10_in_float64(check):
+    report = check.run()
+    report.raise_if_failed()
+    assert report.judged_at == "float64"
+    assert max(measurement.error for measurement in report.measurements) < 1e-10

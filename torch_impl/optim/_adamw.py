@@ -1,0 +1,209 @@
+"""AdamW over slab groups, on torch's fused kernel."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from torch_impl.optim._groups import Model, group_parameters, param_group
+from torch_impl.optim._state import FORMAT_VERSION, check_state
+from torch_impl.optim._stats import Meter, summarise
+from twinspec.optim import (
+    AUTO_RULES,
+    BETAS,
+    EPS,
+    LR,
+    WEIGHT_DECAY,
+    GroupRules,
+    StepStats,
+    check_adam_settings,
+    describe_groups,
+)
+
+
+class SlabAdamW(torch.optim.Optimizer):
+    """AdamW (Loshchilov and Hutter, 2019) with a rate, a decay and statistics for each `slab/role`.
+
+    At step `t`, counted from 0, a group's rate is `lr * lr_scale * min(1, (t + 1) / warmup)`. The
+    last two are applied inside `step`, so a scheduler may set `lr` to anything.
+
+    Example:
+        >>> model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, batch_first=True), 2)
+        >>> optimizer = SlabAdamW(model, lr=1e-3, lr_scales={"attn": 0.5})
+        >>> model(torch.ones(1, 3, 8)).sum().backward()
+        >>> optimizer.step_with_stats().groups["slab1/attn"].elements
+        256
+
+    Args:
+        model: A module, or its named parameters.
+        rules: The grouping.
+        lr_scales: By role, slab, stack, group, or dotted prefix of names. All that match multiply.
+        warmup: Steps of linear warm-up, by the same keys. The longest that matches counts.
+        freeze: By pattern, how many steps to hold parameters still for; None for good.
+        stats_every: Collect statistics at every n-th step, starting with the first.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        lr: float = LR,
+        weight_decay: float = WEIGHT_DECAY,
+        betas: tuple[float, float] = BETAS,
+        eps: float = EPS,
+        rules: GroupRules = AUTO_RULES,
+        lr_scales: Mapping[str, float] | None = None,
+        warmup: Mapping[str, int] | None = None,
+        stats_every: int | None = None,
+        *,
+        freeze: Mapping[str, int | None] | None = None,
+    ) -> None:
+        check_adam_settings(lr, weight_decay, betas, eps)
+        if stats_every is not None and stats_every < 1:
+            raise ValueError(f"stats_every is {stats_every}; it must be 1 or more, or None")
+        self.plan, tensors = group_parameters(
+            model, rules, lr_scales=lr_scales, warmup=warmup, freeze=freeze
+        )
+        self.stats_every = stats_every
+        self.last_stats: StepStats | None = None
+        self._stats_requested = False
+        self._to_thaw = {param for params in tensors for param in params if not param.requires_grad}
+        groups = [
+            param_group(group, params, weight_decay)
+            | {
+                "warmup": group.warmup,
+                "thaw_steps": list(group.thaw_steps),
+                "step": 0,
+                "format_version": FORMAT_VERSION,
+            }
+            for group, params in zip(self.plan, tensors, strict=True)
+        ]
+        super().__init__(
+            groups, {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
+        )
+        self._thaw()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One update. It sets `last_stats` only if they were requested or are due."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        due = self.stats_every is not None and self.param_groups[0]["step"] % self.stats_every == 0
+        if due or self._stats_requested:
+            self.last_stats, self._stats_requested = self._measured_update(), False
+        else:
+            for group in self.param_groups:
+                self._update(group, [param for param, moves in _moving(group) if moves])
+        for group in self.param_groups:
+            group["step"] += 1
+        self._thaw()
+        return loss
+
+    def step_with_stats(self, closure: Callable[[], Any] | None = None) -> StepStats:
+        self.request_stats()
+        self.step(closure)
+        return cast(StepStats, self.last_stats)
+
+    def request_stats(self) -> None:
+        """Have the next `step` set `last_stats`, for callers such as `Trainer` and `GradScaler`."""
+        self._stats_requested = True
+
+    def describe(self) -> str:
+        """A table of the groups."""
+        current = [
+            replace(
+                group,
+                lr_scale=live["lr_scale"],
+                warmup=live["warmup"],
+                thaw_steps=live["thaw_steps"],
+            )
+            for group, live in zip(self.plan, self.param_groups, strict=True)
+        ]
+        return describe_groups(current, [group["weight_decay"] for group in self.param_groups])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, the saved settings replace this optimizer's. Other groups are refused."""
+        check_state(state_dict, self.param_groups)
+        super().load_state_dict(state_dict)
+        self._thaw()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.param_groups) >= len(self.plan):
+            raise ValueError(
+                "SlabAdamW's groups are fixed; to bring parameters in later, use freeze="
+            )
+        super().add_param_group(param_group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("plan", "stats_every", "last_stats", "_stats_requested", "_to_thaw")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    def _measured_update(self) -> StepStats:
+        """Steps one tensor at a time, so that only one needs a copy."""
+        meter = Meter([param for group in self.param_groups for param in group["params"]])
+        sums = []
+        for group in self.param_groups:
+            for param, moves in _moving(group):
+                grad_squares = meter.squares(param.grad) if moves else None
+                before = meter.hold(param)
+                self._update(group, [param] if moves else [])
+                sums.append(meter.sums(grad_squares, before, param))
+        return summarise(self.plan, sums)
+
+    def _update(self, group: dict[str, Any], params: list[Any]) -> None:
+        if not params:
+            return
+        states = [self._state_of(param) for param in params]
+        warmed = min(1, (group["step"] + 1) / max(group["warmup"], 1))
+        adamw(
+            params,
+            [_laid_out_like(param, param.grad) for param in params],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"] * group["lr_scale"] * warmed,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
+
+    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = self.state[param]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
+        state["step"] = state["step"].to(param.device)
+        for moment in ("exp_avg", "exp_avg_sq"):
+            state[moment] = _laid_out_like(param, state[moment])
+        return state
+
+    def _thaw(self) -> None:
+        """Switch gradients on, once, for parameters that came frozen and whose step is next."""
+        for group in self.param_groups:
+            for param, thaw_step in zip(group["params"], group["thaw_steps"], strict=True):
+                if param in self._to_thaw and thaw_step <= group["step"]:
+                    self._to_thaw.remove(param.requires_grad_())
+
+
+def _moving(group: dict[str, Any]) -> list[tuple[Any, bool]]:
+    pairs = zip(group["params"], group["param_names"], group["thaw_steps"], strict=True)
+    found = []
+    for param, name, thaw_step in pairs:
+        if param.grad is not None and param.grad.is_sparse:
+            raise TypeError(
+                f"{name} has a sparse gradient, which AdamW cannot take; pass sparse=False"
+            )
+        found.append((param, param.grad is not None and group["step"] >= thaw_step))
+    return found
+
+
+def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
+    """The fused kernel walks its operands' memory in step, whatever their strides."""
+    return tensor if tensor.stride() == param.stride() else torch.empty_like(param).copy_(tensor)

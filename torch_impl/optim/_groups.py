@@ -1,0 +1,73 @@
+"""A model's parameters, sorted into slab groups."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from twinspec.optim import AUTO_RULES, LR, WEIGHT_DECAY, Group, GroupRules, plain_name, plan_groups
+
+Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+
+def build_groups(
+    model: Model,
+    lr: float = LR,
+    weight_decay: float = WEIGHT_DECAY,
+    *,
+    rules: GroupRules = AUTO_RULES,
+    lr_scales: Mapping[str, float] | None = None,
+) -> list[dict[str, Any]]:
+    """Parameter groups for any torch optimizer, with each scale multiplied into the group's `lr`.
+
+    Example:
+        >>> import torch
+        >>> groups = build_groups(nn.TransformerEncoderLayer(8, 2), lr=0.1, lr_scales={"attn": 0.5})
+        >>> [(group["name"], group["lr"]) for group in torch.optim.SGD(groups).param_groups][:2]
+        [('shared/attn', 0.05), ('shared/mlp', 0.1)]
+    """
+    plan, tensors = group_parameters(model, rules, lr_scales=lr_scales)
+    return [
+        param_group(group, params, weight_decay) | {"lr": lr * group.lr_scale}
+        for group, params in zip(plan, tensors, strict=True)
+    ]
+
+
+def param_group(group: Group, params: list[Tensor], weight_decay: float) -> dict[str, Any]:
+    return {
+        "name": group.name,
+        "params": params,
+        "param_names": list(group.param_names),
+        "weight_decay": weight_decay if group.decays else 0.0,
+        "lr_scale": group.lr_scale,
+    }
+
+
+def group_parameters(
+    model: Model, rules: GroupRules, **keys: Any
+) -> tuple[tuple[Group, ...], list[list[Tensor]]]:
+    """The plan, and each group's tensors. A tied parameter goes by its first name."""
+    named: Iterable[Any] = model.items() if isinstance(model, Mapping) else model  # type: ignore[assignment]
+    if isinstance(model, nn.Module):
+        named = model.named_parameters(remove_duplicate=False)
+    tensors: dict[str, Tensor] = {}
+    spellings: dict[int, list[str]] = {}
+    for item in named:
+        if not (isinstance(item, tuple) and isinstance(item[0], str)):
+            raise TypeError("groups are made from names; pass the model, or its named_parameters()")
+        name, tensor = plain_name(item[0]), item[1]
+        if tensor.is_complex():
+            raise TypeError(f"{name} is complex; store it as real numbers with torch.view_as_real")
+        spellings.setdefault(id(tensor), []).append(name)
+        if tensors.setdefault(spellings[id(tensor)][0], tensor) is not tensor:
+            raise ValueError(
+                f"two parameters are both called {name!r} once wrappers' prefixes are removed"
+            )
+    plan = plan_groups(
+        {name: tuple(tensor.shape) for name, tensor in tensors.items()},
+        rules,
+        frozen={name for name, tensor in tensors.items() if not tensor.requires_grad},
+        aliases={first: others for first, *others in spellings.values()},
+        **keys,
+    )
+    return plan, [[tensors[name] for name in group.param_names] for group in plan]

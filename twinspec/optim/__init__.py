@@ -1,0 +1,38 @@
+"""Slab AdamW's grouping rules, records and checks."""
+
+from twinspec.optim._groups import (
+    BETAS,
+    EPS,
+    LR,
+    WEIGHT_DECAY,
+    Group,
+    check_adam_settings,
+    check_same_groups,
+    describe_groups,
+    plan_groups,
+)
+from twinspec.optim._patterns import plain_name, suggestion
+from twinspec.optim._rules import GroupRules, Rule
+from twinspec.optim._stats import GroupStats, StepStats, stats_rows
+from twinspec.optim._tables import AUTO_RULES, SLAB_RULES
+
+__all__ = [
+    "AUTO_RULES",
+    "BETAS",
+    "EPS",
+    "LR",
+    "SLAB_RULES",
+    "WEIGHT_DECAY",
+    "Group",
+    "GroupRules",
+    "GroupStats",
+    "Rule",
+    "StepStats",
+    "check_adam_settings",
+    "check_same_groups",
+    "describe_groups",
+    "plain_name",
+    "plan_groups",
+    "stats_rows",
+    "suggestion",
+]

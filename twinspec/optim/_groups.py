@@ -1,0 +1,202 @@
+"""Plans an optimizer's groups from the parameters' names and shapes."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from twinspec.optim._labels import Label, label_parameters
+from twinspec.optim._patterns import compile_pattern, natural_key, prefixes, suggestion
+from twinspec.optim._rules import GroupRules
+
+LR = 3e-4
+WEIGHT_DECAY = 0.1
+BETAS = (0.9, 0.999)
+EPS = 1e-8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Parameters that share a rate and a decay.
+
+    Attributes:
+        name: `slab/role`, with `@prefix` added for the part of a group that a prefix cuts off.
+        warmup: Steps over which the rate rises linearly; 0 for none.
+        thaw_steps: For each parameter, how many steps it is held still for.
+    """
+
+    name: str
+    slab: str
+    decays: bool
+    lr_scale: float
+    warmup: int
+    param_names: tuple[str, ...]
+    thaw_steps: tuple[int, ...]
+    elements: int
+
+
+def plan_groups(
+    shapes: Mapping[str, Sequence[int]],
+    rules: GroupRules,
+    *,
+    lr_scales: Mapping[str, float] | None = None,
+    warmup: Mapping[str, int] | None = None,
+    freeze: Mapping[str, int | None] | None = None,
+    frozen: Collection[str] = (),
+    aliases: Mapping[str, Sequence[str]] | None = None,
+) -> tuple[Group, ...]:
+    """The groups, in their fixed order.
+
+    Args:
+        shapes: Of every parameter, frozen ones too, so that freezing changes no group's name.
+        frozen: Parameters that stay out unless `freeze` thaws them.
+        aliases: A tied parameter's other names, which keys and patterns match as well.
+    """
+    if not isinstance(rules, GroupRules):
+        raise TypeError(
+            f"rules is a {type(rules).__name__}; pass GroupRules, or GroupRules.from_toml(path)"
+        )
+    if not shapes:
+        raise ValueError("the model has no parameters")
+    scales, warmups = _amounts("lr_scales", lr_scales, Real), _amounts("warmup", warmup, Integral)
+    labels = label_parameters({name: len(shape) for name, shape in shapes.items()}, rules)
+    spellings = {name: (name, *(aliases or {}).get(name, ())) for name in shapes}
+    keys = {name: _keys(labels[name], spellings[name]) for name in shapes}
+    known = set().union(*keys.values())
+    for argument, table in (("lr_scales", scales), ("warmup", warmups)):
+        for key in table.keys() - known:
+            raise ValueError(
+                f"{argument} has the key {key!r}, which is no role, slab, stack, group or prefix "
+                f"of a parameter's name{suggestion(key, known)}"
+            )
+    thaw = _thaw_steps(_amounts("freeze", freeze, Integral | None), spellings, frozen)
+
+    members: dict[Label, list[str]] = {}
+    for name in sorted(thaw, key=natural_key):
+        members.setdefault(labels[name], []).append(name)
+    if not members:
+        raise ValueError("every parameter is frozen, so there is nothing to optimize")
+    groups = []
+    for label, names in sorted(members.items()):
+        given = {name: keys[name] & (scales.keys() | warmups.keys()) for name in names}
+        common = set.intersection(*given.values())
+        parts: dict[str, list[str]] = {}
+        for name in names:
+            parts.setdefault("".join(f"@{key}" for key in sorted(given[name] - common)), []).append(
+                name
+            )
+        for suffix, part in sorted(parts.items(), key=lambda item: natural_key(item[0])):
+            matched = sorted(given[part[0]])
+            group = Group(
+                name=f"{label.slab}/{label.role}{suffix}",
+                slab=label.slab,
+                decays=label.decays,
+                lr_scale=float(math.prod(scales.get(key, 1) for key in matched)),
+                warmup=int(max((warmups.get(key, 0) for key in matched), default=0)),
+                param_names=tuple(part),
+                thaw_steps=tuple(thaw[name] for name in part),
+                elements=sum(math.prod(shapes[name]) for name in part),
+            )
+            groups.append(group)
+    return tuple(groups)
+
+
+def check_adam_settings(lr: Any, weight_decay: Any, betas: Any, eps: Any) -> None:
+    """A schedule in place of `lr`, or an array in place of any number, is let through."""
+    for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
+        if isinstance(value, str):
+            raise TypeError(f"{name} is the text {value!r}; pass a number")
+        if isinstance(value, Real) and not 0 <= float(value) < math.inf:
+            raise ValueError(f"{name} is {value}; it must be finite and 0 or more")
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas is {betas}; it must be two numbers in [0, 1)")
+
+
+def check_same_groups(
+    ours: Mapping[str, Mapping[str, Any]], saved: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Raise unless a saved state has our groups. Both give each parameter's shape, by group."""
+    differences = [f"it lacks the group {name}" for name in ours if name not in saved]
+    differences += [f"it has an extra group {name}" for name in saved if name not in ours]
+    for group in (name for name in ours if name in saved):
+        for name in sorted(ours[group].keys() | saved[group].keys()):
+            here, there = (side[group].get(name) for side in (ours, saved))
+            if here is None or there is None:
+                differences.append(f"its {group} {'lacks' if there is None else 'also has'} {name}")
+            elif tuple(here) != tuple(there):
+                differences.append(f"its {name} has shape {list(there)}, not {list(here)}")
+    if differences:
+        more = f"; and {len(differences) - 6} more" if len(differences) > 6 else ""
+        raise ValueError(
+            f"the state is from other groups: {'; '.join(differences[:6])}{more}. "
+            "Build the optimizer with the model, rules and keys that it was saved with"
+        )
+
+
+def _amounts(argument: str, table: Mapping[str, Any] | None, kind: Any) -> Mapping[str, Any]:
+    if not isinstance(table, Mapping | None):
+        raise TypeError(f"{argument} is a {type(table).__name__}; pass a dict")
+    for key, value in (table or {}).items():
+        if (
+            not isinstance(key, str)
+            or not isinstance(value, kind)
+            or not 0 <= (value or 0) < math.inf
+        ):
+            what = "a finite number" if kind is Real else "a whole number of steps"
+            raise ValueError(
+                f"{argument} has {key!r}: {value!r}; it maps a name to {what}, 0 or more"
+            )
+    return table or {}
+
+
+def _keys(label: Label, spellings: Sequence[str]) -> set[str]:
+    own = {label.role, label.slab, label.stack, f"{label.slab}/{label.role}"} - {""}
+    return own.union(*map(prefixes, spellings))
+
+
+def _thaw_steps(
+    freeze: Mapping[str, int | None],
+    spellings: Mapping[str, Sequence[str]],
+    frozen: Collection[str],
+) -> dict[str, int]:
+    """For each parameter that is ever trained, the number of steps before it is."""
+    holds: dict[str, list[float]] = {name: [] for name in spellings}
+    for pattern, step in freeze.items():
+        matched = [
+            name for name in holds if any(map(compile_pattern(pattern).search, spellings[name]))
+        ]
+        if not matched:
+            known = (part for name in holds for part in (*prefixes(name), *name.split(".")))
+            raise ValueError(
+                f"freeze has the pattern {pattern!r}, which matches no parameter{suggestion(pattern, known)}"
+            )
+        for name in matched:
+            holds[name].append(math.inf if step is None else step)
+    steps = {
+        name: max(held, default=math.inf if name in frozen else 0) for name, held in holds.items()
+    }
+    return {name: int(step) for name, step in steps.items() if step < math.inf}
+
+
+def describe_groups(groups: Sequence[Group], weight_decays: Sequence[Any]) -> str:
+    """A table with one row for each group."""
+    rows = [("group", "tensors", "elements", "lr scale", "decay", "warm-up", "thaws at")]
+    for group, decay in zip(groups, weight_decays, strict=True):
+        thaws = ",".join(str(step) for step in sorted(set(group.thaw_steps)) if step)
+        counts = str(len(group.param_names)), f"{group.elements:,}"
+        rows.append(
+            (
+                group.name,
+                *counts,
+                f"{group.lr_scale:g}",
+                f"{decay:g}",
+                str(group.warmup or "-"),
+                thaws or "-",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    )

@@ -1,0 +1,64 @@
+"""Patterns over dotted parameter names, and the names' own spelling."""
+
+import difflib
+import functools
+import re
+from collections.abc import Iterable
+
+MAX_PATTERN_LENGTH = 500
+MAX_WILDCARDS = 8
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_TOKEN = re.compile(r"\*\*\.|.", re.DOTALL)
+_TOKENS = {"**.": r"(?:[^.]+\.)*", "*": "[^.]*", "#": r"(\d+)", "{": "(?:", "}": ")", ",": "|"}
+
+
+@functools.lru_cache(maxsize=4096)
+def compile_pattern(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
+    """A pattern matches a run of whole segments, anywhere in a name.
+
+    `*` is any text within a segment, `**.` any number of segments, `#` a number and `{a,b}` a
+    choice. `^` ties it to the name's start, and `$` to its end.
+    """
+    body = pattern.removeprefix("^").removesuffix("$")
+    if (
+        len(pattern) > MAX_PATTERN_LENGTH
+        or re.sub(r"\{.*?\}", "*", body).count("*") > MAX_WILDCARDS
+    ):
+        raise ValueError(
+            f"the pattern {pattern[:40]!r}... is past the limit of {MAX_PATTERN_LENGTH} characters "
+            f"and {MAX_WILDCARDS} wildcards"
+        )
+    if not body or re.search(r"[{},\\()\[\]|+?^$]", re.sub(r"\{[^{}]*\}", "", body)):
+        raise ValueError(
+            f"the pattern {pattern!r} is not valid; it is no regular expression, but dotted "
+            "segments with *, **, #, {a,b}, and ^ or $ at its ends"
+        )
+    start = "^" if pattern.startswith("^") else "(?<![^.])"
+    end = "$" if pattern.endswith("$") else "(?![^.])"
+    middle = _TOKEN.sub(lambda token: _TOKENS.get(token[0], re.escape(token[0])), body)
+    return re.compile(start + middle + end, re.IGNORECASE if ignore_case else 0)
+
+
+def plain_name(name: str) -> str:
+    """The name without what DDP, FSDP, `torch.compile`, checkpointing and linen put around it."""
+    segments = [segment for segment in name.split(".") if segment not in _WRAPPERS]
+    while len(segments) > 1 and segments[0] in ("module", "params"):
+        segments.pop(0)
+    return ".".join(segments)
+
+
+def natural_key(text: str) -> tuple[str | int, ...]:
+    """Sorts slab2 before slab10."""
+    parts = re.split(r"(\d+)", text)
+    return tuple(int(part) if index % 2 else part for index, part in enumerate(parts))
+
+
+def suggestion(key: object, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(str(key), sorted(set(known)), n=1, cutoff=0.4)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def prefixes(name: str) -> list[str]:
+    segments = name.split(".")
+    return [".".join(segments[:count]) for count in range(1, len(segments) + 1)]
