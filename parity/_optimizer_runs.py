@@ -24,6 +24,7 @@ class TorchRun:
     ) -> None:
         self._factory, self._absent = factory, absent
         self.optimizer: Any = None  # the latest one, whose settings the hints read
+        self.scheduler: Any = None
 
     def __call__(
         self, start: list[Tensor], gradients: list[Float[Tensor, "steps ..."]]
@@ -31,7 +32,7 @@ class TorchRun:
         params = [torch.nn.Parameter(value.clone()) for value in start]
         built = self._factory(list(params))
         parts = built if isinstance(built, tuple | list) else [built]
-        self.optimizer, scheduler, clip = (*parts, None, None)[:3]
+        self.optimizer, self.scheduler, clip = (*parts, None, None)[:3]
         paths: list[list[Tensor]] = [[] for _ in params]
         for step, absent in enumerate(self._absent):
             for param, gradient, missing in zip(params, gradients, absent, strict=True):
@@ -39,8 +40,8 @@ class TorchRun:
             if clip is not None:
                 clip(*([params] if inspect.signature(clip).parameters else []))
             self.optimizer.step()
-            if scheduler is not None:
-                scheduler.step()
+            if self.scheduler is not None:
+                self.scheduler.step()
             for path, param in zip(paths, params, strict=True):
                 path.append(param.detach().clone())
         return [torch.stack(path) for path in paths]

@@ -86,7 +86,12 @@ def compare_optimizers(
             return comparison.report
         comparisons[magnitude] = comparison
     with undisturbed():
-        return _report(comparisons, list(start), absent, torch_run.optimizer)
+        report = _report(comparisons, list(start), absent, torch_run.optimizer)
+    if report.ok and torch_run.scheduler is not None:
+        report.notes.append(
+            f"Only the schedule's first {steps} steps were compared; steps= sets this."
+        )
+    return report
 
 
 def _parameters(params: Any, rng: np.random.Generator) -> Any:
@@ -155,7 +160,10 @@ def _report(
     first, step = failed[0], failed[0].first_failure
     runs = {size: comparison.pair for size, comparison in comparisons.items() if comparison.pair}
     missing = bool(absent[step, first.leaf])
-    hint = from_steps(Evidence(runs, optimizer, step, first.magnitude, first.leaf, missing))
+    everywhere = len({track.leaf for track in failed}) == len(places)
+    hint = from_steps(
+        Evidence(runs, optimizer, step, first.magnitude, first.leaf, missing, everywhere)
+    )
     report.first_step = step + 1
     report.findings = [
         Finding(

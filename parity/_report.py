@@ -44,7 +44,8 @@ class Finding:
     hint: str = ""
 
     def __str__(self) -> str:
-        text = f"{self.kind} at {self.where}: {self.message}"
+        place = self.where if self.where.startswith(self.kind) else f"{self.kind} at {self.where}"
+        text = f"{place}: {self.message}"
         if 0 < self.error < math.inf:
             text += f" (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
         return text

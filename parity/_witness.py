@@ -23,6 +23,7 @@ from parity._arrays import (
     precision_of,
     widened,
 )
+from parity._hints import EXCEPTION_HINTS
 from parity._inputs import Inputs, jitter
 from parity._nests import Place
 from parity._report import Finding
@@ -53,7 +54,9 @@ class SideError(Exception):
 
     def __init__(self, side: Side, error: Exception) -> None:
         super().__init__("".join(traceback.format_exception_only(error)).strip())
-        self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
+        message = str(self)[:2000]
+        hint = next((hint for words, hint in EXCEPTION_HINTS.items() if words in message), "")
+        self.finding = Finding(kind="exception", where=side.name, message=message, hint=hint)
 
 
 class Witness:
@@ -156,7 +159,12 @@ class Witness:
 
     def precision_notes(self, judged_at: Precision) -> list[str]:
         """Why this side could not be judged at float64, if it is a reason."""
-        notes = [f"{self.name} cannot run in float64 ({self.refusal})."] if self.refusal else []
+        notes = []
+        if self.refusal:
+            notes.append(
+                f"{self.name} cannot run in float64 ({self.refusal}), so faults under about 1e-5 "
+                "may pass. If it holds float32 weights, widen them or use compare_modules."
+            )
         if judged_at != self.inputs.precision and (narrowing := self.narrowing):
             notes.append(
                 f"{self.name} narrows to {narrowing.precision} inside ({narrowing.operation})."

@@ -23,7 +23,7 @@ class Settings:
 
     out: Path = Path("runs/gradcheck_study")
     """Folder for the results. metrics.jsonl has one line for each trial."""
-    seeds: int = 20
+    seeds: int = 5
     """Draws of each pair's inputs."""
     sweep_seeds: int = 3
     """Draws at each size of fault, for the figure."""

@@ -72,6 +72,10 @@ def slab_adamw(
     expected = {group.name: {name: shapes[name] for name in group.param_names} for group in plan}
 
     def checked(params: Any) -> dict[str, Array]:
+        if params is None:
+            raise ValueError(
+                "params is None; weight decay needs them: update(grads, state, params)"
+            )
         leaves = named_leaves(params)
         if strays := sorted(leaves.keys() ^ shapes.keys()):
             raise ValueError(
@@ -99,6 +103,11 @@ def slab_adamw(
             raise ValueError(
                 f"grads or has_grad names {name!r}, which is no parameter{suggestion(name, weights)}"
             )
+        if len(jax.tree.leaves(grads, _is_none)) < len(weights):
+            missing = min(weights.keys() - gradients.keys())
+            raise ValueError(
+                f"grads lacks parameters, such as {missing!r}; give None for each that has no gradient"
+            )
         step = state.step.astype(int)  # under x64, an int32 would make the schedule float32
         base_rate = lr(step) if callable(lr) else lr
         updates = {name: jnp.zeros_like(weight) for name, weight in weights.items()}
@@ -125,15 +134,17 @@ def slab_adamw(
     return transformation
 
 
+def _is_none(leaf: Any) -> bool:
+    return leaf is None
+
+
 def _adamw_step(
     adam: Any, grad: Array, moments: Any, weight: Array, rate: Any, decay: float
 ) -> tuple[Array, Any]:
-    """In float32 or wider: in bfloat16 a decay of 0.999 is 1. The moments keep their dtype."""
+    """In float32 or wider: in bfloat16 a decay of 0.999 is 1. The results keep their dtypes."""
     wide = jnp.promote_types(weight.dtype, jnp.float32)
     widened = moments._replace(mu=moments.mu.astype(wide), nu=moments.nu.astype(wide))
     direction, stepped = adam.update(jnp.asarray(grad, wide), widened)
-    if decay:
-        direction += decay * weight.astype(wide)
-    return -jnp.asarray(rate, wide) * direction, jax.tree.map(
-        lambda new, old: new.astype(old.dtype), stepped, moments
-    )
+    update = -jnp.asarray(rate, wide) * (direction + decay * weight.astype(wide))
+    narrowed = jax.tree.map(lambda new, old: new.astype(old.dtype), stepped, moments)
+    return update.astype(weight.dtype), narrowed

@@ -13,6 +13,11 @@ KINK = (
     "`optax.safe_norm(x, 0.0)`; spell out ties and the edges of a clip with `jnp.where`."
 )
 
+EXCEPTION_HINTS = {
+    "Long or Byte, but got Int": "Likely int32 labels, which torch refuses. Pass them as int64.",
+    "<class 'torch.Tensor'>": 'Likely a JAX function run as torch: put it second, or pass framework="jax".',
+}
+
 
 def from_rewrites(run_torch: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]) -> str:
     """The conventions that, tried on the torch side, bring its results to JAX's `target`."""
@@ -21,4 +26,4 @@ def from_rewrites(run_torch: Callable[[], Mapping[Any, Array]], target: Mapping[
     return " ".join(find_traps(run_torch, target))
 
 
-__all__ = ["KINK", "from_rewrites", "from_settings", "from_shape"]
+__all__ = ["EXCEPTION_HINTS", "KINK", "from_rewrites", "from_settings", "from_shape"]

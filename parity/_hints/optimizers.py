@@ -20,6 +20,7 @@ class Evidence(NamedTuple):
     magnitude: float
     leaf: int
     gradient_was_missing: bool
+    all_leaves_differ: bool
 
     def updates(self, magnitude: float) -> list[Array]:
         """Torch's and JAX's update of the leaf at the step."""
@@ -57,11 +58,21 @@ def _decay(evidence: Evidence) -> str:
     slope = np.vdot(weights, theirs - ours) / np.vdot(weights, weights)
     if weights.size < 3 or not norm(theirs - ours - slope * weights) < 1e-2 * norm(theirs - ours):
         return ""
-    decays = sorted({group.get("weight_decay", 0) for group in evidence.optimizer.param_groups})
+    groups = evidence.optimizer.param_groups
+    decay = max(group.get("weight_decay", 0) for group in groups)
+    if decay and groups[0].get("decoupled_weight_decay") is False:
+        return (
+            "The difference is in proportion to the weights, so likely weight decay: this optimizer "
+            f"adds it to the gradient. Chain `optax.add_decayed_weights({decay:g})` before plain Adam."
+        )
+    if len(groups) > 1 or not evidence.all_leaves_differ:
+        return (
+            "The difference is in proportion to the weights, so likely weight decay. Check its "
+            "value, and that optax's `mask` picks the parameters that torch's groups decay."
+        )
     return (
-        "The difference is in proportion to the weights, so likely weight decay: AdamW's default is "
-        f"1e-2 in torch and 1e-4 in optax. Pass `weight_decay={decays[-1]:g}` to optax"
-        + (", with a `mask` for torch's groups." if len(decays) > 1 else ".")
+        "The difference is in proportion to the weights, so likely weight decay: AdamW's default "
+        f"is 1e-2 in torch and 1e-4 in optax. Pass `weight_decay={decay:g}` to optax."
     )
 
 
@@ -91,12 +102,18 @@ def _epsilon_and_rate(evidence: Evidence) -> str:
     left_over = [
         norm((factor or 1) * ours - theirs) / (norm(ours) or 1) for ours, theirs in (large, small)
     ]
-    if "eps" in settings and left_over[1] > 1e3 * max(left_over[0], 1e-12):
+    # Inside the root, an epsilon of 1e-8 acts as 1e-4 and all but stops the smallest updates.
+    stalled = norm(small[1]) < 0.1 * (factor or 1) * norm(small[0])
+    if (
+        (stalled or factor is None)
+        and "eps" in settings
+        and left_over[1] > 1e3 * max(left_over[0], 1e-12)
+    ):
         hints.append(
             "The difference grows as the gradients shrink, so likely epsilon: "
             + (
                 "RMSprop has it outside the root in torch and inside in optax. Pass `eps_in_sqrt=False`."
-                if is_rmsprop
+                if is_rmsprop and stalled
                 else f"torch's is {settings['eps']}. Check its value, and that it is outside the root."
             )
         )

@@ -41,8 +41,6 @@ def _scale(ours: Array, theirs: Array, kind: str) -> str:
     factor = common_factor(ours, theirs)
     if factor is None:
         return ""
-    if abs(factor - 1) < 2e-7:
-        return f"JAX's {kind} is off by a factor of 1{factor - 1:+.1e}: likely a constant kept in float32."
     cause = "a sign" if np.isclose(factor, -1) else "a missing scale, or a sum in place of a mean"
     return f"JAX's {kind} is {factor:.8g} times torch's throughout: likely {cause}."
 
@@ -63,4 +61,19 @@ def _offset(ours: Array, theirs: Array, kind: str) -> str:
     return f"JAX's {kind} is torch's {offset:+.6g} throughout: likely a constant term."
 
 
-_PATTERNS: tuple[Callable[[Array, Array, str], str], ...] = (_cut_gradient, _scale, _order, _offset)
+def _float32_rounding(ours: Array, theirs: Array, _: str) -> str:
+    if not 1e-10 < norm(ours - theirs) / (norm(ours) or 1) < 2e-7:
+        return ""
+    return (
+        "The gap is the size of a float32 rounding: likely a constant or table that was worked out "
+        "in float32 before the call. Build it in float64, or pass it to both sides as an argument."
+    )
+
+
+_PATTERNS: tuple[Callable[[Array, Array, str], str], ...] = (
+    _cut_gradient,
+    _float32_rounding,
+    _scale,
+    _order,
+    _offset,
+)

@@ -1,7 +1,7 @@
 """The known traps, each as a rewrite of a torch call into what JAX does by default."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from parity._hints.settings import epsilon_hint, momentum_hint
 
-_USUAL_EPSILONS = (1e-6, 1e-5, 1e-3, 1e-8, 1e-12, 0.0)
+_USUAL_EPSILONS = (1e-6, 1e-5, 0.0, 1e-3, 1e-8, 1e-12)
 
 
 class Call(NamedTuple):
@@ -79,7 +79,7 @@ def _added_constant(call: Call) -> Rewrites:
     if isinstance(ours, float) and 0 < ours <= 1e-3:
         for theirs in _USUAL_EPSILONS:
             hint = f"Likely an epsilon: torch adds {ours:g} where JAX adds about {theirs:g}."
-            if (ours, theirs) == (1e-6, 0):
+            if ours == 1e-6 and theirs <= 1e-12:
                 hint += (
                     " Clipping by norm does so: to match `clip_grad_norm_`, scale the gradients by "
                     "`jnp.minimum(1, max_norm / (optax.tree.norm(grads) + 1e-6))`."
@@ -129,27 +129,45 @@ def _with_biased_running_variance(fn: Callable[..., Any], *args: Any, **kwargs: 
 
 
 def _convolution(call: Call) -> Rewrites:
-    padding = call.get(4, "padding", 0)
+    window = call.get(1, "weight").shape[2:]
+    yield from _same_padding(
+        call, 4, window, call.get(3, "stride", 1), call.get(5, "dilation", 1), 0
+    )
+
+
+def _pooling(axes: int, fill: float, call: Call) -> Rewrites:
+    window = _per_axis(call.get(1, "kernel_size"), axes)
+    yield from _same_padding(call, 3, window, call.get(2, "stride") or window, 1, fill)
+
+
+def _same_padding(
+    call: Call, position: int, window: Sequence[int], stride: Any, dilation: Any, fill: float
+) -> Rewrites:
+    padding = call.get(position, "padding", 0)
     if isinstance(padding, str):
         return
-    x, kernel = call.get(0, "input"), call.get(1, "weight").shape[2:]
     strides, pads, dilations = (
-        torch.as_tensor(value).expand(len(kernel)).tolist()
-        for value in (call.get(3, "stride", 1), padding, call.get(5, "dilation", 1))
+        _per_axis(value, len(window)) for value in (stride, padding, dilation)
     )
+    sizes = call.get(0, "input").shape[-len(window) :]
     same: list[int] = []
-    for size, width, stride, dilation in zip(
-        x.shape[-len(kernel) :], kernel, strides, dilations, strict=True
-    ):
-        total = max((math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size, 0)
+    for size, width, step, gap in zip(sizes, window, strides, dilations, strict=True):
+        total = max((math.ceil(size / step) - 1) * step + (width - 1) * gap + 1 - size, 0)
         same = [total // 2, total - total // 2, *same]
+
+    def padded(call: Call) -> Call:
+        x = functional.pad(call.get(0, "input"), same, value=fill)
+        return call.set(0, "input", x).set(position, "padding", 0)
+
     yield (
-        'Likely convolution padding: with a stride, "SAME" pads the end more than the start, while '
+        'Likely the padding: with a stride, "SAME" pads the end more than the start, while '
         f"torch pads both alike. Pass `padding={[(pad, pad) for pad in pads]}` in JAX.",
-        lambda call: call.set(0, "input", functional.pad(call.get(0, "input"), same)).set(
-            4, "padding", 0
-        ),
+        padded,
     )
+
+
+def _per_axis(value: Any, axes: int) -> list[int]:
+    return torch.as_tensor(value).expand(axes).tolist()
 
 
 def _ignored_label(call: Call) -> Rewrites:
@@ -184,5 +202,7 @@ TRAPS: dict[str, Callable[[Call], Rewrites]] = {
     "add": _added_constant,
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _variance),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
+    **{f"max_pool{axes}d": partial(_pooling, axes, -math.inf) for axes in (1, 2, 3)},
+    **{f"avg_pool{axes}d": partial(_pooling, axes, 0) for axes in (1, 2, 3)},
     **dict.fromkeys(("cross_entropy", "nll_loss"), _ignored_label),
 }

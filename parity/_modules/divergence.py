@@ -45,7 +45,10 @@ class Survey:
         self._tree, self._torch_values, self._inputs = self._record("torch", pair.run_torch, None)
         _, flax_values, _ = self._record("jax", pair.run_flax, self._names)
         shared = [point for point in self._torch_values if point in flax_values]
-        arrangements = {p: _arrangement(self._torch_values[p], flax_values[p]) for p in shared}
+        arrangements = {
+            p: _arrangement(self._torch_values[p], flax_values[p], pair.moves_inputs)
+            for p in shared
+        }
         self._arrangements = {p: found for p, found in arrangements.items() if found is not None}
         self._misshapen = {point for point in shared if point not in self._arrangements}
         self._paired = {point.visit for point in shared} | {ROOT}
@@ -209,12 +212,13 @@ def _label(visit: Visit) -> str:
     )
 
 
-def _arrangement(ours: Array, theirs: Array) -> Arrangement | None:
-    """The layout in which Flax's values lie closest to torch's, if any has the right shape."""
-    orders = (in_order(ours.ndim), channels_last(ours.ndim), batch_first(ours.ndim))
-    options = [
-        option for axes in orders if (option := Arrangement(ours.shape, axes, theirs.shape)).fits
-    ]
-    return min(
-        options, key=lambda option: norm(distance(ours, option.to_torch(theirs))), default=None
-    )
+def _arrangement(ours: Array, theirs: Array, last: bool) -> Arrangement | None:
+    """The layout of Flax's values, if any has the right shape: the model's, or a clearly closer one."""
+    usual = channels_last(ours.ndim) if last else in_order(ours.ndim)
+    orders = (usual, in_order(ours.ndim), channels_last(ours.ndim), batch_first(ours.ndim))
+
+    def misfit(option: Arrangement) -> float:
+        return norm(distance(ours, option.to_torch(theirs))) * (1 if option.axes == usual else 2)
+
+    options = [Arrangement(ours.shape, axes, theirs.shape) for axes in orders]
+    return min((option for option in options if option.fits), key=misfit, default=None)

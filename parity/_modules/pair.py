@@ -44,27 +44,23 @@ class ModulePair:
         self.torch, self.flax = torch, flax
         self._rename = renamer(rename, torch_names(torch.module))
         self._args = Labelled(zip(argument_names(torch.signature, len(args)), args, strict=True))
-        self._moves_inputs = False
+        self.moves_inputs = False
         self._moved_outputs: set[Place] = set()
         self.links: list[Link] = []
         self._statistics: list[Link] = []
 
-        has_channels = layout == "channels_last" or (
-            layout == "auto" and _has_channels(torch.module)
-        )
-        options = (
-            [True] if layout == "channels_last" else [True, False] if has_channels else [False]
-        )
+        options = {"same": [False], "channels_last": [True], "auto": [True, False]}[layout]
+        if layout == "auto" and not _has_channels(torch.module):
+            options = [False]
+        may_move = any(options)
         with undisturbed():
             # A linen module shows its layers, on whose settings the links depend, only by running.
-            options = [
-                self._moves_inputs for self._moves_inputs in options if self._runs_alone()
-            ] or options
+            options = list(filter(self._runs_alone, options)) or options
             self.links = link_weights(torch.module, flax, self._rename)
             tracked = running_statistics(torch.module) if torch.module.training else {}
             self._statistics = [link for link in self.links if link.torch_name in tracked]
             self.inputs = self.inputs_with()
-            if has_channels:
+            if may_move:
                 self._settle_layout(options)
 
     def inputs_with(self, *extra: Any) -> Inputs:
@@ -84,7 +80,7 @@ class ModulePair:
 
     def run_flax(self, args: Labelled, weights: Labelled, tap: Tap | None = None) -> Labelled:
         def move_in(_: Place, leaf: Any) -> Any:
-            moves = self._moves_inputs and is_floating(leaf) and leaf.ndim >= 3
+            moves = self.moves_inputs and is_floating(leaf) and leaf.ndim >= 3
             return jax.numpy.moveaxis(leaf, 1, -1) if moves else leaf
 
         def move_out(place: Place, leaf: Any) -> Any:
@@ -133,7 +129,8 @@ class ModulePair:
         }
         return names | {"": ""}
 
-    def _runs_alone(self) -> bool:
+    def _runs_alone(self, moves_inputs: bool) -> bool:
+        self.moves_inputs = moves_inputs
         side = make_side(lambda args: self.run_flax(args, Labelled()), "jax")
         return _outputs(side, Inputs.of((self._args,), print)) is not None
 
@@ -142,7 +139,8 @@ class ModulePair:
         left, right = self.sides()
         expected = _outputs(left, self.inputs) or {}
         trials = []
-        for self._moves_inputs in options:
+        for moves_inputs in options:
+            self.moves_inputs = moves_inputs
             results = _outputs(right, self.inputs) or {}
             moved, misfit = set(), 0.0
             for place, target in expected.items():
@@ -151,13 +149,11 @@ class ModulePair:
                 if result.ndim >= 3:
                     errors[True] = _misfit(np.moveaxis(result, -1, 1), target)
                 # With a fault in the port neither fits well, and the outputs follow the inputs.
-                choice = min(
-                    errors, key=lambda m: errors[m] * (1 if m == self._moves_inputs else 2)
-                )
+                choice = min(errors, key=lambda m: errors[m] * (1 if m == moves_inputs else 2))
                 moved |= {place} if choice else set()
                 misfit += errors[choice]
-            trials.append((misfit * (1 if self._moves_inputs else 2), self._moves_inputs, moved))
-        _, self._moves_inputs, self._moved_outputs = min(trials, key=lambda trial: trial[0])
+            trials.append((misfit * (1 if moves_inputs else 2), moves_inputs, moved))
+        _, self.moves_inputs, self._moved_outputs = min(trials, key=lambda trial: trial[0])
 
 
 def _has_channels(module: nn.Module) -> bool:

@@ -134,8 +134,22 @@ def test_wrong_states_files_and_names_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"did you mean 'layers.0.attn.bias'"):
         tx.update(params, tx.init(params), params, has_grad={"layers.0.atn.bias": True})
     with pytest.raises(ValueError, match="pass the same tree"):
+        tx.update(params, tx.init(params), fewer)
+    with pytest.raises(ValueError, match="params is None"):
         tx.update(params, tx.init(params))
+    with pytest.raises(ValueError, match=r"grads lacks parameters, such as 'layers.1"):
+        tx.update(fewer, tx.init(params), params)
     save_state(path := tmp_path / "state", tx.init(params))
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(ValueError, match="state cannot be read"):
         load_state(path)
+
+
+def test_it_works_in_bfloat16_inside_optaxs_wrappers():
+    params = make_params(jnp.bfloat16)
+    injected = optax.inject_hyperparams(lambda lr, decay: slab_adamw(params, lr, decay))(0.125, 0.5)
+    results = [
+        train(tx, params, tx.init(params), range(3))[0]
+        for tx in (optax.apply_if_finite(injected, 1), slab_adamw(params, 0.125, 0.5))
+    ]
+    chex.assert_trees_all_equal(*results, strict=True)

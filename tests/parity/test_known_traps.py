@@ -200,3 +200,69 @@ def test_a_trap_that_is_present_but_innocent_is_not_blamed():
 )
 def test_the_shape_of_an_error_gives_a_hint(port, words):
     assert words in parity.compare(lambda x: x, port, X).hints[0]
+
+
+def test_same_padding_is_named_in_pooling():
+    report = parity.compare(
+        lambda x: functional.max_pool2d(x, 3, 2, 1),
+        lambda x: nnx.max_pool(x.transpose(0, 2, 3, 1), (3, 3), (2, 2), "SAME").transpose(
+            0, 3, 1, 2
+        ),
+        IMAGES,
+    )
+    assert "padding=[(1, 1), (1, 1)]" in report.hints[0]
+
+
+def test_a_table_rounded_to_float32_is_named():
+    table = np.linspace(0.1, 0.9, 16)
+    report = parity.compare(
+        lambda x: x * torch.tensor(table), lambda x: x * table.astype("float32"), X
+    )
+    assert "float32 rounding" in report.hints[0]
+
+
+def test_common_exceptions_get_a_hint():
+    assert 'framework="jax"' in parity.check_gradients(jnp.tanh, X).hints[0]
+    assert (
+        "int64"
+        in parity.compare(
+            functional.cross_entropy, lambda x, _: x, LOGITS, LABELS.astype("int32")
+        ).hints[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("original", "port", "right", "wrong"),
+    [
+        (
+            lambda p: torch.optim.Adam(p, weight_decay=0.01),
+            optax.adamw(1e-3, weight_decay=0.01),
+            "add_decayed_weights",
+            "Pass",
+        ),
+        (
+            torch.optim.AdamW,
+            optax.adamw(1e-3, weight_decay=0.01, mask={"weight": True, "bias": False}),
+            "`mask`",
+            "Pass",
+        ),
+        (torch.optim.RMSprop, optax.rmsprop(1e-2, eps_in_sqrt=False), "decay=0.99", "eps_in_sqrt"),
+        (
+            lambda p: (torch.optim.Adam(p), None, lambda p: nn.utils.clip_grad_norm_(p, 1)),
+            optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3)),
+            "clip_grad_norm_",
+            "1e-12",
+        ),
+    ],
+    ids=["coupled decay", "a decay mask", "RMSprop's decay", "clipping before Adam"],
+)
+def test_an_optimizers_hint_never_asks_for_what_is_already_set(original, port, right, wrong):
+    (hint,) = parity.compare_optimizers(original, port).hints
+    assert right in hint
+    assert wrong not in hint
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_cube_of_wrong_outputs_is_still_read_as_channels_last(seed):
+    torch.manual_seed(seed)
+    assert "padding" in strided_convolution(fixed=False).hints[0]

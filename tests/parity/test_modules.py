@@ -18,11 +18,6 @@ def normal(*shape):
 X = normal(2, 5, 8)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class TorchBlock(nn.Module):
     def __init__(self):
         super().__init__()

@@ -5,6 +5,10 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.optim import lr_scheduler
 
 from experiments.benchmarks._measure import torch_peak_bytes
@@ -201,3 +205,17 @@ def test_a_state_from_other_groups_is_refused_by_name(saved, message):
 def test_parameters_without_names_are_refused():
     with pytest.raises(TypeError, match="named_parameters"):
         SlabAdamW(make_model().parameters())
+
+
+def test_the_model_may_change_dtype_after_the_optimizer_is_built():
+    early, late = make_model(), make_model().double()
+    for model, optimizer in ((early, SlabAdamW(early)), (late, SlabAdamW(late))):
+        backward(model.double())
+        optimizer.step()
+    assert_same_weights(early, late)
+
+
+def test_distributed_checkpointing_neither_advances_it_nor_misses_held_parameters():
+    optimizer = SlabAdamW(model := make_model(), freeze={"^0": 2})
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+    assert {group["step"] for group in optimizer.param_groups} == {0}

@@ -95,32 +95,48 @@ def bucket_loss(
         chunk_size=chunk_size,
     )
     check_records(head, teacher, markov, labels)
-    hidden = torch.as_tensor(hidden)
-
-    def place(array: Any, dtype: torch.dtype | None = None) -> Any:
-        if isinstance(array, np.ndarray):
-            array = array.copy()  # torch takes neither read-only nor reversed arrays
-        return None if array is None else torch.as_tensor(array, dtype=dtype, device=hidden.device)
-
-    head, bias, labels, mask = place(head), place(bias), place(labels), place(mask)
-    teacher = None if teacher is None else TeacherTopK(*map(place, teacher))
+    device = hidden.device if isinstance(hidden, Tensor) else None
+    place = functools.partial(_place, device=device)
+    hidden, head, bias = place(hidden), place(head), place(bias)
     markov = None if markov is None else MarkovBias(*map(place, markov))
     student = [hidden, head, bias, *(markov[:2] if markov else ())]
-    dtypes = [array.dtype for array in student if array is not None]
-    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-    weight, divisor = place(1.0 if weights is None else weights, dtype), place(normalizer, dtype)
-    check_shapes(
-        hidden=hidden,
-        head=head,
-        teacher=teacher,
-        markov=markov,
-        labels=labels,
-        mask=mask,
-        weights=weight,
-        bias=bias,
-        normalizer=divisor,
-    )
+    is_wide = any(array is not None and array.dtype == torch.float64 for array in student)
+    dtype = torch.float64 if is_wide else torch.float32
+    arrays: dict[str, Any] = {
+        "hidden": hidden,
+        "head": head,
+        "teacher": None if teacher is None else TeacherTopK(*map(place, teacher)),
+        "markov": markov,
+        "labels": place(labels),
+        "mask": place(mask),
+        "weights": place(1.0 if weights is None else weights, dtype),
+        "bias": bias,
+        "normalizer": place(normalizer, dtype),
+    }
+    check_shapes(**arrays)
+    return _checked_loss(**arrays, settings=settings)
 
+
+def _place(array: Any, dtype: torch.dtype | None = None, *, device: torch.device | None) -> Any:
+    if isinstance(array, np.ndarray):
+        array = array.copy()  # torch takes neither read-only nor reversed arrays
+    return None if array is None else torch.as_tensor(array, dtype=dtype, device=device)
+
+
+def _checked_loss(
+    *,
+    hidden: Float[Tensor, "*batch D"],
+    head: Float[Tensor, "V D"],
+    teacher: TeacherTopK[Tensor] | None,
+    markov: MarkovBias[Tensor] | None,
+    labels: Int[Tensor, "*batch"] | None,
+    mask: Shaped[Tensor, "*batch"] | None,
+    weights: Float[Tensor, "*#batch"],
+    bias: Float[Tensor, "V"] | None,
+    normalizer: Float[Tensor, ""] | None,
+    settings: LossSettings,
+) -> BucketLossOutput[Tensor]:
+    dtype = weights.dtype
     batch = tuple(hidden.shape[:-1])
     positions = math.prod(batch)
 
@@ -136,11 +152,11 @@ def bucket_loss(
         dtype=dtype,
         settings=settings,
     )
-    weight = torch.where(targets.scored, flat(weight.expand(batch)), 0)
-    faults["weights"] = Fault(~weight.isfinite() | ((weight < 0) & (divisor is None)), weight)
-    if divisor is not None:
-        unusable = (divisor <= 0) | ~divisor.isfinite()
-        faults["normalizer"] = Fault((weight != 0) & unusable, divisor.expand(positions))
+    weight = torch.where(targets.scored, flat(weights.expand(batch)), 0)
+    faults["weights"] = Fault(~weight.isfinite() | ((weight < 0) & (normalizer is None)), weight)
+    if normalizer is not None:
+        unusable = (normalizer <= 0) | ~normalizer.isfinite()
+        faults["normalizer"] = Fault((weight != 0) & unusable, normalizer.expand(positions))
 
     factors = _product(flat(hidden), head, dtype)
     if markov is not None:
@@ -162,7 +178,7 @@ def bucket_loss(
 
     total, scores = weighted_sum(factors, torch.where(broken, math.nan, weight), targets, settings)
     weight_sum = weight.sum()
-    divisor = weight_sum if divisor is None else divisor
+    divisor = weight_sum if normalizer is None else normalizer
     per_position = torch.where(broken, math.nan, scores).reshape(batch)
     return BucketLossOutput(
         total / torch.where(divisor > 0, divisor, 1), per_position, weight_sum.detach()

@@ -61,8 +61,8 @@ class SlabAdamW(torch.optim.Optimizer):
         freeze: Mapping[str, int | None] | None = None,
     ) -> None:
         check_adam_settings(lr, weight_decay, betas, eps)
-        if stats_every is not None and stats_every < 1:
-            raise ValueError(f"stats_every is {stats_every}; it must be 1 or more, or None")
+        if stats_every is not None and not (isinstance(stats_every, int) and stats_every >= 1):
+            raise ValueError(f"stats_every is {stats_every}; pass an integer of 1 or more, or None")
         self.plan, tensors = group_parameters(
             model, rules, lr_scales=lr_scales, warmup=warmup, freeze=freeze
         )
@@ -83,6 +83,9 @@ class SlabAdamW(torch.optim.Optimizer):
         super().__init__(
             groups, {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
         )
+        # Finding no state, distributed checkpointing would take a step to make some.
+        for param in (param for params in tensors for param in params if not param.is_meta):
+            self._state_of(param)
         self._thaw()
 
     @torch.no_grad()
@@ -206,4 +209,9 @@ def _moving(group: dict[str, Any]) -> list[tuple[Any, bool]]:
 
 def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
     """The fused kernel walks its operands' memory in step, whatever their strides."""
-    return tensor if tensor.stride() == param.stride() else torch.empty_like(param).copy_(tensor)
+    alike = (tensor.stride(), tensor.dtype, tensor.device) == (
+        param.stride(),
+        param.dtype,
+        param.device,
+    )
+    return tensor if alike else torch.empty_like(param).copy_(tensor)

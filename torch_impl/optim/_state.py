@@ -32,7 +32,7 @@ def check_state(state_dict: Mapping[str, Any], param_groups: Sequence[Mapping[st
     for group in saved_groups:
         shapes = saved[group["name"]] = {}
         for name, key in zip(group["param_names"], group["params"], strict=True):
-            # A parameter that has never stepped has no moments, and so fits any shape.
+            # A parameter that was built on the meta device may have no moments yet.
             moment = state_dict["state"].get(key, {}).get("exp_avg")
             shapes[name] = (
                 ours.get(group["name"], {}).get(name, ()) if moment is None else moment.shape

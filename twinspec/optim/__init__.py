@@ -1,16 +1,15 @@
 """Slab AdamW's grouping rules, records and checks."""
 
-from twinspec.optim._groups import (
+from twinspec.optim._checks import (
     BETAS,
     EPS,
     LR,
     WEIGHT_DECAY,
-    Group,
     check_adam_settings,
     check_same_groups,
-    describe_groups,
-    plan_groups,
 )
+from twinspec.optim._describe import describe_groups
+from twinspec.optim._groups import Group, plan_groups
 from twinspec.optim._patterns import plain_name, suggestion
 from twinspec.optim._rules import GroupRules, Rule
 from twinspec.optim._stats import GroupStats, StepStats, stats_rows

@@ -10,11 +10,6 @@ from twinspec.optim._labels import Label, label_parameters
 from twinspec.optim._patterns import compile_pattern, natural_key, prefixes, suggestion
 from twinspec.optim._rules import GroupRules
 
-LR = 3e-4
-WEIGHT_DECAY = 0.1
-BETAS = (0.9, 0.999)
-EPS = 1e-8
-
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
@@ -102,38 +97,6 @@ def plan_groups(
     return tuple(groups)
 
 
-def check_adam_settings(lr: Any, weight_decay: Any, betas: Any, eps: Any) -> None:
-    """A schedule in place of `lr`, or an array in place of any number, is let through."""
-    for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
-        if isinstance(value, str):
-            raise TypeError(f"{name} is the text {value!r}; pass a number")
-        if isinstance(value, Real) and not 0 <= float(value) < math.inf:
-            raise ValueError(f"{name} is {value}; it must be finite and 0 or more")
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"betas is {betas}; it must be two numbers in [0, 1)")
-
-
-def check_same_groups(
-    ours: Mapping[str, Mapping[str, Any]], saved: Mapping[str, Mapping[str, Any]]
-) -> None:
-    """Raise unless a saved state has our groups. Both give each parameter's shape, by group."""
-    differences = [f"it lacks the group {name}" for name in ours if name not in saved]
-    differences += [f"it has an extra group {name}" for name in saved if name not in ours]
-    for group in (name for name in ours if name in saved):
-        for name in sorted(ours[group].keys() | saved[group].keys()):
-            here, there = (side[group].get(name) for side in (ours, saved))
-            if here is None or there is None:
-                differences.append(f"its {group} {'lacks' if there is None else 'also has'} {name}")
-            elif tuple(here) != tuple(there):
-                differences.append(f"its {name} has shape {list(there)}, not {list(here)}")
-    if differences:
-        more = f"; and {len(differences) - 6} more" if len(differences) > 6 else ""
-        raise ValueError(
-            f"the state is from other groups: {'; '.join(differences[:6])}{more}. "
-            "Build the optimizer with the model, rules and keys that it was saved with"
-        )
-
-
 def _amounts(argument: str, table: Mapping[str, Any] | None, kind: Any) -> Mapping[str, Any]:
     if not isinstance(table, Mapping | None):
         raise TypeError(f"{argument} is a {type(table).__name__}; pass a dict")
@@ -177,26 +140,3 @@ def _thaw_steps(
         name: max(held, default=math.inf if name in frozen else 0) for name, held in holds.items()
     }
     return {name: int(step) for name, step in steps.items() if step < math.inf}
-
-
-def describe_groups(groups: Sequence[Group], weight_decays: Sequence[Any]) -> str:
-    """A table with one row for each group."""
-    rows = [("group", "tensors", "elements", "lr scale", "decay", "warm-up", "thaws at")]
-    for group, decay in zip(groups, weight_decays, strict=True):
-        thaws = ",".join(str(step) for step in sorted(set(group.thaw_steps)) if step)
-        counts = str(len(group.param_names)), f"{group.elements:,}"
-        rows.append(
-            (
-                group.name,
-                *counts,
-                f"{group.lr_scale:g}",
-                f"{decay:g}",
-                str(group.warmup or "-"),
-                thaws or "-",
-            )
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in rows
-    )

@@ -7,7 +7,7 @@ AUTO_RULES = GroupRules(
         Rule("{*norm*,ln,ln#,ln_*,*_ln,bn,bn#,bn_*}.{weight,bias,scale,gamma,beta,g,b}$", "norm"),
         Rule("{*norm*,ln#,ln_*}$", "norm", ndim=1),
         Rule("{weight,scale,gamma}$", "norm", ndim=1),
-        Rule("{bias,*_bias}$", "bias"),
+        Rule("{bias,*_bias,bias_ih*,bias_hh*}$", "bias"),
         Rule("{*attn*,*attention*,mha,q_proj,k_proj,v_proj,o_proj,qkv*}", "attn"),
         Rule(
             "{head,*_head,heads,classifier,pooler,score,logits*,unembed*}", "head", within="shared"
