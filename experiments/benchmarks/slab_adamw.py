@@ -26,7 +26,12 @@ _RATIOS = {
         ("plain", "fused AdamW"),
         ("recorder round default AdamW", "default AdamW"),
     ],
-    "jax": [("with statistics", "optax adamw"), ("plain", "optax adamw")],
+    "jax": [
+        ("with statistics", "optax adamw"),
+        ("plain", "optax adamw"),
+        ("with statistics, donated", "optax adamw, donated"),
+        ("plain, donated", "optax adamw, donated"),
+    ],
 }
 
 
@@ -128,8 +133,8 @@ def _torch_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
 def _jax_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
     gradients = jax.device_put(grads)
 
-    def job(tx: Any, with_stats: bool) -> Job:
-        @partial(jax.jit, donate_argnums=(0, 1))
+    def job(tx: Any, with_stats: bool, donate: bool) -> Job:
+        @partial(jax.jit, donate_argnums=(0, 1) if donate else ())
         def step(params: Any, state: Any, grads: Any) -> Any:
             updates, state = tx.update(grads, state, params)
             stats = step_stats(params, grads, updates) if with_stats else None
@@ -144,10 +149,15 @@ def _jax_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
 
         return run
 
+    contenders = {
+        "optax adamw": (optax.adamw(3e-4), False),
+        "with statistics": (slab_adamw(weights), True),
+        "plain": (slab_adamw(weights), False),
+    }
     return {
-        "optax adamw": job(optax.adamw(3e-4), with_stats=False),
-        "with statistics": job(slab_adamw(weights), with_stats=True),
-        "plain": job(slab_adamw(weights), with_stats=False),
+        name + (", donated" if donate else ""): job(tx, with_stats, donate)
+        for donate in (False, True)
+        for name, (tx, with_stats) in contenders.items()
     }
 
 

@@ -1,6 +1,7 @@
 """A step's statistics: six sums for each tensor, added up by group and by slab on the device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_impl.optim._groups import group_parameters, named_leaves
 from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
+
+_RUN = 128  # elements added up at a time; the fastest of 8 to 128 on a CPU
+_LONGEST_AXIS = 1 << 16  # an axis is added up in order, which over more would lose float32 digits
 
 jax.tree_util.register_dataclass(StepStats, data_fields=["table"], meta_fields=["plan"])
 
@@ -62,9 +66,20 @@ def _sums(param: Array, grad: Array | None, update: Array | None) -> Float[Array
     new = old if update is None else (old + update).astype(param.dtype).astype(wide)
     # XLA may drop a cast down and up again, and with it the rounding that is to be measured.
     new = jax.lax.reduce_precision(new, info.nexp, info.nmant) if wide != param.dtype else new
-    gradient = jnp.zeros((), wide) if grad is None else jnp.asarray(grad, wide)
-    squares = [jnp.sum(array * array) for array in (gradient, old, new - old, new)]
-    return jnp.stack([*squares, jnp.abs(new - old).sum(), jnp.abs(new).sum()])
+    gradient = jnp.zeros_like(old) if grad is None else jnp.asarray(grad, wide)
+    squares = [array * array for array in (gradient, old, new - old, new)]
+    return _totals((*squares, jnp.abs(new - old), jnp.abs(new)))
+
+
+def _totals(terms: tuple[Array, ...]) -> Float[Array, "terms"]:
+    """Reducing all terms together fuses into one pass, where separate sums would each store theirs."""
+    zeros = (np.zeros((), terms[0].dtype),) * len(terms)
+    *rows, columns = terms[0].shape or (1,)
+    if columns % _RUN == 0:
+        terms = tuple(term.reshape(*rows, columns // _RUN, _RUN) for term in terms)
+    while terms[0].ndim and terms[0].shape[-1] <= _LONGEST_AXIS:
+        terms = jax.lax.reduce(terms, zeros, partial(jax.tree.map, jnp.add), (terms[0].ndim - 1,))
+    return jnp.stack([term.sum() for term in terms])
 
 
 def _ratio(part: Float[Array, "rows"], whole: Float[Array, "rows"]) -> Float[Array, "rows"]:

@@ -1,8 +1,8 @@
 """AdamW over slab groups, on torch's fused kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from torch_impl.optim._groups import Model, group_parameters, param_group
 from torch_impl.optim._state import FORMAT_VERSION, check_state
-from torch_impl.optim._stats import Meter, summarise
+from torch_impl.optim._stats import Meter
 from twinspec.optim import (
     AUTO_RULES,
     BETAS,
@@ -97,8 +97,12 @@ class SlabAdamW(torch.optim.Optimizer):
         if due or self._stats_requested:
             self.last_stats, self._stats_requested = self._measured_update(), False
         else:
+            # A call has a fixed cost, and most groups have the same settings.
+            alike: dict[_Settings, list[Tensor]] = {}
             for group in self.param_groups:
-                self._update(group, [param for param, moves in _moving(group) if moves])
+                alike.setdefault(_settings(group), []).extend(_moving(group))
+            for settings, params in alike.items():
+                self._update(params, settings)
         for group in self.param_groups:
             group["step"] += 1
         self._thaw()
@@ -144,22 +148,23 @@ class SlabAdamW(torch.optim.Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def _measured_update(self) -> StepStats:
-        """Steps one tensor at a time, so that only one needs a copy."""
+        """Steps as many tensors at a time as fit the meter's buffer, so that only they need a copy."""
         meter = Meter([param for group in self.param_groups for param in group["params"]])
-        sums = []
-        for group in self.param_groups:
-            for param, moves in _moving(group):
-                grad_squares = meter.squares(param.grad) if moves else None
-                before = meter.hold(param)
-                self._update(group, [param] if moves else [])
-                sums.append(meter.sums(grad_squares, before, param))
-        return summarise(self.plan, sums)
+        moving = {param for group in self.param_groups for param in _moving(group)}
+        for index, group in enumerate(self.param_groups):
+            for bundle in meter.bundles(group["params"]):
+                stepped = [param for param in bundle if param in moving]
+                before = meter.hold(bundle)
+                self._update(stepped, _settings(group))
+                meter.record_weights(index, before, bundle)
+                for param in stepped:  # last, since the update has brought them into the cache
+                    meter.record_gradient(index, cast(Tensor, param.grad))
+        return meter.summarise(self.plan)
 
-    def _update(self, group: dict[str, Any], params: list[Any]) -> None:
+    def _update(self, params: list[Any], settings: "_Settings") -> None:
         if not params:
             return
         states = [self._state_of(param) for param in params]
-        warmed = min(1, (group["step"] + 1) / max(group["warmup"], 1))
         adamw(
             params,
             [_laid_out_like(param, param.grad) for param in params],
@@ -169,42 +174,55 @@ class SlabAdamW(torch.optim.Optimizer):
             [state["step"] for state in states],
             fused=True,
             amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"] * group["lr_scale"] * warmed,
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
             maximize=False,
+            **settings._asdict(),
         )
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[param]
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32)
+            state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
-        state["step"] = state["step"].to(param.device)
-        for moment in ("exp_avg", "exp_avg_sq"):
-            state[moment] = _laid_out_like(param, state[moment])
+        elif (
+            _laid_out_like(param, state["exp_avg"]) is not state["exp_avg"]
+            or state["step"].device != param.device
+        ):
+            # The model has been moved or cast, or the state has been loaded.
+            state["step"] = state["step"].to(param.device)
+            for moment in ("exp_avg", "exp_avg_sq"):
+                state[moment] = _laid_out_like(param, state[moment])
         return state
 
     def _thaw(self) -> None:
         """Switch gradients on, once, for parameters that came frozen and whose step is next."""
-        for group in self.param_groups:
+        for group in self.param_groups if self._to_thaw else ():
             for param, thaw_step in zip(group["params"], group["thaw_steps"], strict=True):
-                if param in self._to_thaw and thaw_step <= group["step"]:
+                if thaw_step <= group["step"] and param in self._to_thaw:
                     self._to_thaw.remove(param.requires_grad_())
 
 
-def _moving(group: dict[str, Any]) -> list[tuple[Any, bool]]:
-    pairs = zip(group["params"], group["param_names"], group["thaw_steps"], strict=True)
-    found = []
-    for param, name, thaw_step in pairs:
-        if param.grad is not None and param.grad.is_sparse:
-            raise TypeError(
-                f"{name} has a sparse gradient, which AdamW cannot take; pass sparse=False"
-            )
-        found.append((param, param.grad is not None and group["step"] >= thaw_step))
-    return found
+class _Settings(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    eps: float
+
+
+def _settings(group: dict[str, Any]) -> _Settings:
+    warmed = min(1, (group["step"] + 1) / max(group["warmup"], 1))
+    rate, (beta1, beta2) = group["lr"] * group["lr_scale"] * warmed, group["betas"]
+    return _Settings(rate, beta1, beta2, group["weight_decay"], group["eps"])
+
+
+def _moving(group: dict[str, Any]) -> Iterator[Tensor]:
+    """The parameters that have a gradient and are not held."""
+    members = zip(group["params"], group["param_names"], group["thaw_steps"], strict=True)
+    for param, name, thaw_step in members:
+        if param.grad is not None and group["step"] >= thaw_step:
+            if param.grad.is_sparse:
+                raise TypeError(f"{name} has a sparse gradient, which AdamW cannot take")
+            yield param
 
 
 def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:

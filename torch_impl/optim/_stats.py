@@ -1,8 +1,9 @@
-"""A step's statistics: six sums for each tensor, added up by group and by slab on the host."""
+"""A step's statistics: six sums for each bundle of tensors, added up by group and by slab on the host."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Float
@@ -13,62 +14,81 @@ from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
 
 
 class Meter:
-    """Measures one tensor at a time, through one buffer the size of the largest."""
+    """Measures one step, a bundle of tensors at a time, through a buffer the size of the largest."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         if strays := [type(p).__name__ for p in params if hasattr(p, "device_mesh")]:
             raise TypeError(f"statistics cannot be taken of a sharded parameter ({strays[0]})")
         self._size = max(param.numel() for param in params)
         self._buffers: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._sums: list[Float[Tensor, ""]] = []
+        self._cells: list[tuple[int, int]] = []  # each sum's group, and which of the six it is
 
-    def squares(self, tensor: Tensor) -> Float[Tensor, ""]:
-        """The sum of squares. The buffer is overwritten."""
-        if tensor.is_sparse:
-            tensor = tensor.coalesce().values()
-        if not (tensor.is_contiguous() and tensor.dtype == _wide(tensor)):
-            tensor = self.hold(tensor)
-        return torch.dot(tensor.view(-1), tensor.view(-1))
+    def bundles(self, params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Runs of tensors that fit the buffer together, which spares small ones most calls."""
+        for _, run in itertools.groupby(params, _kind):
+            bundle: list[Tensor] = []
+            room = self._size
+            for param in run:
+                if param.numel() > room:
+                    yield bundle
+                    bundle, room = [], self._size
+                bundle.append(param)
+                room -= param.numel()
+            yield bundle
 
-    def hold(self, tensor: Tensor) -> Tensor:
+    def record_gradient(self, group: int, grad: Tensor) -> None:
+        """The buffer may be overwritten."""
+        if grad.is_sparse:
+            grad = grad.coalesce().values()
+        usable = grad.is_contiguous() and grad.dtype == _kind(grad)[1]
+        flat = grad.view(-1) if usable else self.hold([grad]).flat
+        self._sums.append(torch.dot(flat, flat))
+        self._cells.append((group, 0))
+
+    def hold(self, bundle: Sequence[Tensor]) -> "_Held":
         """A copy in float32 or wider, which lasts until the buffer's next use."""
-        kind = tensor.device, _wide(tensor)
+        kind, sizes = _kind(bundle[0]), [tensor.numel() for tensor in bundle]
         if kind not in self._buffers:
-            self._buffers[kind] = tensor.new_empty(self._size, dtype=kind[1])
-        return self._buffers[kind][: tensor.numel()].view(tensor.shape).copy_(tensor)
+            self._buffers[kind] = bundle[0].new_empty(self._size, dtype=kind[1])
+        flat = self._buffers[kind][: sum(sizes)]
+        parts = zip(flat.split_with_sizes(sizes), bundle, strict=True)
+        return _Held(flat, [part.view_as(tensor).copy_(tensor) for part, tensor in parts])
 
-    def sums(
-        self, grad_squares: Tensor | None, before: Tensor, after: Tensor
-    ) -> Float[Tensor, "6"]:
-        """Squares of the gradient, the old weights, the change and the new; magnitudes of the last two.
+    def record_weights(self, group: int, before: "_Held", after: Sequence[Tensor]) -> None:
+        """Take a bundle's sums once it has stepped. `before` is used up."""
+        flat, pairs = before.flat, list(zip(before.parts, after, strict=True))
+        old_squares = torch.dot(flat, flat)
+        for part, param in pairs:
+            part.sub_(param)
+        change_squares, change_mass = torch.dot(flat, flat), flat.abs_().sum()
+        for part, param in pairs:
+            if part.dtype == param.dtype:
+                torch.abs(param, out=part)
+            else:
+                part.copy_(param).abs_()
+        self._sums += [old_squares, change_squares, torch.dot(flat, flat), change_mass, flat.sum()]
+        self._cells += [(group, column) for column in range(1, 6)]
 
-        `before` comes from `hold`, and is used up.
-        """
-        old_squares = self.squares(before)
-        change = before.sub_(after)
-        change_squares, change_mass = self.squares(change), change.abs_().sum()
-        new = before.copy_(after)
-        new_squares, new_mass = self.squares(new), new.abs_().sum()
-        grad_squares = (
-            torch.zeros_like(new_mass) if grad_squares is None else grad_squares.to(new_mass)
-        )
-        return torch.stack(
-            [grad_squares, old_squares, change_squares, new_squares, change_mass, new_mass]
-        )
+    def summarise(self, plan: tuple[Group, ...]) -> StepStats:
+        """All sums reach the host in one transfer."""
+        device = self._sums[0].device
+        sums = self._sums if len(self._buffers) == 1 else [one.to(device) for one in self._sums]
+        by_group = [[0.0] * 6 for _ in plan]
+        for (group, column), value in zip(self._cells, torch.stack(sums).tolist(), strict=True):
+            by_group[group][column] += value
+        table = []
+        for _, members in stats_rows(plan):
+            totals = map(sum, zip(*(by_group[member] for member in members), strict=True))
+            grad, old, change, new, change_mass, new_mass = totals
+            ratios = _ratio(change_mass, new_mass), _ratio(change**0.5, old**0.5)
+            table.append((grad**0.5, new**0.5, *ratios))
+        return StepStats(table, plan)
 
 
-def summarise(plan: tuple[Group, ...], sums: Sequence[Float[Tensor, "6"]]) -> StepStats:
-    """`sums` has one entry for each parameter, in the plan's order. They reach the host together."""
-    stacked = torch.stack([row.to(sums[0].device) for row in sums]).cpu().double()
-    by_group = torch.stack(
-        [rows.sum(0) for rows in stacked.split([len(g.param_names) for g in plan])]
-    )
-    table = []
-    for _, members in stats_rows(plan):
-        grad, old, change, new, change_mass, new_mass = by_group[members].sum(0).tolist()
-        table.append(
-            (grad**0.5, new**0.5, _ratio(change_mass, new_mass), _ratio(change**0.5, old**0.5))
-        )
-    return StepStats(table, plan)
+class _Held(NamedTuple):
+    flat: Float[Tensor, "elements"]
+    parts: list[Tensor]  # views of `flat`, in the shapes of a bundle
 
 
 class StatsRecorder:
@@ -100,32 +120,31 @@ class StatsRecorder:
         grad_of: Callable[[Tensor], Tensor | None] = lambda param: param.grad,
     ) -> None:
         self._plan, tensors = group_parameters(model, rules, lr_scales=lr_scales)
-        self._params, self._grad_of = [param for group in tensors for param in group], grad_of
-        self._before: list[tuple[Tensor | None, Tensor]] = []
+        self._members = [(index, param) for index, group in enumerate(tensors) for param in group]
+        self._grad_of = grad_of
         self.last_stats: StepStats | None = None
 
     @torch.no_grad()
     def __enter__(self) -> Self:
-        meter, grads = Meter(self._params), map(self._grad_of, self._params)
-        self._before = [
-            (None if grad is None else meter.squares(grad), param.clone())
-            for param, grad in zip(self._params, grads, strict=True)
-        ]
+        self._meter = Meter([param for _, param in self._members])
+        for group, param in self._members:
+            if (grad := self._grad_of(param)) is not None:
+                self._meter.record_gradient(group, grad)
+        self._before = [param.clone() for _, param in self._members]
         return self
 
     @torch.no_grad()
     def __exit__(self, error_type: Any, *_: object) -> None:
-        meter, before, self._before = Meter(self._params), self._before, []
+        meter, before = self._meter, self._before
+        del self._meter, self._before
         if error_type is None:
-            sums = [
-                meter.sums(grad_squares, meter.hold(old), param)
-                for param, (grad_squares, old) in zip(self._params, before, strict=True)
-            ]
-            self.last_stats = summarise(self._plan, sums)
+            for (group, param), old in zip(self._members, before, strict=True):
+                meter.record_weights(group, meter.hold([old]), [param])
+            self.last_stats = meter.summarise(self._plan)
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
+    return tensor.device, torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _ratio(part: float, whole: float) -> float:
