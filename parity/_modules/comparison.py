@@ -13,7 +13,7 @@ from parity._witness import SideError, undisturbed
 
 def compare_pair(pair: ModulePair, seed: int) -> Report:
     # Gradients of different outputs say nothing, and for a large model they are most of the work.
-    comparison = compare_sides(*pair.sides(), pair.inputs.varying(()), seed=seed)
+    comparison = compare_sides(*pair.sides(), pair.inputs.varying(()), seed=seed, accuracy=False)
     if comparison.report.ok:
         del comparison  # its runs hold copies of the weights
         comparison = compare_sides(*pair.sides(), pair.inputs, seed=seed)

@@ -164,6 +164,14 @@ def test_a_loss_of_precision_is_traced_to_its_layer():
     assert (report.verdict, report.first_divergence) == ("precision", "1")
 
 
+def test_a_loss_of_precision_does_not_hide_a_wrong_gradient():
+    port = nnx.LayerNorm(8, epsilon=1e-5, rngs=nnx.Rngs(0))
+    report = parity.compare_modules(
+        nn.LayerNorm(8), port, 1000 + X, jax_call=lambda norm, x: norm(jax.lax.stop_gradient(x))
+    )
+    assert (report.verdict, report.findings[0].kind) == ("differ", "gradient")
+
+
 def shuffled(module):
     for tensor in (*module.parameters(), *(b for b in module.buffers() if b.is_floating_point())):
         tensor.data.uniform_(0.5, 1.5)
