@@ -38,7 +38,7 @@ class Settings:
     """The block in which the mistakes are made, counted from 0."""
     seed: int = 0
     quick: bool = False
-    """A tiny GPT-2 with random weights, in under a minute."""
+    """A tiny GPT-2 with random weights, in a minute or two."""
 
 
 def main(settings: Settings) -> None:
