@@ -1,0 +1,1 @@
+"""A physics-informed network whose boundary loss drowns unless it is balanced."""

@@ -1,0 +1,78 @@
+"""The training loop in JAX."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from experiments.helmholtz._problem import (
+    DECAY,
+    DECAY_STEPS,
+    INPUT_GAIN,
+    RATE,
+    TERMS,
+    Batches,
+    Layers,
+)
+from jax_impl.balance import Balancer, BalanceReport
+
+
+def field(network: Any, points: Float[Array, "*n 2"]) -> Float[Array, "*n"]:
+    hidden = INPUT_GAIN * points.reshape(-1, 2)
+    for weight, bias in network[:-1]:
+        hidden = jnp.tanh(hidden @ weight + bias)
+    return jnp.reshape(hidden @ network[-1][0] + network[-1][1], points.shape[:-1])
+
+
+def residual_loss(
+    network: Any, points: Float[Array, "n 2"], source: Float[Array, "n"]
+) -> Float[Array, ""]:
+    """Each layer passes on its slopes and its Laplacian, which takes a third less time than `jvp`."""
+    hidden, laplacian = INPUT_GAIN * points, jnp.zeros_like(points)
+    slopes = jnp.broadcast_to(INPUT_GAIN * jnp.eye(2)[:, None], (2, *points.shape))
+    for weight, bias in network[:-1]:
+        hidden, slopes = jnp.tanh(hidden @ weight + bias), slopes @ weight
+        steepness = 1 - hidden**2
+        laplacian = steepness * (
+            laplacian @ weight - 2 * hidden * (slopes[0] ** 2 + slopes[1] ** 2)
+        )
+        slopes = steepness * slopes
+    weight, bias = network[-1]
+    return jnp.mean((((laplacian + hidden) @ weight + bias)[:, 0] - source) ** 2)
+
+
+def _losses(network: Any, batch: Batches) -> dict[str, Array]:
+    _, inside, source, edges = map(jnp.asarray, batch)
+    return {
+        "residual": residual_loss(network, inside, source),
+        "boundary": (field(network, edges) ** 2).mean(axis=1).sum(),
+    }
+
+
+def train(
+    start: Layers, batches: Iterable[Batches], weighting: str, combiner: str, seed: int
+) -> Iterator[tuple[BalanceReport, Layers]]:
+    """After each run of steps, yields its first step's report and the network."""
+    optimizer = optax.adam(optax.exponential_decay(RATE, DECAY_STEPS, DECAY))
+    balancer = Balancer(TERMS, weighting, combiner, seed)
+
+    def step(carry: Any, batch: Batches) -> tuple[Any, None]:
+        network, moments, state = carry
+        grads, state, _ = balancer.grad(_losses, network, state, batch, step=batch.steps)
+        updates, moments = optimizer.update(grads, moments)
+        return (optax.apply_updates(network, updates), moments, state), None
+
+    @jax.jit
+    def advance(carry: Any, run: Batches) -> tuple[Any, BalanceReport]:
+        first = jax.tree.map(lambda array: array[0], run)
+        report = balancer.inspect(_losses, carry[0], carry[2], first, step=first.steps)
+        return jax.lax.scan(step, carry, run)[0], report
+
+    carry = start, optimizer.init(start), balancer.init()
+    for run in batches:
+        carry, report = advance(carry, run)
+        report.check()
+        yield jax.device_get((report, carry[0]))

@@ -1,0 +1,52 @@
+"""A quadratic's minimum over non-negative vectors, which JAX has no solver for."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+_ROUNDS_PER_UNKNOWN = 6  # about one is usual; the limit only ends a cycle caused by rounding
+
+
+class _Search(NamedTuple):
+    point: Float[Array, "m"]
+    free: Bool[Array, "m"]
+    done: Bool[Array, ""]
+    rounds: Array
+
+
+def minimise(matrix: Float[Array, "m m"], linear: Float[Array, "m"]) -> Float[Array, "m"]:
+    """The `x >= 0` with the least `x' matrix x / 2 - linear' x`, for a positive definite matrix.
+
+    This is Lawson and Hanson's active-set method. It is exact, and ends after finitely many rounds.
+    """
+    count, eps = len(linear), jnp.finfo(linear.dtype).eps
+
+    def most_promising(point: Array, free: Array) -> tuple[Array, Array]:
+        products = matrix * point
+        descent = linear - products.sum(axis=1) - eps * (abs(linear) + abs(products).sum(axis=1))
+        descent = jnp.where(free, 0, descent)
+        return free.at[descent.argmax()].set(True), descent.max() <= 0
+
+    def advance(search: _Search) -> _Search:
+        point, free = search.point, search.free
+        system = jnp.where(free & free[:, None], matrix, jnp.eye(count, dtype=matrix.dtype))
+        optimum = jnp.linalg.solve(system, jnp.where(free, linear, 0))
+        # How far toward the optimum each unknown can go before it turns negative.
+        reach = jnp.where(optimum < 0, point / (point - optimum), jnp.inf)
+        stays = free & (reach > reach.min())
+        stopped = jnp.where(stays, jnp.maximum(point + reach.min() * (optimum - point), 0), 0)
+        widened, done = most_promising(optimum, free)
+        arrives = (optimum >= 0).all()
+        return _Search(
+            jnp.where(arrives, optimum, stopped),
+            jnp.where(arrives, widened, stays),
+            arrives & done,
+            search.rounds + 1,
+        )
+
+    origin = jnp.zeros_like(linear)
+    start = _Search(origin, *most_promising(origin, origin > 0), jnp.zeros((), jnp.int32))
+    limit = _ROUNDS_PER_UNKNOWN * count
+    return jax.lax.while_loop(lambda s: ~s.done & (s.rounds < limit), advance, start).point

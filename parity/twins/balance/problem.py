@@ -1,0 +1,54 @@
+"""A small network with four targets that pull against each other, and terms that come and go."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from twinspec.balance import (
+    Annealing,
+    Fixed,
+    GradientStatistics,
+    LossTerm,
+    Ramp,
+    ReLoBRaLo,
+    ReLoBRaLoStyle,
+)
+
+STEPS, RATE, SEED = 200, 0.01, 2**40 + 7
+TERMS = (
+    LossTerm("early", weight=2.0, scale=5.0, schedule=Ramp(end=150)),
+    LossTerm("data", main=True),
+    LossTerm("late", weight=0.5, scale=0.5, schedule=Ramp(start=20, full=60)),
+    LossTerm("steady", weight=0.3),
+)
+# With the default `lookback`, 200 steps would hardly see a draw fall both ways.
+SETTINGS = {
+    settings.name: settings
+    for settings in (
+        Fixed(),
+        GradientStatistics(),
+        ReLoBRaLoStyle(lookback=0.6),
+        ReLoBRaLo(lookback=0.8, retention=0.9, temperature=0.5),
+        Annealing(),
+    )
+}
+
+
+def make_case(seed: int = 0) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """The weights, and each step's inputs and targets."""
+    rng = np.random.default_rng(seed)
+    shapes = {"bias": (4,), "inner": (3, 4), "outer": (4, 2)}
+    weights = {name: 0.5 * rng.standard_normal(shape) for name, shape in shapes.items()}
+    return (
+        weights,
+        rng.standard_normal((STEPS, 8, 3)),
+        rng.standard_normal((STEPS, len(TERMS), 8, 2)),
+    )
+
+
+def losses(
+    weights: dict[str, Any], inputs: Any, targets: Any, tanh: Callable[[Any], Any]
+) -> dict[str, Any]:
+    outputs = tanh(inputs @ weights["inner"] + weights["bias"]) @ weights["outer"]
+    return {term.name: ((outputs - targets[index]) ** 2).mean() for index, term in enumerate(TERMS)}

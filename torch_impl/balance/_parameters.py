@@ -1,0 +1,158 @@
+"""A model's parameters as the columns of one matrix, with a row for each gradient."""
+
+import functools
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+Parameters = nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Tensor]
+
+
+class Columns:
+    """The trainable parameters, the shared ones first. Of a sharded one, this rank's part.
+
+    Attributes:
+        shared: How many parameters are shared.
+        sharded: Whether they are DTensors, as under FSDP2.
+        sizes: Each one's number of columns.
+    """
+
+    def __init__(self, model: Parameters, shared: Parameters | None) -> None:
+        given = _tensors(model, "model")
+        trainable = [param for param in given if param.requires_grad]
+        if not trainable:
+            raise ValueError(
+                "model has no parameter that requires a gradient; "
+                "if it is model.parameters(), that iterator may have been used up"
+            )
+        chosen = trainable if shared is None else _shared(shared, given)
+        self.params = trainable if shared is None else list(dict.fromkeys(chosen + trainable))
+        self.shared = len(chosen)
+        kinds = {hasattr(param, "placements") for param in trainable}
+        if len(kinds) > 1:
+            raise TypeError(
+                "model mixes sharded and plain parameters; apply fully_shard to its root"
+            )
+        self.sharded = kinds.pop()
+        self.sizes = [self._local(param).numel() for param in self.params]
+        dtypes = {param.dtype for param in trainable}
+        self.dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+        if self.dtype.is_complex:
+            raise TypeError("model has complex parameters; store them with torch.view_as_real")
+        self.device = trainable[0].device
+
+    def differentiate(
+        self, losses: Sequence[Tensor | None], keep_graph: bool
+    ) -> tuple[Float[Tensor, "losses columns"], list[bool]]:
+        """Each loss's gradient, with None for a constant; and which parameters any loss reached."""
+        rows = torch.empty(len(losses), sum(self.sizes), dtype=self.dtype, device=self.device)
+        reached, zero = [False] * len(self.params), rows.new_zeros(())
+        final = max((index for index, loss in enumerate(losses) if loss is not None), default=0)
+        for index, (loss, row) in enumerate(zip(losses, rows.unbind(), strict=True)):
+            if loss is None:
+                row.zero_()
+                continue
+            parts = []
+            for column, grad in enumerate(self._gradients(loss, keep_graph or index < final)):
+                reached[column] |= grad is not None
+                parts.append(zero.expand(self.sizes[column]) if grad is None else self._flat(grad))
+            torch.cat(parts, out=row)
+        return rows, reached
+
+    def add_to_grads(self, flat: Float[Tensor, "columns"], reached: Iterable[bool]) -> None:
+        parts = flat.split_with_sizes(self.sizes)
+        for param, part, touched in zip(self.params, parts, reached, strict=True):
+            if not touched:
+                continue
+            if param.grad is None and self._can_adopt(param):
+                param.grad = part.view_as(param)
+                continue
+            if param.grad is None or param.grad.is_sparse:
+                param.grad = (
+                    torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+                )
+            local = self._local(param.grad).detach()
+            local.add_(part.view_as(local).to(local.device))
+
+    def copies(self, ranks: int) -> list[float]:
+        """On how many ranks each parameter's local part stands."""
+        params: list[Any] = self.params
+        return [
+            ranks
+            / math.prod(
+                p.device_mesh.size(dim)
+                for dim, how in enumerate(p.placements)
+                if not how.is_replicate()
+            )
+            for p in params
+        ]
+
+    def _gradients(self, loss: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:
+        if not self.sharded:
+            return torch.autograd.grad(
+                loss, self.params, retain_graph=keep_graph, allow_unused=True
+            )
+        # FSDP2 differentiates gathered copies, and hands the reduced shards over through `.grad`.
+        before = [param.grad for param in self.params]
+        try:
+            for param in self.params:
+                param.grad = None
+            loss.backward(retain_graph=keep_graph)
+            return [param.grad for param in self.params]
+        finally:
+            for param, grad in zip(self.params, before, strict=True):
+                param.grad = grad
+
+    def _flat(self, grad: Tensor) -> Tensor:
+        grad = grad.to_dense() if grad.is_sparse else self._local(grad)
+        flat = grad if grad.ndim == 1 else grad.reshape(-1)
+        return flat if flat.device == self.device else flat.to(self.device)
+
+    def _local(self, tensor: Any) -> Tensor:
+        local: Tensor = tensor.detach().to_local() if self.sharded else tensor
+        return local
+
+    def _can_adopt(self, param: Tensor) -> bool:
+        alike = param.dtype == self.dtype and param.device == self.device
+        return alike and param.is_contiguous() and not self.sharded
+
+
+def _tensors(source: Any, argument: str) -> list[Tensor]:
+    if isinstance(source, nn.Module):
+        if fsdp := sys.modules.get("torch.distributed.fsdp"):
+            # After a forward pass, the root still shows its gathered copies.
+            for module in (one for one in source.modules() if isinstance(one, fsdp.FSDPModule)):
+                module.reshard()
+        return list(source.parameters())
+    if isinstance(source, Tensor):
+        return [source]
+    items = source.values() if isinstance(source, Mapping) else source
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise TypeError(f"{argument} is a {type(source).__name__}; pass a module or its parameters")
+    found = []
+    for item in items:
+        found += [item] if isinstance(item, Tensor) else _nested(item, argument)
+    return list(dict.fromkeys(found))
+
+
+def _nested(item: Any, argument: str) -> list[Tensor]:
+    if isinstance(item, nn.Module):
+        return _tensors(item, argument)
+    raise TypeError(f"{argument} holds a {type(item).__name__}; pass modules or their parameters()")
+
+
+def _shared(shared: Parameters, given: list[Tensor]) -> list[Tensor]:
+    chosen, known = _tensors(shared, "shared"), set(given)
+    if strays := [param for param in chosen if param not in known]:
+        raise ValueError(
+            f"shared holds a tensor of shape {list(strays[0].shape)} that is not the model's"
+        )
+    trainable = [param for param in chosen if param.requires_grad]
+    if not trainable:
+        raise ValueError("shared has no parameter that requires a gradient")
+    return trainable
