@@ -18,16 +18,19 @@ from experiments._run import progress
 Job = Callable[[], Any]
 
 
-def time_interleaved(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each job in each round, after a warm-up. Every other round runs in reverse."""
+def time_interleaved(
+    jobs: Mapping[str, Job], rounds: int, calls: int = 1
+) -> dict[str, list[float]]:
+    """Seconds for one call of each job in each round, after a warm-up. Odd rounds run in reverse."""
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     for job in jobs.values():
         _finish(job())
     for index in progress(range(rounds), "Timing"):
         for name in reversed(list(jobs)) if index % 2 else jobs:
             start = time.perf_counter()
-            _finish(jobs[name]())
-            seconds[name].append(time.perf_counter() - start)
+            for _ in range(calls):
+                _finish(jobs[name]())
+            seconds[name].append((time.perf_counter() - start) / calls)
     return seconds
 
 

@@ -1,20 +1,19 @@
 """Times one step of slab AdamW, with and without statistics, beside the frameworks' own AdamW."""
 
-import statistics
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 import torch
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from experiments._run import RunFolder, print_table, require_positive, run_script
+from experiments._run import RunFolder, run_script
 from experiments.benchmarks._measure import Job, ratio, time_interleaved, torch_peak_bytes
+from experiments.benchmarks._report import BenchmarkSettings, draw_bars, record
 from jax_impl.optim import slab_adamw, step_stats
 from torch_impl.optim import SlabAdamW, StatsRecorder
 
@@ -36,20 +35,11 @@ _RATIOS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(BenchmarkSettings):
     """Time slab AdamW on the 76M parameters of a transformer with 24 blocks."""
 
     out: Path = Path("runs/benchmarks/slab_adamw")
     """Folder for the results."""
-    backend: Literal["torch", "jax", "both"] = "both"
-    rounds: int = 21
-    """How often each contender is timed."""
-    seed: int = 0
-    quick: bool = False
-    """Tiny sizes, to see that it runs. The figures then mean nothing."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "rounds")
 
 
 def main(settings: Settings) -> None:
@@ -60,32 +50,18 @@ def main(settings: Settings) -> None:
         for _ in range(2)
     )
     results: dict[str, Any] = {}
-    for backend, make_jobs in {"torch": _torch_jobs, "jax": _jax_jobs}.items():
-        if settings.backend not in (backend, "both"):
-            continue
-        jobs = make_jobs(weights, grads)
+    for backend in settings.backends():
+        jobs = {"torch": _torch_jobs, "jax": _jax_jobs}[backend](weights, grads)
         seconds = time_interleaved(jobs, settings.rounds)
-        for name, times in seconds.items():
-            folder.log(backend=backend, job=name, seconds=times)
         ratios = {f"{ours} / {peer}": ratio(seconds, ours, peer) for ours, peer in _RATIOS[backend]}
         if backend == "torch":
             largest = max(array.nbytes for array in weights.values())
             ratios["extra memory / largest tensor"] = (
                 torch_peak_bytes(jobs["with statistics"]) / largest
             )
-        typical = {name: statistics.median(times) for name, times in seconds.items()}
-        results[backend] = {"seconds": typical, "ratios": ratios}
-        print_table(
-            backend, ("job", "median seconds"), [(k, f"{v:.3f}") for k, v in typical.items()]
-        )
-        print_table("", ("ratio", "value"), [(k, f"{v:.3f}") for k, v in ratios.items()])
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for backend, result in results.items():
-        axes.barh([f"{backend}: {name}" for name in result["seconds"]], result["seconds"].values())
-    axes.set(xlabel="seconds for one step")
-    folder.finish({"parameters": sum(array.size for array in weights.values())} | results, figure)
+        results[backend] = record(folder, backend, seconds, ratios)
+    size = {"parameters": sum(array.size for array in weights.values())}
+    folder.finish(size | results, draw_bars(results, "seconds"))
 
 
 def _shapes(blocks: int, width: int) -> dict[str, tuple[int, ...]]:

@@ -1,11 +1,14 @@
+import jax
 import numpy as np
 import pytest
 
+from experiments.benchmarks import balance
 from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
 from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
+from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 
 
-@pytest.mark.parametrize("name", ["bucket_loss", "slab_adamw"])
+@pytest.mark.parametrize("name", ["bucket_loss", "slab_adamw", "balance"])
 def test_a_benchmark_reports_both_sides(run_quick, name):
     results, _ = run_quick(f"benchmarks.{name}", "--rounds", "1")
     for backend in ("torch", "jax"):
@@ -27,3 +30,20 @@ def test_the_bucket_loss_is_timed_against_the_same_computation(side, ours, peer)
     assert loss.item() == pytest.approx(peer_loss.item(), rel=1e-5)
     for grad, peer_grad in zip(grads, peer_grads, strict=True):
         np.testing.assert_allclose(grad, peer_grad, atol=1e-7)
+
+
+def test_the_balancer_is_timed_against_the_same_computation():
+    rng = np.random.default_rng(0)
+    problem = (
+        initial_layers(rng, (2, 8, 1)),
+        Batches(*(x[0] for x in next(draw_batches(rng, 1, 1)))),
+    )
+    jobs, mirror = balance.torch_jobs(*problem), balance.jax_jobs(*problem)
+    for expected, found in [
+        (jobs["plain"](), jobs["sum"]()),
+        (jobs["plain"](), jobs["TorchJD sum, chunk 1, Gram by parts False"]()),
+        (jobs["plain"](), jax.tree.leaves(mirror["plain"]()[1])),
+        (jobs["upgrad"](), jax.tree.leaves(mirror["upgrad"]()[0])),
+    ]:
+        for left, right in zip(expected, found, strict=True):
+            np.testing.assert_allclose(left, right, atol=1e-3)

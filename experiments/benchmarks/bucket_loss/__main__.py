@@ -1,15 +1,15 @@
 """Times the bucket loss, forward and backward, and measures its peak memory."""
 
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments._run import RunFolder, print_table, require_positive, run_script
+from experiments._run import RunFolder, run_script
 from experiments.benchmarks._measure import ratio, time_interleaved
+from experiments.benchmarks._report import BenchmarkSettings, Seconds, fastest, record
 from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
 from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
 
@@ -19,20 +19,13 @@ _SIDES = {"torch": _torch_jobs, "jax": _jax_jobs}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(BenchmarkSettings):
     """Time the bucket loss beside its floor (the matrix products alone) and the dense loss."""
 
     out: Path = Path("runs/benchmarks/bucket_loss")
     """Folder for the results."""
-    backend: Literal["torch", "jax", "both"] = "both"
     rounds: int = 5
     """How often each contender is timed."""
-    seed: int = 0
-    quick: bool = False
-    """Tiny sizes, to see that it runs. The figures then mean nothing."""
-
-    def __post_init__(self) -> None:
-        require_positive(self, "rounds")
 
 
 def main(settings: Settings) -> None:
@@ -41,46 +34,26 @@ def main(settings: Settings) -> None:
     rng = np.random.default_rng(settings.seed)
     weights, batches = make_weights(sizes, rng), make_batches(sizes, rng)
     results = {}
-    for backend, side in _SIDES.items():
-        if settings.backend not in (backend, "both"):
-            continue
-        jobs = side.make_jobs(weights, batches)
+    for backend in settings.backends():
+        jobs = _SIDES[backend].make_jobs(weights, batches)
         seconds = time_interleaved(jobs, settings.rounds)
-        for name, times in seconds.items():
-            folder.log(backend=backend, job=name, seconds=times)
-        results[backend] = _summarise(
-            seconds, {name: side.peak_bytes(job) for name, job in jobs.items()}
-        )
-        _print(backend, results[backend])
+        peaks = {name: _SIDES[backend].peak_bytes(job) for name, job in jobs.items()}
+        results[backend] = record(folder, backend, seconds, _ratios(seconds, peaks), peaks)
     folder.finish({"sizes": sizes._asdict()} | results, _draw(results))
 
 
-def _summarise(seconds: dict[str, list[float]], peaks: dict[str, int]) -> dict[str, Any]:
-    typical = {name: statistics.median(times) for name, times in seconds.items()}
-
-    def fastest(prefix: str) -> str:
-        return min((name for name in typical if name.startswith(prefix)), key=typical.__getitem__)
-
+def _ratios(seconds: Seconds, peaks: dict[str, int]) -> dict[str, float]:
     ratios = {
-        "time / fastest floor": ratio(seconds, "bucket", fastest("floor")),
-        "dense time / fastest floor": ratio(seconds, "dense", fastest("floor")),
+        "time / fastest floor": ratio(seconds, "bucket", fastest(seconds, "floor")),
+        "dense time / fastest floor": ratio(seconds, "dense", fastest(seconds, "floor")),
         "memory / dense": peaks["bucket"] / peaks["dense"],
         "time at ten times the positions": ratio(seconds, "ten times", "bucket"),
         "time with half masked": ratio(seconds, "half masked", "bucket"),
     }
     if "linear_cross_entropy, auto" in seconds:
-        peer = fastest("linear_cross_entropy")
+        peer = fastest(seconds, "linear_cross_entropy")
         ratios["labels only / fastest linear_cross_entropy"] = ratio(seconds, "labels only", peer)
-    return {"seconds": typical, "peak_bytes": peaks, "ratios": ratios}
-
-
-def _print(backend: str, result: dict[str, Any]) -> None:
-    rows = [
-        (name, f"{seconds:.3f}", f"{result['peak_bytes'][name] / 2**20:.0f}")
-        for name, seconds in result["seconds"].items()
-    ]
-    print_table(backend, ("job", "median seconds", "peak MiB"), rows)
-    print_table("", ("ratio", "value"), [(k, f"{v:.3f}") for k, v in result["ratios"].items()])
+    return ratios
 
 
 def _draw(results: dict[str, Any]) -> Figure:

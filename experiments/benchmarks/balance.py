@@ -1,0 +1,148 @@
+"""Times a five-loss physics-informed step with each combiner, beside a plain backward and TorchJD."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torchjd import aggregation, autojac
+
+from experiments._run import RunFolder, run_script
+from experiments.benchmarks._measure import Job, ratio, time_interleaved
+from experiments.benchmarks._report import BenchmarkSettings, Seconds, draw_bars, fastest, record
+from experiments.helmholtz import _jax_run, _torch_run
+from experiments.helmholtz._problem import (
+    POINTS,
+    WIDTHS,
+    Batches,
+    Layers,
+    draw_batches,
+    initial_layers,
+)
+from jax_impl import balance as jax_side
+from torch_impl.balance import COMBINERS, Balancer, LossTerm
+
+
+class Size(NamedTuple):
+    widths: tuple[int, ...]
+    points: int
+    steps: int  # in one timing
+
+
+_SIZES = {"small": Size(WIDTHS, POINTS, 10), "large": Size((2, 128, 128, 128, 128, 1), 1024, 1)}
+_QUICK = {"small": Size((2, 4, 1), 4, 1)}
+_NAMES = ("residual", "left", "right", "bottom", "top")
+_TERMS = [LossTerm(name, main=name == "residual") for name in _NAMES]
+_PEERS = {
+    "sum": aggregation.Sum,
+    "pcgrad": aggregation.PCGrad,
+    "upgrad": aggregation.UPGrad,
+    "config": aggregation.ConFIG,
+    "mgda": aggregation.MGDA,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(BenchmarkSettings):
+    """Time forward and backward of the Helmholtz residual and four boundary losses."""
+
+    out: Path = Path("runs/benchmarks/balance")
+    """Folder for the results."""
+
+
+def main(settings: Settings) -> None:
+    folder, rng = RunFolder(settings.out, settings), np.random.default_rng(settings.seed)
+    results = {}
+    for backend in settings.backends():
+        seconds: Seconds = {}
+        ratios = {}
+        for label, size in (_QUICK if settings.quick else _SIZES).items():
+            batch = Batches(*(x[0] for x in next(draw_batches(rng, 1, 1, size.points))))
+            jobs = {"torch": torch_jobs, "jax": jax_jobs}[backend](
+                initial_layers(rng, size.widths), batch
+            )
+            found = time_interleaved(jobs, settings.rounds, size.steps)
+            seconds |= {f"{label}, {name}": times for name, times in found.items()}
+            ratios |= {f"{label}, {name}": value for name, value in _ratios(found).items()}
+        results[backend] = record(folder, backend, seconds, ratios)
+    folder.finish(results, draw_bars(results, "ratios"))
+
+
+def _ratios(seconds: Seconds) -> dict[str, float]:
+    ours = (name for name in seconds if name != "plain" and not name.startswith("TorchJD"))
+    ratios = {f"{name} / plain": ratio(seconds, name, "plain") for name in ours}
+    for name in COMBINERS if "one backward each" in seconds else ():
+        peer = fastest(seconds, f"TorchJD {name if name in _PEERS else 'pcgrad'}")
+        ratios[f"{name} / fastest TorchJD"] = ratio(seconds, name, peer)
+    return ratios
+
+
+def torch_jobs(start: Layers, batch: Batches) -> dict[str, Job]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    network = [
+        [torch.tensor(x, device=device, requires_grad=True) for x in layer] for layer in start
+    ]
+    params = list(itertools.chain(*network))
+    inside, source, edges = (torch.tensor(array, device=device) for array in batch[1:])
+
+    def step(backward: Callable[[list[torch.Tensor]], object]) -> Any:
+        for param in params:
+            param.grad = None
+        boundaries = [_torch_run.field(network, edge).square().mean() for edge in edges]
+        backward([_torch_run.residual_loss(network, inside, source), *boundaries])
+        return [param.grad for param in params]
+
+    def ours(balancer: Balancer, losses: list[torch.Tensor]) -> None:
+        balancer.backward(dict(zip(_NAMES, losses, strict=True)), params, step=0)
+
+    def peer(
+        aggregator: Any, chunk: int | None, by_parts: bool, losses: list[torch.Tensor]
+    ) -> None:
+        autojac.backward(losses, inputs=params, parallel_chunk_size=chunk)
+        autojac.jac_to_grad(params, aggregator, optimize_gramian_computation=by_parts)
+
+    ways: dict[str, Callable[[list[torch.Tensor]], object]] = {
+        "plain": lambda losses: torch.autograd.backward(sum(losses[1:], losses[0]), inputs=params),
+        "one backward each": lambda losses: [torch.autograd.grad(loss, params) for loss in losses],
+    }
+    ways |= {name: partial(ours, Balancer(_TERMS, combiner=name)) for name in COMBINERS}
+    for name, chunk, by_parts in itertools.product(_PEERS, (None, 1), (False, True)):
+        if not by_parts or name not in ("sum", "config"):  # these two use no Gram matrix
+            ways[f"TorchJD {name}, chunk {chunk}, Gram by parts {by_parts}"] = partial(
+                peer, _PEERS[name](), chunk, by_parts
+            )
+    return {name: partial(step, backward) for name, backward in ways.items()}
+
+
+def jax_jobs(start: Layers, batch: Batches) -> dict[str, Job]:
+    def losses(network: Any, batch: Any) -> dict[str, Any]:
+        boundaries = [(_jax_run.field(network, edge) ** 2).mean() for edge in batch.edges]
+        return dict(
+            zip(
+                _NAMES,
+                [_jax_run.residual_loss(network, batch.inside, batch.source), *boundaries],
+                strict=True,
+            )
+        )
+
+    def plain(network: Any, batch: Any) -> Any:
+        return jax.value_and_grad(lambda network: sum(losses(network, batch).values()))(network)
+
+    def ours(balancer: jax_side.Balancer, network: Any, state: Any, batch: Any) -> Any:
+        return balancer.grad(losses, network, state, batch, step=batch.steps)
+
+    network, data = jax.device_put((start, batch))
+    jobs: dict[str, Job] = {"plain": partial(jax.jit(plain), network, data)}
+    for name in COMBINERS:
+        balancer = jax_side.Balancer(_TERMS, combiner=name)
+        jobs[name] = partial(jax.jit(partial(ours, balancer)), network, balancer.init(), data)
+    return jobs
+
+
+if __name__ == "__main__":
+    run_script(Settings, main)

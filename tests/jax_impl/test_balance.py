@@ -1,0 +1,127 @@
+import subprocess
+import sys
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_impl.balance import Balancer, LossTerm, Ramp
+
+TERMS = [LossTerm("fit", main=True), LossTerm("against", weight=0.7, scale=2.0)]
+ROUTES = [("fixed", "sum"), ("annealing", "sum"), ("gradient_statistics", "upgrad")]
+X = np.random.default_rng(0).standard_normal((8, 3))
+
+
+def losses_of(w, x, normalizer=8):
+    out = jnp.tanh(x @ w)
+    return {
+        "fit": ((out - 1) ** 2).sum() / normalizer,
+        "against": ((out + 2) ** 2).sum() / normalizer,
+    }
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("route", ROUTES)
+def test_four_micro_batches_give_the_whole_batchs_gradient(route):
+    balancer, w = Balancer(TERMS, *route), jnp.ones((3, 2))
+    whole = jax.jit(partial(balancer.grad, losses_of))(w, balancer.init(), X, step=0)
+    split = jax.jit(partial(balancer.grad, losses_of))(
+        w, balancer.init(), step=0, micro_batches=X.reshape(4, 2, 3)
+    )
+    chex.assert_trees_all_close(split[:2], whole[:2], atol=1e-12, rtol=0)
+
+
+def on_two_devices():
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    terms = [TERMS[0], LossTerm("against", schedule=Ramp(start=1))]
+    for route in ROUTES:
+        balancer, w = Balancer(terms, *route), jnp.ones((3, 2))
+
+        def step(w, x, step, balancer=balancer, normalizer=8, **options):
+            return balancer.grad(
+                losses_of, w, balancer.init(), x, normalizer, step=step, **options
+            )[:2]
+
+        expected = jax.jit(step)(w, X, 10)
+        for check in True, False:
+            mapped = jax.shard_map(
+                partial(step, normalizer=4, axis_name="data"),
+                mesh=mesh,
+                in_specs=(jax.P(), jax.P("data"), jax.P()),
+                out_specs=jax.P(),
+                check_vma=check,
+            )
+            chex.assert_trees_all_close(jax.jit(mapped)(w, X, 10), expected, atol=1e-12, rtol=0)
+        spread = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+        chex.assert_trees_all_close(jax.jit(step)(w, spread, 10), expected, atol=1e-12, rtol=0)
+
+
+def test_two_devices_give_the_whole_batchs_gradient():
+    subprocess.run([sys.executable, __file__], check=True, timeout=300)
+
+
+@pytest.mark.parametrize("route", ROUTES[::2])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda good, _: good | {"agianst": 1.0}, "'agianst' is none of the terms"),
+        (lambda good, _: {"fit": good["fit"]}, "lack 'against'"),
+        (lambda good, w: good | {"against": w[0]}, r"'against' has shape \[2\]"),
+        (lambda good, _: good | {"against": good["fit"] / 0}, "loss of 'against' is not finite"),
+        (lambda good, w: good | {"against": jnp.sqrt(0 * w).sum()}, "gradient of 'against' is not"),
+    ],
+)
+def test_an_error_names_the_term_also_under_jit(route, spoil, message):
+    balancer, w = Balancer(TERMS, *route), jnp.ones((3, 2))
+    step = partial(
+        balancer.grad, lambda w: spoil(losses_of(w, X), w), state=balancer.init(), step=0
+    )
+    with pytest.raises(ValueError, match=message):
+        step(w)
+    with pytest.raises(ValueError, match=message):
+        jax.jit(step)(w)[2].check()
+    if " is not" in message:
+        grad, state, _ = jax.jit(step)(w)
+        assert jnp.isnan(grad).all()
+        chex.assert_trees_all_equal(state, balancer.init())
+
+
+def test_parameters_that_are_not_shared_get_the_weighted_sum():
+    def losses(p):
+        return {
+            "a": p["trunk"][0] + 100 * p["head"],
+            "b": p["trunk"][1] - p["trunk"][0] + p["head"],
+        }
+
+    balancer = Balancer(
+        [LossTerm("a", main=True), LossTerm("b", weight=2)], combiner="protect_main"
+    )
+    params, shared = {"head": jnp.zeros(()), "trunk": jnp.zeros(2)}, {"head": False, "trunk": True}
+    grads, *_ = balancer.grad(losses, params, balancer.init(), step=0, shared=shared)
+    chex.assert_trees_all_close(grads, {"head": 102, "trunk": np.array([1, 2])})
+
+
+def test_an_nnx_model_in_bfloat16_with_an_auxiliary_result():
+    graph, params = nnx.split(nnx.Linear(3, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+
+    def losses(params):
+        out = nnx.merge(graph, params)(jnp.ones(3, jnp.bfloat16))
+        return {"fit": out[0], "against": out[1]}, out
+
+    balancer = Balancer(TERMS, combiner="pcgrad")
+    grads, _, report = jax.jit(partial(balancer.grad, losses, has_aux=True))(
+        params, balancer.init(), step=0
+    )
+    chex.assert_trees_all_equal_dtypes(grads, params)
+    np.testing.assert_allclose(grads["bias"][...].astype(float), [1, 0.35], rtol=1e-2)
+    assert report.aux[0] == report.raw["fit"]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_enable_x64", True)
+    on_two_devices()
