@@ -127,7 +127,7 @@ class Balancer(Recipe):
 
     def state_dict(self, state: BalancerState) -> dict[str, Any]:
         """The state in JSON's types. The torch side reads it too."""
-        return state_to_dict(state, self.terms, self.weighting)
+        return state_to_dict(jax.device_get(state), self.terms, self.weighting)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> BalancerState:
         return _on_device(state_from_dict(state_dict, self.terms, self.weighting))

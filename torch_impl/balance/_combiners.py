@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_impl.balance import _geometry
 from twinspec.balance import NOISE_ROUNDINGS
 
 Vector = Float[np.ndarray, "m"]
@@ -27,10 +28,10 @@ def protect_main(gram: Float[Tensor, "m m"], main: int = 0) -> Float[Tensor, "m"
         tensor([1., 1.])
     """
     dots = gram[main].tolist()
-    coefficients = np.ones(len(dots))
+    coefficients = [1.0] * len(dots)
     if dots[main] > 0:
         coefficients[main] -= sum(dot for dot in dots if dot < 0) / dots[main]
-    return _like(gram, coefficients)
+    return gram.new_tensor(coefficients)
 
 
 def pcgrad(
@@ -49,7 +50,7 @@ def pcgrad(
                 amount = -overlaps[other] / dots[other][other]
                 coefficients[other] += amount
                 overlaps = [x + amount * dot for x, dot in zip(overlaps, dots[other], strict=True)]
-    return _like(gram, np.array(coefficients))
+    return gram.new_tensor(coefficients)
 
 
 def upgrad(gram: Float[Tensor, "m m"]) -> Float[Tensor, "m"]:
@@ -98,12 +99,11 @@ def mgda(gram: Float[Tensor, "m m"]) -> Float[Tensor, "m"]:
 
 def _polar(gram: Tensor) -> tuple[Vector, Vector, Matrix]:
     """Norms, their inverses and cosines. A zero gradient has inverse 0, and is orthogonal to all."""
-    dots = np.array(gram.tolist())
-    norms = np.sqrt(dots.diagonal())
-    inverses = 1 / np.where(norms > 0, norms, np.inf)
-    cosines = dots * inverses * inverses[:, None]
-    np.fill_diagonal(cosines, 1)
-    return norms, inverses, cosines
+    dots = gram.tolist()
+    lengths, angles = _geometry.norms(dots), _geometry.cosines(dots)
+    for index, row in enumerate(angles):
+        row[index] = 1.0
+    return np.array(lengths), np.array([x and 1 / x for x in lengths]), np.array(angles)
 
 
 def _noise(gram: Tensor) -> float:
@@ -117,4 +117,4 @@ def _root(cosines: Matrix, noise: float) -> Matrix:
 
 
 def _like(gram: Tensor, coefficients: Vector) -> Float[Tensor, "m"]:
-    return torch.from_numpy(coefficients).to(gram)
+    return gram.new_tensor(coefficients.tolist())

@@ -1,14 +1,16 @@
 """What the weightings and combiners need to know of the gradients: a few numbers for each."""
 
+import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl.balance._parameters import Columns
 from torch_impl.balance._ranks import Ranks
+
+Matrix = list[list[float]]
 
 _BLOCK = 1 << 18  # columns widened to float64 at a time
 
@@ -16,8 +18,8 @@ _BLOCK = 1 << 18  # columns widened to float64 at a time
 class Geometry(NamedTuple):
     """The Gram matrix over the shared parameters, and whether each whole gradient is finite."""
 
-    gram: Float[np.ndarray, "rows rows"]
-    finite: Bool[np.ndarray, "rows"]
+    gram: Matrix
+    finite: list[bool]
 
 
 def measure(rows: Float[Tensor, "rows columns"], columns: Columns, ranks: Ranks) -> Geometry:
@@ -28,19 +30,19 @@ def measure(rows: Float[Tensor, "rows columns"], columns: Columns, ranks: Ranks)
         )
         parts = torch.stack([_gram(block) / copies for block, copies in blocks])
         both = torch.stack([parts[: columns.shared].sum(0), parts.sum(0)])
-        gram, whole = ranks.sum(both.numpy(force=True))
+        gram, whole = ranks.sum(both.tolist())
     elif columns.shared < len(columns.sizes):
         edge = sum(columns.sizes[: columns.shared])
-        gram, rest = torch.stack([_gram(rows[:, :edge]), _gram(rows[:, edge:])]).numpy(force=True)
-        whole = gram + np.diag(rest.diagonal())
+        inside = _gram(rows[:, :edge])
+        gram, whole = torch.stack([inside, inside + _gram(rows[:, edge:])]).tolist()
     else:
-        gram = whole = _gram(rows).numpy(force=True)
-    return Geometry(gram, np.isfinite(whole.diagonal()))
+        gram = whole = _gram(rows).tolist()
+    return Geometry(gram, [math.isfinite(row[index]) for index, row in enumerate(whole)])
 
 
 def magnitudes(
     rows: Float[Tensor, "rows columns"], columns: Columns, ranks: Ranks
-) -> tuple[Float[np.ndarray, "rows"], Float[np.ndarray, "rows"]]:
+) -> tuple[list[float], list[float]]:
     """`max|g|`, and the mean of each tensor's `mean|g|`, over the shared matrices.
 
     Where there is no matrix, all shared tensors count.
@@ -54,15 +56,21 @@ def magnitudes(
         block = blocks[index].abs()
         peaks = torch.maximum(peaks, block.amax(1))
         means = means + block.sum(1) / (columns.params[index].numel() * copies[index] * len(chosen))
-    peak, mean = torch.stack([peaks, means]).numpy(force=True)
+    peak, mean = torch.stack([peaks, means]).tolist()
     return (ranks.max(peak), ranks.sum(mean)) if columns.sharded else (peak, mean)
 
 
-def cosines(gram: Float[np.ndarray, "rows rows"]) -> Float[np.ndarray, "rows rows"]:
+def norms(gram: Matrix) -> list[float]:
+    return [math.sqrt(row[index]) for index, row in enumerate(gram)]
+
+
+def cosines(gram: Matrix) -> Matrix:
     """0 where either gradient is 0."""
-    norms = np.sqrt(gram.diagonal())
-    divisors = np.where(norms > 0, norms, 1)
-    return np.asarray(gram / divisors / divisors[:, None])
+    divisors = [norm or 1 for norm in norms(gram)]
+    return [
+        [dot / a / b for dot, b in zip(row, divisors, strict=True)]
+        for row, a in zip(gram, divisors, strict=True)
+    ]
 
 
 def _gram(rows: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows rows"]:

@@ -1,6 +1,7 @@
 """The data-parallel ranks that share a step."""
 
-import numpy as np
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -30,15 +31,15 @@ class Ranks:
             dist.all_reduce(tensor.div_(self.size), group=self._group)
         return tensor
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def sum(self, values: list[Any]) -> list[Any]:
         return self._reduce(values, "SUM")
 
-    def max(self, values: np.ndarray) -> np.ndarray:
+    def max(self, values: list[Any]) -> list[Any]:
         return self._reduce(values, "MAX")
 
-    def _reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
+    def _reduce(self, values: list[Any], operation: str) -> list[Any]:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=self._group)
-        return tensor.numpy(force=True)
+        return tensor.tolist()

@@ -1,19 +1,19 @@
 """One balanced step: gather each micro-batch's losses and gradients, then weigh and combine."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl.balance import _combiners
 from torch_impl.balance._draws import visiting_orders
-from torch_impl.balance._geometry import cosines, magnitudes, measure
+from torch_impl.balance._geometry import Matrix, cosines, magnitudes, measure, norms
 from torch_impl.balance._parameters import Columns
 from torch_impl.balance._ranks import Ranks
-from torch_impl.balance._weightings import Evidence, Vector, activation, remember, weigh
+from torch_impl.balance._weightings import Evidence, Vector, activation, remember, times, weigh
 from twinspec.balance import (
     BalanceReport,
     BalancerState,
@@ -39,13 +39,13 @@ class Gathered(NamedTuple):
     together: bool
     raw: Vector
     rows: Float[Tensor, "rows columns"]
-    reached: Bool[np.ndarray, "parameters"]
+    reached: list[bool]
     sizes: list[int]
 
 
 class Outcome(NamedTuple):
     gradient: Float[Tensor, "columns"]
-    reached: Bool[np.ndarray, "parameters"]
+    reached: list[bool]
     state: BalancerState
     report: BalanceReport
 
@@ -67,10 +67,9 @@ class Step:
         self._columns, self._ranks = columns, ranks
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._ramps = [activation(term.schedule, number) for term in recipe.terms]
-        self._base = np.array([term.weight for term in recipe.terms]) * self._ramps
-        self._scales = np.array([term.scale for term in recipe.terms], float)
-        self._active = np.flatnonzero(self._base)
-        check_losses(recipe.terms, losses, self._base > 0)
+        self._base = times([term.weight for term in recipe.terms], self._ramps)
+        self._active = [index for index, base in enumerate(self._base) if base]
+        check_losses(recipe.terms, losses, map(bool, self._base))
         self._losses = [losses.get(term.name) for term in recipe.terms]
 
     def gather(
@@ -78,11 +77,17 @@ class Step:
     ) -> Gathered:
         """Add this micro-batch to the earlier ones and, if it is the last, average over the ranks."""
         recipe, ranks = self._recipe, self._ranks
-        raw = self._read_losses() + (earlier.raw if earlier else 0)
+        raw = self._read_losses()
+        if earlier:
+            raw = [new + old for new, old in zip(raw, earlier.raw, strict=True)]
         if last:
-            raw = ranks.sum(raw) / ranks.size
+            raw = [total / ranks.size for total in ranks.sum(raw)]
         if last or ranks.size == 1:  # one rank raising alone would leave the others waiting
-            refuse_non_finite("loss", recipe.terms, (self._base > 0) & ~np.isfinite(raw))
+            faulty = [
+                b > 0 and not math.isfinite(x)
+                for b, x in zip(self._base, self._normalized(raw), strict=True)
+            ]
+            refuse_non_finite("loss", recipe.terms, faulty)
         if earlier:
             apart, together = earlier.apart, earlier.together
         else:
@@ -94,14 +99,13 @@ class Step:
             weights, _ = weigh(recipe.weighting, self._state, self._evidence(raw))
             targets.append(self._target({index: weights[index] for index in self._active}))
         # The sum's graph is kept, so that a gradient that is not finite can be traced to its term.
-        rows, flags = self._columns.differentiate(targets, keep_graph or together)
-        reached = np.array(flags)
+        rows, reached = self._columns.differentiate(targets, keep_graph or together)
         if earlier:
-            rows, reached = rows.add_(earlier.rows), reached | earlier.reached
-        gathered = Gathered(self._number, apart, together, raw, rows, reached, self._columns.sizes)
+            rows, reached = rows.add_(earlier.rows), list(map(max, reached, earlier.reached))
         if last:
-            return gathered._replace(rows=self._over_ranks(rows), reached=ranks.max(reached) > 0)
-        if ranks.size == 1 and self._scaler is None:
+            rows, reached = self._over_ranks(rows), ranks.max(reached)
+        gathered = Gathered(self._number, apart, together, raw, rows, reached, self._columns.sizes)
+        if not last and ranks.size == 1 and self._scaler is None:
             self._require_finite(gathered, measure(rows, self._columns, ranks).finite)
         return gathered
 
@@ -111,24 +115,21 @@ class Step:
         if self._scaler is None:
             self._require_finite(gathered, geometry.finite)
         elif not self._usable(gathered, geometry.finite):
-            report = self._report(gathered.raw, self._state, self._base * np.nan, None)
+            report = self._report(gathered.raw, self._state, [math.nan] * len(self._base), None)
             return Outcome(rows.sum(0), gathered.reached, self._state, report)
 
-        evidence, gram = self._evidence(gathered.raw), None
-        if gathered.apart:
-            gram = np.zeros((len(recipe.terms),) * 2)
-            gram[self._active[:, None], self._active] = geometry.gram[:count, :count]
-            gram /= self._scaler.get_scale() ** 2 if self._scaler else 1
-        if gram is not None and recipe.weighting.reads_gradients(self._number):
+        evidence, gram = self._evidence(gathered.raw), geometry.gram[:count]
+        if self._scaler:
+            inflation = self._scaler.get_scale() ** 2
+            gram = [[dot / inflation for dot in row] for row in gram]
+        if recipe.weighting.reads_gradients(self._number):
             evidence = self._with_gradients(evidence, gram, rows)
         weights, carried = weigh(recipe.weighting, self._state, evidence)
-        gradient = (
-            rows[-1] if gram is None or gathered.together else self._combine(rows, gram, weights)
-        )
+        gradient = rows[-1] if gathered.together else self._combine(rows, gram, weights)
         state = remember(self._state, evidence.losses, carried)
-        return Outcome(
-            gradient, gathered.reached, state, self._report(gathered.raw, state, weights, gram)
-        )
+        measured = gathered.apart and all(geometry.finite)
+        report = self._report(gathered.raw, state, weights, gram if measured else None)
+        return Outcome(gradient, gathered.reached, state, report)
 
     def _read_losses(self) -> Vector:
         """All in one transfer. An absent one is NaN."""
@@ -138,16 +139,25 @@ class Step:
             tensors = [tensor.to(self._columns.device) for tensor in tensors]
         with torch.no_grad():
             values = iter(torch.stack(tensors).tolist() if tensors else ())
-        return np.array([next(values) if isinstance(x, Tensor) else x for x in self._losses], float)
+        given = [next(values) if isinstance(x, Tensor) else x for x in self._losses]
+        return [math.nan if x is None else float(x) for x in given]
+
+    def _normalized(self, raw: Vector) -> Vector:
+        return [x / term.scale for x, term in zip(raw, self._recipe.terms, strict=True)]
+
+    def _by_term(self, of_active: Vector) -> Vector:
+        """0 for the inactive terms."""
+        values = iter(of_active)
+        return [next(values) if base else 0.0 for base in self._base]
 
     def _separate_targets(self) -> list[Tensor | None]:
         return [self._target({index: 1.0}) for index in self._active]
 
-    def _target(self, weights: Mapping[Any, float]) -> Tensor | None:
+    def _target(self, weights: Mapping[int, float]) -> Tensor | None:
         """The weighted sum of some normalised losses, or None if all are constants."""
         total = None
         for index, weight in weights.items():
-            loss, factor = self._losses[index], float(weight / self._scales[index])
+            loss, factor = self._losses[index], weight / self._recipe.terms[index].scale
             if isinstance(loss, Tensor) and loss.requires_grad:
                 if loss.itemsize < 4:
                     loss = loss.float()
@@ -160,77 +170,87 @@ class Step:
 
     def _evidence(self, raw: Vector) -> Evidence:
         recipe = self._recipe
-        return Evidence(recipe.seed, self._number, recipe.main, self._base, raw / self._scales)
+        return Evidence(recipe.seed, self._number, recipe.main, self._base, self._normalized(raw))
 
-    def _with_gradients(self, evidence: Evidence, gram: np.ndarray, rows: Tensor) -> Evidence:
+    def _with_gradients(self, evidence: Evidence, gram: Matrix, rows: Tensor) -> Evidence:
         if not self._recipe.weighting.reads_magnitudes:
-            return evidence._replace(norms=np.sqrt(gram.diagonal()))
-        peaks, means = both = np.zeros((2, len(gram)))
-        both[:, self._active] = magnitudes(rows, self._columns, self._ranks)
+            return evidence._replace(norms=self._by_term(norms(gram)))
+        peaks, means = map(self._by_term, magnitudes(rows, self._columns, self._ranks))
         return evidence._replace(peaks=peaks, means=means)
 
-    def _combine(self, rows: Tensor, gram: np.ndarray, weights: Vector) -> Float[Tensor, "columns"]:
+    def _combine(self, rows: Tensor, gram: Matrix, weights: Vector) -> Float[Tensor, "columns"]:
         """The combiner's sum on the shared parameters, and the weighted sum on the others."""
-        weights, edge = weights[self._active], sum(self._columns.sizes[: self._columns.shared])
-        weighted = gram[self._active[:, None], self._active] * weights * weights[:, None]
-        factors = weights * self._coefficients(weighted) if len(weights) else weights
-        gradient = rows.new_empty(rows.shape[1])
+        weights = factors = [weights[index] for index in self._active]
+        if weights and self._recipe.combiner != "sum":
+            weighted = [
+                times(row, [own * other for other in weights])
+                for row, own in zip(gram, weights, strict=True)
+            ]
+            factors = times(weights, self._coefficients(weighted))
+        edge, gradient = (
+            sum(self._columns.sizes[: self._columns.shared]),
+            rows.new_empty(rows.shape[1]),
+        )
         # With `out=`, autocast leaves the products alone.
         if edge == len(gradient):
-            return torch.mv(rows.T, torch.from_numpy(factors).to(rows), out=gradient)
+            return torch.mv(rows.T, rows.new_tensor(factors), out=gradient)
         for span, vector in (slice(edge), factors), (slice(edge, None), weights):
-            torch.mv(rows[:, span].T, torch.from_numpy(vector).to(rows), out=gradient[span])
+            torch.mv(rows[:, span].T, rows.new_tensor(vector), out=gradient[span])
         return gradient
 
-    def _coefficients(self, weighted: Float[np.ndarray, "m m"]) -> Any:
-        recipe, active = self._recipe, self._active.tolist()
+    def _coefficients(self, weighted: Matrix) -> Vector:
+        recipe, active = self._recipe, self._active
         combiner, dtype = recipe.combiner, self._columns.dtype
         if callable(combiner):
             given = torch.as_tensor(
-                combiner(torch.from_numpy(weighted).to(dtype)), dtype=torch.float64
+                combiner(torch.tensor(weighted, dtype=dtype)), dtype=torch.float64
             )
             check_coefficients(tuple(given.shape), len(active))
             if not given.isfinite().all():
                 raise ValueError(f"the combiner returned {given.tolist()}; all must be finite")
-            return given.numpy(force=True)
-        if combiner == "sum" or (combiner == "protect_main" and recipe.main not in active):
-            return 1
+            return given.tolist()
         # The dtype tells a combiner how much of the matrix is rounding error.
-        gram = torch.from_numpy(weighted / (weighted.max() or 1)).to(dtype)
+        largest = max(map(max, weighted)) or 1
+        gram = torch.tensor(
+            [[dot / largest for dot in row] for row in weighted], dtype=dtype, device="cpu"
+        )
         if combiner == "protect_main":
-            return _combiners.protect_main(gram, active.index(recipe.main)).numpy()
+            if recipe.main not in active:
+                return [1.0] * len(active)
+            return _combiners.protect_main(gram, active.index(recipe.main)).tolist()
         if combiner == "pcgrad":
             return _combiners.pcgrad(
                 gram, visiting_orders(recipe.seed, self._number, len(gram))
-            ).numpy()
-        return getattr(_combiners, combiner)(gram).numpy()
+            ).tolist()
+        return list(getattr(_combiners, combiner)(gram).tolist())
 
     @staticmethod
-    def _usable(gathered: Gathered, finite: np.ndarray) -> bool:
-        return bool(finite[-1] if gathered.together else finite.all())
+    def _usable(gathered: Gathered, finite: list[bool]) -> bool:
+        return finite[-1] if gathered.together else all(finite)
 
-    def _require_finite(self, gathered: Gathered, finite: np.ndarray) -> None:
+    def _require_finite(self, gathered: Gathered, finite: list[bool]) -> None:
         if self._usable(gathered, finite):
             return
         if not gathered.apart:
             rows, _ = self._columns.differentiate(self._separate_targets(), keep_graph=True)
             finite = measure(self._over_ranks(rows), self._columns, self._ranks).finite
-        faulty = np.zeros(len(self._base), bool)
-        faulty[self._active] = ~finite[: len(self._active)]
+        faulty = self._by_term([not sound for sound in finite])
         refuse_non_finite(
-            "gradient", self._recipe.terms, faulty if faulty.any() else self._base > 0
+            "gradient", self._recipe.terms, map(bool, faulty if any(faulty) else self._base)
         )
 
     def _report(
-        self, raw: Vector, state: BalancerState, weights: Vector, gram: np.ndarray | None
+        self, raw: Vector, state: BalancerState, weights: Vector, gram: Matrix | None
     ) -> BalanceReport:
         recipe = self._recipe
-        ema = np.where(state.seen, state.ema, np.nan)
-        table = np.array([raw, raw / self._scales, ema, self._ramps, weights]).tolist()
-        if gram is None or not np.isfinite(gram).all():
+        ema = [mean if seen else math.nan for mean, seen in zip(state.ema, state.seen, strict=True)]
+        table = [raw, self._normalized(raw), ema, self._ramps, weights]
+        if gram is None:
             return BalanceReport(recipe.terms, self._number, table)
-        angles, projections = cosines(gram).tolist(), None
+        if len(gram) < len(raw) or len(gram[0]) > len(raw):
+            rows = dict(zip(self._active, map(self._by_term, gram), strict=True))
+            gram = [rows.get(index, [0.0] * len(raw)) for index in range(len(raw))]
+        angles, projections = cosines(gram), None
         if recipe.combiner == "protect_main":
             projections = [(before, max(before, 0.0)) for before in angles[recipe.main]]
-        norms = np.sqrt(gram.diagonal()).tolist()
-        return BalanceReport(recipe.terms, self._number, table, norms, angles, projections)
+        return BalanceReport(recipe.terms, self._number, table, norms(gram), angles, projections)

@@ -1,10 +1,11 @@
-"""Each term's weight, and what the balancer remembers. The formulas are with the settings."""
+"""Each term's weight, and what the balancer remembers. The formulas are with the settings.
 
+For so few numbers, plain floats are several times as fast as arrays.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import numpy as np
-from jaxtyping import Float
 
 from torch_impl.balance._draws import coin
 from twinspec.balance import (
@@ -19,7 +20,7 @@ from twinspec.balance import (
     Weighting,
 )
 
-Vector = Float[np.ndarray, "terms"]
+Vector = list[float]  # a number for each term
 
 
 class Evidence(NamedTuple):
@@ -42,6 +43,10 @@ class Evidence(NamedTuple):
     peaks: Any = None
     means: Any = None
 
+    def auxiliaries(self) -> list[int]:
+        """The active ones."""
+        return [term for term, base in enumerate(self.base) if base and term != self.main]
+
 
 def activation(ramp: Ramp | None, step: int) -> float:
     if ramp is None:
@@ -59,17 +64,17 @@ def weigh(weighting: Weighting, state: BalancerState, now: Evidence) -> tuple[Ve
 
 
 def remember(state: BalancerState, losses: Vector, carried: Vector) -> BalancerState:
-    finite = np.isfinite(losses)
-    values = np.where(finite, losses, 0)
-    mean = np.where(state.seen, EMA_DECAY * state.ema + (1 - EMA_DECAY) * values, values)
-    return BalancerState(
-        calls=state.calls + 1,
-        first=np.where(state.first == 0, values, state.first),
-        previous=np.where(values == 0, state.previous, values),
-        ema=np.where(finite, mean, state.ema),
-        carried=carried,
-        seen=state.seen | finite,
-    )
+    first, previous, ema, seen = map(list, (state.first, state.previous, state.ema, state.seen))
+    for term, loss in enumerate(losses):
+        if math.isfinite(loss):
+            first[term], previous[term] = first[term] or loss, loss or previous[term]
+            ema[term] = _blend(ema[term], loss, EMA_DECAY) if seen[term] else loss
+            seen[term] = True
+    return BalancerState(state.calls + 1, first, previous, ema, carried, seen)
+
+
+def times(left: Vector, right: Vector) -> Vector:
+    return [a * b for a, b in zip(left, right, strict=True)]
 
 
 def _fixed(_: Fixed, state: BalancerState, now: Evidence) -> tuple[Vector, Vector]:
@@ -79,65 +84,64 @@ def _fixed(_: Fixed, state: BalancerState, now: Evidence) -> tuple[Vector, Vecto
 def _gradient_statistics(
     settings: GradientStatistics, state: BalancerState, now: Evidence
 ) -> tuple[Vector, Vector]:
-    ratios = np.ones(len(now.base))
-    if now.base[now.main] > 0:
-        with np.errstate(divide="ignore", over="ignore"):
-            np.divide(
-                now.norms[now.main], now.norms, ratios, where=now.norms != now.norms[now.main]
-            )
-    ratios = np.minimum(np.maximum(ratios, settings.low), settings.high)
-    ratios[now.main] = 1
-    return now.base * ratios, state.carried
+    weights, main_norm = list(now.base), now.norms[now.main]
+    for term in now.auxiliaries():
+        ratio = 1.0
+        if now.base[now.main] and now.norms[term] != main_norm:
+            ratio = main_norm / now.norms[term] if now.norms[term] else math.inf
+        weights[term] *= min(max(ratio, settings.low), settings.high)
+    return weights, state.carried
 
 
 def _relobralo_style(
     settings: ReLoBRaLoStyle, state: BalancerState, now: Evidence
 ) -> tuple[Vector, Vector]:
-    if state.calls == 0:
-        return now.base, now.base
-    reference = state.first if coin(now.seed, now.step, settings.lookback) else state.previous
-    target = now.base * _balance(now, reference, settings.temperature)
-    weights = (now.base > 0) * (
-        settings.retention * state.carried + (1 - settings.retention) * target
-    )
+    weights = list(now.base)
+    if state.calls:
+        reference = state.first if coin(now.seed, now.step, settings.lookback) else state.previous
+        for term, share in _balance(now, reference, settings.temperature).items():
+            weights[term] = _blend(state.carried[term], now.base[term] * share, settings.retention)
     return weights, weights
 
 
 def _relobralo(settings: ReLoBRaLo, state: BalancerState, now: Evidence) -> tuple[Vector, Vector]:
-    if state.calls == 0:
-        return now.base, state.carried
-    kept = coin(now.seed, now.step, settings.lookback)
-    history = state.carried if kept else _balance(now, state.first, settings.temperature)
-    recent = _balance(now, state.previous, settings.temperature)
-    blended = settings.retention * history + (1 - settings.retention) * recent
-    factors = np.where(now.base > 0, blended, state.carried)
-    return now.base * factors, factors
+    factors = list(state.carried)
+    if state.calls:
+        kept = coin(now.seed, now.step, settings.lookback)
+        history = state.carried if kept else _balance(now, state.first, settings.temperature)
+        for term, recent in _balance(now, state.previous, settings.temperature).items():
+            factors[term] = _blend(history[term], recent, settings.retention)
+    return times(now.base, factors), factors
 
 
 def _annealing(settings: Annealing, state: BalancerState, now: Evidence) -> tuple[Vector, Vector]:
-    factors = state.carried
-    if settings.reads_gradients(now.step):
-        ratios = np.ones(len(factors))
-        with np.errstate(all="ignore"):
-            if now.base[now.main] > 0:
-                ratios = now.peaks[now.main] / (factors * now.means)
-            blended = settings.retention * factors + (1 - settings.retention) * ratios
-        moves = (now.base > 0) & np.isfinite(blended)  # a zero gradient says nothing of its scale
-        moves[now.main] = False
-        factors = np.where(moves, blended, factors)
-    return now.base * factors, factors
+    factors = list(state.carried)
+    for term in now.auxiliaries() if settings.reads_gradients(now.step) else ():
+        ratio, mean = 1.0, factors[term] * now.means[term]
+        if now.base[now.main]:
+            ratio = now.peaks[now.main] / mean if mean else math.inf
+        if math.isfinite(ratio):  # a zero gradient says nothing of its scale
+            factors[term] = _blend(factors[term], ratio, settings.retention)
+    return times(now.base, factors), factors
 
 
-def _balance(now: Evidence, reference: Vector, temperature: float) -> Vector:
-    """`m * softmax(L / (T |ref|))` over the active terms, and 0 for the others."""
-    active = now.base > 0
-    if not active.any():
-        return np.zeros(len(active))
-    with np.errstate(over="ignore"):
-        ratios = np.divide(now.losses, abs(reference), np.ones(len(active)), where=reference != 0)
-        logits = np.where(active, np.clip(ratios / temperature, -1e300, 1e300), -np.inf)
-    powers = np.exp(logits - logits.max())
-    return np.asarray(powers * (active.sum() / powers.sum()))
+def _balance(now: Evidence, reference: Vector, temperature: float) -> dict[int, float]:
+    """`m * softmax(L / (T |ref|))` over the active terms."""
+    ratios = {
+        term: now.losses[term] / abs(reference[term]) if reference[term] else 1.0
+        for term, base in enumerate(now.base)
+        if base
+    }
+    top = max(ratios.values(), default=0)  # which may be infinite
+    powers = {
+        term: math.exp((x - top) / temperature) if x < top else 1.0 for term, x in ratios.items()
+    }
+    total = sum(powers.values())
+    return {term: len(powers) * power / total for term, power in powers.items()}
+
+
+def _blend(old: float, new: float, retention: float) -> float:
+    return retention * old + (1 - retention) * new
 
 
 _RULES: dict[str, Callable[[Any, BalancerState, Evidence], tuple[Vector, Vector]]] = {

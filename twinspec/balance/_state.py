@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from twinspec.balance._settings import Weighting
@@ -18,7 +17,7 @@ _NUMBERS = ("first", "previous", "ema", "carried")
 
 
 class BalancerState(NamedTuple):
-    """All losses here are normalised.
+    """Lists in torch, and arrays in JAX. All losses here are normalised.
 
     Attributes:
         calls: The steps taken.
@@ -38,14 +37,14 @@ class BalancerState(NamedTuple):
 
 
 def initial_state(count: int) -> BalancerState:
-    first, previous, ema = np.zeros((3, count))
-    return BalancerState(0, first, previous, ema, np.ones(count), np.zeros(count, bool))
+    zeros = [0.0] * count
+    return BalancerState(0, zeros, zeros, zeros, [1.0] * count, [False] * count)
 
 
 def state_to_dict(
     state: BalancerState, terms: Sequence[LossTerm], weighting: Weighting
 ) -> dict[str, Any]:
-    columns = {field: getattr(state, field).tolist() for field in (*_NUMBERS, "seen")}
+    columns = {field: [float(x) for x in getattr(state, field)] for field in _NUMBERS}
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -53,6 +52,7 @@ def state_to_dict(
         "calls": int(state.calls),
         "terms": {
             term.name: {field: column[index] for field, column in columns.items()}
+            | {"seen": bool(state.seen[index])}
             for index, term in enumerate(terms)
         },
     }
@@ -73,11 +73,10 @@ def state_from_dict(
         raise ValueError(f"the state is for the terms {found}, not {names}")
     check_integer("the state's count of calls", saved.get("calls"), 0, 2**31 - 1)
     columns = (
-        np.array([_number(records[name], name, field) for name in names])
-        for field in (*_NUMBERS, "seen")
+        [_number(records[name], name, field) for name in names] for field in (*_NUMBERS, "seen")
     )
     first, previous, ema, carried, seen = columns
-    return BalancerState(saved["calls"], first, previous, ema, carried, seen != 0)
+    return BalancerState(saved["calls"], first, previous, ema, carried, list(map(bool, seen)))
 
 
 def _number(record: Any, name: str, field: str) -> float:
