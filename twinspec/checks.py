@@ -1,9 +1,13 @@
-"""Checks of single settings, worded the same for every component."""
+"""Checks of single settings and arrays, worded the same for every component."""
 
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
+
+_KINDS = {"floating": ("float", "bfloat"), "integer": ("int", "uint"), "any": ("",)}
 
 
 def check_integer(name: str, value: Any, least: int = 0, most: float = math.inf) -> None:
@@ -36,3 +40,39 @@ def check_format(saved: Any, kind: str, version: int) -> None:
             f"this {kind!r} has format version {saved.get('format_version')}, and this gradtwin "
             f"reads version {version}; upgrade gradtwin"
         )
+
+
+def check_array(
+    name: str,
+    array: Any,
+    kind: str,
+    shape: tuple[int | str, ...],
+    reason: str = "",
+    *,
+    empty: bool = False,
+) -> None:
+    """Check an optional array. A string in `shape` stands for any size; for 0 only if `empty`."""
+    if array is None:
+        return
+    if not hasattr(array, "dtype"):
+        raise TypeError(f"{name} is a {type(array).__name__}; pass an array")
+    dtype = str(array.dtype).removeprefix("torch.")
+    if not dtype.startswith(_KINDS[kind]):
+        raise TypeError(f"{name} has dtype {dtype}; it must be {kind}")
+    fits = len(array.shape) == len(shape) and all(
+        (size > 0 or empty) if isinstance(wanted, str) else size == wanted
+        for size, wanted in zip(array.shape, shape, strict=True)
+    )
+    if not fits:
+        raise ValueError(f"{name} has shape {_show(array.shape)}; expected {_show(shape)}{reason}")
+
+
+def _show(shape: tuple[int | str, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def unwrap_numbers(settings: Any) -> None:
+    """Turn a frozen dataclass's NumPy scalars into Python's, which narrow no float64."""
+    for name, value in vars(settings).items():
+        if isinstance(value, np.generic):
+            object.__setattr__(settings, name, value.item())

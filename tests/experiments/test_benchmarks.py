@@ -8,7 +8,7 @@ from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, mak
 from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 
 
-@pytest.mark.parametrize("name", ["bucket_loss", "slab_adamw", "balance"])
+@pytest.mark.parametrize("name", ["bucket_loss", "slab_adamw", "balance", "memory"])
 def test_a_benchmark_reports_both_sides(run_quick, name):
     results, _ = run_quick(f"benchmarks.{name}", "--rounds", "1")
     for backend in ("torch", "jax"):

@@ -2,9 +2,8 @@
 
 from typing import Any
 
+from twinspec.checks import check_array
 from twinspec.distill._records import MarkovBias, TeacherTopK
-
-_KINDS = {"floating": ("float", "bfloat"), "integer": ("int", "uint"), "any": ("",)}
 
 
 def check_records(head: object, teacher: object, markov: object, labels: object) -> None:
@@ -40,50 +39,29 @@ def check_shapes(
     normalizer: Any,
 ) -> None:
     """Raise at the first array whose dtype or shape does not fit `hidden` and `head`."""
-    _expect("head", head, "floating", ("V", "D"))
+    check_array("head", head, "floating", ("V", "D"))
     vocabulary, width = head.shape
     batch = tuple(hidden.shape[:-1])
-    _expect("hidden", hidden, "floating", (*batch, width), " to match head [V, D]")
+    check_array("hidden", hidden, "floating", (*batch, width), " to match head [V, D]")
     if teacher is not None:
-        _expect("teacher.ids", teacher.ids, "integer", (*batch, "K"))
-        _expect("teacher.logp", teacher.logp, "floating", tuple(teacher.ids.shape))
-        _expect("teacher.tail_mass", teacher.tail_mass, "floating", batch)
-        _expect("teacher.present", teacher.present, "any", batch)
+        check_array("teacher.ids", teacher.ids, "integer", (*batch, "K"))
+        check_array("teacher.logp", teacher.logp, "floating", tuple(teacher.ids.shape))
+        check_array("teacher.tail_mass", teacher.tail_mass, "floating", batch)
+        check_array("teacher.present", teacher.present, "any", batch)
     if markov is not None:
-        _expect("markov.embed", markov.embed, "floating", ("V_prev", "R"))
-        _expect("markov.proj", markov.proj, "floating", (vocabulary, markov.embed.shape[1]))
-        _expect("markov.previous", markov.previous, "integer", batch)
-    _expect("labels", labels, "integer", batch)
-    _expect("mask", mask, "any", batch)
-    _expect("bias", bias, "floating", (vocabulary,))
-    _expect("normalizer", normalizer, "any", ())
+        check_array("markov.embed", markov.embed, "floating", ("V_prev", "R"))
+        check_array("markov.proj", markov.proj, "floating", (vocabulary, markov.embed.shape[1]))
+        check_array("markov.previous", markov.previous, "integer", batch)
+    check_array("labels", labels, "integer", batch)
+    check_array("mask", mask, "any", batch)
+    check_array("bias", bias, "floating", (vocabulary,))
+    check_array("normalizer", normalizer, "any", ())
     if weights is not None and not _broadcasts(tuple(weights.shape), batch):
         raise ValueError(
-            f"weights has shape {_show(weights.shape)}; it must broadcast to {_show(batch)}"
+            f"weights has shape {list(weights.shape)}; it must broadcast to {list(batch)}"
         )
-
-
-def _expect(
-    name: str, array: Any, kind: str, shape: tuple[int | str, ...], reason: str = ""
-) -> None:
-    """Check an optional array. A string in `shape` stands for any size above 0."""
-    if array is None:
-        return
-    dtype = str(array.dtype).removeprefix("torch.")
-    if not dtype.startswith(_KINDS[kind]):
-        raise TypeError(f"{name} has dtype {dtype}; it must be {kind}")
-    fits = len(array.shape) == len(shape) and all(
-        size > 0 if isinstance(wanted, str) else size == wanted
-        for size, wanted in zip(array.shape, shape, strict=True)
-    )
-    if not fits:
-        raise ValueError(f"{name} has shape {_show(array.shape)}; expected {_show(shape)}{reason}")
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     trailing = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in trailing)
-
-
-def _show(shape: tuple[int | str, ...]) -> str:
-    return f"[{', '.join(map(str, shape))}]"

@@ -1,0 +1,39 @@
+"""A neural memory that is written by gradient steps as it reads, and the losses that train it."""
+
+from jax_impl.memory._adapter import EpisodicAdapter
+from jax_impl.memory._joint import joint_loss, prompt_mask
+from jax_impl.memory._layer import NeuralMemory
+from jax_impl.memory._ports import PortMemory
+from jax_impl.memory._scan import memory_read, memory_scan
+from jax_impl.memory._slots import SlotReader
+from jax_impl.memory._state import init_state, load_state, save_state
+from twinspec.memory import (
+    LayerSettings,
+    LowRank,
+    MemoryState,
+    Port,
+    ReaderOutput,
+    Slots,
+    WriteReadOutput,
+)
+
+__all__ = [
+    "EpisodicAdapter",
+    "LayerSettings",
+    "LowRank",
+    "MemoryState",
+    "NeuralMemory",
+    "Port",
+    "PortMemory",
+    "ReaderOutput",
+    "SlotReader",
+    "Slots",
+    "WriteReadOutput",
+    "init_state",
+    "joint_loss",
+    "load_state",
+    "memory_read",
+    "memory_scan",
+    "prompt_mask",
+    "save_state",
+]

@@ -1,0 +1,43 @@
+"""The memory's losses beside a supervised one."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from jax_impl.memory._network import widen
+from twinspec.checks import check_array
+from twinspec.distill import NO_LABEL
+from twinspec.memory import LOSS_WEIGHT, check_joint
+
+
+def prompt_mask(
+    labels: Int[Array, "B T"], attention_mask: Shaped[Array, "B T"] | None = None
+) -> Bool[Array, "B T"]:
+    """The attended positions before the first label. An example without a label has none.
+
+    Example:
+        >>> prompt_mask(jnp.array([[-100, -100, 7, -100], [-100] * 4])).astype(int).tolist()
+        [[1, 1, 0, 0], [0, 0, 0, 0]]
+    """
+    check_array("labels", labels, "integer", ("B", "T"))
+    check_array("attention_mask", attention_mask, "any", labels.shape)
+    attended = True if attention_mask is None else attention_mask != 0
+    first_label = jnp.argmax((labels != NO_LABEL) & attended, axis=1, keepdims=True)
+    return (jnp.arange(labels.shape[1])[None] < first_label) & attended
+
+
+def joint_loss(
+    supervised: Float[Array, ""],
+    memory: Float[Array, "B"],
+    tokens: Int[Array, "B"],
+    *,
+    num_items_in_batch: Array | float | None = None,
+    weight: float = LOSS_WEIGHT,
+) -> Float[Array, ""]:
+    """`supervised + weight * sum(memory * tokens) / num_items_in_batch`, which adds over micro-batches.
+
+    The arguments are those of `torch_impl.memory.joint_loss`. `weight` is static.
+    """
+    check_joint(supervised, memory, tokens, weight)
+    total = tokens.sum() if num_items_in_batch is None else num_items_in_batch
+    weighted = jnp.sum(widen(memory) * tokens, where=tokens > 0)
+    return supervised + weight * weighted / jnp.where(total > 0, total, 1)

@@ -1,0 +1,34 @@
+"""Each memory in torch, in JAX and token by token: outputs, final state, and every outer gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+
+from jax_impl import memory as jax_side
+from parity import Twin
+from parity.twins.memory import calls, cases, reference
+from parity.twins.memory.cases import Case
+from torch_impl import memory as torch_side
+
+
+def _twin(name: str, call: Callable[..., Any], by_hand: Callable[[Case], Any], inputs: Any) -> Twin:
+    mirror = partial(call, jax_side)
+    compiled = mirror if call is calls.call_scan else jax.jit(mirror)  # the scan compiles itself
+    return Twin(f"memory/{name}", partial(call, torch_side), compiled, inputs, by_hand)
+
+
+TWINS = [
+    _twin("scan", calls.call_scan, reference.scan_by_hand, cases.SCAN_CASES),
+    _twin(
+        "layer",
+        calls.call_layer,
+        reference.layer_by_hand,
+        {"whole": cases.layer_case, "masked": partial(cases.layer_case, masked=True)},
+    ),
+    _twin("write and read", calls.call_ports, reference.ports_by_hand, [cases.ports_case]),
+    _twin("reader", calls.call_reader, reference.reader_by_hand, [cases.reader_case]),
+    _twin("adapter", calls.call_adapter, reference.adapter_by_hand, [cases.adapter_case]),
+    _twin("joint loss", calls.call_joint, reference.joint_by_hand, [cases.joint_case]),
+]

@@ -1,0 +1,220 @@
+"""The memories from their definitions: one example and one token at a time, by plain autodiff."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parity.twins.memory.cases import ADAPTER, LAYER, PAIRS, PORTS, SLOTS, Case
+
+Layers = list[Tensor]
+
+
+def scan_by_hand(case: Case) -> dict[str, Any]:
+    rows = []
+    for row, mask in enumerate(case["mask"]):
+        tokens = (case[name][row] for name in ("q", "k", "v", "lr", "momentum", "decay"))
+        rows.append(
+            _scan_row(
+                [w[row] for w in case["weights"]],
+                list(zip(*tokens, strict=True)),
+                mask,
+                case["chunk_size"],
+            )
+        )
+    return _stacked(rows)
+
+
+def layer_by_hand(case: Case) -> dict[str, Any]:
+    params, width, rows, outputs = case["params"], LAYER["dim"] // LAYER["heads"], [], []
+    for x, mask in zip(case["x"], case["mask"], strict=True):
+        x, seen = (
+            torch.where(mask[:, None], x, 0),
+            [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"]),
+        )
+        tokens: list[list[Any]] = [[] for _ in range(LAYER["heads"])]
+        for token, real in zip(x, mask, strict=True):
+            seen = [*seen[1:], params["qkv.weight"] @ token] if real else seen
+            mixed = (torch.stack(seen) * params["taps"]).sum(0).reshape(-1, 3, width)
+            gates = (
+                (params["gates.weight"] @ token).reshape(-1, 3) + params["gate_bias"]
+            ).sigmoid()
+            for head, qkv, (rate, momentum, decay) in zip(tokens, mixed, gates, strict=True):
+                lr = 0.5 * rate * (1 - momentum) / LAYER["chunk_size"]
+                head.append((*map(_unit, qkv), lr, momentum, decay))
+        reads = []
+        for index, head in enumerate(tokens):
+            rows.append(
+                _scan_row(
+                    [w[index] for w in _listed(params, "initial")], head, mask, LAYER["chunk_size"]
+                )
+            )
+            y = rows[-1].pop("y")
+            reads.append(
+                y / (y.square().mean(1, True) + (0.5 / LAYER["chunk_size"]) ** 2 / width).sqrt()
+            )
+        opening = (x @ params["output_gate.weight"].T + params["output_gate.bias"]).sigmoid()
+        outputs.append(torch.cat(reads, 1) * opening @ params["output.weight"].T)
+    return _stacked(rows) | {"y": torch.stack(outputs)}
+
+
+def ports_by_hand(case: Case) -> dict[str, Any]:
+    """Two writes of the same pairs, so that momentum counts."""
+    params, rows, count = case["params"], [], 0
+    rate, momentum, decay = params["gates"][0].exp(), *params["gates"][1:].sigmoid()
+    for row in range(len(case["features"]["language"])):
+        pairs = {name: found for name in PORTS if (found := _pairs(case, name, row))}
+        count += sum(map(len, pairs.values()))
+
+        def error(weights: Layers, pairs: dict[str, Any] = pairs) -> Tensor:
+            means = [
+                torch.stack([_port_error(params, name, weights, *pair) for pair in found]).mean()
+                for name, found in pairs.items()
+            ]
+            return torch.stack(means).mean() if means else rate * 0
+
+        weights = _listed(params, "initial")
+        moving = [torch.zeros_like(w) for w in weights]
+        for _ in range(2):
+            before = error(weights).detach()
+            if pairs:
+                weights, moving = _step(
+                    weights, moving, _gradient(error, weights), rate, momentum, decay
+                )
+        rows.append(
+            {
+                "weights": weights,
+                "momentum": moving,
+                "per_example": error(weights),
+                "before": before,
+            }
+        )
+    result, examples = _stacked(rows), sum(bool(row["before"]) for row in rows)
+    loss = result["per_example"].sum() / examples
+    return result | {
+        "loss": loss,
+        "before": result["before"].sum() / examples,
+        "pairs": torch.tensor(count),
+    }
+
+
+def reader_by_hand(case: Case) -> dict[str, Any]:
+    losses, sharpness = [], 1 + case["params"]["sharpness"].exp().log1p()
+    for q, k, v, observed, answers in zip(
+        *(case[name] for name in ("q", "k", "v", "observed", "answers")), strict=True
+    ):
+        errors, count = [], int(observed.sum())
+        slots = [[r for r in range(count) if r * SLOTS // count == slot] for slot in range(SLOTS)]
+        for head in range(len(q) if count else 0):
+            keys, values = (x[head * len(k) // len(q)][observed] for x in (k, v))
+            slot_keys, slot_values = (
+                torch.stack([x[slot].mean(0) for slot in slots if slot]) for x in (keys, values)
+            )
+            for query in q[head][answers]:
+                cosines = torch.stack([_unit(key) @ _unit(query) for key in slot_keys])
+                target = (keys @ query / math.sqrt(len(query))).softmax(0) @ values
+                errors.append(
+                    F.mse_loss(
+                        (sharpness[head] * cosines).softmax(0) @ slot_values, target.detach()
+                    )
+                )
+        losses.append(torch.stack(errors).mean() if errors else sharpness[0] * 0)
+    return {
+        "loss": torch.stack(losses).sum() / sum(map(bool, losses)),
+        "per_example": torch.stack(losses),
+    }
+
+
+def adapter_by_hand(case: Case) -> dict[str, Any]:
+    params, rows = case["params"], []
+    start = _listed(params, "down") + _listed(params, "up")
+
+    def model(x: Tensor, fast: Layers) -> Tensor:
+        for base, down, up in zip(case["base"], fast[:2], fast[2:], strict=True):
+            x = (x @ (base + down @ up)).tanh()
+        return x
+
+    for source, question in zip(case["source"], case["question"], strict=True):
+        grads = [
+            g.detach()
+            for g in _gradient(lambda fast, x=source: F.mse_loss(model(x, fast), x), start)
+        ]  # type: ignore[misc]
+        length = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
+        rate = params["log_rate"].exp() * min(1, ADAPTER["max_norm"] / length)
+        fast = [w - rate * grad for w, grad in zip(start, grads, strict=True)]
+        rows.append({"y": model(question, fast), "fast": fast})
+    return _stacked(rows)
+
+
+def joint_by_hand(case: Case) -> dict[str, Any]:
+    prompt, total = torch.zeros_like(case["mask"]), case["supervised"]
+    for row, (labels, mask) in enumerate(zip(case["labels"].tolist(), case["mask"], strict=True)):
+        if answer := [at for at, label in enumerate(labels) if label != -100]:
+            prompt[row, : answer[0]] = mask[: answer[0]]
+            total = total + 0.05 * case["memory"][row] * len(answer) / case["items"]
+    return {"prompt": prompt, "loss": total}
+
+
+def _scan_row(weights: Layers, tokens: list[Any], mask: Tensor, chunk_size: int) -> dict[str, Any]:
+    moving, start, taken, reads = [torch.zeros_like(w) for w in weights], weights, 0, []
+    for (q, k, v, *gates), real in zip(tokens, mask, strict=True):
+        if real:
+            grads = _gradient(lambda at, k=k, v=v: (_network(k, at) - v).square().sum(), start)  # type: ignore[misc]
+            weights, moving = _step(weights, moving, grads, *gates)
+            taken += 1
+            start = start if taken % chunk_size else weights
+        reads.append(_network(q, weights) if real else torch.zeros_like(v))
+    return {"y": torch.stack(reads), "weights": weights, "momentum": moving, "chunk_start": start}
+
+
+def _step(weights: Layers, moving: Layers, grads: Layers, *gates: Tensor) -> tuple[Layers, Layers]:
+    lr, momentum, decay = gates
+    moving = [momentum * s - lr * g for s, g in zip(moving, grads, strict=True)]
+    return [(1 - decay) * w + s for w, s in zip(weights, moving, strict=True)], moving
+
+
+def _network(x: Tensor, weights: Layers) -> Tensor:
+    return x @ weights[0] if len(weights) == 1 else F.silu(_network(x, weights[:-1])) @ weights[-1]
+
+
+def _gradient(loss: Callable[[Layers], Tensor], weights: Layers) -> Layers:
+    with torch.enable_grad():
+        weights = [w if w.requires_grad else w.detach().requires_grad_() for w in weights]
+        return list(torch.autograd.grad(loss(weights), weights, create_graph=True))
+
+
+def _pairs(case: Case, port: str, row: int) -> list[tuple[Tensor, Tensor]]:
+    seen = list(case["features"][port][row][case["observed"][port][row]].detach())
+    candidates = list(zip(seen, seen[1:] if PORTS[port].temporal else seen, strict=False))
+    count = min(PAIRS, len(candidates))
+    return [candidates[j * (len(candidates) - 1) // max(count - 1, 1)] for j in range(count)]
+
+
+def _port_error(
+    params: dict[str, Tensor], port: str, weights: Layers, key: Tensor, value: Tensor
+) -> Tensor:
+    into, out, gate = (params[f"projections.{port}.{name}"] for name in ("input", "output", "gate"))
+    key, value = ((x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt() for x in (key, value))
+    return F.mse_loss(gate.sigmoid() * (_network(_unit(key @ into), weights) @ out), value)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / (x @ x + 1e-12).sqrt()
+
+
+def _listed(params: dict[str, Tensor], prefix: str) -> Layers:
+    return [params[name] for name in sorted(params) if name.startswith(f"{prefix}.")]
+
+
+def _stacked(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def stack(column: list[Any]) -> Any:
+        return (
+            list(map(torch.stack, zip(*column, strict=True)))
+            if isinstance(column[0], list)
+            else torch.stack(column)
+        )
+
+    return {name: stack([row[name] for row in rows]) for name in rows[0]}
