@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, Int
 
 from jax_impl.balance._branches import is_traced, when
-from jax_impl.balance._geometry import Geometry
+from jax_impl.balance._geometry import Geometry, all_finite
 from jax_impl.balance._parameters import Objective
 from jax_impl.balance._step import Step
 from jax_impl.balance._weightings import Evidence, activation, is_on, remember
@@ -26,7 +26,7 @@ from twinspec.balance import (
 
 jax.tree_util.register_dataclass(
     BalanceReport,
-    data_fields=["step", "table", "norms", "cosine_matrix", "projection_table", "aux"],
+    data_fields=["step", "table", "norms", "cosine_matrix", "projection_table", "aux", "sound"],
     meta_fields=["terms"],
 )
 
@@ -95,7 +95,9 @@ class Balancer(Recipe):
         work = Step(self, state, now, objective, active, tuple(objective.marks(shared)))
         needed, due = self.reads_gradients(number), diagnostics or self.diagnostics_due(number)
         outcome = when(needed, work.apart, partial(work.together, due))
-        sound = outcome.finite & (jnp.isfinite(now.losses) | (now.base == 0)).all()
+        gradient = objective.as_params(outcome.gradient)
+        sound = outcome.finite & all_finite(gradient) & (number >= 0)
+        sound &= (jnp.isfinite(now.losses) | (now.base == 0)).all()
         stepped = remember(state, now.losses, outcome.carried)
         state = jax.tree.map(
             lambda new, old: jnp.where(sound, new, old).astype(old.dtype), stepped, state
@@ -104,15 +106,10 @@ class Balancer(Recipe):
         table = jnp.stack([raw, now.losses, ema, ramps, outcome.weights])
         unmeasured = not is_traced(sound) and sound and not (needed or due)
         diagnosis = () if unmeasured else self._diagnosis(outcome.geometry)
-        report = replace(BalanceReport(self.terms, number, table, *diagnosis), aux=aux)
+        report = replace(BalanceReport(self.terms, number, table, *diagnosis), aux=aux, sound=sound)
         if not is_traced(sound) and not sound:
             report.check()
-            raise ValueError("the weights, the combiner's coefficients or their sum are not finite")
-        return (
-            objective.as_params([jnp.where(sound, x, jnp.nan) for x in outcome.gradient]),
-            state,
-            report,
-        )
+        return jax.tree.map(lambda leaf: jnp.where(sound, leaf, jnp.nan), gradient), state, report
 
     def inspect(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,10 @@ def magnitudes(
     return _peaks(chosen), jnp.stack([jax.vmap(jnp.mean)(abs(leaf)) for leaf in chosen]).mean(
         axis=0
     )
+
+
+def all_finite(tree: Any) -> Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def _peaks(rows: Rows) -> Float[Array, "terms"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jax_impl.balance import _combiners
 from jax_impl.balance._branches import is_traced, when
 from jax_impl.balance._draws import visiting_orders
-from jax_impl.balance._geometry import Geometry, magnitudes, measure
+from jax_impl.balance._geometry import Geometry, all_finite, magnitudes, measure
 from jax_impl.balance._parameters import Objective
 from jax_impl.balance._weightings import Evidence, Vector, weigh
 from twinspec.balance import BalancerState, Recipe, check_coefficients
@@ -57,7 +57,7 @@ class Step(NamedTuple):
         """The gradients are taken apart as well for diagnostics, or to name one that is not finite."""
         weights, carried = weigh(self.recipe.weighting, self.state, self.now)
         gradient = self.objective.together(weights)
-        finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in gradient]).all()
+        finite = all_finite(gradient)
         unknown = jnp.full((len(weights),) * 2, jnp.nan, self.objective.dtype)
         geometry = when(
             diagnostics is True or diagnostics | ~finite,

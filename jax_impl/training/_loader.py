@@ -2,7 +2,7 @@
 
 import collections
 import multiprocessing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from twinspec.training import BatchOrder, RawArray, Ticket, digest, seeded_examples
+from twinspec.training import BatchOrder, RawArray, Ticket, digest, make_batch, stack_examples
 
 _AHEAD = 2  # batches for each worker
 _in_worker: dict[str, Callable[[Ticket], Any]] = {}
@@ -29,7 +29,7 @@ class SeededLoader(BatchOrder):
     """
 
     def _fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
-        make = partial(_make_batch, self.dataset, self.collate or _stack)
+        make = partial(make_batch, self.dataset, self.collate or partial(stack_examples, np.stack))
         if not self.workers:
             yield from map(make, tickets)
             return
@@ -52,22 +52,6 @@ class SeededLoader(BatchOrder):
 def fingerprint(*batches: Any) -> str:
     """SHA-256 of the batches' nesting, dtypes, shapes and values."""
     return digest(batches, SeededLoader._raw)
-
-
-def _make_batch(dataset: Any, collate: Callable[[list[Any]], Any], ticket: Ticket) -> Any:
-    with seeded_examples(dataset, ticket) as examples:
-        return collate(examples)
-
-
-def _stack(examples: list[Any]) -> Any:
-    """Text stays a list, as in torch."""
-    first = examples[0]
-    if isinstance(first, Mapping):
-        return {key: _stack([example[key] for example in examples]) for key in first}
-    if isinstance(first, list | tuple):
-        fields = [_stack(list(column)) for column in zip(*examples, strict=True)]
-        return type(first)(*fields) if hasattr(first, "_fields") else fields
-    return examples if isinstance(first, str | bytes) else np.stack(examples)
 
 
 def _start_worker(make: Callable[[Ticket], Any]) -> None:

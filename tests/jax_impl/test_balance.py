@@ -121,6 +121,21 @@ def test_an_nnx_model_in_bfloat16_with_an_auxiliary_result():
     assert report.aux[0] == report.raw["fit"]
 
 
+def test_stacked_reports_keep_their_labels_and_their_check():
+    balancer = Balancer(TERMS, combiner="protect_main")
+
+    def step(state, number):
+        return balancer.grad(losses_of, jnp.ones((3, 2)), state, X, step=number)[1:]
+
+    _, reports = jax.lax.scan(step, balancer.init(), jnp.array([0, 1, -1]))
+    np.testing.assert_allclose(reports.weights["against"], [0.7] * 3)
+    np.testing.assert_allclose(
+        reports.cosines["fit"]["against"], reports.projections["against"].cosine_before
+    )
+    with pytest.raises(ValueError, match="the step is negative"):
+        reports.check()
+
+
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_x64", True)

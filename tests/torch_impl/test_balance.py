@@ -156,3 +156,11 @@ def test_a_compiled_model_gives_the_same_gradient(route):
         compiled = torch.compile(model, backend="aot_eager")
         Balancer(TERMS, *route).backward(losses_of(compiled, x), compiled, step=0)
     torch.testing.assert_close(grads_of(model), expected)
+
+
+def test_shared_may_not_change_within_a_step():
+    params, balancer = [torch.ones(2, requires_grad=True) for _ in range(2)], Balancer(TERMS)
+    losses = {"fit": params[0].sum(), "against": params[1].sum()}
+    balancer.backward(losses, params, step=0, last=False)
+    with pytest.raises(ValueError, match="shared differs"):
+        balancer.backward(losses, params, step=0, shared=params[1])

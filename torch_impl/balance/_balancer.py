@@ -84,7 +84,9 @@ class Balancer(Recipe):
             due = diagnostics or self.diagnostics_due(number)
             gathered = work.gather(earlier, last=last, diagnostics=due)
             outcome = work.resolve(gathered) if last else None
-        except (TypeError, ValueError):
+        except (TypeError, ValueError) as error:
+            if earlier:
+                error.add_note("The step's earlier micro-batches still wait; discard() drops them.")
             self._failed = True
             raise
         self._pending, self._failed = None if last else gathered, False
@@ -94,6 +96,7 @@ class Balancer(Recipe):
         self._saved = outcome.state
         return outcome.report
 
+    @torch.enable_grad()
     def inspect(
         self,
         losses: Losses,
@@ -134,6 +137,6 @@ class Balancer(Recipe):
                 f"step is {step}, but step {pending.step} still has micro-batches waiting; "
                 "end it with last=True, or call discard()"
             )
-        if pending.sizes != columns.sizes:
+        if not pending.columns.same_as(columns):
             raise ValueError("model or shared differs from the step's earlier micro-batches")
         return pending

@@ -16,10 +16,14 @@ _BLOCK = 1 << 18  # columns widened to float64 at a time
 
 
 class Geometry(NamedTuple):
-    """The Gram matrix over the shared parameters, and whether each whole gradient is finite."""
+    """The Gram matrix over the shared parameters, and each whole gradient's norm."""
 
     gram: Matrix
-    finite: list[bool]
+    lengths: list[float]
+
+    @property
+    def finite(self) -> list[bool]:
+        return list(map(math.isfinite, self.lengths))
 
 
 def measure(rows: Float[Tensor, "rows columns"], columns: Columns, ranks: Ranks) -> Geometry:
@@ -37,7 +41,7 @@ def measure(rows: Float[Tensor, "rows columns"], columns: Columns, ranks: Ranks)
         gram, whole = torch.stack([inside, inside + _gram(rows[:, edge:])]).tolist()
     else:
         gram = whole = _gram(rows).tolist()
-    return Geometry(gram, [math.isfinite(row[index]) for index, row in enumerate(whole)])
+    return Geometry(gram, norms(whole))
 
 
 def magnitudes(

@@ -20,6 +20,7 @@ class Columns:
         shared: How many parameters are shared.
         sharded: Whether they are DTensors, as under FSDP2.
         sizes: Each one's number of columns.
+        limit: The largest number that all their dtypes hold.
     """
 
     def __init__(self, model: Parameters, shared: Parameters | None) -> None:
@@ -45,6 +46,15 @@ class Columns:
         if self.dtype.is_complex:
             raise TypeError("model has complex parameters; store them with torch.view_as_real")
         self.device = trainable[0].device
+        self.limit = min(torch.finfo(dtype).max for dtype in dtypes)
+
+    def same_as(self, other: "Columns") -> bool:
+        return self.shared == other.shared and [*map(id, self.params)] == [*map(id, other.params)]
+
+    def fits(self, flat: Float[Tensor, "columns"]) -> bool:
+        """Whether each part is finite in its parameter's dtype."""
+        pairs = zip(flat.split_with_sizes(self.sizes), self.params, strict=True)
+        return bool(torch.stack([part.to(p.dtype).isfinite().all() for part, p in pairs]).all())
 
     def differentiate(
         self, losses: Sequence[Tensor | None], keep_graph: bool

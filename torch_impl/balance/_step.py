@@ -21,6 +21,7 @@ from twinspec.balance import (
     check_coefficients,
     check_losses,
     refuse_non_finite,
+    unsound_step,
 )
 
 Losses = Mapping[str, Tensor | float | None]
@@ -40,7 +41,7 @@ class Gathered(NamedTuple):
     raw: Vector
     rows: Float[Tensor, "rows columns"]
     reached: list[bool]
-    sizes: list[int]
+    columns: Columns
 
 
 class Outcome(NamedTuple):
@@ -104,7 +105,7 @@ class Step:
             rows, reached = rows.add_(earlier.rows), list(map(max, reached, earlier.reached))
         if last:
             rows, reached = self._over_ranks(rows), ranks.max(reached)
-        gathered = Gathered(self._number, apart, together, raw, rows, reached, self._columns.sizes)
+        gathered = Gathered(self._number, apart, together, raw, rows, reached, self._columns)
         if not last and ranks.size == 1 and self._scaler is None:
             self._require_finite(gathered, measure(rows, self._columns, ranks).finite)
         return gathered
@@ -125,7 +126,15 @@ class Step:
         if recipe.weighting.reads_gradients(self._number):
             evidence = self._with_gradients(evidence, gram, rows)
         weights, carried = weigh(recipe.weighting, self._state, evidence)
-        gradient = rows[-1] if gathered.together else self._combine(rows, gram, weights)
+        if gathered.together:
+            gradient, bound = rows[-1], geometry.lengths[-1]
+        else:
+            gradient, factor = self._combine(rows, gram, weights)
+            bound = factor * sum(geometry.lengths)
+        if self._scaler is None and not bound < self._columns.limit:  # too long to be sure
+            overflows = self._ranks.max([not self._columns.fits(gradient)])
+            if overflows[0]:
+                raise unsound_step()
         state = remember(self._state, evidence.losses, carried)
         measured = gathered.apart and all(geometry.finite)
         report = self._report(gathered.raw, state, weights, gram if measured else None)
@@ -178,8 +187,13 @@ class Step:
         peaks, means = map(self._by_term, magnitudes(rows, self._columns, self._ranks))
         return evidence._replace(peaks=peaks, means=means)
 
-    def _combine(self, rows: Tensor, gram: Matrix, weights: Vector) -> Float[Tensor, "columns"]:
-        """The combiner's sum on the shared parameters, and the weighted sum on the others."""
+    def _combine(
+        self, rows: Tensor, gram: Matrix, weights: Vector
+    ) -> tuple[Float[Tensor, "columns"], float]:
+        """The combiner's sum on the shared parameters, the weighted sum elsewhere.
+
+        Also a bound on the factors' size.
+        """
         weights = factors = [weights[index] for index in self._active]
         if weights and self._recipe.combiner != "sum":
             weighted = [
@@ -193,10 +207,11 @@ class Step:
         )
         # With `out=`, autocast leaves the products alone.
         if edge == len(gradient):
-            return torch.mv(rows.T, rows.new_tensor(factors), out=gradient)
-        for span, vector in (slice(edge), factors), (slice(edge, None), weights):
-            torch.mv(rows[:, span].T, rows.new_tensor(vector), out=gradient[span])
-        return gradient
+            torch.mv(rows.T, rows.new_tensor(factors), out=gradient)
+        else:
+            for span, vector in (slice(edge), factors), (slice(edge, None), weights):
+                torch.mv(rows[:, span].T, rows.new_tensor(vector), out=gradient[span])
+        return gradient, sum(map(abs, factors + weights))
 
     def _coefficients(self, weighted: Matrix) -> Vector:
         recipe, active = self._recipe, self._active
@@ -235,16 +250,15 @@ class Step:
             rows, _ = self._columns.differentiate(self._separate_targets(), keep_graph=True)
             finite = measure(self._over_ranks(rows), self._columns, self._ranks).finite
         faulty = self._by_term([not sound for sound in finite])
-        refuse_non_finite(
-            "gradient", self._recipe.terms, map(bool, faulty if any(faulty) else self._base)
-        )
+        refuse_non_finite("gradient", self._recipe.terms, map(bool, faulty))
+        raise unsound_step()
 
     def _report(
         self, raw: Vector, state: BalancerState, weights: Vector, gram: Matrix | None
     ) -> BalanceReport:
         recipe = self._recipe
         ema = [mean if seen else math.nan for mean, seen in zip(state.ema, state.seen, strict=True)]
-        table = [raw, self._normalized(raw), ema, self._ramps, weights]
+        table = [raw, self._normalized(raw), ema, self._ramps, list(weights)]
         if gram is None:
             return BalanceReport(recipe.terms, self._number, table)
         if len(gram) < len(raw) or len(gram[0]) > len(raw):

@@ -1,12 +1,14 @@
 """A loader whose batches depend on its seed alone, and their fingerprint."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
-from twinspec.training import BatchOrder, RawArray, Ticket, digest, seeded_examples
+from twinspec.training import BatchOrder, RawArray, Ticket, digest, make_batch, stack_examples
 
 
 class SeededLoader(BatchOrder):
@@ -20,7 +22,7 @@ class SeededLoader(BatchOrder):
     """
 
     def _fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
-        batches = _Batches(self.dataset, self.collate or default_collate)
+        batches = _Batches(self.dataset, self.collate or partial(stack_examples, _stack))
         # With a generator of its own, the loader draws nothing from the global one.
         yield from DataLoader(
             batches,
@@ -55,12 +57,17 @@ class _Batches(Dataset[Any]):
         self._dataset, self._collate = dataset, collate
 
     def __getitem__(self, ticket: Ticket) -> Any:
-        seed_torch = torch.default_generator.manual_seed
-        with (
-            torch.random.fork_rng(devices=[]),
-            seeded_examples(self._dataset, ticket, seed_torch) as examples,
-        ):
-            return self._collate(examples)
+        return make_batch(self._dataset, self._collate, ticket)
+
+
+def _stack(leaves: list[Any]) -> Any:
+    """NumPy chooses the dtype of all but tensors, as it does on the JAX side."""
+    if all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        return torch.stack(leaves)
+    array = np.stack(leaves)
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array) if array.dtype.kind in "biufc" else array
 
 
 def _unchanged(batch: Any) -> Any:

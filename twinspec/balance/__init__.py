@@ -19,7 +19,7 @@ from twinspec.balance._settings import (
     checked_step,
 )
 from twinspec.balance._state import BalancerState, initial_state, state_from_dict, state_to_dict
-from twinspec.balance._terms import LossTerm, Ramp, check_losses, refuse_non_finite
+from twinspec.balance._terms import LossTerm, Ramp, check_losses, refuse_non_finite, unsound_step
 
 __all__ = [
     "COMBINERS",
@@ -47,4 +47,5 @@ __all__ = [
     "refuse_non_finite",
     "state_from_dict",
     "state_to_dict",
+    "unsound_step",
 ]

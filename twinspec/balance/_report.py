@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Float
 
-from twinspec.balance._terms import LossTerm, refuse_non_finite
+from twinspec.balance._terms import LossTerm, refuse_non_finite, unsound_step
 from twinspec.files import replace_atomically
 
 FORMAT = "gradtwin balance report"
@@ -30,6 +31,8 @@ class Projection(NamedTuple):
 class BalanceReport:
     """The figures are floats in torch, and scalar arrays in JAX, where the report is a pytree.
 
+    In reports that `scan` or `vmap` has stacked, each figure has their leading axes.
+
     A figure that does not exist, such as an absent term's loss, is NaN. If a step did not take the
     terms' gradients apart, `grad_norms`, `cosines` and `projections` are empty; under `jit`, where
     that varies from step to step, they are NaN.
@@ -40,6 +43,7 @@ class BalanceReport:
         cosine_matrix: Behind `cosines`.
         projection_table: Behind `projections`.
         aux: In JAX, what `loss_fn` returned beside the losses.
+        sound: In JAX, whether the gradient is finite.
     """
 
     terms: tuple[LossTerm, ...]
@@ -49,31 +53,32 @@ class BalanceReport:
     cosine_matrix: Float[Any, "terms terms"] | None = None
     projection_table: Float[Any, "terms 2"] | None = None
     aux: Any = None
+    sound: Any = True
 
     @property
     def raw(self) -> dict[str, Any]:
         """The losses as given, summed over micro-batches and averaged over ranks."""
-        return self._by_term(self.table[0])
+        return self._by_term(_row(self.table, 0))
 
     @property
     def normalized(self) -> dict[str, Any]:
         """`raw / scale`."""
-        return self._by_term(self.table[1])
+        return self._by_term(_row(self.table, 1))
 
     @property
     def ema(self) -> dict[str, Any]:
         """The running mean of `normalized`."""
-        return self._by_term(self.table[2])
+        return self._by_term(_row(self.table, 2))
 
     @property
     def activation(self) -> dict[str, Any]:
         """The ramp's value."""
-        return self._by_term(self.table[3])
+        return self._by_term(_row(self.table, 3))
 
     @property
     def weights(self) -> dict[str, Any]:
         """The factor on each normalised loss, before the combiner."""
-        return self._by_term(self.table[4])
+        return self._by_term(_row(self.table, 4))
 
     @property
     def grad_norms(self) -> dict[str, Any]:
@@ -83,25 +88,33 @@ class BalanceReport:
     @property
     def cosines(self) -> dict[str, dict[str, Any]]:
         """`cosines[a][b]` is between two terms' gradients, and 0 if either is 0."""
-        return {name: self._by_term(row) for name, row in self._by_term(self.cosine_matrix).items()}
+        rows = self._rows(self.cosine_matrix)
+        return {name: self._by_term(row) for name, row in rows.items()}
 
     @property
     def projections(self) -> dict[str, Projection]:
         """For each auxiliary term, under `protect_main`."""
-        rows = self._by_term(self.projection_table)
+        rows = self._rows(self.projection_table)
         return {
-            term.name: Projection(row[0] < row[1], row[0], row[1])
+            term.name: Projection(_item(row, 0) < _item(row, 1), _item(row, 0), _item(row, 1))
             for term in self.terms
             if not term.main and (row := rows.get(term.name)) is not None
         }
 
     def check(self) -> None:
         """Raise if an active loss or gradient was not finite. For steps under `jit`, which cannot."""
-        active = [term.weight * float(self.activation[term.name]) > 0 for term in self.terms]
-        norms = self.norms if self.norms is not None else [0] * len(active)
-        losses = zip(active, self.table[1], strict=True)
-        refuse_non_finite("loss", self.terms, (on and not math.isfinite(x) for on, x in losses))
-        refuse_non_finite("gradient", self.terms, map(math.isinf, norms))
+        count = len(self.terms)
+        _, losses, _, ramps, _ = np.moveaxis(np.asarray(self.table).reshape(-1, 5, count), 1, 0)
+        active = (ramps > 0) & [term.weight > 0 for term in self.terms]
+        refuse_non_finite("loss", self.terms, (active & ~np.isfinite(losses)).any(axis=0))
+        if self.norms is not None:
+            refuse_non_finite(
+                "gradient",
+                self.terms,
+                np.isinf(np.asarray(self.norms).reshape(-1, count)).any(axis=0),
+            )
+        if not np.all(self.sound):
+            raise unsound_step()
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types. A figure that is not finite becomes None."""
@@ -128,9 +141,18 @@ class BalanceReport:
             partial.write_text(self.to_json() + "\n", encoding="utf-8")
 
     def _by_term(self, row: Any) -> dict[str, Any]:
-        return (
-            {} if row is None else {term.name: row[index] for index, term in enumerate(self.terms)}
-        )
+        return {} if row is None else {t.name: _item(row, i) for i, t in enumerate(self.terms)}
+
+    def _rows(self, matrix: Any) -> dict[str, Any]:
+        return {} if matrix is None else {t.name: _row(matrix, i) for i, t in enumerate(self.terms)}
+
+
+def _row(matrix: Any, index: int) -> Any:
+    return matrix[index] if isinstance(matrix, list) else matrix[..., index, :]
+
+
+def _item(row: Any, index: int) -> Any:
+    return row[index] if isinstance(row, list | tuple) else row[..., index]
 
 
 def _plain(figures: Any) -> Any:

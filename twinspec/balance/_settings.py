@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from twinspec.balance._terms import LossTerm, checked_terms
-from twinspec.checks import check_integer, check_number
+from twinspec.balance._terms import LAST_STEP, LossTerm, checked_terms
+from twinspec.checks import check_integer, check_number, unwrap_numbers
 from twinspec.optim import suggestion
 
 EMA_DECAY = 0.95
@@ -48,6 +48,7 @@ class GradientStatistics(Weighting):
     high: float = 20.0
 
     def __post_init__(self) -> None:
+        unwrap_numbers(self)
         check_number("high", self.high, zero=False)
         check_number("low", self.low, self.high)
 
@@ -63,6 +64,7 @@ class _Relative(Weighting):
     retention: float
 
     def __post_init__(self) -> None:
+        unwrap_numbers(self)
         check_number("temperature", self.temperature, zero=False)
         check_number("lookback", self.lookback, 1)
         check_number("retention", self.retention, 1)
@@ -109,6 +111,7 @@ class Annealing(Weighting):
     retention: float = 0.9
 
     def __post_init__(self) -> None:
+        unwrap_numbers(self)
         check_integer("every", self.every, 1)
         check_number("retention", self.retention, 1)
 
@@ -154,6 +157,8 @@ class Recipe:
     ) -> None:
         self.terms, self.main = checked_terms(terms)
         self.weighting = _checked_weighting(weighting)
+        if getattr(combiner, "__module__", "").endswith("_impl.balance._combiners"):
+            combiner = combiner.__name__  # type: ignore[union-attr]  # ours need more than the matrix
         if not callable(combiner):
             _check_name("combiner", combiner, COMBINERS)
         check_integer("seed", seed, 0, 2**64 - 1)
@@ -172,7 +177,7 @@ class Recipe:
 def checked_step(step: Any) -> int:
     """Takes an integer of any framework."""
     number = step.item() if getattr(step, "shape", None) == () else step
-    check_integer("step", number, 0, 2**31 - 1)
+    check_integer("step", number, 0, LAST_STEP)
     return int(number)
 
 

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from twinspec.checks import check_integer, check_number
+from twinspec.checks import check_integer, check_number, unwrap_numbers
 from twinspec.optim import suggestion
+
+LAST_STEP = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,12 @@ class Ramp:
     end: int | None = None
 
     def __post_init__(self) -> None:
-        check_integer("the ramp's start", self.start)
+        unwrap_numbers(self)
+        check_integer("the ramp's start", self.start, 0, LAST_STEP)
         if self.full is not None:
-            check_integer("the ramp's full", self.full, self.start)
+            check_integer("the ramp's full", self.full, self.start, LAST_STEP)
         if self.end is not None:
-            check_integer("the ramp's end", self.end, self.start)
+            check_integer("the ramp's end", self.end, self.start, LAST_STEP)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class LossTerm:
     schedule: Ramp | None = None
 
     def __post_init__(self) -> None:
+        unwrap_numbers(self)
         if not (isinstance(self.name, str) and self.name):
             raise TypeError(f"a term's name is {self.name!r}; pass some text")
         if not isinstance(self.main, bool):
@@ -108,3 +112,10 @@ def refuse_non_finite(what: str, terms: Sequence[LossTerm], faulty: Iterable[boo
         raise ValueError(
             f"the {what} of {' and '.join(names)} is not finite; the balancer is left as it was"
         )
+
+
+def unsound_step() -> ValueError:
+    return ValueError(
+        "the combined gradient is not finite, though each term's is: a weight or a combiner's "
+        "coefficient is too large, or the step is negative; the balancer is left as it was"
+    )

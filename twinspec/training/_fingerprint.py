@@ -19,7 +19,7 @@ class RawArray(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> "RawArray":
         native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-        return cls(array.dtype.name, array.shape, native.reshape(-1).view(np.uint8))
+        return cls(str(native.dtype), array.shape, native.reshape(-1).view(np.uint8))
 
 
 def digest(batches: Iterable[Any], raw: Callable[[Any], RawArray | None]) -> str:
@@ -34,6 +34,8 @@ def digest(batches: Iterable[Any], raw: Callable[[Any], RawArray | None]) -> str
 def _encode(value: Any, raw: Callable[[Any], RawArray | None], depth: int) -> Iterator[Any]:
     if depth > MAX_DEPTH:
         raise ValueError(f"the batch is nested more than {MAX_DEPTH} deep, or holds itself")
+    if isinstance(value, np.ma.MaskedArray):
+        value = {"data": value.filled(), "mask": np.ma.getmaskarray(value)}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSUT":
         value = value.tolist()  # the bytes would be addresses, or padded text
     array = (

@@ -1,21 +1,18 @@
 """Which examples each batch holds, and how far a loader has come."""
 
 import abc
-import contextlib
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from twinspec.checks import check_format, check_integer
+from twinspec.training._examples import Ticket
 from twinspec.training._fingerprint import RawArray, digest
 
 FORMAT = "gradtwin loader"
 FORMAT_VERSION = 1
-
-Ticket = list[tuple[int, int]]  # each example's index and seed
 
 
 class BatchOrder(abc.ABC):
@@ -123,22 +120,3 @@ class BatchOrder(abc.ABC):
         for batch in range(start, len(self)):
             share = order[batch * self.batch_size :][: self.batch_size][self.rank :: self.ranks]
             yield list(zip(share.tolist(), (seeds[share] >> 32).tolist(), strict=True))
-
-
-@contextlib.contextmanager
-def seeded_examples(
-    dataset: Any, ticket: Ticket, also_seed: Callable[[int], object] = int
-) -> Iterator[list[Any]]:
-    """Makes each example under its own seed, and puts Python's and NumPy's random state back after."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        examples = []
-        for index, seed in ticket:
-            random.seed(seed)
-            np.random.seed(seed)  # noqa: NPY002 - users' datasets draw from the global state
-            also_seed(seed)
-            examples.append(dataset[index])
-        yield examples
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002

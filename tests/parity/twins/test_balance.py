@@ -1,6 +1,7 @@
 """What must hold for the balancer on both sides."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -300,3 +301,26 @@ def test_a_foreign_state_is_refused(make, damage, message):
 def test_bad_settings_are_named(make, settings, message):
     with pytest.raises(ValueError, match=message):
         make(**{"terms": plain_terms(2)} | settings)
+
+
+@pytest.mark.parametrize("name", ["protect_main", "pcgrad"])
+def test_one_of_our_combiners_as_a_function_is_the_same_as_its_name(make, name):
+    package = sys.modules[type(make(plain_terms(1)).balancer).__module__.rpartition(".")[0]]
+    by_name, by_function = (
+        run(make(problem.TERMS, combiner=c), range(9)) for c in (name, getattr(package, name))
+    )
+    np.testing.assert_array_equal(by_function, by_name)
+
+
+@pytest.mark.parametrize("combiner", ["sum", "protect_main"])
+def test_a_combined_gradient_that_overflows_is_refused(make, combiner):
+    side = make([LossTerm("a", main=True), LossTerm("b", weight=1000)], combiner=combiner)
+    assert side.step(np.array([[1, 0], [0, 60]], np.float16))[0].tolist() == [1, 60000]
+    with pytest.raises(ValueError, match="combined gradient is not finite"):
+        side.step(np.array([[1, 0], [0, 100]], np.float16), step=1)
+    assert side.state_dict()["calls"] == 1
+
+
+def test_numpy_scalars_as_settings_narrow_nothing(make):
+    side = make([LossTerm("a", main=True, scale=np.float16(3), weight=np.float32(1))])
+    assert side.step([[1.0]])[0] == 1 / 3

@@ -62,16 +62,16 @@ def test_a_fingerprint_moves_neither_the_loader_nor_any_random_state(side):
     assert side.fingerprint(*loader, *loader) == ahead
 
 
-def test_torchs_own_generator_is_seeded_for_each_example():
+def test_torchs_own_generator_is_seeded_for_each_example(side):
     class Examples(list):
         def __getitem__(self, index):
             return torch.rand(())
 
     one, other = (
-        torch.cat(list(torch_side.SeededLoader(Examples(range(6)), size))) for size in (2, 3)
+        np.concatenate(list(side.SeededLoader(Examples(range(6)), size))) for size in (2, 3)
     )
-    assert torch.equal(one, other)
-    assert len(one.unique()) == 6
+    assert one.tolist() == other.tolist()
+    assert len(set(one)) == 6
 
 
 def test_a_position_resumes_on_the_other_side_and_on_other_ranks(side):
@@ -146,3 +146,22 @@ def test_bad_input_is_named(side):
         side.SeededLoader(range(5), 2, ranks=2)
     with pytest.raises(ValueError, match="0 examples"):
         side.SeededLoader([], 2)
+    with pytest.raises(ValueError, match=r"keys \['a'\], and another \['a', 'b'\]"):
+        list(side.SeededLoader([{"a": 1}, {"a": 2, "b": 3}], 2, shuffle=False))
+
+
+@pytest.mark.parametrize(
+    "examples",
+    [
+        [1, 2.5],
+        [np.arange(3)[::-1]] * 2,
+        [None, 1],
+        [np.array(["a"])] * 2,
+        [np.ones(2, ml_dtypes.bfloat16)] * 2,
+    ],
+)
+def test_odd_examples_are_stacked_alike(examples):
+    assert (
+        torch_side.SeededLoader(examples, 2).fingerprint()
+        == jax_side.SeededLoader(examples, 2).fingerprint()
+    )
