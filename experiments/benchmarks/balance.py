@@ -60,7 +60,7 @@ def main(settings: Settings) -> None:
     results = {}
     for backend in settings.backends():
         seconds: Seconds = {}
-        ratios = {}
+        ratios: dict[str, float] = {}
         for label, size in (_QUICK if settings.quick else _SIZES).items():
             batch = Batches(*(x[0] for x in next(draw_batches(rng, 1, 1, size.points))))
             jobs = {"torch": torch_jobs, "jax": jax_jobs}[backend](

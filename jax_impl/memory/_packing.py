@@ -15,9 +15,8 @@ def pick(
 ) -> Shaped[Array, "B ..."]:
     """`x[row, index]`, and 0 where `keep` is false, whatever stood there."""
     outside = jnp.where(keep, index, x.shape[1])
-    return jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))(
-        jnp.asarray(x), outside
-    )
+    take = jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))
+    return jnp.asarray(take(jnp.asarray(x), outside))
 
 
 class Packing:

@@ -19,60 +19,63 @@ from torch_impl.memory._network import Weights, gradient_factors
 
 
 class Chunk(NamedTuple):
-    """Its tokens, and its coefficients.
-
-    Attributes:
-        kept: `a` and `b`.
-        mixed: `c`.
-        carried: The 2 x 2 matrix from `W_0` and `S_0` to the last `W` and `S`.
-        written: Each `u_s`'s share in the last `W` and `S`.
-    """
+    """Its tokens, and the coefficients of each `W_t`, of the last `W`, and of the last `S`."""
 
     q: Float[Tensor, "B C Dk"]
     k: Float[Tensor, "B C Dk"]
     v: Float[Tensor, "B C Dv"]
-    lr: Float[Tensor, "B C"]
-    kept: Float[Tensor, "B C 2"]
-    mixed: Float[Tensor, "B C C"]
-    carried: Float[Tensor, "B 2 2"]
-    written: Float[Tensor, "B 2 C"]
+    rate: Float[Tensor, "B C 1"]  # -2 lr
+    a: Float[Tensor, "B C 1"]
+    b: Float[Tensor, "B C 1"]
+    c: Float[Tensor, "B C C"]
+    last_a: Float[Tensor, "B 1 1"]
+    last_b: Float[Tensor, "B 1 1"]
+    last_c: Float[Tensor, "B C 1"]
+    momentum_b: Float[Tensor, "B 1 1"]
+    momentum_c: Float[Tensor, "B C 1"]
 
 
 def coefficients(
     momentum: Float[Tensor, "*n C"], decay: Float[Tensor, "*n C"], filled: Bool[Tensor, "*n C"]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The last four fields of any number of chunks. An empty place changes neither `W` nor `S`."""
+) -> tuple[Tensor, ...]:
+    """The coefficients of any number of chunks. An empty place changes neither `W` nor `S`."""
     in_momentum = _products(torch.where(filled, momentum, 1))
     in_weights = _products(1 - decay)
     # Column 0 stands for `S_0`, and the others for the `u_s`.
     summed = (in_weights[..., 1:] * filled[..., None, :]) @ in_momentum
-    kept = torch.stack([in_weights[..., 0], summed[..., 0]], -1)
-    carried = torch.stack([kept[..., -1, :], F.pad(in_momentum[..., -1, :1], (1, 0))], -2)
-    return (
-        kept,
-        summed[..., 1:],
-        carried,
-        torch.stack([summed[..., -1, 1:], in_momentum[..., -1, 1:]], -2),
-    )
+    a, b, c = in_weights[..., :1], summed[..., :1], summed[..., 1:]
+    last = (x[..., -1, :, None] for x in (a, b, c, in_momentum[..., :1], in_momentum[..., 1:]))
+    return a, b, c, *last
 
 
 def run_chunk(
-    chunk: Chunk, pairs: list[Float[Tensor, "B 2 d_in d_out"]], start: Weights | None
-) -> tuple[Float[Tensor, "B C Dv"], list[Tensor]]:
-    """The reads, and each layer's next `W` and `S`, stacked. Gradients are taken at `start`, or else `W`."""
-    rate = -2 * chunk.lr[..., None]
-    inputs, updates = gradient_factors(
-        chunk.k, start or [pair[:, 0] for pair in pairs], lambda out: rate * (out - chunk.v)
-    )
-    x, stepped = chunk.q, []
-    for depth, (pair, keys, update) in enumerate(zip(pairs, inputs, updates, strict=True)):
-        x = F.silu(x) if depth else x
-        old = torch.bmm((chunk.kept[..., None] * x[:, :, None]).flatten(2), pair.flatten(1, 2))
-        x = torch.baddbmm(old, torch.bmm(x, keys.mT) * chunk.mixed, update)
-        remains = torch.bmm(chunk.carried, pair.flatten(2)).view_as(pair).flatten(1, 2)
-        shares = (chunk.written.mT[..., None] * keys[:, :, None]).flatten(2)
-        stepped.append(torch.baddbmm(remains, shares.mT, update).view_as(pair))
-    return x, stepped
+    chunk: Chunk, weights: Weights, momentum: Weights, start: Weights
+) -> tuple[Float[Tensor, "B C Dv"], list[Tensor], list[Tensor]]:
+    """The reads, and the next `W` and `S`. Gradients are taken at `start`."""
+    inputs, updates = gradient_factors(chunk.k, start, lambda out: chunk.rate * (out - chunk.v))
+    x, next_weights, next_momentum = chunk.q, [], []
+    for w, s, keys, update in zip(weights, momentum, inputs, updates, strict=True):
+        x = F.silu(x) if next_weights else x
+        new = torch.bmm(torch.bmm(x, keys.mT) * chunk.c, update)
+        if w.shape[1] < w.shape[2]:  # scale the narrower side
+            x = new.baddbmm_(chunk.a * x, w).baddbmm_(chunk.b * x, s)
+        else:
+            x = new.addcmul_(chunk.a, torch.bmm(x, w)).addcmul_(chunk.b, torch.bmm(x, s))
+        old = (chunk.last_a * w).addcmul_(chunk.last_b, s)
+        next_weights.append(_add_outer_(old, chunk.last_c, keys, update))
+        next_momentum.append(_add_outer_(chunk.momentum_b * s, chunk.momentum_c, keys, update))
+    return x, next_weights, next_momentum
+
+
+def _add_outer_(
+    total: Float[Tensor, "B i o"],
+    shares: Float[Tensor, "B C 1"],
+    left: Float[Tensor, "B C i"],
+    right: Float[Tensor, "B C o"],
+) -> Float[Tensor, "B i o"]:
+    if left.shape[2] < right.shape[2]:
+        return total.baddbmm_((shares * left).mT, right)
+    return total.baddbmm_(left.mT, shares * right)
 
 
 def _products(gates: Float[Tensor, "*n C"]) -> Float[Tensor, "*n C C+1"]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
-from torch_impl.memory._network import unit, widen
+from torch_impl.memory._network import unit, widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
 from torch_impl.memory._scan import memory_scan
 from torch_impl.memory._state import init_state
@@ -69,12 +69,10 @@ class NeuralMemory(nn.Module):
         if not x.numel():
             return torch.zeros_like(x), state
         if mask is not None:
-            x, mask = (
-                torch.where(mask[..., None] != 0, x, 0),
-                (mask != 0).repeat_interleave(settings.heads, 0),
-            )
-        mixed, recent = self._convolve(self._by_head(widen(self.qkv(x))), state.recent, mask)
-        q, k, v = unit(mixed.unflatten(-1, (3, -1))).unbind(-2)
+            mask = mask != 0
+            x = torch.where(mask[..., None], x, 0)
+        mixed, recent = self._convolve(widen(self.qkv(x)), self._joined(state.recent), mask)
+        q, k, v = map(unit, self._by_head(mixed).chunk(3, -1))
         gates = self._by_head(widen(self.gates(x)) + self.gate_bias.flatten()).sigmoid()
         rate, momentum, decay = gates.unbind(-1)
         momentum, decay = momentum * settings.momentum, decay * settings.decay
@@ -88,30 +86,35 @@ class NeuralMemory(nn.Module):
             momentum=momentum,
             decay=decay,
             chunk_size=settings.chunk_size,
-            mask=mask,
+            mask=None if mask is None else mask.repeat_interleave(settings.heads, 0),
             recompute=settings.recompute,
         )
-        y = F.rms_norm(y, y.shape[-1:], eps=settings.read_epsilon)
-        y = y.unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2)
+        y = self._joined(F.rms_norm(y, y.shape[-1:], eps=settings.read_epsilon))
         opening = self.output_gate(x).sigmoid()
-        return self.output((y * opening).to(opening.dtype)), state._replace(recent=recent)
+        return self.output((y * opening).to(opening.dtype)), state._replace(
+            recent=self._by_head(recent)
+        )
 
     def _by_head(self, x: Float[Tensor, "B T heads*D"]) -> Float[Tensor, "B*heads T D"]:
-        return x.unflatten(-1, (self.settings.heads, -1)).transpose(1, 2).flatten(0, 1)
+        return torch.unflatten(x, -1, (self.settings.heads, -1)).transpose(1, 2).flatten(0, 1)
+
+    def _joined(self, x: Any) -> Float[Tensor, "B T heads*D"]:
+        return torch.unflatten(x, 0, (-1, self.settings.heads)).transpose(1, 2).flatten(2)
 
     def _convolve(
-        self, x: Float[Tensor, "rows T D"], recent: Any, mask: Bool[Tensor, "rows T"] | None
-    ) -> tuple[Float[Tensor, "rows T D"], Float[Tensor, "rows taps-1 D"]]:
+        self, x: Float[Tensor, "B T 3*dim"], recent: Tensor, mask: Bool[Tensor, "B T"] | None
+    ) -> tuple[Float[Tensor, "B T 3*dim"], Float[Tensor, "B taps-1 3*dim"]]:
         """Over the unmasked tokens alone. Also returns the next `recent`."""
-        rows, length, _ = x.shape
         if mask is not None:
             x = pick(x, unmasked_first(mask), torch.ones_like(mask))
         line = torch.cat([recent, x], 1)
-        taps = self._by_head(self.taps[None]).repeat(rows // self.settings.heads, 1, 1)
-        mixed = taps[:, :1] * line[:, :length]
-        for tap in range(1, self.settings.conv_size):
-            mixed = torch.addcmul(mixed, taps[:, tap, None], line[:, tap : tap + length])
+        # As an image one pixel high, channels last: conv1d would transpose it.
+        with without_autocast(x):
+            kernel = self.taps.T[:, None, None].to(line.dtype)
+            mixed = F.conv2d(line[:, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))[
+                :, :, 0
+            ].mT
         if mask is None:
-            return mixed, line[:, length:].clone()
+            return mixed, line[:, x.shape[1] :].clone()
         latest = mask.sum(1, keepdim=True) + torch.arange(recent.shape[1], device=x.device)
         return pick(mixed, mask.cumsum(1) - 1, mask), pick(line, latest, latest >= 0)

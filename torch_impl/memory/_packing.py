@@ -44,7 +44,7 @@ class Packing:
 
     def pack(self, x: Shaped[Tensor, "B T *rest"]) -> Shaped[Tensor, "chunks B width *rest"]:
         packed = pick(x, self._sources, self._filled.flatten(1))
-        return packed.unflatten(1, self._filled.shape[1:]).transpose(0, 1)
+        return torch.unflatten(packed, 1, self._filled.shape[1:]).transpose(0, 1)
 
     def unpack(self, chunks: list[Shaped[Tensor, "B width *rest"]]) -> Shaped[Tensor, "B T *rest"]:
         return pick(torch.cat(chunks, 1), self._places, self._mask)

@@ -67,35 +67,19 @@ def memory_scan(
         )
         if torch.compiler.is_compiling():  # where `_plan` cannot raise
             lr = torch.where(_interrupted(state, chunk_size)[:, None], torch.nan, lr)
-        fields = q, k, v, lr, *coefficients(momentum, decay, packing.filled)
+        fields = q, k, v, -2 * lr[..., None], *coefficients(momentum, decay, packing.filled)
         chunks = [Chunk(*one) for one in zip(*(field.unbind() for field in fields), strict=True)]
-        pairs = [
-            torch.stack(pair, 1).to(dtype)
-            for pair in zip(state.weights, state.momentum, strict=True)
-        ]
-        start = [
-            x.to(dtype) for x in _select(state.position == 0, state.weights, state.chunk_start)
-        ]
-        reads, stride = [], math.isqrt(count) if recompute else count
+        start = _select(state.position == 0, state.weights, state.chunk_start)
+        carry = [[x.to(dtype) for x in layers] for layers in (state.weights, state.momentum, start)]
+        reads: list[Tensor] = []
+        stride = math.isqrt(count) if recompute else count
         run = functools.partial(checkpoint, _run, use_reentrant=False) if recompute else _run
-        for offset in range(0, count, stride):
-            more, pairs, start = run(
-                chunks[offset : offset + stride],
-                offset,
-                pairs,
-                start,
-                ends // chunk_size,
-                first_end,
-            )
+        for at in range(0, count, stride):
+            more, carry = run(chunks[at : at + stride], at, carry, ends // chunk_size, first_end)
             reads += more
     position = (ends % chunk_size).int()
     stepped = MemoryState(
-        [pair[:, 0] for pair in pairs],
-        [pair[:, 1] for pair in pairs],
-        start,
-        position,
-        torch.full_like(position, chunk_size),
-        state.recent,
+        carry[0], carry[1], carry[2], position, torch.full_like(position, chunk_size), state.recent
     )
     return packing.unpack(reads).to(result_dtype), stepped
 
@@ -124,19 +108,18 @@ def _plan(
 def _run(
     chunks: Sequence[Chunk],
     offset: int,
-    pairs: list[Tensor],
-    start: list[Tensor],
+    carry: list[list[Tensor]],
     end_chunk: Int[Tensor, "B"],
     first_end: int,
-) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+) -> tuple[list[Tensor], list[list[Tensor]]]:
     """`start` comes in as chunk 0's starting weights, and leaves as those of each row's `end_chunk`."""
-    reads = []
+    reads, (weights, moving, start) = [], carry
     for index, chunk in enumerate(chunks, offset):
-        y, pairs = run_chunk(chunk, pairs, None if index else start)
+        y, weights, moving = run_chunk(chunk, weights, moving, weights if index else start)
         reads.append(y)
         if index + 1 >= first_end:
-            start = _select(end_chunk == index + 1, [pair[:, 0] for pair in pairs], start)
-    return reads, pairs, start
+            start = _select(end_chunk == index + 1, weights, start)
+    return reads, [weights, moving, start]
 
 
 def _interrupted(state: MemoryState[Tensor], chunk_size: int) -> Tensor:

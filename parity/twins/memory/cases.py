@@ -44,7 +44,7 @@ def scan_case(
         for name, width in zip("qkv", (3, 3, 2), strict=True)
     }
     for name, top in {"lr": 0.2, "momentum": 0.9, "decay": 0.2}.items():
-        gates = [rng.uniform(0, top, mask.shape), 0, 1]
+        gates: list[Any] = [rng.uniform(0, top, mask.shape), 0, 1]
         tokens[name] = np.choose(rng.integers(0, 3 if extreme else 1, mask.shape), gates)
     weights = [0.6 * rng.standard_normal((len(mask), *shape)) for shape in shapes]
     return {name: _spoiled(x, mask) for name, x in tokens.items()} | {
@@ -126,7 +126,7 @@ def adapter_case() -> Case:
 def joint_case() -> Case:
     mask = _mask(8)
     labels = np.where(mask & np.isin(np.arange(8), [2, 3, 6]), 7, -100)
-    memory = _spoiled(np.linspace(1, 2, 5), mask.any(axis=1))
+    memory = _spoiled(np.linspace(1, 2, 5), mask.sum(axis=1) > 0)
     return {
         "supervised": np.array(1.5),
         "memory": memory,

@@ -64,7 +64,11 @@ def layer_by_hand(case: Case) -> dict[str, Any]:
 def ports_by_hand(case: Case) -> dict[str, Any]:
     """Two writes of the same pairs, so that momentum counts."""
     params, rows, count = case["params"], [], 0
-    rate, momentum, decay = params["gates"][0].exp(), *params["gates"][1:].sigmoid()
+    rate, momentum, decay = (
+        params["gates"][0].exp(),
+        params["gates"][1].sigmoid(),
+        params["gates"][2].sigmoid(),
+    )
     for row in range(len(case["features"]["language"])):
         pairs = {name: found for name in PORTS if (found := _pairs(case, name, row))}
         count += sum(map(len, pairs.values()))
@@ -138,10 +142,8 @@ def adapter_by_hand(case: Case) -> dict[str, Any]:
         return x
 
     for source, question in zip(case["source"], case["question"], strict=True):
-        grads = [
-            g.detach()
-            for g in _gradient(lambda fast, x=source: F.mse_loss(model(x, fast), x), start)
-        ]  # type: ignore[misc]
+        error = _gradient(lambda fast, x=source: F.mse_loss(model(x, fast), x), start)  # type: ignore[misc]
+        grads = [grad.detach() for grad in error]
         length = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
         rate = params["log_rate"].exp() * min(1, ADAPTER["max_norm"] / length)
         fast = [w - rate * grad for w, grad in zip(start, grads, strict=True)]
