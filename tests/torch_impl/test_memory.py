@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from torch_impl.memory import NeuralMemory, Port, PortMemory
+
+
+def gradients(layer, run, x):
+    y = run(x)[0]
+    return [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("gates", [None, (9, 9, -20), (9, -9, -20)], ids=str)
+def test_the_layer_stays_finite_over_16384_tokens(dtype, gates):
+    layer, x = NeuralMemory(32, heads=2).to(dtype), torch.randn(2, 16384, 32, dtype=dtype)
+    x[1] = x[1, 0]  # one token, repeated
+    if gates:
+        layer.gate_bias.data[:] = torch.tensor(gates)
+    found = gradients(layer, layer, x)
+    assert found[0].dtype == dtype
+    assert all(value.isfinite().all() for value in found)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_memory_is_written_without_autograd(mode):
+    layer, ports, x = (
+        NeuralMemory(8, chunk_size=4),
+        PortMemory({"a": Port(8)}, 4),
+        torch.randn(2, 9, 8),
+    )
+    expected = layer(x)[0], ports({"a": x}, {"a": torch.ones(2, 9)}).loss
+    with mode():
+        torch.testing.assert_close(
+            (layer(x)[0], ports({"a": x}, {"a": torch.ones(2, 9)}).loss), expected
+        )
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: lambda x: checkpoint(layer, x, use_reentrant=False),
+        lambda layer: torch.compile(layer, fullgraph=True),
+    ],
+    ids=["checkpoint", "compile"],
+)
+def test_a_wrapped_layer_gives_the_same_gradients(wrap):
+    layer, x = NeuralMemory(8, heads=2, chunk_size=4), torch.randn(2, 5, 8)
+    found, expected = gradients(layer, wrap(layer), x), gradients(layer, layer, x)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_leaves_the_state_in_float32():
+    layer, x = NeuralMemory(8, chunk_size=4), torch.randn(2, 9, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        y, state = layer(x)
+    assert {x.dtype for x in (*state.weights, state.recent)} == {torch.float32}
+    torch.testing.assert_close(y.float(), layer(x)[0], atol=0.05, rtol=0)
+
+
+def test_heads_share_no_storage():
+    layer = NeuralMemory(8, heads=2)
+    for weights in layer.initial, layer.init_state(3).weights:
+        others = weights[0][1:].clone()
+        weights[0].data[0] += 1
+        assert torch.equal(weights[0][1:], others)
+        assert not torch.equal(weights[1][0], weights[1][1])
+
+
+def test_the_second_derivative_is_right():
+    layer, x = NeuralMemory(2, chunk_size=2).double(), torch.randn(1, 3, 2, dtype=torch.float64)
+    assert torch.autograd.gradgradcheck(lambda x: layer(x)[0], x.requires_grad_())
+
+
+def test_outer_training_widens_the_gap_that_the_write_makes():
+    memory, observed = PortMemory({"a": Port(16)}, 16), {"a": torch.ones(16, 9)}
+    optimizer, held_out = torch.optim.Adam(memory.parameters(), 0.02), {"a": torch.randn(16, 9, 16)}
+    first = memory(held_out, observed)
+    for _ in range(100):
+        memory({"a": torch.randn(16, 9, 16)}, observed).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    last = memory(held_out, observed)
+    assert last.before - last.after > 3 * (first.before - first.after) > 0
+    assert last.after < 0.6 * first.after
