@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from twinspec.files import replace_atomically
+from twinspec.files import write_json
 
 _PACKAGES = ("gradtwin", "torch", "jax", "flax", "optax", "numpy", "transformers")
 
@@ -48,8 +48,7 @@ class RunFolder:
             "hardware": hardware(),
             "results": results,
         }
-        with replace_atomically(self.path / "summary.json") as partial:
-            partial.write_text(json.dumps(summary, indent=2, default=str) + "\n", encoding="utf-8")
+        write_json(self.path / "summary.json", summary, default=str)
         figure.savefig(self.path / "figure.png", dpi=130)
         print(f"Wrote {self.path}")
 

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash cannot leave half of it, and reading JSON Lines."""
+"""Writing a file so that a crash cannot leave half of it, and reading JSON."""
 
 import codecs
 import json
@@ -35,6 +35,20 @@ def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[st
                 record = _parse_line(line)
             if record is not None:
                 yield number, record
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file of one object, under the same limits as a line."""
+    with path.open("rb") as file:
+        try:
+            return _parse_line(file.read(MAX_LINE_BYTES + 1)) or {}
+        except ValueError as error:
+            raise ValueError(f"{path.name}: {error}") from None
+
+
+def write_json(path: Path, content: Any, **options: Any) -> None:
+    with replace_atomically(path) as partial:
+        partial.write_text(json.dumps(content, indent=2, **options) + "\n", encoding="utf-8")
 
 
 @contextmanager

@@ -25,7 +25,9 @@ class Model(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
         self.head = nn.Linear(WIDTH, VALUES)
 
-    def forward(self, tokens: Int[Tensor, "B T"], queries: int) -> Float[Tensor, "B queries values"]:
+    def forward(
+        self, tokens: Int[Tensor, "B T"], queries: int
+    ) -> Float[Tensor, "B queries values"]:
         x = self.embed(tokens)
         x = x + self.conv(F.pad(x.mT, (WINDOW - 1, 0))).mT
         if self.memory is not None:
@@ -56,4 +58,6 @@ class Learner:
         return self._logits(batch).argmax(-1).numpy(force=True)
 
     def _logits(self, batch: Batch) -> Any:
-        return self._model(torch.as_tensor(batch.tokens, device=self._device), batch.answers.shape[1])
+        return self._model(
+            torch.as_tensor(batch.tokens, device=self._device), batch.answers.shape[1]
+        )

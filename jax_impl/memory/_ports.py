@@ -72,11 +72,15 @@ class PortMemory(nnx.Module):
     def init_state(self, batch_size: int) -> MemoryState[Array]:
         return init_state([jax.lax.broadcast(layer[...], [batch_size]) for layer in self.initial])
 
+    def keys(self, port: str, features: Float[Array, "B N D"]) -> Float[Array, "B N dim"]:
+        check_port(self.ports, port, features, "B")
+        keys: Array = self.projections[port].keys(_normalized(features))
+        return keys
+
     def read(
         self, port: str, features: Float[Array, "B N D"], state: MemoryState[Array]
     ) -> Float[Array, "B N D"]:
-        check_port(self.ports, port, features, "B")
-        keys = self.projections[port].keys(_normalized(features))
+        keys = self.keys(port, features)
         check_read(keys, state)
         found: Array = read(keys, state.weights) @ self.projections[port].gated_output()
         return found.astype(jnp.result_type(features))

@@ -1,6 +1,26 @@
 """Hugging Face models with gradtwin's components. Needs the `hf` extra."""
 
+from torch_impl.hf._callback import MemoryCallback
+from torch_impl.hf._chat import ChatDataset
+from torch_impl.hf._examples import Example, collate_examples
+from torch_impl.hf._memory import Memory
+from torch_impl.hf._model import MemoryModel, attach_memory
+from torch_impl.hf._recall import evaluate_recall, score_answers
 from torch_impl.hf._teacher import cache_teacher
+from twinspec.memory import AttachSettings
 from twinspec.teacher_cache import TeacherCache
 
-__all__ = ["TeacherCache", "cache_teacher"]
+__all__ = [
+    "AttachSettings",
+    "ChatDataset",
+    "Example",
+    "Memory",
+    "MemoryCallback",
+    "MemoryModel",
+    "TeacherCache",
+    "attach_memory",
+    "cache_teacher",
+    "collate_examples",
+    "evaluate_recall",
+    "score_answers",
+]

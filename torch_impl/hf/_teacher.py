@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from torch_impl.hf._hooks import evaluating
 from twinspec.distill import TeacherTopK
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
@@ -53,7 +53,7 @@ def cache_teacher(
     )
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
-    with TeacherCacheWriter(folder, info) as writer, _evaluating(model):
+    with TeacherCacheWriter(folder, info) as writer, evaluating(model), torch.no_grad():
 
         def store(batch: list[Tensor]) -> None:
             inputs = pad_sequence(batch, batch_first=True).to(model.device)
@@ -109,15 +109,3 @@ def _top_k(logits: Float[Tensor, "T V"], info: TeacherInfo) -> TeacherTopK[Tenso
     # Logits at t describe token t + 1, so the first token has no teacher.
     ids, logp, tail_mass = (torch.cat(part).roll(1, 0).cpu() for part in zip(*parts, strict=True))
     return TeacherTopK(ids, logp, tail_mass, present=torch.arange(len(ids)) > 0)
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -56,9 +56,8 @@ class PortMemory(nn.Module):
             {name: _Projections(port, dim) for name, port in ports.items()}
         )
         self.initial = nn.ParameterList(torch.empty(shape) for shape, _ in self._layers)
-        self.gates = nn.Parameter(
-            torch.empty(3)
-        )  # the rate's logarithm, then momentum's and decay's logits
+        # The rate's logarithm, then the momentum's and the decay's logits.
+        self.gates = nn.Parameter(torch.empty(3))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -71,15 +70,19 @@ class PortMemory(nn.Module):
     def init_state(self, batch_size: int) -> MemoryState[Tensor]:
         return init_state([layer.expand(batch_size, -1, -1) for layer in self.initial])
 
+    def keys(self, port: str, features: Float[Tensor, "B N D"]) -> Float[Tensor, "B N dim"]:
+        check_port(self.ports, port, features, "B")
+        with without_autocast(features):
+            return self._projections(port).keys(_normalized(features.to(widen(self.gates).dtype)))
+
     def read(
         self, port: str, features: Float[Tensor, "B N D"], state: MemoryState[Tensor]
     ) -> Float[Tensor, "B N D"]:
-        check_port(self.ports, port, features, "B")
-        projections = self._projections(port)
+        keys = self.keys(port, features)
+        check_read(keys, state)
         with without_autocast(features):
-            keys = projections.keys(_normalized(features.to(widen(self.gates).dtype)))
-            check_read(keys, state)
-            return (read(keys, state.weights) @ projections.gated_output()).to(features.dtype)
+            found = read(keys, state.weights) @ self._projections(port).gated_output()
+        return found.to(features.dtype)
 
     def write_read_loss(
         self,

@@ -1,0 +1,77 @@
+"""What the two scripts that train a memory with the stock Trainer share."""
+
+from typing import Any
+
+import torch
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from experiments._run import RunFolder, print_table
+from torch_impl.hf import MemoryCallback, MemoryModel, collate_examples
+
+
+class _Bar(ProgressCallback):
+    def on_log(self, *_: Any, **__: Any) -> None:
+        """The metrics file holds them."""
+
+
+class _Metrics(TrainerCallback):
+    def __init__(self, folder: RunFolder, watcher: MemoryCallback) -> None:
+        self._folder, self._watcher = folder, watcher
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._folder.log(step=self._watcher.progress["step"], **self._watcher.progress["losses"])
+
+
+def train(
+    model: MemoryModel,
+    examples: Any,
+    folder: RunFolder,
+    watcher: MemoryCallback,
+    held_out: Any = None,
+    resume: str | None = None,
+    **arguments: Any,
+) -> Trainer:
+    """The trained weights end in the folder's `model`."""
+    trainer = Trainer(
+        model,
+        TrainingArguments(
+            str(folder.path),
+            report_to="none",
+            disable_tqdm=True,
+            dataloader_pin_memory=torch.cuda.is_available(),
+            **arguments,
+        ),
+        data_collator=collate_examples,
+        train_dataset=examples,
+        eval_dataset=held_out,
+        callbacks=[watcher, _Metrics(folder, watcher), _Bar()],  # type: ignore[no-untyped-call]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train(resume)
+    model.save_pretrained(folder.path / "model")
+    return trainer
+
+
+def recall_table(found: dict[str, Any]) -> None:
+    kinds = "correct", "empty", "wrong"
+    print_table(
+        "Held-out recall",
+        ("store", *(f"{measure}: {kind}" for measure in ("exact", "NLL") for kind in kinds)),
+        [
+            (
+                name,
+                *(
+                    f"{x[measure][kind]:.3f}"
+                    for measure in ("exact_match", "nll")
+                    for kind in kinds
+                ),
+            )
+            for name, x in ({"all": found} | found["stores"]).items()
+        ],
+    )

@@ -1,0 +1,1 @@
+"""Recall from a text that a frozen language model no longer sees."""

@@ -1,0 +1,74 @@
+"""Finds the parts of a Hugging Face model that the stores attach to."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+# Where the model families keep attention: its module, its input projections, and its output projection.
+_ATTENTION_LAYOUTS = (
+    ("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj"),
+    ("self_attn", ("q_proj", "k_proj", "v_proj"), "out_proj"),
+    ("self_attn", ("q_proj", "k_proj", "v_proj"), "dense"),
+    ("self_attn", ("qkv_proj",), "o_proj"),
+    ("attn", ("c_attn",), "c_proj"),
+)
+
+
+class Attention(NamedTuple):
+    """Joined, the outputs of `inputs` are all queries, then all keys, then all values."""
+
+    layer: nn.Module
+    inputs: list[nn.Module]
+    output: nn.Module
+
+
+class Anatomy:
+    """Modules are looked up when asked for, so that one which peft has replaced is found."""
+
+    def __init__(self, model: Any) -> None:
+        if getattr(model, "get_output_embeddings", lambda: None)() is None:
+            raise TypeError(
+                f"model is a {type(model).__name__} without an output head; "
+                "load it with AutoModelForCausalLM or AutoModelForImageTextToText"
+            )
+        if model.config.is_encoder_decoder:
+            raise TypeError(
+                f"model is a {type(model).__name__}, an encoder-decoder; pass a causal one"
+            )
+        self.decoder, self.config = model.get_decoder(), model.config.get_text_config()
+        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.image_token: int | None = getattr(model.config, "image_token_id", None)
+        self.width: int = self.config.hidden_size
+
+    def layers(self) -> nn.ModuleList:
+        for module in self.decoder.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers:
+                return module
+        raise self._unsupported("list of layers", "slots", "adapter")
+
+    def feed_forward(self, index: int) -> nn.Module:
+        found = getattr(self.layers()[index], "mlp", None)
+        if not isinstance(found, nn.Module):
+            raise self._unsupported("module named mlp", "adapter")
+        return found
+
+    def attention(self) -> Attention:
+        """That of a layer two thirds of the way up, and below the adapted ones."""
+        layers = self.layers()
+        layer = layers[max(0, min(2 * len(layers) // 3, len(layers) - 2))]
+        for name, inputs, output in _ATTENTION_LAYOUTS:
+            parts = [getattr(getattr(layer, name, None), part, None) for part in (*inputs, output)]
+            if len(found := [x for x in parts if isinstance(x, nn.Module)]) == len(parts):
+                return Attention(layer, found[:-1], found[-1])
+        raise self._unsupported("attention of a known layout", "slots")
+
+    def heads(self) -> tuple[int, int, int]:
+        """The number of query heads, that of key heads, and their width."""
+        heads = self.config.num_attention_heads
+        key_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        return heads, key_heads, getattr(self.config, "head_dim", None) or self.width // heads
+
+    def _unsupported(self, part: str, *stores: str) -> ValueError:
+        return ValueError(
+            f"a {self.config.model_type} model has no {part}; leave {' and '.join(stores)} out of stores"
+        )

@@ -1,0 +1,66 @@
+"""Tokenized examples, and batches of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from twinspec.distill import NO_LABEL
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row, without padding.
+
+    Attributes:
+        labels: `input_ids`, with -100 wherever a token is not part of an answer.
+        source_ids: The text that is written to the row's memory.
+        extras: A processor's other outputs for a batch of this row alone, such as `pixel_values`.
+    """
+
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    source_ids: Sequence[int] = ()
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.labels) != len(self.input_ids):
+            raise ValueError(
+                f"there are {len(self.labels)} labels for {len(self.input_ids)} input_ids"
+            )
+
+    @classmethod
+    def answering(
+        cls, question: Sequence[int], answer: Sequence[int], source: Sequence[int] = ()
+    ) -> "Example":
+        return cls([*question, *answer], [NO_LABEL] * len(question) + [*answer], source)
+
+
+def collate_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
+    """A batch for `MemoryModel`, padded on the right: the Trainer's `data_collator`."""
+    for example in examples:
+        if not isinstance(example, Example):
+            raise TypeError(f"an example is a {type(example).__name__}; pass an Example")
+    batch = {}
+    for name, mask in (
+        ("input_ids", "attention_mask"),
+        ("labels", None),
+        ("source_ids", "source_mask"),
+    ):
+        rows = [torch.as_tensor(getattr(x, name), dtype=torch.long)[None] for x in examples]
+        batch[name] = _joined(rows, 0 if mask else NO_LABEL)
+        if mask:
+            batch[mask] = _joined([torch.ones_like(row) for row in rows])
+    for name in dict.fromkeys(name for x in examples for name in x.extras):
+        batch[name] = _joined([x.extras[name] for x in examples if name in x.extras])
+    return batch
+
+
+def _joined(parts: list[Tensor], padding: int = 0) -> Tensor:
+    """Along the first axis, with every other one padded to the longest."""
+    sizes = list(zip(*(part.shape for part in parts), strict=True))
+    whole = parts[0].new_full((sum(sizes[0]), *map(max, sizes[1:])), padding)
+    for place, part in zip(whole.split(sizes[0]), parts, strict=True):
+        place[tuple(map(slice, part.shape))] = part
+    return whole

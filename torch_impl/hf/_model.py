@@ -1,0 +1,217 @@
+"""A pretrained model with memory stores attached."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Int, Shaped
+from torch import Tensor, nn
+
+from torch_impl.hf import _weights
+from torch_impl.hf._anatomy import Anatomy
+from torch_impl.hf._hooks import Hooks
+from torch_impl.hf._memory import Memory
+from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._stores import STORES, Arrays, Supervision
+from torch_impl.memory import joint_loss, prompt_mask
+from twinspec.distill import NO_LABEL
+from twinspec.memory import LOSS_WEIGHT, AttachSettings
+
+
+def attach_memory(
+    model: Any,
+    stores: Sequence[str] = ("neural", "slots", "adapter"),
+    loss_weight: float = LOSS_WEIGHT,
+    **options: Any,
+) -> "MemoryModel":
+    """Give a causal or vision-language model a memory. Its logits stay as they are until it is trained.
+
+    Args:
+        model: From `transformers`, or peft's wrapper of one. It is shared, not copied, and not frozen.
+        stores: Which to attach.
+        loss_weight: Of the memory's own losses, beside the supervised one.
+        options: The sizes that `AttachSettings` lists.
+    """
+    return MemoryModel(model, AttachSettings(stores=stores, loss_weight=loss_weight, **options))
+
+
+class MemoryModel(nn.Module):
+    """What `attach_memory` returns. An attribute that it lacks, such as `config`, is the base model's.
+
+    Attributes:
+        loss_parts: The latest loss's terms, without gradient, and its token counts.
+    """
+
+    # These make the Trainer count a step's shifted labels, and pass the count to `forward`.
+    accepts_loss_kwargs, loss_type = True, "ForCausalLM"
+
+    def __init__(self, base: Any, settings: AttachSettings) -> None:
+        super().__init__()
+        if isinstance(base, MemoryModel):
+            raise TypeError("model already has a memory")
+        anatomy = Anatomy(base)
+        self.base, self.settings, self.training = base, settings, base.training
+        self.loss_parts: dict[str, Tensor] = {}
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(settings.seed)
+            stores = {
+                x: make(anatomy, settings) for x, make in STORES.items() if x in settings.stores
+            }
+        weight = anatomy.embedding.weight
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        self.stores: Any = nn.ModuleDict(stores).to(weight.device, dtype)
+        self._identity, self._trained = uuid.uuid4(), _weights.TrainedWeights(self)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "base" or name.startswith("__"):
+                raise
+            return getattr(self.base, name)
+
+    def write(
+        self, source_ids: Int[Tensor, "B T"], attention_mask: Shaped[Tensor, "B T"] | None = None
+    ) -> Memory:
+        """A memory of each row, of any length. With gradients on, a loss can train the write."""
+        held = self._write(source_ids, attention_mask)
+        return Memory(held, _weights.name_of(self), _weights.fingerprint(self), self._identity)
+
+    def forward(
+        self,
+        input_ids: Int[Tensor, "B T"] | None = None,
+        attention_mask: Shaped[Tensor, "B T"] | None = None,
+        *,
+        labels: Int[Tensor, "B T"] | None = None,
+        memory: Memory | None = None,
+        source_ids: Int[Tensor, "B S"] | None = None,
+        source_mask: Shaped[Tensor, "B S"] | None = None,
+        num_items_in_batch: Tensor | float | None = None,
+        # The Trainer drops the columns of a data set that are not named here.
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """The base model's output. With `labels`, its `loss` is the joint loss.
+
+        Args:
+            memory: One for each row, or one for all. By default the memory is empty.
+            source_ids: In place of `memory`: texts to write first, as training needs.
+        """
+        named = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "labels": labels,
+            "position_ids": position_ids,
+            "inputs_embeds": inputs_embeds,
+            "pixel_values": pixel_values,
+            "pixel_attention_mask": pixel_attention_mask,
+        }
+        inputs |= {name: value for name, value in named.items() if value is not None}
+        as_tuple = inputs.pop("return_dict", None) is False
+        if torch.is_grad_enabled():
+            self._trained.note(self)
+        with self._connected(inputs, memory, source_ids, source_mask) as auxiliaries:
+            output = self.base(**inputs, return_dict=True)
+        if labels is not None:
+            output["loss"] = self._loss(output["loss"], inputs, auxiliaries, num_items_in_batch)
+        return output.to_tuple() if as_tuple else output
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        *,
+        memory: Memory | None = None,
+        source_ids: Int[Tensor, "B S"] | None = None,
+        source_mask: Shaped[Tensor, "B S"] | None = None,
+        **options: Any,
+    ) -> Any:
+        """The base model's `generate`, with the memory as in `forward`."""
+        if inputs is not None:
+            options["input_ids"] = inputs
+        with torch.no_grad(), self._connected(options, memory, source_ids, source_mask):
+            return self.base.generate(**options)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Save the stores' weights and whichever others were trained, with a receipt."""
+        _weights.save(self, folder)
+
+    @classmethod
+    def from_pretrained(cls, base: Any, folder: str | os.PathLike[str]) -> "MemoryModel":
+        """Attach what `save_pretrained` or a checkpoint holds, LoRA included, to a freshly loaded model."""
+        return _weights.load(cls, base, folder)  # type: ignore[no-any-return]
+
+    def _write(self, ids: Tensor, mask: Tensor | None) -> dict[str, Arrays]:
+        source = Source(Anatomy(self.base), ids, mask, project="slots" in self.stores)
+        return {name: store.write(source) for name, store in self.stores.items()}
+
+    @contextlib.contextmanager
+    def _connected(
+        self, inputs: dict[str, Any], memory: Memory | None, ids: Tensor | None, mask: Tensor | None
+    ) -> Iterator[list[Any]]:
+        if "peft_config" in vars(self):
+            raise TypeError(
+                "peft has wrapped the memory, and would neither train nor save it; "
+                "use attach_memory(get_peft_model(model, config))"
+            )
+        if memory is not None and ids is not None:
+            raise ValueError("both memory and source_ids were given; pass one")
+        held = self._write(ids, mask) if ids is not None else self._accepted(memory)
+        tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
+        counts = {len(x) for arrays in held.values() for x in arrays.values()} - {1}
+        if tokens is not None and counts - {len(tokens)}:
+            raise ValueError(
+                f"there are {max(counts)} memories for {len(tokens)} rows; pass one for each, or one for all"
+            )
+        with Hooks() as hooks:
+            call = Call(Anatomy(self.base), hooks)
+            yield [store.connect(call, held.get(name)) for name, store in self.stores.items()]
+
+    def _accepted(self, memory: Memory | None) -> dict[str, Arrays]:
+        if memory is None:
+            return {}
+        if not isinstance(memory, Memory):
+            raise TypeError(
+                f"memory is a {type(memory).__name__}; pass what write or Memory.load returns"
+            )
+        if memory.writer != self._identity and memory.fingerprint != (
+            own := _weights.fingerprint(self)
+        ):
+            raise ValueError(
+                f"the memory was written by another model: {memory.model} with weights {memory.fingerprint}, "
+                f"and this is {_weights.name_of(self)} with weights {own}; load those, or write it again"
+            )
+        return memory.stores
+
+    def _loss(
+        self, mean: Tensor, inputs: dict[str, Any], auxiliaries: list[Any], total: Any
+    ) -> Tensor:
+        labels, mask = inputs["labels"], inputs.get("attention_mask")
+        attended = (
+            torch.ones_like(labels) != 0 if mask is None else mask[:, -labels.shape[1] :] != 0
+        )
+        image, image_token = torch.zeros_like(attended), Anatomy(self.base).image_token
+        if image_token is not None and "input_ids" in inputs:
+            image = inputs["input_ids"] == image_token
+        given = Supervision(prompt_mask(labels, attended), (labels != NO_LABEL) & attended, image)
+        terms = {name: x for losses in auxiliaries for name, x in losses(given).items()}
+        tokens = (labels[:, 1:] != NO_LABEL).sum(1)
+        count = tokens.sum()
+        total = torch.as_tensor(count if total is None else total).reshape(()).to(mean)
+        mean = torch.where(count > 0, mean, 0)  # not every model divides by the step's count itself
+        self.loss_parts = {"supervised": mean.detach()} | {
+            name: (x.detach() * tokens).sum() / count.clamp(min=1) for name, x in terms.items()
+        }
+        self.loss_parts |= {"supervised_tokens": count, "tokens": attended.sum()}
+        return joint_loss(
+            mean * (count / torch.where(total > 0, total, 1)),
+            sum(terms.values(), mean.new_zeros(len(tokens))),
+            tokens,
+            num_items_in_batch=total,
+            weight=self.settings.loss_weight,
+        )

@@ -1,0 +1,120 @@
+"""Whether a model can answer from a text that it no longer sees."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from torch_impl.hf._examples import Example, collate_examples
+from torch_impl.hf._hooks import evaluating
+from torch_impl.hf._model import MemoryModel
+from twinspec.checks import check_integer
+from twinspec.distill import NO_LABEL
+
+_SOURCE_TOKENS_AT_ONCE = 2048
+
+
+def evaluate_recall(
+    model: MemoryModel,
+    examples: Iterable[Example],
+    *,
+    each_store: bool = True,
+    batch_size: int = 64,
+) -> dict[str, Any]:
+    """Write each source, and ask its questions with the correct, an empty and the next source's memory.
+
+    Returns `result[measure][memory]`. The measures are "nll", the mean over answer tokens, and
+    "exact_match", the share of examples whose every answer token is the likeliest. The memories are
+    "correct", "empty" and "wrong". `result["stores"][name]` holds the same with the other stores empty.
+    """
+    check_integer("batch_size", batch_size, 1)
+    groups = group_by_source(examples)
+    alone = model.settings.stores if each_store else ()
+    scores: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    stride = max(
+        1,
+        min(batch_size, _SOURCE_TOKENS_AT_ONCE // (1 + max(len(x[0].source_ids) for x in groups))),
+    )
+    with torch.no_grad(), evaluating(model):
+        for at in range(0, len(groups), stride):
+            asked = groups[at : at + stride]
+            written = collate_examples(
+                [x[0] for x in (*asked, groups[(at + len(asked)) % len(groups)])]
+            )
+            memory = model.write(written["source_ids"], written["source_mask"])
+            questions = [(row, example) for row, group in enumerate(asked) for example in group]
+            for start in range(0, len(questions), batch_size):
+                rows, batch = zip(*questions[start : start + batch_size], strict=True)
+                scores["", "empty"].append(_scores(model, batch))
+                for kind, shift in ("correct", 0), ("wrong", 1):
+                    held = memory.select(torch.tensor(rows) + shift)
+                    for store in ("", *alone):
+                        chosen = held.only(store) if store else held
+                        scores[store, kind].append(_scores(model, batch, memory=chosen))
+
+    def figures(store: str) -> dict[str, Any]:
+        found = {
+            x: _summarize(scores["" if x == "empty" else store, x])
+            for x in ("correct", "empty", "wrong")
+        }
+        return {
+            measure: {x: found[x][measure] for x in found} for measure in ("exact_match", "nll")
+        }
+
+    return figures("") | {"stores": {store: figures(store) for store in alone}}
+
+
+def score_answers(
+    model: Any, examples: Sequence[Example], *, batch_size: int = 8
+) -> dict[str, float]:
+    """The same two measures for any model, without a memory: for a baseline that sees the source."""
+    check_integer("batch_size", batch_size, 1)
+    starts = range(0, len(examples), batch_size)
+    with torch.no_grad(), evaluating(model):
+        return _summarize(
+            [
+                _scores(model, [examples[i] for i in range(len(examples))[at : at + batch_size]])
+                for at in starts
+            ]
+        )
+
+
+def group_by_source(examples: Iterable[Example]) -> list[list[Example]]:
+    groups: dict[tuple[int, ...], list[Example]] = defaultdict(list)
+    for index, example in enumerate(examples):
+        if not isinstance(example, Example):
+            raise TypeError(
+                f"recall example {index} is a {type(example).__name__}; pass an Example"
+            )
+        if all(label == NO_LABEL for label in example.labels[1:]):
+            raise ValueError(f"recall example {index} has no answer: its labels are all {NO_LABEL}")
+        groups[tuple(map(int, example.source_ids))].append(example)
+    if len(groups) < 2:
+        raise ValueError(
+            "recall needs examples of two sources or more, so that each has a wrong memory"
+        )
+    return list(groups.values())
+
+
+def _scores(model: Any, examples: Sequence[Example], **inputs: Any) -> Float[Tensor, "B 3"]:
+    """Each example's summed NLL, its number of answer tokens, and whether all were the likeliest."""
+    batch = {name: x.to(model.device) for name, x in collate_examples(examples).items()}
+    labels, *_ = (batch.pop(name) for name in ("labels", "source_ids", "source_mask"))
+    places = (labels[:, 1:] != NO_LABEL).any(0).nonzero()[:, 0]
+    logits = model(**batch, **inputs, logits_to_keep=places, use_cache=False).logits
+    labels = labels[:, places + 1]
+    logits = (logits if logits.shape[1] == len(places) else logits[:, places]).float()
+    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(
+        labels
+    )
+    exact = ((logits.argmax(-1) == labels) | (labels == NO_LABEL)).all(1)
+    return torch.stack([losses.sum(1), (labels != NO_LABEL).sum(1), exact], 1)
+
+
+def _summarize(scores: list[Float[Tensor, "B 3"]]) -> dict[str, float]:
+    nll, tokens, exact = torch.cat(scores).cpu().double().mean(0).tolist()
+    return {"exact_match": exact, "nll": nll / tokens}

@@ -1,0 +1,92 @@
+"""Fast weights beside the last feed-forward layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from torch_impl.distill import bucket_loss
+from torch_impl.hf._anatomy import Anatomy
+from torch_impl.hf._hooks import Hooks
+from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._stores._protocol import Arrays, AuxiliaryLosses, Store
+from torch_impl.memory import EpisodicAdapter, LowRank
+from twinspec.memory import AttachSettings
+
+_LAYERS = 2
+
+
+class AdapterStore(Store):
+    """Written by one step on the source's own language-model loss."""
+
+    def __init__(self, anatomy: Anatomy, settings: AttachSettings) -> None:
+        super().__init__(anatomy, settings)
+        self._indices = range(len(anatomy.layers()))[-_LAYERS:]
+        for index in self._indices:
+            anatomy.feed_forward(index)
+        widths = dict.fromkeys(map(str, self._indices), (anatomy.width, anatomy.width))
+        self.adapter = EpisodicAdapter(widths, settings.rank)
+        self.gate = nn.Parameter(torch.zeros(len(widths), anatomy.width))
+
+    def write(self, source: Source) -> Arrays:
+        def source_losses(fast: dict[str, LowRank[Tensor]]) -> Float[Tensor, "B"]:
+            def change(place: int, x: Tensor) -> Tensor:
+                # The gate scales the value but not the gradient, which a closed gate would stop.
+                y = self.adapter(x, fast[self.adapter.names[place]])
+                return y - (1 - self.gate[place].detach()) * y.detach()
+
+            with Hooks() as hooks:
+                self._add(source.anatomy, hooks, change)
+                return _mean_losses(source, source.hidden())
+
+        return _flat(self.adapter.write(source_losses, len(source.ids)))
+
+    def connect(self, call: Call, held: Arrays | None) -> AuxiliaryLosses:
+        arrays = _flat(self.adapter.init_weights(1)) if held is None else held
+
+        def change(place: int, x: Tensor) -> Tensor:
+            name = self.adapter.names[place]
+            fast = LowRank(*(call.for_rows(arrays[f"{name}.{part}"]) for part in LowRank._fields))
+            return self.gate[place] * self.adapter(x, fast)  # type: ignore[no-any-return]
+
+        self._add(call.anatomy, call.hooks, change)
+        return lambda _: {}
+
+    def _add(self, anatomy: Anatomy, hooks: Hooks, change: Callable[[int, Tensor], Tensor]) -> None:
+        def add(place: int, args: Any, output: Any) -> Any:
+            if isinstance(output, tuple):  # a mixture of experts adds its router's scores
+                return add(place, args, output[0]), *output[1:]
+            return output + change(place, args[0]).to(output.dtype)
+
+        for place, index in enumerate(self._indices):
+            hooks.keep_activations(anatomy.layers()[index])
+            hooks.after(anatomy.feed_forward(index), functools.partial(add, place))
+
+
+def _mean_losses(source: Source, hidden: Float[Tensor, "B T D"]) -> Float[Tensor, "B"]:
+    """They sum to the sum of each text's mean loss, which is all that the gradient needs."""
+    head, mask = source.anatomy.head, source.mask[:, 1:].clone()
+    total = bucket_loss(
+        hidden[:, :-1].to(head.weight.dtype),
+        head.weight.detach(),
+        None,
+        labels=source.ids[:, 1:].clone(),
+        mask=mask,
+        weights=1
+        / mask.sum(1, keepdim=True)
+        .clamp(min=1)
+        .to(torch.promote_types(hidden.dtype, torch.float32)),
+        bias=None if getattr(head, "bias", None) is None else head.bias.detach(),
+        softcap=getattr(source.anatomy.config, "final_logit_softcapping", None),
+        normalizer=len(mask),
+    )
+    return total.loss.expand(len(mask))
+
+
+def _flat(fast: dict[str, LowRank[Tensor]]) -> Arrays:
+    return {
+        f"{name}.{part}": x for name, layer in fast.items() for part, x in layer._asdict().items()
+    }
