@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from twinspec.files import write_json
+from twinspec.files import replace_atomically, write_json
 
 _PACKAGES = ("gradtwin", "torch", "jax", "flax", "optax", "numpy", "transformers")
 
@@ -39,6 +39,14 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open(self._metrics_mode, encoding="utf-8") as file:
             print(json.dumps(metrics), file=file)
         self._metrics_mode = "a"
+
+    def keep_metrics(self, records: int) -> None:
+        """For a resumed run: go on after the earlier one's first `records`."""
+        path = self.path / "metrics.jsonl"
+        if records and path.exists():
+            with replace_atomically(path) as partial:
+                partial.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:records]))
+            self._metrics_mode = "a"
 
     def finish(self, results: Mapping[str, Any], figure: Figure) -> None:
         summary = {

@@ -24,6 +24,9 @@ class _Metrics(TrainerCallback):
     def __init__(self, folder: RunFolder, watcher: MemoryCallback) -> None:
         self._folder, self._watcher = folder, watcher
 
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        self._folder.keep_metrics(state.global_step)
+
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._folder.log(step=self._watcher.progress["step"], **self._watcher.progress["losses"])
 
@@ -33,7 +36,6 @@ def train(
     examples: Any,
     folder: RunFolder,
     watcher: MemoryCallback,
-    held_out: Any = None,
     resume: str | None = None,
     **arguments: Any,
 ) -> Trainer:
@@ -49,8 +51,7 @@ def train(
         ),
         data_collator=collate_examples,
         train_dataset=examples,
-        eval_dataset=held_out,
-        callbacks=[watcher, _Metrics(folder, watcher), _Bar()],  # type: ignore[no-untyped-call]
+        callbacks=[watcher, _Metrics(folder, watcher), _Bar()],
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train(resume)

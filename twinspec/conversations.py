@@ -76,7 +76,7 @@ def _turns(record: dict[str, Any]) -> list[Any]:
         raise ValueError(
             f"it needs messages, or prompt and completion; its keys are {list(record)[:20]}"
         )
-    turns = []
+    turns: list[Any] = []
     for key, role in ("prompt", "user"), ("completion", "assistant"):
         value = record.get(key)
         turns += value if isinstance(value, list) else [{"role": role, "content": value}]
@@ -97,7 +97,7 @@ def _message(turn: Any, folder: Path, marks: bool) -> tuple[str, list[str | Path
             parts += [
                 x for x in (first, *(y for other in others for y in (None, other))) if x != ""
             ]
-        elif kind == "image":
+        elif kind == "image" and isinstance(part, dict):
             name = part.get("image") or part.get("path") or part.get("url")
             parts.append(_image(name, folder) if name else None)
         else:

@@ -36,7 +36,7 @@ class Settings:
     backend: Literal["torch", "jax"] = "torch"
     variants: tuple[str, ...] = tuple(_VARIANTS)
     """Which models to train."""
-    steps: int = 600
+    steps: int = 800
     lr: float = 0.01
     """The peak rate, between a linear rise and a linear fall."""
     seed: int = 0
@@ -101,7 +101,7 @@ def _draw(results: dict[str, Any], sweeps: dict[str, tuple[int, ...]]) -> Figure
             axes.semilogx(sizes, _curve(found, axis), "o-", label=name, base=2)
         axes.axvline(trained[axis], color="grey", linestyle=":", label="most in training")
         axes.set(xlabel=axis, ylabel="accuracy", ylim=(0, 1.03))
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
     return figure
 
 

@@ -55,7 +55,7 @@ class Learner:
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Int[np.ndarray, "B pairs"]:
-        return self._logits(batch).argmax(-1).numpy(force=True)
+        return np.asarray(self._logits(batch).argmax(-1).cpu())
 
     def _logits(self, batch: Batch) -> Any:
         return self._model(

@@ -24,8 +24,8 @@ class Settings:
     """Folder for the results."""
     model: str = "distilbert/distilgpt2"
     stores: tuple[str, ...] = ("neural", "slots", "adapter")
-    steps: int = 100
-    lr: float = 0.02
+    steps: int = 60
+    lr: float = 0.003
     sources: int = 64
     """How many are tested, with 8 questions each. The sweeps take a quarter as many."""
     split: Literal["validation", "test"] = "test"

@@ -38,9 +38,12 @@ class NeuralMemory(nnx.Module):
         spread = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # as in torch
         linear = partial(nnx.Linear, dim, kernel_init=spread, param_dtype=param_dtype, rngs=rngs)
         self.qkv = linear(3 * dim, use_bias=False)
-        self.taps = normal(
-            rngs, (settings.conv_size, 3 * dim), settings.conv_size**-0.5, param_dtype
-        )
+        # Keys start as the queries' projection, so that a token finds where it stood before.
+        parts = self.qkv.kernel[...].reshape(dim, settings.heads, 3, -1)
+        self.qkv.kernel[...] = parts.at[:, :, 1].set(parts[:, :, 0]).reshape(dim, -1)
+        mean, deviation = settings.first_taps
+        self.taps = normal(rngs, (settings.conv_size, 3 * dim), deviation, param_dtype)
+        self.taps[...] += mean
         self.gates = linear(3 * settings.heads, use_bias=False)
         self.gate_bias = nnx.Param(jnp.array([GATE_BIASES] * settings.heads, param_dtype))
         self.initial = nnx.List(

@@ -29,11 +29,8 @@ class Projections:
         """Queries, keys and values."""
         heads, key_heads, width = self._heads
         joined = torch.cat([self._outputs[index] for index in sorted(self._outputs)], -1)
-        return (
-            joined.unflatten(-1, (-1, width))
-            .transpose(1, 2)
-            .split([heads, key_heads, key_heads], 1)
-        )
+        by_head = torch.unflatten(joined, -1, (-1, width)).transpose(1, 2)
+        return torch.split(by_head, [heads, key_heads, key_heads], 1)
 
 
 class Source:

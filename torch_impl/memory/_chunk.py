@@ -53,7 +53,8 @@ def run_chunk(
 ) -> tuple[Float[Tensor, "B C Dv"], list[Tensor], list[Tensor]]:
     """The reads, and the next `W` and `S`. Gradients are taken at `start`."""
     inputs, updates = gradient_factors(chunk.k, start, lambda out: chunk.rate * (out - chunk.v))
-    x, next_weights, next_momentum = chunk.q, [], []
+    next_weights: list[Tensor] = []
+    x, next_momentum = chunk.q, []
     for w, s, keys, update in zip(weights, momentum, inputs, updates, strict=True):
         x = F.silu(x) if next_weights else x
         new = torch.bmm(torch.bmm(x, keys.mT) * chunk.c, update)

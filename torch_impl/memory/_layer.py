@@ -45,8 +45,12 @@ class NeuralMemory(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Those that belong to no submodule."""
-        self.taps.normal_(0, self.settings.conv_size**-0.5)
+        """Keys start as the queries' projection, so that a token finds where it stood before."""
+        queries, keys, _ = torch.unflatten(self.qkv.weight, 0, (self.settings.heads, 3, -1)).unbind(
+            1
+        )
+        keys.copy_(queries)
+        self.taps.normal_(*self.settings.first_taps)
         self.gate_bias.copy_(torch.tensor(GATE_BIASES))
         for layer, (_, deviation) in zip(self.initial, self.settings.layers(), strict=True):
             layer.normal_(0, deviation)
@@ -91,9 +95,8 @@ class NeuralMemory(nn.Module):
         )
         y = self._joined(F.rms_norm(y, y.shape[-1:], eps=settings.read_epsilon))
         opening = self.output_gate(x).sigmoid()
-        return self.output((y * opening).to(opening.dtype)), state._replace(
-            recent=self._by_head(recent)
-        )
+        state = state._replace(recent=self._by_head(recent))
+        return self.output((y * opening).to(opening.dtype)), state
 
     def _by_head(self, x: Float[Tensor, "B T heads*D"]) -> Float[Tensor, "B*heads T D"]:
         return torch.unflatten(x, -1, (self.settings.heads, -1)).transpose(1, 2).flatten(0, 1)
@@ -111,9 +114,8 @@ class NeuralMemory(nn.Module):
         # As an image one pixel high, channels last: conv1d would transpose it.
         with without_autocast(x):
             kernel = self.taps.T[:, None, None].to(line.dtype)
-            mixed = F.conv2d(line[:, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))[
-                :, :, 0
-            ].mT
+            image = line[:, None].permute(0, 3, 1, 2)
+            mixed = F.conv2d(image, kernel, groups=len(kernel))[:, :, 0].mT
         if mask is None:
             return mixed, line[:, x.shape[1] :].clone()
         latest = mask.sum(1, keepdim=True) + torch.arange(recent.shape[1], device=x.device)

@@ -61,6 +61,11 @@ class LayerSettings:
         return self.dim // self.heads
 
     @property
+    def first_taps(self) -> tuple[float, float]:
+        """Their mean and deviation. The mean makes a query resemble the keys just after its token."""
+        return self.conv_size**-0.5, self.conv_size**-0.5 / 2
+
+    @property
     def read_epsilon(self) -> float:
         """Of the reads' RMS norm. It is about the square of one token's write."""
         return (self.max_rate / self.chunk_size) ** 2 / self.head_dim

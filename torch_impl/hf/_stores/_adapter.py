@@ -12,7 +12,7 @@ from torch_impl.distill import bucket_loss
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._passes import Call, Source
-from torch_impl.hf._stores._protocol import Arrays, AuxiliaryLosses, Store
+from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store
 from torch_impl.memory import EpisodicAdapter, LowRank
 from twinspec.memory import AttachSettings
 
@@ -35,8 +35,8 @@ class AdapterStore(Store):
         def source_losses(fast: dict[str, LowRank[Tensor]]) -> Float[Tensor, "B"]:
             def change(place: int, x: Tensor) -> Tensor:
                 # The gate scales the value but not the gradient, which a closed gate would stop.
-                y = self.adapter(x, fast[self.adapter.names[place]])
-                return y - (1 - self.gate[place].detach()) * y.detach()
+                y: Tensor = self.adapter(x, fast[self.adapter.names[place]])
+                return y - (1 - GAIN * self.gate[place].detach()) * y.detach()
 
             with Hooks() as hooks:
                 self._add(source.anatomy, hooks, change)
@@ -50,7 +50,7 @@ class AdapterStore(Store):
         def change(place: int, x: Tensor) -> Tensor:
             name = self.adapter.names[place]
             fast = LowRank(*(call.for_rows(arrays[f"{name}.{part}"]) for part in LowRank._fields))
-            return self.gate[place] * self.adapter(x, fast)  # type: ignore[no-any-return]
+            return GAIN * self.gate[place] * self.adapter(x, fast)  # type: ignore[no-any-return]
 
         self._add(call.anatomy, call.hooks, change)
         return lambda _: {}

@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer
 
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Source, cache_among
-from torch_impl.hf._stores._protocol import Arrays, AuxiliaryLosses, Store, Supervision
+from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store, Supervision
 from torch_impl.memory import Port, PortMemory, init_state, memory_scan
 from torch_impl.memory._network import without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
@@ -35,8 +35,8 @@ class NeuralStore(Store):
             )
         if anatomy.image_token is not None:
             ports["vision"] = Port(width, temporal=False)
-        self.ports = PortMemory(ports, settings.dim, hidden=settings.dim)
-        self.taps = nn.Parameter(torch.full((_TAPS, width), _TAPS**-0.5))
+        self.ports = PortMemory(ports, settings.dim, depth=1)
+        self.taps = nn.Parameter(torch.full((_TAPS, width), _TAPS**-0.5 / GAIN))
         self.rate = nn.Parameter(
             torch.zeros(_TAPS + 1, width)
         )  # over the key's tokens and the value
@@ -71,7 +71,7 @@ class NeuralStore(Store):
                     keys = self._keys(self._windows(line, call.mask, hidden.shape[1]))
                     read = keys @ call.for_rows(held["weights"]).to(keys.dtype)
                     opening = self._normalized(hidden) @ self.opening / hidden.shape[-1] ** 0.5
-                    read = 2 * opening.sigmoid()[..., None] * self.gate * read
+                    read = 2 * opening.sigmoid()[..., None] * (GAIN * self.gate) * read
                 output["last_hidden_state"] = hidden + read.to(hidden.dtype)
 
         def losses(given: Supervision) -> dict[str, Tensor]:
@@ -92,11 +92,11 @@ class NeuralStore(Store):
         ranks = mask.cumsum(1)[:, -last:, None] - 1 - torch.arange(_TAPS, device=line.device)
         ranks, found = ranks.flatten(1), ranks.flatten(1) >= 0
         tokens = pick(line, pick(unmasked_first(mask), ranks, found), found)
-        return self._normalized(tokens).unflatten(1, (last, _TAPS))
+        return torch.unflatten(self._normalized(tokens), 1, (last, _TAPS))
 
     def _keys(self, windows: Float[Tensor, "B T taps D"]) -> Float[Tensor, "B T dim"]:
         # Each tap rotates the channels, so that "a b" and "b a" have different keys from the start.
-        taps = (windows * self.taps).unbind(2)
+        taps = (windows * (GAIN * self.taps)).unbind(2)
         mixed = torch.stack([x.roll(shift, -1) for shift, x in enumerate(taps)]).sum(0)
         return self.ports.keys("language", mixed)
 
@@ -108,7 +108,7 @@ def _stable(rates: Float[Tensor, "B T"], keys: Float[Tensor, "B T dim"]) -> Floa
     """Lowers the rates of keys that overlap within a chunk, by Gershgorin's bound on the step."""
     length, spare = rates.shape[1], -rates.shape[1] % _CHUNK
     chunks = F.pad(keys, (0, 0, 0, spare)).unflatten(1, (-1, _CHUNK))
-    overlap = (chunks @ chunks.mT).abs() @ F.pad(rates, (0, spare)).unflatten(1, (-1, _CHUNK, 1))
+    overlap: Tensor = (chunks @ chunks.mT).abs() @ F.pad(rates, (0, spare)).unflatten(1, (-1, _CHUNK, 1))
     return rates / (overlap.flatten(1)[:, :length] / _MOST_OVERLAP).clamp(min=1)
 
 
@@ -120,7 +120,7 @@ def _with_earlier_tokens(call: Call, cache: Any) -> Float[Tensor, "B past+T D"]:
     line = call.embeddings.detach()
     if cache is not None:
         if not isinstance(cache.layers[-1], _EarlierTokens):
-            cache.layers.append(_EarlierTokens())
+            cache.layers.append(_EarlierTokens())  # type: ignore[no-untyped-call]
         line = cache.layers[-1].update(line[:, None], line[:, None, :, :1])[0][:, 0]
     if line.shape[1] != call.mask.shape[1]:
         raise ValueError("the cache was filled without the memory; fill it through this model")

@@ -11,6 +11,9 @@ from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Source
 from twinspec.memory import AttachSettings
 
+# Gates and taps must travel about 1, and matrices far less. This factor lets one rate serve both.
+GAIN = 16
+
 Arrays = dict[str, Tensor]  # the first axis of each is the examples
 
 

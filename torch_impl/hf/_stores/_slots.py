@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Projections, Source
-from torch_impl.hf._stores._protocol import Arrays, AuxiliaryLosses, Store, Supervision
+from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store, Supervision
 from torch_impl.memory import SlotReader, Slots
 from twinspec.memory import AttachSettings
 
@@ -33,7 +33,7 @@ class SlotStore(Store):
         def add_read(args: Any, kwargs: dict[str, Any]) -> Any:
             slots = Slots(**{name: call.for_rows(x) for name, x in (held or {}).items()})
             read = self.reader.read(projections.latest()[0], slots).transpose(1, 2).flatten(2)
-            return (args[0] + (self.gate * read).to(args[0].dtype), *args[1:]), kwargs
+            return (args[0] + (GAIN * self.gate * read).to(args[0].dtype), *args[1:]), kwargs
 
         def losses(given: Supervision) -> dict[str, Tensor]:
             return {

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning with LoRA and a memory."""
