@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from twinspec.files import replace_atomically, write_json
+from twinspec.files import read_json_lines, replace_atomically, write_json
 
 _PACKAGES = ("gradtwin", "torch", "jax", "flax", "optax", "numpy", "transformers")
 
@@ -47,6 +47,10 @@ class RunFolder:
             with replace_atomically(path) as partial:
                 partial.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:records]))
             self._metrics_mode = "a"
+
+    def records(self) -> list[dict[str, Any]]:
+        path = self.path / "metrics.jsonl"
+        return [record for _, record in read_json_lines(path)] if path.exists() else []
 
     def finish(self, results: Mapping[str, Any], figure: Figure) -> None:
         summary = {

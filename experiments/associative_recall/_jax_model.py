@@ -63,4 +63,4 @@ class Learner:
         return float(loss)
 
     def predict(self, batch: Batch) -> Int[np.ndarray, "B pairs"]:
-        return np.argmax(np.asarray(self._logits(self._params, batch)), axis=-1)
+        return np.asarray(self._logits(self._params, batch).argmax(axis=-1))

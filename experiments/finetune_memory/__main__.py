@@ -1,6 +1,5 @@
 """Fine-tunes on a JSON Lines file, and tests recall on its last lines."""
 
-import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -135,9 +134,7 @@ def _build(settings: Settings, sees: bool) -> Any:
 
 
 def _draw(folder: RunFolder) -> Figure:
-    records = [
-        json.loads(line) for line in (folder.path / "metrics.jsonl").read_text().splitlines()
-    ]
+    records = folder.records()
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
     for name in [name for name in records[0] if name != "step"]:

@@ -1,5 +1,7 @@
 """Moves each row's unmasked tokens into the chunks that they belong to, and back."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
@@ -15,8 +17,8 @@ def pick(
 ) -> Shaped[Array, "B ..."]:
     """`x[row, index]`, and 0 where `keep` is false, whatever stood there."""
     outside = jnp.where(keep, index, x.shape[1])
-    take = jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))
-    return jnp.asarray(take(jnp.asarray(x), outside))
+    take: Callable[..., Array] = jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))
+    return take(jnp.asarray(x), outside)
 
 
 class Packing:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from torch_impl.optim._groups import Model, group_parameters, param_group
+from torch_impl.optim._shards import local
 from torch_impl.optim._state import FORMAT_VERSION, check_state
 from torch_impl.optim._stats import Meter
 from twinspec.optim import (
@@ -158,7 +159,7 @@ class SlabAdamW(torch.optim.Optimizer):
                 self._update(stepped, _settings(group))
                 meter.record_weights(index, before, bundle)
                 for param in stepped:  # last, since the update has brought them into the cache
-                    meter.record_gradient(index, cast(Tensor, param.grad))
+                    meter.record_gradient(index, param, cast(Tensor, param.grad))
         return meter.summarise(self.plan)
 
     def _update(self, params: list[Any], settings: "_Settings") -> None:
@@ -166,10 +167,11 @@ class SlabAdamW(torch.optim.Optimizer):
             return
         states = [self._state_of(param) for param in params]
         adamw(
-            params,
-            [_laid_out_like(param, param.grad) for param in params],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
+            # A rank's own parts, since one call cannot take tensors of several meshes.
+            list(map(local, params)),
+            [_laid_out_like(local(param), local(param.grad, like=param)) for param in params],
+            [local(state["exp_avg"]) for state in states],
+            [local(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
             fused=True,

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl.optim._groups import Model, group_parameters
+from torch_impl.optim._shards import Spread, local, spread
 from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
 
 
@@ -17,37 +19,38 @@ class Meter:
     """Measures one step, a bundle of tensors at a time, through a buffer the size of the largest."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
-        if strays := [type(p).__name__ for p in params if hasattr(p, "device_mesh")]:
-            raise TypeError(f"statistics cannot be taken of a sharded parameter ({strays[0]})")
-        self._size = max(param.numel() for param in params)
+        self._size = max(local(param).numel() for param in params)
         self._buffers: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        self._sums: list[Float[Tensor, ""]] = []
-        self._cells: list[tuple[int, int]] = []  # each sum's group, and which of the six it is
+        # By the process groups that they are spread over: each sum, its group, and which of the six.
+        self._sums: dict[Spread, list[tuple[Float[Tensor, ""], int, int]]] = {
+            spread(p): [] for p in params
+        }
 
     def bundles(self, params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """Runs of tensors that fit the buffer together, which spares small ones most calls."""
-        for _, run in itertools.groupby(params, _kind):
+        for _, run in itertools.groupby(params, lambda param: (_kind(param), spread(param))):
             bundle: list[Tensor] = []
             room = self._size
             for param in run:
-                if param.numel() > room:
+                if local(param).numel() > room:
                     yield bundle
                     bundle, room = [], self._size
                 bundle.append(param)
-                room -= param.numel()
+                room -= local(param).numel()
             yield bundle
 
-    def record_gradient(self, group: int, grad: Tensor) -> None:
+    def record_gradient(self, group: int, param: Tensor, grad: Tensor) -> None:
         """The buffer may be overwritten."""
+        grad = local(grad, like=param)
         if grad.is_sparse:
             grad = grad.coalesce().values()
         usable = grad.is_contiguous() and grad.dtype == _kind(grad)[1]
         flat = grad.view(-1) if usable else self.hold([grad]).flat
-        self._sums.append(torch.dot(flat, flat))
-        self._cells.append((group, 0))
+        self._sums[spread(param)].append((torch.dot(flat, flat), group, 0))
 
     def hold(self, bundle: Sequence[Tensor]) -> "_Held":
         """A copy in float32 or wider, which lasts until the buffer's next use."""
+        bundle = list(map(local, bundle))
         kind, sizes = _kind(bundle[0]), [tensor.numel() for tensor in bundle]
         if kind not in self._buffers:
             self._buffers[kind] = bundle[0].new_empty(self._size, dtype=kind[1])
@@ -57,7 +60,7 @@ class Meter:
 
     def record_weights(self, group: int, before: "_Held", after: Sequence[Tensor]) -> None:
         """Take a bundle's sums once it has stepped. `before` is used up."""
-        flat, pairs = before.flat, list(zip(before.parts, after, strict=True))
+        flat, pairs = before.flat, list(zip(before.parts, map(local, after), strict=True))
         old_squares = torch.dot(flat, flat)
         for part, param in pairs:
             part.sub_(param)
@@ -67,16 +70,12 @@ class Meter:
                 torch.abs(param, out=part)
             else:
                 part.copy_(param).abs_()
-        self._sums += [old_squares, change_squares, torch.dot(flat, flat), change_mass, flat.sum()]
-        self._cells += [(group, column) for column in range(1, 6)]
+        sums = old_squares, change_squares, torch.dot(flat, flat), change_mass, flat.sum()
+        self._sums[spread(after[0])] += [(x, group, column) for column, x in enumerate(sums, 1)]
 
     def summarise(self, plan: tuple[Group, ...]) -> StepStats:
-        """All sums reach the host in one transfer."""
-        device = self._sums[0].device
-        sums = self._sums if len(self._buffers) == 1 else [one.to(device) for one in self._sums]
-        by_group = [[0.0] * 6 for _ in plan]
-        for (group, column), value in zip(self._cells, torch.stack(sums).tolist(), strict=True):
-            by_group[group][column] += value
+        """All sums reach the host in one transfer, or one for each way of sharding."""
+        by_group = sum(self._totals(over, len(plan)) for over in self._sums).tolist()  # type: ignore[union-attr]
         table = []
         for _, members in stats_rows(plan):
             totals = map(sum, zip(*(by_group[member] for member in members), strict=True))
@@ -84,6 +83,17 @@ class Meter:
             ratios = _ratio(change_mass, new_mass), _ratio(change**0.5, old**0.5)
             table.append((grad**0.5, new**0.5, *ratios))
         return StepStats(table, plan)
+
+    def _totals(self, over: Spread, groups: int) -> Float[Tensor, "groups 6"]:
+        sums, rows, columns = zip(*self._sums[over], strict=True)
+        device = sums[0].device
+        values = torch.stack(sums if len(self._buffers) == 1 else [x.to(device) for x in sums])
+        totals = torch.zeros(groups, 6, dtype=torch.float64, device="cpu")
+        cells = torch.tensor([rows, columns], device="cpu").unbind()
+        totals.index_put_(cells, values.cpu().double(), accumulate=True)
+        for process_group in over:
+            dist.all_reduce(totals := totals.to(device), group=process_group)
+        return totals.cpu()
 
 
 class _Held(NamedTuple):
@@ -129,8 +139,8 @@ class StatsRecorder:
         self._meter = Meter([param for _, param in self._members])
         for group, param in self._members:
             if (grad := self._grad_of(param)) is not None:
-                self._meter.record_gradient(group, grad)
-        self._before = [param.clone() for _, param in self._members]
+                self._meter.record_gradient(group, param, grad)
+        self._before = [local(param).clone() for _, param in self._members]
         return self
 
     @torch.no_grad()

@@ -108,7 +108,9 @@ def _stable(rates: Float[Tensor, "B T"], keys: Float[Tensor, "B T dim"]) -> Floa
     """Lowers the rates of keys that overlap within a chunk, by Gershgorin's bound on the step."""
     length, spare = rates.shape[1], -rates.shape[1] % _CHUNK
     chunks = F.pad(keys, (0, 0, 0, spare)).unflatten(1, (-1, _CHUNK))
-    overlap: Tensor = (chunks @ chunks.mT).abs() @ F.pad(rates, (0, spare)).unflatten(1, (-1, _CHUNK, 1))
+    overlap: Tensor = (chunks @ chunks.mT).abs() @ F.pad(rates, (0, spare)).unflatten(
+        1, (-1, _CHUNK, 1)
+    )
     return rates / (overlap.flatten(1)[:, :length] / _MOST_OVERLAP).clamp(min=1)
 
 

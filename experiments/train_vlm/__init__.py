@@ -1,0 +1,1 @@
+"""One vision-language run with every component, on one device or many."""

@@ -1,0 +1,48 @@
+"""The learner in JAX, on a mesh of all devices, from torch's initial weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+from flax import nnx
+
+import parity
+from experiments.train_vlm._settings import STUDENT, Settings, schedule
+from experiments.train_vlm._teacher import taught_examples
+from experiments.train_vlm._torch_run import initial_model
+from jax_impl import balance
+from jax_impl.models import SlabVLM
+from jax_impl.training import (
+    Learner,
+    Parallelism,
+    SeededLoader,
+    data_rank,
+    parallelize,
+    warmup_decay,
+)
+
+_WAIT_FOR_TEACHER = 1800  # seconds
+
+
+@contextmanager
+def start(settings: Settings) -> Iterator[Learner]:
+    if settings.cpu_devices:
+        jax.config.update("jax_num_cpu_devices", settings.cpu_devices)
+    if settings.coordinator:
+        jax.distributed.initialize(
+            settings.coordinator,
+            settings.processes,
+            settings.process,
+            initialization_timeout=_WAIT_FOR_TEACHER,
+            coordinator_bind_address=settings.coordinator,
+        )
+    mesh = Parallelism(**settings.degrees(jax.device_count())).build_mesh()
+    rank, ranks = data_rank(mesh)
+    rows = taught_examples(settings.out)
+    loader = SeededLoader(
+        rows, settings.batch_size, seed=settings.seed, drop_last=True, rank=rank, ranks=ranks
+    )
+    model = parity.copy_weights(initial_model(settings.seed), SlabVLM(**STUDENT, rngs=nnx.Rngs(0)))
+    model = parallelize(model, mesh)
+    optimizer = model.configure_optimizer(warmup_decay(settings.lr, **schedule(settings.steps)))
+    yield Learner(model, optimizer, balancer=settings.balancer(balance), loader=loader, mesh=mesh)

@@ -1,0 +1,28 @@
+"""Flax's layers, with one source of keys, one dtype, and the torch side's initial spreads."""
+
+from typing import Any, NamedTuple
+
+from flax import nnx
+from jaxtyping import Array
+
+from twinspec.models import EMBEDDING_DEVIATION, NORM_EPSILON
+
+_UNIFORM = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+_NORMAL = nnx.initializers.normal(EMBEDDING_DEVIATION)
+
+
+class Layers(NamedTuple):
+    rngs: nnx.Rngs
+    param_dtype: Any
+
+    def linear(self, inputs: int, outputs: int, *, bias: bool = False) -> nnx.Linear:
+        return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=_UNIFORM, **self._asdict())
+
+    def norm(self, width: int) -> nnx.RMSNorm:
+        return nnx.RMSNorm(width, epsilon=NORM_EPSILON, **self._asdict())
+
+    def embedding(self, rows: int, width: int) -> nnx.Embed:
+        return nnx.Embed(rows, width, embedding_init=_NORMAL, **self._asdict())
+
+    def table(self, rows: int, width: int) -> nnx.Param[Array]:
+        return nnx.Param(_NORMAL(self.rngs.params(), (rows, width), self.param_dtype))

@@ -1,0 +1,45 @@
+"""A checkpoint's arrays, through orbax."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import keystr
+
+
+class Arrays(NamedTuple):
+    """The parts of a run that are not JSON data, as one pytree."""
+
+    tree: Any
+
+    def describe(self) -> dict[str, str]:
+        """What must be the same for a checkpoint to fit."""
+        return {name: f"{x.dtype}{list(x.shape)}" for name, x in self._named().items()}
+
+    def write(self, path: Path) -> None:
+        arrays = {
+            name: x for name, x in self._named().items() if x.size
+        }  # orbax takes no empty one
+        try:
+            _checkpointer().save(path, arrays)
+        except ValueError as error:  # how its storage layer reports the system's errors
+            raise OSError(str(error).partition(" [")[0]) from error
+
+    def read(self, path: Path) -> Any:
+        """A tree with the present one's shardings."""
+        import orbax.checkpoint as ocp
+
+        named = self._named()
+        wanted = {name: x for name, x in named.items() if x.size}
+        named |= _checkpointer().restore(path, args=ocp.args.StandardRestore(wanted))
+        return jax.tree.unflatten(jax.tree.structure(self.tree), named.values())
+
+    def _named(self) -> dict[str, Any]:
+        leaves = jax.tree.leaves_with_path(self.tree)
+        return {keystr(path, simple=True, separator=".").replace("/", "."): x for path, x in leaves}
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # here, since it takes seconds
+
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler())

@@ -1,0 +1,26 @@
+"""A rank's part of a `DTensor`. A plain tensor is its own."""
+
+from typing import Any, TypeAlias
+
+import torch.distributed as dist
+from torch import Tensor
+
+Spread: TypeAlias = tuple["dist.ProcessGroup", ...]
+
+
+def local(tensor: Any, like: Any = None) -> Tensor:
+    """`like` is the parameter of a gradient, which may still be a partial sum."""
+    if hasattr(tensor, "placements"):
+        if like is not None and tensor.placements != like.placements:
+            tensor = tensor.redistribute(placements=like.placements)
+        tensor = tensor.to_local()
+    own: Tensor = tensor
+    return own
+
+
+def spread(tensor: Any) -> Spread:
+    """The process groups whose ranks hold different parts."""
+    placements = enumerate(getattr(tensor, "placements", ()))
+    return tuple(
+        tensor.device_mesh.get_group(axis) for axis, how in placements if not how.is_replicate()
+    )

@@ -1,0 +1,127 @@
+"""A checkpoint's arrays, through torch.distributed.checkpoint."""
+
+import pickle
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader  # type: ignore[attr-defined]
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torch_impl.training._mesh import world
+from twinspec.optim import plain_name
+
+
+class Arrays(NamedTuple):
+    """The parts of a run that are not JSON data."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+
+    def describe(self) -> dict[str, str]:
+        """What must be the same for a checkpoint to fit."""
+        weights = get_model_state_dict(self.model).items()
+        found = {name: f"{x.dtype}{list(x.shape)}" for name, x in weights if isinstance(x, Tensor)}
+        names = {param: plain_name(name) for name, param in self.model.named_parameters()}
+        for number, group in enumerate(self.optimizer.param_groups):
+            for place, param in enumerate(group["params"]):
+                found[f"the place of {names.get(param)}"] = (
+                    f"{place} in group {group.get('name', number)}"
+                )
+        return found | {
+            f"the {name}": type(getattr(self, name)).__name__ for name in ("optimizer", "scheduler")
+        }
+
+    def write(self, path: Path) -> None:
+        # The engine's own view of an optimizer would drop the moments of parameters yet to thaw.
+        saved = self.optimizer.state_dict()
+        entries = {
+            (index, key): x for index, state in saved["state"].items() for key, x in state.items()
+        }
+        moments = {
+            f"moment/{index}/{key}": x
+            for (index, key), x in entries.items()
+            if isinstance(x, Tensor)
+        }
+        plain = {place: x for place, x in entries.items() if not isinstance(x, Tensor)}
+        rates = saved["param_groups"], plain, self.scheduler and self.scheduler.state_dict()
+        pickles = {
+            "rates": pickle.dumps(rates),
+            f"random/{world()[0]}": pickle.dumps(_random_state()),
+        }
+        with _engine():
+            save(
+                {"model": get_model_state_dict(self.model)} | moments | pickles, checkpoint_id=path
+            )
+
+    def read(self, path: Path) -> None:
+        """A rank that the saved run did not have keeps its own random state."""
+        stored, own_random = (
+            FileSystemReader(path).read_metadata().state_dict_metadata,
+            f"random/{world()[0]}",
+        )
+        params = [param for group in self.optimizer.param_groups for param in group["params"]]
+        places = {name: name.split("/", 2)[1:] for name in stored if name.startswith("moment/")}
+        state: dict[str, Any] = {"model": get_model_state_dict(self.model)}
+        state |= {name: b"" for name in ("rates", own_random) if name in stored}
+        state |= {
+            name: _room(stored[name], params[int(index)]) for name, (index, _) in places.items()
+        }
+        with _engine():
+            load(state, checkpoint_id=path)
+        set_model_state_dict(self.model, state["model"])
+        groups, entries, schedule = pickle.loads(state["rates"])
+        entries |= {(int(index), key): state[name] for name, (index, key) in places.items()}
+        by_param: dict[int, dict[str, Any]] = {}
+        for (index, key), value in entries.items():
+            by_param.setdefault(index, {})[key] = value
+        self.optimizer.load_state_dict({"state": by_param, "param_groups": groups})
+        if self.scheduler:
+            self.scheduler.load_state_dict(schedule)
+        if own_random in state:
+            _set_random_state(*pickle.loads(state[own_random]))
+
+
+def _room(stored: Any, param: Tensor) -> Tensor:
+    """For a moment, sharded as its parameter is."""
+    if stored.size == param.shape:
+        return torch.empty_like(param, dtype=stored.properties.dtype)
+    return torch.empty(stored.size, dtype=stored.properties.dtype)
+
+
+def _random_state() -> tuple[Any, ...]:
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda  # noqa: NPY002
+
+
+def _set_random_state(python: Any, numpy: Any, cpu: Tensor, cuda: Tensor | None) -> None:
+    random.setstate(python)
+    np.random.set_state(numpy)  # noqa: NPY002
+    torch.set_rng_state(cpu)
+    if cuda is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(cuda)
+
+
+@contextmanager
+def _engine() -> Iterator[None]:
+    """Turns its report of all ranks' failures, which is no `Exception`, into the first one's cause."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        try:
+            yield
+        except CheckpointException as error:
+            rank, (cause, _) = min(error.failures.items())
+            while not isinstance(cause, OSError) and cause.__context__:
+                cause = cause.__context__
+            raise OSError(f"{cause} (rank {rank})") from error

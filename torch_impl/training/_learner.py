@@ -1,0 +1,197 @@
+"""One optimizer step over micro-batches and ranks, and the state that a run resumes from."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.lr_scheduler import LRScheduler
+
+from torch_impl.balance import Balancer, BalanceReport
+from torch_impl.optim import SlabAdamW
+from torch_impl.training._base import VisionLanguageModel
+from torch_impl.training._batches import Batch, own_counts, summarise
+from torch_impl.training._checkpoint import Arrays
+from torch_impl.training._loader import SeededLoader
+from torch_impl.training._mesh import broadcast_batch, gather_over_data, on_first, world
+from twinspec.training import (
+    CheckpointFolder,
+    StepReport,
+    TokenCounts,
+    check_same_run,
+    micro_batches,
+    unsound_loss,
+    unsound_step,
+)
+
+
+class Learner:
+    """Trains a `VisionLanguageModel`. Every rank makes the same calls.
+
+    Args:
+        model: As `parallelize` returns it.
+        scheduler: Stepped after each optimizer step.
+        balancer: Its terms are the model's `losses`. Without one they are added.
+        loader: Only so that its position is saved.
+
+    Attributes:
+        steps: How many have been taken.
+    """
+
+    def __init__(
+        self,
+        model: VisionLanguageModel,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler | None = None,
+        *,
+        balancer: Balancer | None = None,
+        loader: SeededLoader | None = None,
+        mesh: DeviceMesh | None = None,
+    ) -> None:
+        if mesh is None and world()[1] > 1:
+            raise ValueError(
+                f"mesh is None, but there are {world()[1]} processes; pass the model's mesh"
+            )
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.balancer, self.loader, self.mesh = balancer, loader, mesh
+        self.steps, self._started = 0, False
+
+    def step(self, batches: Batch | Sequence[Batch], *, stats: bool = False) -> StepReport:
+        """One update from this rank's batch, or from a list of micro-batches.
+
+        Args:
+            stats: Collect slab statistics, for which the optimizer must be a `SlabAdamW`.
+
+        Raises:
+            ValueError: On every rank and before the update, if a loss or gradient is not finite.
+        """
+        if stats and not isinstance(self.optimizer, SlabAdamW):
+            raise TypeError(f"stats needs a SlabAdamW, not a {type(self.optimizer).__name__}")
+        if not self._started:
+            self._started = True
+            self.model.on_train_start()
+        parts, counts = self._share(batches)
+        try:
+            figures, balance = self._backward(parts, counts.normalizer)
+            self.model.on_after_backward()
+            metrics = self._averaged(figures)
+            self._require_finite(metrics)
+            optimizer: Any = self.optimizer
+            measured = optimizer.step_with_stats() if stats else optimizer.step()
+            self.model.on_before_zero_grad()
+        finally:
+            self.model.zero_grad()
+            if self.balancer:
+                self.balancer.discard()
+        if self.scheduler:
+            self.scheduler.step()
+        self.steps += 1
+        return StepReport(metrics, counts, balance, measured)
+
+    def evaluate(self, batches: Batch | Sequence[Batch]) -> dict[str, float]:
+        """`validation_step`'s metrics, as means over all the batches' tokens on all ranks."""
+        parts, counts = self._share(batches)
+        return self._averaged(
+            [self.model.validation_step(part, counts.normalizer).metrics for part in parts]
+        )
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        keep: int = 2,
+    ) -> Path:
+        """Add a checkpoint to the folder, which all ranks must see, and drop all but the last `keep`.
+
+        Args:
+            settings: JSON data that `resume` must be given again.
+        """
+        state = {name: part.state_dict() for name, part in self._plain_parts().items()}
+        checkpoints = CheckpointFolder(folder, settings, "torch", on_first)
+        return checkpoints.save(
+            self.steps, state | {"run": self._describe()}, self._arrays().write, keep
+        )
+
+    def resume(
+        self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+    ) -> bool:
+        """Go on from the folder's last whole checkpoint, on any mesh. False if it has none.
+
+        A damaged one is set aside with a warning. The files use pickle, so they must be trusted.
+        """
+        found = CheckpointFolder(folder, settings, "torch", on_first).latest()
+        if found is None:
+            return False
+        path, manifest = found
+        check_same_run(manifest["state"]["run"], self._describe())
+        for name, part in self._plain_parts().items():
+            part.load_state_dict(manifest["state"][name])
+        self._arrays().read(path)
+        self.steps = manifest["step"]
+        return True
+
+    def _arrays(self) -> Arrays:
+        return Arrays(self.model, self.optimizer, self.scheduler)
+
+    def _plain_parts(self) -> dict[str, Any]:
+        parts = {"balancer": self.balancer, "loader": self.loader}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _describe(self) -> dict[str, str]:
+        return self._arrays().describe() | {f"the {name}": "there" for name in self._plain_parts()}
+
+    def _share(self, batches: Batch | Sequence[Batch]) -> tuple[list[Batch], TokenCounts[float]]:
+        parts = micro_batches(broadcast_batch(batches, self.mesh))
+        by_rank = gather_over_data(own_counts(parts), self.mesh)
+        if len(set(numbers := by_rank[:, 0].tolist())) > 1:
+            raise ValueError(
+                f"the ranks hold {numbers} micro-batches; give all the same number, empty ones if need be"
+            )
+        return parts, summarise(by_rank)
+
+    def _backward(
+        self, parts: list[Batch], normalizer: float
+    ) -> tuple[list[Mapping[str, Tensor]], BalanceReport | None]:
+        figures, report = [], None
+        for number, part in enumerate(parts, 1):
+            last = number == len(parts)
+            waits = hasattr(self.model, "no_sync") and not last
+            with self.model.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
+                metrics, loss, losses = self.model.training_step(part, normalizer)
+                if self.balancer:
+                    report = self.balancer.backward(losses, self.model, step=self.steps, last=last)
+                else:
+                    loss.backward()
+            figures.append(metrics)
+            del loss, losses  # frees the graph that a balancer keeps
+        return figures, report
+
+    def _averaged(self, figures: list[Mapping[str, Tensor]]) -> dict[str, float]:
+        own = torch.stack(
+            [torch.stack([part[name] for name in figures[0]]) for part in figures]
+        ).sum(0)
+        return dict(zip(figures[0], gather_over_data(own, self.mesh).mean(0).tolist(), strict=True))
+
+    def _require_finite(self, metrics: Mapping[str, float]) -> None:
+        if self.balancer:  # it has checked, and knows which terms are active
+            return
+        if not math.isfinite(metrics["loss"]):
+            raise unsound_loss(self.steps, metrics)
+        named = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        local = [grad.to_local() if hasattr(grad, "to_local") else grad for grad in named.values()]
+        faults = torch.stack(
+            [
+                ~grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).isfinite()
+                for grad in local
+            ]
+        ).int()
+        if self.mesh is not None:
+            torch.distributed.all_reduce(faults)
+        for index in faults.nonzero()[:1, 0].tolist():
+            raise unsound_step(self.steps, f"the gradient of {list(named)[index]}")

@@ -1,0 +1,206 @@
+"""A folder of checkpoints, each of which appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from twinspec.checks import check_format, check_integer
+from twinspec.files import read_json, write_json
+
+FORMAT = "gradtwin checkpoint"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+_NAME = re.compile(r"step-(\d+)")
+
+
+class CheckpointFolder:
+    """Everything about checkpoints but their arrays, which a framework's engine writes and reads.
+
+    Args:
+        settings: JSON data that a run must repeat in order to resume.
+        side: "torch" or "jax".
+        on_first: Calls a function on the first rank, and returns or raises the same on all.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        settings: Mapping[str, Any] | None,
+        side: str,
+        on_first: Callable[[Callable[[], Any]], Any],
+    ) -> None:
+        self._path, self._side, self._on_first = Path(path).absolute(), side, on_first
+        self._settings = json.loads(json.dumps(dict(settings or {}), default=os.fspath))
+
+    def save(
+        self, step: int, state: Mapping[str, Any], write: Callable[[Path], object], keep: int
+    ) -> Path:
+        """`write` fills a folder with the arrays, on all ranks. `state` goes into the manifest."""
+        check_integer("keep", keep, 1)
+        partial, final = self._path / ".partial", self._path / f"step-{step:08d}"
+        with self._explained(step):
+            self._on_first(lambda: self._begin(partial, step))
+            write(partial / "arrays")
+            self._on_first(lambda: self._commit(partial, final, {"step": step, "state": state}))
+        self._on_first(lambda: self._prune(keep))
+        return final
+
+    def latest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The arrays and the manifest of the last whole checkpoint, or None if none was ever saved."""
+        found: tuple[Path, dict[str, Any]] | None = self._on_first(self._latest)
+        return found
+
+    def _folders(self) -> list[tuple[int, Path]]:
+        """Newest first."""
+        matches = ((_NAME.fullmatch(path.name), path) for path in self._path.glob("step-*"))
+        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+    def _latest(self) -> tuple[Path, dict[str, Any]] | None:
+        damaged: dict[Path, str] = {}
+        for _, folder in self._folders():
+            try:
+                manifest = _read_manifest(folder)
+                _verify(folder, manifest)
+            except _Damaged as damage:
+                damaged[folder] = f"the checkpoint {folder} is damaged: {damage}"
+                continue
+            self._check_settings(folder, manifest)
+            for path, message in damaged.items():
+                aside = tempfile.mkdtemp(prefix=f"damaged-{path.name}-", dir=self._path)
+                path.replace(aside)
+                warnings.warn(
+                    f"{message}. It is now {aside}; resuming from {folder.name}", stacklevel=1
+                )
+            return folder / "arrays", manifest
+        if damaged:
+            raise ValueError("; ".join(damaged.values()) + ". There is no whole one to resume from")
+        return None
+
+    def _check_settings(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        if manifest["side"] != self._side:
+            raise ValueError(
+                f"{folder} was saved by the {manifest['side']} side, not by {self._side}"
+            )
+        old, new = manifest["settings"], self._settings
+        changes = [
+            f"{name} was {old.get(name)!r} and is now {new.get(name)!r}"
+            for name in sorted(old.keys() | new.keys())
+            if json.dumps(old.get(name), sort_keys=True)
+            != json.dumps(new.get(name), sort_keys=True)
+        ]
+        if changes:
+            raise ValueError(
+                f"{folder} is from other settings: {'; '.join(changes)}. "
+                "Repeat those, or use another folder"
+            )
+
+    def _begin(self, partial: Path, step: int) -> None:
+        for saved, folder in self._folders()[:1]:
+            if saved >= step:
+                raise ValueError(
+                    f"step {step} was not saved, since {folder} is there already; "
+                    "resume from it, or use another folder"
+                )
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def _commit(self, partial: Path, final: Path, content: Mapping[str, Any]) -> None:
+        paths = sorted(partial.rglob("*"))
+        files = {
+            path.relative_to(partial).as_posix(): _hash(path) for path in paths if path.is_file()
+        }
+        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "side": self._side}
+        manifest |= {**content, "settings": self._settings, "files": files}
+        write_json(partial / MANIFEST, manifest | {"sha256": _seal(manifest)})
+        for path in *paths, partial:
+            _flush(path)
+        partial.rename(final)
+        _flush(self._path)
+
+    def _prune(self, keep: int) -> None:
+        for _, folder in self._folders()[keep:]:
+            # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+            shutil.rmtree(folder.replace(self._path / ".partial"))
+
+    @contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = self._on_first(self._give_up)
+            raise OSError(
+                f"step {step} could not be saved in {self._path}: {error}. {advice}"
+            ) from error
+
+    def _give_up(self) -> str:
+        free = shutil.disk_usage(
+            next(p for p in (self._path, *self._path.parents) if p.exists())
+        ).free
+        shutil.rmtree(self._path / ".partial", ignore_errors=True)
+        kept = [
+            f" The last good checkpoint, {folder.name}, is kept."
+            for _, folder in self._folders()[:1]
+        ]
+        return f"The disk had {free / 2**20:.1f} MiB free.{''.join(kept)}"
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except FileNotFoundError:
+        raise _Damaged(f"{MANIFEST} is missing") from None
+    except ValueError as error:
+        raise _Damaged(error) from None
+    if manifest.pop("sha256", None) != _seal(manifest):
+        raise _Damaged(f"{MANIFEST} has changed since it was saved")
+    check_format(manifest, FORMAT, FORMAT_VERSION)
+    return manifest
+
+
+def _verify(folder: Path, manifest: Mapping[str, Any]) -> None:
+    for name, digest in manifest["files"].items():
+        if not (folder / name).is_file():
+            raise _Damaged(f"{name} is missing")
+        if _hash(folder / name) != digest:
+            raise _Damaged(f"{name} has changed since it was saved")
+
+
+def _seal(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":  # Windows opens no folders
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def check_same_run(saved: Mapping[str, str], ours: Mapping[str, str]) -> None:
+    """Both describe a run's parts and arrays, by name."""
+    for name in sorted(saved.keys() | ours.keys()):
+        if saved.get(name) != ours.get(name):
+            raise ValueError(
+                f"the checkpoint is from another kind of run: {name} was "
+                f"{saved.get(name, 'absent')}, and is now {ours.get(name, 'absent')}"
+            )

@@ -1,0 +1,86 @@
+"""Checks of the token loss's arguments, of batches and of weights to load."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from twinspec.checks import check_array, check_number
+from twinspec.distill import NO_LABEL
+from twinspec.training._records import LoadedKeys
+
+TEACHER_KEYS = ("teacher_ids", "teacher_logp", "teacher_tail_mass", "teacher_present")
+
+
+def check_tokens(tokens: Any, mask: Any) -> None:
+    if tokens is None:
+        raise TypeError("tokens is None; pass an integer array [B, T]")
+    check_array("tokens", tokens, "integer", ("B", "T"), empty=True)
+    check_array("mask", mask, "any", tuple(tokens.shape), ", as tokens has")
+
+
+def check_token_loss(
+    logits: Any, tokens: Any, z_weight: float, aux_losses: Any, aux_weight: float, normalizer: Any
+) -> None:
+    reason = ", with one row for each token and not shifted"
+    check_array("logits", logits, "floating", (*tokens.shape, "V"), reason)
+    check_number("z_weight", z_weight)
+    check_number("aux_weight", aux_weight)
+    for index, loss in enumerate(aux_losses):
+        check_array(f"aux_losses[{index}]", loss, "floating", (), ", a scalar")
+    check_array("normalizer", normalizer, "any", (), ", a scalar")
+
+
+def bad_token(row: int, position: int, token: int, vocabulary: int) -> ValueError:
+    return ValueError(
+        f"tokens[{row}, {position}] is {token}; a token to predict must be from 0 to "
+        f"{vocabulary - 1}, or {NO_LABEL}"
+    )
+
+
+def bad_normalizer(value: float) -> ValueError:
+    return ValueError(
+        f"normalizer is {value}; with tokens to predict it must be finite and above 0"
+    )
+
+
+def check_batch(batch: Any) -> None:
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"a batch is a dictionary with 'tokens', not a {type(batch).__name__}")
+    if "tokens" not in batch:
+        raise ValueError(f"the batch has no 'tokens'; its keys are {sorted(map(str, batch))}")
+    tokens, images = batch["tokens"], batch.get("images")
+    check_tokens(tokens, batch.get("mask"))
+    check_array("attention_mask", batch.get("attention_mask"), "any", tuple(tokens.shape))
+    if images is not None:
+        frames = ("frames",) if getattr(images, "ndim", 0) > 4 else ()
+        check_array("images", images, "floating", (len(tokens), *frames, "C", "H", "W"), empty=True)
+        check_array("image_mask", batch.get("image_mask"), "any", tuple(images.shape[:-3]))
+    given = [key for key in TEACHER_KEYS if batch.get(key) is not None]
+    if given and (absent := [key for key in TEACHER_KEYS[:3] if key not in given]):
+        raise ValueError(f"the batch has {given[0]!r} but no {absent[0]!r}")
+
+
+def micro_batches(batches: Any) -> list[Mapping[str, Any]]:
+    """One batch, or several, as a list."""
+    found = list(batches) if isinstance(batches, list | tuple) else [batches]
+    if not found:
+        raise ValueError("batches is empty; pass a batch, or a list of a step's micro-batches")
+    for batch in found:
+        check_batch(batch)
+    return found
+
+
+def compare_keys(
+    ours: Mapping[str, Sequence[int]], given: Mapping[str, Sequence[int]]
+) -> LoadedKeys:
+    """Takes shapes by name, and raises if one differs."""
+    for name in (name for name in ours if name in given):
+        if tuple(ours[name]) != tuple(given[name]):
+            raise ValueError(
+                f"{name} has shape {list(given[name])} in the weights and {list(ours[name])} in the "
+                "model; nothing was loaded"
+            )
+    return LoadedKeys(sorted(ours.keys() - given.keys()), sorted(given.keys() - ours.keys()))
+
+
+def without_extra_state(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in weights.items() if not name.endswith("_extra_state")}
