@@ -1,46 +1,62 @@
 """Runs a test module's function in real processes over loopback, under a time limit."""
 
+import json
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
-def run_on_ranks(function, ranks=2, seconds=300):
+
+def run_on_ranks(function, ranks=2, *arguments, join=True):
+    """Calls `function(rank, *arguments)` in each. With `join`, they are in a torch process group."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "tests.ranks",
-            function.__code__.co_filename,
-            function.__name__,
-            folder,
-            str(ranks),
-        ]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        processes = [
-            subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[1], env=environment)
-            for rank in range(ranks)
-        ]
-        deadline = time.monotonic() + seconds
-        try:
-            codes = [process.wait(deadline - time.monotonic()) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-    assert codes == [0] * ranks
+        call = [function.__code__.co_filename, function.__name__, join and folder, ranks, arguments]
+        command = [sys.executable, "-m", "tests.ranks", json.dumps(call, default=str)]
+        run_together([[*command, str(rank)] for rank in range(ranks)])
+
+
+def run_together(commands, seconds=900):
+    processes = [subprocess.Popen(x, cwd=Path(__file__).parents[1], env=LOOPBACK) for x in commands]
+    deadline, codes = time.monotonic() + seconds, [None]
+    try:
+        while None in codes and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            codes = [process.poll() for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert codes == [0] * len(commands)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def alone():
+    """As if this process had joined no others."""
+    with mock.patch.object(dist, "is_initialized", return_value=False):
+        yield
 
 
 if __name__ == "__main__":
-    path, name, folder, ranks, rank = sys.argv[1:]
-    dist.init_process_group("gloo", f"file://{folder}/store", world_size=int(ranks), rank=int(rank))
+    (path, name, folder, ranks, arguments), rank = map(json.loads, sys.argv[1:])
+    if folder:
+        dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)
     torch.manual_seed(0)
-    runpy.run_path(path)[name](int(rank))
-    dist.barrier()
-    dist.destroy_process_group()
+    runpy.run_path(path)[name](rank, *arguments)
+    if folder:
+        dist.barrier()
+        dist.destroy_process_group()

@@ -21,11 +21,17 @@ class Message(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """It ends with an answer. `memory` is the text to write, if the line gives one."""
+    """It ends with an answer.
+
+    Attributes:
+        memory: The text to write, if the line gives one.
+        prompt_turns: How many messages are in a `prompt`, where the assistant's are no labels.
+    """
 
     line: int
     messages: list[Message]
     memory: str | None
+    prompt_turns: int
 
 
 def read_conversations(path: str | os.PathLike[str]) -> Iterator[Conversation]:
@@ -33,8 +39,13 @@ def read_conversations(path: str | os.PathLike[str]) -> Iterator[Conversation]:
     for number, record in read_json_lines(path):
         with blame_line(path, number):
             memory = None if record.get("memory") is None else _text(record["memory"], "memory")
-            conversation = Conversation(number, _messages(record, Path(path).parent), memory)
-        yield conversation
+            messages, prompt = _messages(record, Path(path).parent), record.get("prompt")
+            turns = (
+                len(prompt) if isinstance(prompt, list) and record.get("messages") is None else 1
+            )
+            if len(messages) <= turns:
+                raise ValueError("it has no answer: the completion holds no assistant message")
+        yield Conversation(number, messages, memory, max(turns, 1))
 
 
 def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
@@ -64,6 +75,8 @@ def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
         )
     if len(messages) == 1:
         raise ValueError("it has an answer but no prompt")
+    if not all(message.parts for message in messages if message.role == "assistant"):
+        raise ValueError("one of the assistant's messages is empty")
     return messages
 
 
@@ -87,7 +100,13 @@ def _message(turn: Any, folder: Path, marks: bool) -> tuple[str, list[str | Path
     """`None` stands for the next of the line's listed images."""
     if not isinstance(turn, dict):
         raise ValueError("each message must be an object with a role and a content")
-    role, content = _text(turn.get("role"), "a message's role"), turn.get("content")
+    role, content = _text(turn.get("role"), "a message's role").lower(), turn.get("content")
+    if turn.get("tool_calls"):
+        raise ValueError(
+            "a message has tool_calls, which are not read; write them into its content"
+        )
+    if "content" not in turn:
+        raise ValueError(f"the {role}'s message has no content; its keys are {list(turn)[:20]}")
     parts: list[str | Path | None] = []
     for part in content if isinstance(content, list) else ["" if content is None else content]:
         kind = part.get("type") if isinstance(part, dict) else "text"

@@ -11,7 +11,7 @@ from twinspec.training import TrainingSettings
 
 NORM_EPSILON = 1e-6
 ROTARY_BASE = 10_000.0
-EMBEDDING_DEVIATION = 0.5
+POSITION_DEVIATION = 0.5
 
 # A slab's matrices, by the width that tensor parallelism divides.
 BY_OUTPUT = ("attn.q", "attn.k", "attn.v", "mlp.gate", "mlp.up")

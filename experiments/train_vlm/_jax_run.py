@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import jax
+import numpy as np
 from flax import nnx
 
 import parity
@@ -26,6 +27,8 @@ _WAIT_FOR_TEACHER = 1800  # seconds
 
 @contextmanager
 def start(settings: Settings) -> Iterator[Learner]:
+    if settings.quick:  # compiling would take longer than training
+        jax.config.update("jax_disable_most_optimizations", True)
     if settings.cpu_devices:
         jax.config.update("jax_num_cpu_devices", settings.cpu_devices)
     if settings.coordinator:
@@ -42,7 +45,8 @@ def start(settings: Settings) -> Iterator[Learner]:
     loader = SeededLoader(
         rows, settings.batch_size, seed=settings.seed, drop_last=True, rank=rank, ranks=ranks
     )
-    model = parity.copy_weights(initial_model(settings.seed), SlabVLM(**STUDENT, rngs=nnx.Rngs(0)))
-    model = parallelize(model, mesh)
+    outline = nnx.eval_shape(lambda: SlabVLM(**STUDENT, rngs=nnx.Rngs(0)))
+    blank = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), outline)
+    model = parallelize(parity.copy_weights(initial_model(settings.seed), blank), mesh)
     optimizer = model.configure_optimizer(warmup_decay(settings.lr, **schedule(settings.steps)))
     yield Learner(model, optimizer, balancer=settings.balancer(balance), loader=loader, mesh=mesh)

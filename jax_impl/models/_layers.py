@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
 from jaxtyping import Array
 
-from twinspec.models import EMBEDDING_DEVIATION, NORM_EPSILON
+from twinspec.models import NORM_EPSILON, POSITION_DEVIATION
 
 _UNIFORM = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-_NORMAL = nnx.initializers.normal(EMBEDDING_DEVIATION)
 
 
 class Layers(NamedTuple):
@@ -22,7 +22,10 @@ class Layers(NamedTuple):
         return nnx.RMSNorm(width, epsilon=NORM_EPSILON, **self._asdict())
 
     def embedding(self, rows: int, width: int) -> nnx.Embed:
-        return nnx.Embed(rows, width, embedding_init=_NORMAL, **self._asdict())
+        return nnx.Embed(rows, width, embedding_init=nnx.initializers.normal(1.0), **self._asdict())
 
-    def table(self, rows: int, width: int) -> nnx.Param[Array]:
-        return nnx.Param(_NORMAL(self.rngs.params(), (rows, width), self.param_dtype))
+    def positions(self, rows: int, width: int) -> nnx.Param[Array]:
+        return nnx.Param(
+            POSITION_DEVIATION
+            * jax.random.normal(self.rngs.params(), (rows, width), self.param_dtype)
+        )

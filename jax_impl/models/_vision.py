@@ -14,7 +14,7 @@ class PatchEncoder(nnx.Module):
     def __init__(self, settings: VLMSettings, make: Layers) -> None:
         self.settings, width = settings, settings.vision_width
         self.patches = make.linear(settings.channels * settings.patch**2, width, bias=True)
-        self.position = make.table(settings.patches, width)
+        self.position = make.positions(settings.patches, width)
         self.norm = make.norm(width)
 
     def __call__(self, frames: Float[Array, "N C H W"]) -> Float[Array, "N P E"]:

@@ -62,3 +62,7 @@ class GradientWatch:
     def _note(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:
             self._finite[name] = parameter.grad.isfinite().all()
+
+
+def without_gradient(module: nn.Module) -> list[str]:
+    return [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None]

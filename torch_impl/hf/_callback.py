@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from torch_impl.hf._audit import GradientWatch, audit
+from torch_impl.hf._audit import GradientWatch, audit, without_gradient
 from torch_impl.hf._examples import Example
 from torch_impl.hf._model import MemoryModel
 from torch_impl.hf._recall import evaluate_recall, group_by_source
@@ -55,6 +56,10 @@ class MemoryCallback(TrainerCallback):
         self._watch: GradientWatch | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if "recall_nll" in (args.metric_for_best_model or "") and args.greater_is_better:
+            raise ValueError(
+                f"a lower {args.metric_for_best_model} is better; pass greater_is_better=False"
+            )
         self._close()
         self._watch = GradientWatch(_model(given))
         receipt = _checkpoint(args, state) / RECEIPT_FILE
@@ -94,11 +99,18 @@ class MemoryCallback(TrainerCallback):
                 f"at step {step}, {', and '.join(faults)}; the step was not taken"
             )
         auxiliary = sum(x for name, x in losses.items() if name != "supervised")
-        losses["joint"] = losses.get("supervised", 0) + model.settings.loss_weight * auxiliary
+        if losses:  # there are none under a loss of the Trainer's own
+            losses["joint"] = losses["supervised"] + model.settings.loss_weight * auxiliary
         self.progress |= {name: self.progress[name] + count for name, count in counts.items()}
         self.progress |= {"step": step, "max_steps": state.max_steps, "losses": losses}
         if step <= _AUDITED_STEPS:
             _write(args, f"audit-{step}.json", audit(model))
+        if step == _AUDITED_STEPS and (idle := without_gradient(model.stores)):
+            warnings.warn(
+                f"{len(idle)} of the stores' tensors, such as {idle[0]}, have no gradient; the memory "
+                "learns only from batches that hold source_ids, and labels that follow a prompt",
+                stacklevel=1,
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         seconds = time.perf_counter() - self._began
@@ -120,9 +132,9 @@ class MemoryCallback(TrainerCallback):
         _write(args, f"recall-{state.global_step}.json", found)
         _write(args, "progress.json", self.progress)
         for measure in "exact_match", "nll":  # so that `metric_for_best_model` can name one
-            given["metrics"] |= {
-                f"eval_recall_{measure}_{kind}": x for kind, x in found[measure].items()
-            }
+            figures = {f"eval_recall_{measure}_{kind}": x for kind, x in found[measure].items()}
+            for record in given["metrics"], *state.log_history[-1:]:
+                record |= figures
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if args.should_save:

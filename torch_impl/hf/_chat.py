@@ -71,7 +71,11 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
         ids, extras = self._encode(messages)
         self._fit("max_length", len(ids))
         labels = [NO_LABEL] * len(ids)
-        answers = [at for at, message in enumerate(messages) if at and message.role == "assistant"]
+        answers = [
+            at
+            for at, message in enumerate(messages)
+            if at >= conversation.prompt_turns and message.role == "assistant"
+        ]
         for at in answers:
             if not all(
                 text.startswith(self._render(*x))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,24 +38,47 @@ class Example:
         return cls([*question, *answer], [NO_LABEL] * len(question) + [*answer], source)
 
 
-def collate_examples(examples: Sequence[Example]) -> dict[str, Tensor]:
-    """A batch for `MemoryModel`, padded on the right: the Trainer's `data_collator`."""
-    for example in examples:
-        if not isinstance(example, Example):
-            raise TypeError(f"an example is a {type(example).__name__}; pass an Example")
+def collate_examples(examples: Sequence[Example | Mapping[str, Any]]) -> dict[str, Tensor]:
+    """A batch for `MemoryModel`, padded on the right: the Trainer's `data_collator`.
+
+    A dictionary holds an `Example`'s fields, with any masks and extras beside them.
+    """
+    given = list(map(_as_example, examples))
     batch = {}
     for name, mask in (
         ("input_ids", "attention_mask"),
         ("labels", None),
         ("source_ids", "source_mask"),
     ):
-        rows = [torch.as_tensor(getattr(x, name), dtype=torch.long)[None] for x in examples]
+        rows = [torch.as_tensor(getattr(x, name), dtype=torch.long)[None] for x in given]
         batch[name] = _joined(rows, 0 if mask else NO_LABEL)
         if mask:
             batch[mask] = _joined([torch.ones_like(row) for row in rows])
-    for name in dict.fromkeys(name for x in examples for name in x.extras):
-        batch[name] = _joined([x.extras[name] for x in examples if name in x.extras])
+    for name in dict.fromkeys(name for x in given for name in x.extras):
+        batch[name] = _joined([x.extras[name] for x in given if name in x.extras])
     return batch
+
+
+def _as_example(given: Any) -> Example:
+    if isinstance(given, Example):
+        return given
+    if not (isinstance(given, Mapping) and {"input_ids", "labels"} <= given.keys()):
+        raise TypeError(
+            f"an example is a {type(given).__name__}; pass an Example, or a dict of input_ids and labels"
+        )
+
+    def unpadded(name: str, mask: str) -> list[int]:
+        values = torch.as_tensor(given.get(name, ()), dtype=torch.long)
+        return (values[torch.as_tensor(given[mask]) != 0] if mask in given else values).tolist()
+
+    masks = {"input_ids": "attention_mask", "labels": "attention_mask", "source_ids": "source_mask"}
+    extras = {
+        name: torch.as_tensor(x)[None]
+        for name, x in given.items()
+        if name.startswith(("pixel_", "image_"))
+    }
+    ids, labels, source = (unpadded(*pair) for pair in masks.items())
+    return Example(ids, labels, source, extras)
 
 
 def _joined(parts: list[Tensor], padding: int = 0) -> Tensor:

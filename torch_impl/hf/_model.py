@@ -3,6 +3,7 @@
 import contextlib
 import os
 import uuid
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,10 @@ class MemoryModel(nn.Module):
         super().__init__()
         if isinstance(base, MemoryModel):
             raise TypeError("model already has a memory")
+        if getattr(getattr(base, "active_peft_config", None), "is_prompt_learning", False):
+            raise TypeError(
+                "the memory does not work with prompt or prefix tuning; use LoRA or its kin"
+            )
         anatomy = Anatomy(base)
         self.base, self.settings, self.training = base, settings, base.training
         self.loss_parts: dict[str, Tensor] = {}
@@ -72,6 +77,19 @@ class MemoryModel(nn.Module):
             if name == "base" or name.startswith("__"):
                 raise
             return getattr(self.base, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("config", "generation_config"):
+            setattr(Anatomy(self.base).model, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_identity": uuid.uuid4()})  # a copy may be trained apart
+
+    def _get_name(self) -> str:
+        """By this the Trainer's label smoothing knows to shift the labels."""
+        return type(Anatomy(self.base).model).__name__
 
     def write(
         self, source_ids: Int[Tensor, "B T"], attention_mask: Shaped[Tensor, "B T"] | None = None
@@ -116,6 +134,13 @@ class MemoryModel(nn.Module):
         as_tuple = inputs.pop("return_dict", None) is False
         if torch.is_grad_enabled():
             self._trained.note(self)
+        self.loss_parts = {} if labels is None and self.training else self.loss_parts
+        if labels is None and num_items_in_batch is not None:
+            warnings.warn(
+                "the memory's own losses are left out, since the Trainer keeps the labels back for "
+                "label_smoothing_factor or compute_loss_func",
+                stacklevel=1,
+            )
         with self._connected(inputs, memory, source_ids, source_mask) as auxiliaries:
             output = self.base(**inputs, return_dict=True)
         if labels is not None:
@@ -125,6 +150,7 @@ class MemoryModel(nn.Module):
     def generate(
         self,
         inputs: Tensor | None = None,
+        generation_config: Any = None,
         *,
         memory: Memory | None = None,
         source_ids: Int[Tensor, "B S"] | None = None,
@@ -135,7 +161,7 @@ class MemoryModel(nn.Module):
         if inputs is not None:
             options["input_ids"] = inputs
         with torch.no_grad(), self._connected(options, memory, source_ids, source_mask):
-            return self.base.generate(**options)
+            return self.base.generate(generation_config=generation_config, **options)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Save the stores' weights and whichever others were trained, with a receipt."""
@@ -195,6 +221,12 @@ class MemoryModel(nn.Module):
         attended = (
             torch.ones_like(labels) != 0 if mask is None else mask[:, -labels.shape[1] :] != 0
         )
+        if (positions := inputs.get("position_ids")) is not None:
+            restarts = (positions.diff() < 0) & attended[:, 1:] & attended[:, :-1]
+            if restarts.any():
+                raise ValueError(
+                    "position_ids start again within a row; the memory takes no packed sequences"
+                )
         image, image_token = torch.zeros_like(attended), Anatomy(self.base).image_token
         if image_token is not None and "input_ids" in inputs:
             image = inputs["input_ids"] == image_token

@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ FORMAT_VERSION = 1
 WEIGHTS_FILE = "model.safetensors"  # the Trainer's name, so a checkpoint is such a folder too
 RECEIPT_FILE = "memory_receipt.json"
 
+# An entry of `state_dict`, so that the bare file which `Trainer.save_model` writes can be loaded.
+DESCRIPTION = "memory_description"
+
 _SAMPLED = 1024  # numbers from each tensor
 
 
@@ -30,12 +34,22 @@ class TrainedWeights:
     def __init__(self, model: Any) -> None:
         self._names: set[str] = set()
         self._prefix = ""
+        self._as_attached = {_digest([x]) for x in model.base.parameters() if not x.is_meta}
         model.register_state_dict_post_hook(_drop_untouched)
         model.register_load_state_dict_pre_hook(_note_loaded)
         model.register_load_state_dict_post_hook(_excuse_untouched)
 
     def note(self, model: Any) -> None:
         self._names |= {name for name, x in model.named_parameters() if x.requires_grad}
+
+    def check_untouched(self, model: Any) -> None:
+        left_out = self.left_out(model)
+        for name, x in model.named_parameters():
+            if name in left_out and self._as_attached and _digest([x]) not in self._as_attached:
+                raise ValueError(
+                    f"{name} is frozen and would not be saved, but has changed since the memory was "
+                    "attached; if LoRA was merged into it, save before merging"
+                )
 
     def left_out(self, model: Any) -> set[str]:
         """Also the second names of tied weights, which safetensors refuses."""
@@ -56,10 +70,18 @@ class TrainedWeights:
 def _drop_untouched(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name in model._trained.left_out(model):
         state.pop(prefix + name, None)
+    text = json.dumps(_describe(model), default=sorted)  # peft keeps sets
+    state[prefix + DESCRIPTION] = torch.tensor(list(text.encode()), dtype=torch.uint8)
 
 
 def _note_loaded(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    model._trained._names |= {name.removeprefix(prefix) for name in state}
+    saved = _description(state.pop(prefix + DESCRIPTION)) if prefix + DESCRIPTION in state else None
+    names = {name.removeprefix(prefix) for name in state}
+    if saved and fingerprint(model, without=saved["saved"]) != saved["untrained_fingerprint"]:
+        raise ValueError(
+            f"the weights were trained on {saved['model']}, and {name_of(model)} has other weights"
+        )
+    model._trained._names |= names
     model._trained._prefix = prefix
 
 
@@ -74,11 +96,14 @@ def name_of(model: Any) -> str:
 
 def fingerprint(model: Any, without: Collection[str] = ()) -> str:
     """Of a sample of every weight, rounded so that loading in bfloat16 leaves it the same."""
-    samples = [
+    return _digest(x for name, x in model.named_parameters() if name not in without)
+
+
+def _digest(tensors: Iterable[torch.Tensor]) -> str:
+    samples = (
         x.detach().flatten()[:: x.numel() // _SAMPLED + 1].to("cpu", torch.bfloat16)
-        for name, x in model.named_parameters()
-        if name not in without
-    ]
+        for x in tensors
+    )
     return hashlib.sha256(b"".join(x.float().numpy().tobytes() for x in samples)).hexdigest()[:16]
 
 
@@ -88,6 +113,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"{folder} holds a whole model, whose weights would be replaced; use another folder"
         )
+    model._trained.check_untouched(model)
     folder.mkdir(parents=True, exist_ok=True)
     with replace_atomically(folder / WEIGHTS_FILE) as partial:
         safetensors.torch.save_file(
@@ -97,8 +123,18 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
 
 
 def write_receipt(model: Any, folder: Path, **more: Any) -> None:
-    peft = getattr(model.base, "active_peft_config", None)
-    receipt = {
+    versions = {name: metadata.version(name) for name in ("gradtwin", "torch", "transformers")}
+    receipt = _describe(model) | {
+        "weights_sha256": _sha256(folder / WEIGHTS_FILE),
+        "versions": versions,
+    }
+    write_json(folder / RECEIPT_FILE, receipt | more, default=sorted)
+
+
+def _describe(model: Any) -> dict[str, Any]:
+    peft, left_out = getattr(model.base, "active_peft_config", None), model._trained.left_out(model)
+    saved = [name for name, _ in model.named_parameters() if name not in left_out]
+    return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model": name_of(model),
@@ -106,53 +142,59 @@ def write_receipt(model: Any, folder: Path, **more: Any) -> None:
         "settings": dataclasses.asdict(model.settings),
         "peft": peft and peft.to_dict(),
         "peft_name": peft and model.base.active_adapter,
-        "untrained_fingerprint": fingerprint(model, without=model.state_dict().keys()),
-        "weights_sha256": _sha256(folder / WEIGHTS_FILE),
-        "versions": {
-            name: metadata.version(name) for name in ("gradtwin", "torch", "transformers")
-        },
+        "saved": saved,
+        "untrained_fingerprint": fingerprint(model, without=set(saved)),
     }
-    write_json(folder / RECEIPT_FILE, receipt | more, default=sorted)  # peft keeps sets
+
+
+def _description(entry: torch.Tensor) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(bytes(entry.byte().tolist()))
+    check_format(found, FORMAT, FORMAT_VERSION)
+    return found
 
 
 def load(make: Any, base: Any, folder: str | os.PathLike[str]) -> Any:
     folder = Path(folder)
-    if not (folder / RECEIPT_FILE).is_file():
-        raise ValueError(
-            f"{folder} has no {RECEIPT_FILE}, which save_pretrained and MemoryCallback write"
-        )
     try:
-        return _load(make, base, folder, read_json(folder / RECEIPT_FILE))
+        return _load(make, base, folder)
     except KeyError as error:
-        raise ValueError(f"{folder} cannot be loaded: its receipt lacks {error}") from None
-    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{folder} cannot be loaded: it lacks {error}") from None
+    except (FileNotFoundError, SafetensorError, ValueError) as error:
         raise ValueError(f"{folder} cannot be loaded: {error}") from None
 
 
-def _load(make: Any, base: Any, folder: Path, receipt: Any) -> Any:
-    check_format(receipt, FORMAT, FORMAT_VERSION)
-    if _sha256(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
-        raise ValueError(
-            f"{WEIGHTS_FILE} is damaged, or is not the file that its receipt describes"
-        )
-    foreign = ValueError(
-        f"it was trained on {receipt['model']}, and {name_of(base)} has other weights"
-    )
-    if base.config.model_type != receipt["model_type"]:
-        raise foreign
-    if receipt["peft"] and not hasattr(base, "active_peft_config"):
+def _load(make: Any, base: Any, folder: Path) -> Any:
+    if (folder / RECEIPT_FILE).is_file():
+        check_format(receipt := read_json(folder / RECEIPT_FILE), FORMAT, FORMAT_VERSION)
+        if _sha256(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
+            raise ValueError(
+                f"{WEIGHTS_FILE} is damaged, or is not the file that its receipt describes; "
+                f"if you replaced it on purpose, delete {RECEIPT_FILE}"
+            )
+    state = safetensors.torch.load_file(folder / WEIGHTS_FILE)
+    saved = _description(state[DESCRIPTION])
+    foreign = f"it was trained on {saved['model']}, and {name_of(base)} has other weights"
+    if base.config.model_type != saved["model_type"]:
+        raise ValueError(foreign)
+    if saved["peft"] and not hasattr(base, "active_peft_config"):
         import peft
 
         with torch.random.fork_rng([]):
             base = peft.get_peft_model(
-                base, peft.get_peft_config(receipt["peft"]), receipt["peft_name"]
+                base, peft.get_peft_config(saved["peft"]), saved["peft_name"]
             )
-    model = make(base, AttachSettings(**receipt["settings"]))
-    state = safetensors.torch.load_file(folder / WEIGHTS_FILE)
-    own = dict(model.named_parameters()) | dict(model.named_buffers())
-    fits = all(name in own and own[name].shape == x.shape for name, x in state.items())
-    if not fits or fingerprint(model, without=state.keys()) != receipt["untrained_fingerprint"]:
-        raise foreign
+    model = make(base, AttachSettings(**saved["settings"]))
+    own = (
+        dict(model.named_parameters())
+        | dict(model.named_buffers())
+        | {DESCRIPTION: state[DESCRIPTION]}
+    )
+    for name in (
+        name for name, x in state.items() if name not in own or own[name].shape != x.shape
+    ):
+        raise ValueError(
+            f"{foreign}: no {name} of that shape. An adapter from add_adapter must be added again first"
+        )
     model.load_state_dict(state, strict=False)
     return model.eval()
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from twinspec.models import EMBEDDING_DEVIATION, NORM_EPSILON, VLMSettings
+from twinspec.models import NORM_EPSILON, POSITION_DEVIATION, VLMSettings
 
 
 class PatchEncoder(nn.Module):
@@ -20,7 +20,7 @@ class PatchEncoder(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.position, 0, EMBEDDING_DEVIATION)
+        nn.init.normal_(self.position, 0, POSITION_DEVIATION)
 
     def forward(self, frames: Float[Tensor, "N C H W"]) -> Float[Tensor, "N P E"]:
         self.settings.check_frames(frames.shape)

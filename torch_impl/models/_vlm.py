@@ -19,7 +19,6 @@ from twinspec.distill import NO_LABEL
 from twinspec.models import (
     BY_INPUT,
     BY_OUTPUT,
-    EMBEDDING_DEVIATION,
     NORM_EPSILON,
     VLM_RULES,
     VLMSettings,
@@ -92,10 +91,6 @@ class SlabDecoder(nn.Module):
         self.ports = PortMemory(settings.ports, settings.port_dim) if settings.memory else None
         self.norm = nn.RMSNorm(settings.width, NORM_EPSILON)
         self.head = nn.Linear(settings.width, settings.vocabulary, bias=False)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.embedding.weight, 0, EMBEDDING_DEVIATION)
 
     def forward(
         self,

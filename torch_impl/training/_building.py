@@ -1,7 +1,8 @@
 """Making a model's weights: in a precision, from the meta device, or from saved ones."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -53,8 +54,7 @@ def materialize(model: ModelT, device: torch.device | str = "cpu") -> ModelT:
     ties = [(name, first_names[param]) for name, param in named]
     model.to_empty(device=device)
     for name, first in (tie for tie in ties if tie[0] != tie[1]):
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+        _assign(model, name, model.get_parameter(first))
     for tensor in *model.parameters(), *model.buffers():
         tensor.fill_(math.nan if tensor.is_floating_point() else 0)
     saved, lost = model.state_dict().keys(), []
@@ -62,7 +62,8 @@ def materialize(model: ModelT, device: torch.device | str = "cpu") -> ModelT:
         names = [
             name for name, _ in module.named_buffers(prefix, recurse=False) if name not in saved
         ]
-        lost += _reset(module, names, device)
+        with _gathered(module):
+            lost += _reset(module, names, device)
     if lost:
         raise ValueError(
             f"these non-persistent buffers cannot be rebuilt: {', '.join(sorted(lost))}; "
@@ -88,6 +89,24 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> LoadedKeys:
         strict=False,
     )
     return keys
+
+
+def _assign(module: nn.Module, name: str, param: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, param)
+
+
+@contextmanager
+def _gathered(module: nn.Module) -> Iterator[None]:
+    """Whole parameters for its `reset_parameters`, so that a seed gives the same weights on any mesh."""
+    named = module.named_parameters() if hasattr(module, "reset_parameters") else ()
+    sharded = {name: param for name, param in named if isinstance(param, DTensor)}
+    for name, param in sharded.items():
+        _assign(module, name, nn.Parameter(param.full_tensor()))
+    yield
+    for name, param in sharded.items():
+        param.copy_(_placed_like(param, module.get_parameter(name).detach()))
+        _assign(module, name, param)
 
 
 def _reset(module: Any, transient: list[str], device: torch.device | str) -> list[str]:

@@ -51,6 +51,17 @@ def test_the_labels_are_the_assistants_turns_and_the_source_has_no_answer(tokeni
     assert [tokenizer.decode(x.source_ids) for x in (first, second)] == ["A?", "Notes"]
 
 
+def test_answers_within_a_prompt_are_no_labels_and_a_roles_case_does_not_count(tokenizer, save):
+    messages = turns("A?", "B.", "C?", "D.")["messages"]
+    titled = [message | {"role": message["role"].title()} for message in messages]
+    shots, chat = ChatDataset(
+        save({"prompt": messages[:3], "completion": "D."}, {"messages": titled}), tokenizer
+    )
+    assert answers(tokenizer, shots) == "D.<|im_end|>"
+    assert tokenizer.decode(shots.source_ids) == "A?\nB.\nC?"
+    assert answers(tokenizer, chat) == "B.<|im_end|>D.<|im_end|>"
+
+
 def test_a_model_without_a_chat_template_ends_each_answer(save):
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     (example,) = ChatDataset(save(PLAIN), tokenizer)
@@ -104,6 +115,10 @@ def test_every_way_to_place_an_image_reads_the_same(processor, save, tmp_path):
         (PLAIN | {"images": ["data.jsonl"]}, "data.jsonl cannot be read"),
         (turns([{"type": "image"}], "x"), "places for 1 images, and images lists 0"),
         (turns([{"type": "audio"}], "x"), "must be text or image"),
+        ({"messages": [{"role": "user", "text": "x"}]}, "user's message has no content"),
+        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "tool_calls"),
+        (turns("a", None, "b", "c"), "assistant's messages is empty"),
+        ({"prompt": turns("a", "b")["messages"], "completion": []}, "no answer"),
         (turns(*"x" * 4098), "the limit is 4096"),
         (PLAIN | {"prompt": "word " * 3000}, "raise max_length"),
         (PLAIN | {"memory": "word " * 10**6}, "raise max_source_length"),

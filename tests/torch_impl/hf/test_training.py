@@ -1,7 +1,10 @@
+import copy
+import dataclasses
 import json
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -85,6 +88,7 @@ def test_evaluation_reports_recall_and_does_not_change_training(tmp_path):
         "eval_strategy": "steps",
         "eval_steps": 2,
         "metric_for_best_model": "recall_nll_correct",
+        "greater_is_better": False,
     }
     watched = make_trainer(
         tmp_path, MemoryCallback(examples(3), rest_ratio=0.5), dropout=0.1, **options
@@ -137,7 +141,10 @@ def test_a_new_process_gives_the_same_answers(tmp_path, pytestconfig):
 
 def test_only_weights_that_may_have_changed_are_saved():
     model = attach_memory(base_model().requires_grad_(False))
-    assert all(name.startswith("stores.") for name in model.state_dict())
+    assert {name.partition(".")[0] for name in model.state_dict()} == {
+        "stores",
+        "memory_description",
+    }
     model.lm_head.requires_grad_()
     model(tokens(1, 3))
     model.requires_grad_(False)
@@ -181,3 +188,89 @@ def test_a_whole_models_folder_is_not_overwritten(tmp_path):
     base_model().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="holds a whole model"):
         attach_memory(base_model()).save_pretrained(tmp_path)
+
+
+def test_label_smoothing_shifts_the_labels_and_says_what_it_leaves_out(tmp_path):
+    plain = make_trainer(tmp_path, MemoryCallback())
+    plain.model.settings = dataclasses.replace(plain.model.settings, loss_weight=0.0)
+    smoothed = make_trainer(tmp_path, MemoryCallback(), label_smoothing_factor=1e-6, max_steps=1)
+    with pytest.warns(UserWarning, match="own losses are left out"):
+        assert smoothed.evaluate()["eval_loss"] == pytest.approx(
+            plain.evaluate()["eval_loss"], rel=1e-4
+        )
+
+
+def test_what_the_trainer_saves_loads_and_is_refused_on_another_base(tmp_path):
+    trainer = make_trainer(tmp_path, MemoryCallback(stop_at=2))
+    trainer.train()
+    trainer.save_model(tmp_path / "bare")
+    loaded = MemoryModel.from_pretrained(base_model(), tmp_path / "bare")
+    assert_close(
+        dict(loaded.named_parameters()), dict(trainer.model.named_parameters()), atol=0, rtol=0
+    )
+    other = make_trainer(tmp_path, MemoryCallback())
+    other.model.get_input_embeddings().weight.data += 1
+    with pytest.raises(ValueError, match="has other weights"):
+        other.train(resume_from_checkpoint=True)
+
+
+def test_merged_weights_are_not_silently_left_out(tmp_path):
+    trainer = make_trainer(tmp_path, MemoryCallback())
+    trainer.train()
+    trainer.model.merge_adapter()
+    with pytest.raises(ValueError, match="save before merging"):
+        trainer.model.save_pretrained(tmp_path / "merged")
+
+
+def test_the_highest_nll_is_not_taken_for_the_best(tmp_path):
+    with pytest.raises(ValueError, match="greater_is_better=False"):
+        make_trainer(
+            tmp_path,
+            MemoryCallback(),
+            metric_for_best_model="recall_nll_correct",
+            save_strategy="no",
+        ).train()
+
+
+def test_dictionaries_collate_as_examples_do_and_a_missing_source_is_noticed(tmp_path):
+    rows = examples(4)
+    batch = collate_examples(rows)
+    assert_close(collate_examples([dataclasses.asdict(row) for row in rows]), batch)
+    assert_close(
+        collate_examples([{key: x[n] for key, x in batch.items()} for n in range(4)]), batch
+    )
+    trainer = make_trainer(tmp_path, MemoryCallback(), max_steps=2)
+    trainer.data_collator = lambda _: {key: batch[key] for key in ("input_ids", "labels")}
+    with pytest.warns(UserWarning, match="learns only from batches that hold source_ids"):
+        trainer.train()
+
+
+def test_a_copy_that_has_changed_refuses_the_originals_memory():
+    model = opened(base_model())
+    memory, twin = model.write(tokens(1, 6)), copy.deepcopy(model)
+    twin(tokens(1, 3), memory=memory)
+    twin.stores["neural"].gate.data += 1
+    with pytest.raises(ValueError, match="another model"):
+        twin(tokens(1, 3), memory=memory)
+
+
+def test_the_stores_may_be_cast_and_the_generation_config_replaced():
+    model, source, question = opened(with_lora(base_model())), tokens(2, 6), tokens(2, 3)
+    wide = model(question, source_ids=source).logits
+    assert_close(
+        model.bfloat16()(question, source_ids=source).logits.float(), wide, atol=0.2, rtol=0
+    )
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    assert model.generate(question).shape == (2, 5)
+    assert model.generate(question, transformers.GenerationConfig(max_new_tokens=1)).shape == (2, 4)
+
+
+def test_packed_rows_and_prompt_tuning_are_refused():
+    row = tokens(1, 6)
+    with pytest.raises(ValueError, match="no packed sequences"):
+        opened(base_model())(row, labels=row, position_ids=torch.arange(6)[None] % 3)
+    tuned = peft.get_peft_model(
+        base_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    with pytest.raises(TypeError, match="prompt or prefix tuning"):
+        attach_memory(tuned)

@@ -12,7 +12,7 @@ from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Source, cache_among
 from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store, Supervision
 from torch_impl.memory import Port, PortMemory, init_state, memory_scan
-from torch_impl.memory._network import without_autocast
+from torch_impl.memory._network import widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
 from twinspec.memory import AttachSettings
 
@@ -51,7 +51,7 @@ class NeuralStore(Store):
             values = self._normalized(anatomy.head.weight.detach()[source.ids[:, 1:]])
             keys, seen = self._keys(windows), torch.cat([windows, values[:, :, None]], 2)
             rates = (
-                seen.flatten(2) @ self.rate.flatten() / values.shape[-1] ** 0.5
+                seen.flatten(2) @ widen(self.rate).flatten() / values.shape[-1] ** 0.5
             ).sigmoid() * mask
             blank = init_state([keys.new_zeros(len(keys), keys.shape[-1], values.shape[-1])])
             lr = _stable(rates, keys) / 2  # a lone token at the top rate is stored exactly
@@ -70,7 +70,9 @@ class NeuralStore(Store):
                 with without_autocast(hidden):
                     keys = self._keys(self._windows(line, call.mask, hidden.shape[1]))
                     read = keys @ call.for_rows(held["weights"]).to(keys.dtype)
-                    opening = self._normalized(hidden) @ self.opening / hidden.shape[-1] ** 0.5
+                    opening = (
+                        self._normalized(hidden) @ widen(self.opening) / hidden.shape[-1] ** 0.5
+                    )
                     read = 2 * opening.sigmoid()[..., None] * (GAIN * self.gate) * read
                 output["last_hidden_state"] = hidden + read.to(hidden.dtype)
 
@@ -101,7 +103,7 @@ class NeuralStore(Store):
         return self.ports.keys("language", mixed)
 
     def _normalized(self, x: Float[Tensor, "*n D"]) -> Float[Tensor, "*n D"]:
-        return F.layer_norm(x.to(self.gate.dtype), x.shape[-1:])
+        return F.layer_norm(x.to(widen(self.gate).dtype), x.shape[-1:])
 
 
 def _stable(rates: Float[Tensor, "B T"], keys: Float[Tensor, "B T dim"]) -> Float[Tensor, "B T"]:

@@ -1,0 +1,98 @@
+"""Meshes of CPU devices, each in processes of its own, against torch on one."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec
+
+from jax_impl import training
+from jax_impl.models import SlabVLM
+from tests.ranks import free_port, run_on_ranks
+from tests.vlm_in_jax import assert_same_step, assert_same_weights, jax_learner, jax_model
+from tests.vlm_problem import PLAIN, awkward_steps, make_batch, torch_learner
+
+pytestmark = pytest.mark.slow
+
+
+def configure(devices, rank=0, port=None):
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_num_cpu_devices", devices)
+    if port:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+
+
+def on_four_devices(_):
+    configure(4)
+    mesh = training.Parallelism(shard=2, tensor=2).build_mesh()
+    learner, single = jax_learner(mesh), torch_learner()
+    for whole, _ in awkward_steps()[:3]:
+        assert_same_step(learner.step(whole, stats=True), single.step(whole, stats=True), 1e-10)
+    assert_same_weights(learner.model, single.model, 1e-10)
+    query = learner.model.language_model.slabs[0].attn.q.kernel[...]
+    moment = learner.optimizer_state.moments["slab0/attn"][
+        "language_model.slabs.0.attn.q.kernel"
+    ].mu
+    assert query.sharding.spec == moment.sharding.spec == PartitionSpec("shard", "tensor")
+
+    built = training.build(lambda: SlabVLM(**PLAIN, rngs=nnx.Rngs(0)), mesh)
+    assert built.language_model.slabs[0].attn.q.kernel[...].sharding == query.sharding
+    whole = SlabVLM(**PLAIN, rngs=nnx.Rngs(0))
+    jax.tree.map(
+        lambda *pair: np.testing.assert_allclose(*pair, atol=1e-6),
+        nnx.state(built),
+        nnx.state(whole),
+    )
+    for axis in "context", "pipeline":
+        with pytest.raises(ValueError, match=f"has no {axis} parallelism"):
+            training.parallelize(
+                jax_model(), training.Parallelism(shard=2, **{axis: 2}).build_mesh()
+            )
+
+
+def test_four_devices_give_one_processs_numbers():
+    run_on_ranks(on_four_devices, 1, join=False)
+
+
+def on_two_processes(rank, port, folder):
+    configure(2, rank, port)
+    learner, single = (
+        jax_learner(training.Parallelism(replicate=2, shard=2).build_mesh()),
+        torch_learner(),
+    )
+    for whole, shares in awkward_steps()[:4]:
+        padding = {
+            key: np.zeros_like(x) for key, x in make_batch(0).items()
+        }  # one shape, one compilation
+        found = learner.step([shares[rank], padding] if rank == 0 else shares[rank], stats=True)
+        assert_same_step(found, single.step(whole, stats=True), 1e-10)
+    assert_same_weights(learner.model, single.model, 1e-10)
+
+    mesh = training.Parallelism(context=2, tensor=2).build_mesh()
+    given = [{"tokens": np.arange(6).reshape(2, 3), "name": "é"}, {"only here": np.ones(2)}]
+    np.testing.assert_equal(training.broadcast_batch(given[rank], mesh), given[0])
+    assert training.data_rank(mesh) == (0, 1)
+
+    mesh = training.Parallelism(shard=4).build_mesh()
+    learner, single = jax_learner(mesh, False, PLAIN), torch_learner(None, False, PLAIN)
+    whole, shares = awkward_steps()[4]
+    assert_same_step(learner.step(shares[rank]), single.step(whole), 1e-10)
+    learner.save(folder)
+    with pytest.raises(ValueError, match="seed was None and is now 1"):
+        learner.resume(folder, {"seed": 1})
+    resumed = jax_learner(training.Parallelism(replicate=2, tensor=2).build_mesh(), False, PLAIN)
+    assert resumed.resume(folder)
+    whole, shares = awkward_steps()[5]
+    assert_same_step(resumed.step(shares[rank]), single.step(whole), 1e-10)
+
+
+def test_two_processes_give_one_processs_numbers_and_one_resumes(tmp_path, x64):
+    run_on_ranks(on_two_processes, 2, free_port(), tmp_path, join=False)
+    resumed, single = jax_learner(None, False, PLAIN), torch_learner(None, False, PLAIN)
+    assert resumed.resume(tmp_path)
+    single.step(awkward_steps()[4][0])
+    assert_same_step(
+        resumed.step(make_batch(9), stats=True), single.step(make_batch(9), stats=True), 1e-10
+    )

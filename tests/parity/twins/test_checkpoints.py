@@ -1,0 +1,155 @@
+"""`Learner.save` and `resume`, on both sides."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.disk import full_disk
+from tests.vlm_in_jax import jax_learner
+from tests.vlm_problem import PLAIN, figures, make_batch, torch_learner
+from torch_impl import training
+
+SETTINGS = {"lr": 0.01, "sizes": (1, 2)}
+
+
+@pytest.fixture(params=[torch_learner, jax_learner], ids=["torch", "jax"])
+def make(request):
+    return lambda **changes: request.param(**{"balanced": False, "options": PLAIN} | changes)
+
+
+def save_steps(learner, folder, *steps):
+    for learner.steps in steps:
+        learner.save(folder, SETTINGS)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def largest_file(folder):
+    return max(
+        (path for path in (folder / "arrays").rglob("*") if path.is_file()),
+        key=lambda path: path.stat().st_size,
+    )
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGES = {
+    "a flipped bit": lambda folder: flip_a_bit(largest_file(folder)),
+    "a cut file": lambda folder: largest_file(folder).write_bytes(b""),
+    "a missing file": lambda folder: largest_file(folder).unlink(),
+    "a changed manifest": lambda folder: flip_a_bit(folder / "manifest.json"),
+    "a cut manifest": lambda folder: (folder / "manifest.json").write_text("{"),
+    "no manifest": lambda folder: (folder / "manifest.json").unlink(),
+}
+
+
+def test_only_the_last_are_kept_and_none_is_overwritten(make, tmp_path):
+    learner = make()
+    assert not learner.resume(tmp_path / "new")
+    (tmp_path / "notes.txt").touch()
+    save_steps(learner, tmp_path, 1, 2, 10)
+    with pytest.raises(ValueError, match="step-00000010 is there already"):
+        save_steps(learner, tmp_path, 3)
+    assert names(tmp_path) == ["notes.txt", "step-00000002", "step-00000010"]
+    assert learner.resume(tmp_path, SETTINGS)
+    assert learner.steps == 10
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_checkpoint_is_named_and_set_aside_unless_it_is_the_only_one(
+    make, tmp_path, damage
+):
+    learner = make()
+    save_steps(learner, tmp_path, 1, 2)
+    DAMAGES[damage](tmp_path / "step-00000002")
+    with pytest.warns(
+        UserWarning, match="step-00000002 is damaged: .* resuming from step-00000001"
+    ):
+        learner.resume(tmp_path, SETTINGS)
+    assert learner.steps == 1
+    DAMAGES[damage](tmp_path / "step-00000001")
+    with pytest.raises(ValueError, match=r"step-00000001 is damaged: .* no whole one"):
+        learner.resume(tmp_path, SETTINGS)
+    assert [name[:13] for name in names(tmp_path)] == ["damaged-step-", "step-00000001"]
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(make, tmp_path):
+    learner = make()
+    save_steps(learner, tmp_path, 1)
+    with (
+        pytest.raises(
+            OSError, match=r"step 2 could not be saved.*MiB free.*step-00000001, is kept"
+        ),
+        full_disk(),
+    ):
+        save_steps(learner, tmp_path, 2)
+    assert names(tmp_path) == ["step-00000001"]
+    save_steps(learner, tmp_path, 2)
+
+
+def test_another_run_is_refused_with_the_difference(make, tmp_path):
+    save_steps(make(), tmp_path, 1)
+    with pytest.raises(ValueError, match=r"lr was 0.01 and is now 0.02"):
+        make().resume(tmp_path, SETTINGS | {"lr": 0.02})
+    with pytest.raises(ValueError, match=r"was .*\[.*11.*\], and is now .*\[.*12.*\]"):
+        make(options=PLAIN | {"vocabulary": 12}).resume(tmp_path, SETTINGS)
+    with pytest.raises(ValueError, match="the balancer was absent"):
+        make(balanced=True).resume(tmp_path, SETTINGS)
+
+
+def test_the_other_sides_checkpoint_is_refused(tmp_path):
+    torch_learner().save(tmp_path)
+    with pytest.raises(ValueError, match="saved by the torch side"):
+        jax_learner().resume(tmp_path)
+
+
+def test_a_manifest_that_an_editor_has_saved_again_still_reads(tmp_path):
+    manifest = torch_learner().save(tmp_path) / "manifest.json"
+    text = json.dumps(json.loads(manifest.read_text()), indent=4, sort_keys=True)
+    manifest.write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
+    assert torch_learner().resume(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "optimize",
+    [
+        lambda model: model.configure_optimizer(0.01, freeze={"projector": 3}),
+        lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
+    ],
+    ids=["a part that thaws later", "SGD"],
+)
+def test_a_resumed_run_equals_an_uninterrupted_one_with_its_random_state_and_data(
+    tmp_path, optimize
+):
+    def start():
+        plain = torch_learner()
+        plain.model.projector.requires_grad_(False)
+        plain.model.vision_encoder.register_forward_hook(
+            lambda *call: torch.dropout(call[2], 0.5, True)
+        )
+        optimizer = optimize(plain.model)
+        loader = training.SeededLoader(range(4), 1, collate=lambda seeds: make_batch(seeds[0]))
+        scheduler = training.warmup_decay(optimizer, steps=6, warmup=1)
+        return training.Learner(
+            plain.model, optimizer, scheduler, balancer=plain.balancer, loader=loader
+        )
+
+    def run(learner, steps):
+        found = [figures(learner.step(next(iter(learner.loader)))) for _ in range(steps)]
+        return found, random.random(), np.random.rand()  # noqa: NPY002
+
+    whole = start()
+    run(whole, 2)
+    whole.save(tmp_path)
+    expected, resumed = run(whole, 4), start()
+    resumed.resume(tmp_path)
+    assert run(resumed, 4) == expected

@@ -1,0 +1,148 @@
+"""Real processes against one."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.testing import assert_close
+
+from tests.disk import full_disk
+from tests.ranks import alone, run_on_ranks
+from tests.vlm_problem import MODEL, awkward_steps, figures, make_batch, torch_learner, torch_model
+from torch_impl import training
+from torch_impl.distill import bucket_loss
+from torch_impl.optim import StatsRecorder
+
+pytestmark = pytest.mark.slow
+
+
+def trace(learner, batches):
+    return [
+        (figures(learner.step(batch, stats=True)), learner.model.gradients) for batch in batches
+    ]
+
+
+def give_the_single_process_numbers(rank, folder, degrees):
+    wholes, shares = zip(*awkward_steps(), strict=True)
+    runs = [(True, MODEL), (False, MODEL), (False, MODEL | {"frozen": ["vision_encoder"]})]
+    with alone():
+        singles = [torch_learner(None, *run) for run in runs]
+        expected = [(trace(one, wholes), one.evaluate(wholes[0])) for one in singles]
+    mesh = training.Parallelism(**degrees).build_mesh()
+    share, _ = training.data_rank(mesh)
+    own = [None if mesh.get_local_rank("tensor") else pair[share] for pair in shares]
+    for number, (run, wanted) in enumerate(zip(runs, expected, strict=True)):
+        learner = torch_learner(mesh, *run)
+        found = trace(learner, own[:2])
+        learner.save(f"{folder}/{number}")
+        learner = torch_learner(mesh, *run)
+        assert learner.resume(f"{folder}/{number}")
+        found += trace(learner, own[2:])
+        assert_close((found, learner.evaluate(own[0])), wanted, rtol=0, atol=1e-10)
+        assert learner.model.parameter_counts() == singles[number].model.parameter_counts()
+        if own[0] is not None:
+            own[0]["images"][:] = math.nan if share else 0
+        with pytest.raises(ValueError, match=r"not finite|is nan"):
+            learner.step(own[0])
+        own[0] = own[0] and awkward_steps()[0][1][share]
+
+
+@pytest.mark.parametrize(
+    "degrees",
+    [{"replicate": 2}, {"shard": 2}, {"shard": 2, "tensor": 2}, {"replicate": 2, "tensor": 2}],
+    ids=str,
+)
+def test_ranks_give_one_processs_loss_gradients_and_statistics_and_one_resumes(tmp_path, degrees):
+    run_on_ranks(give_the_single_process_numbers, math.prod(degrees.values()), tmp_path, degrees)
+    wholes, resumed = [whole for whole, _ in awkward_steps()], torch_learner()
+    assert resumed.resume(tmp_path / "0")
+    assert_close(trace(resumed, wholes[2:]), trace(torch_learner(), wholes)[2:], rtol=0, atol=1e-10)
+
+
+def broadcast_and_refuse(rank):
+    mesh = training.Parallelism(context=2, tensor=2).build_mesh()
+    first = {"tokens": torch.arange(6).view(2, 3).T, "flag": torch.tensor(True), "none": None}
+    first |= {"media": [torch.ones(0, 2), torch.full((2,), 1.5, dtype=torch.bfloat16)]}
+    given = [
+        first | {"names": ["é", ""]},
+        None,
+        {"only here": torch.ones(3)},
+        {"tokens": torch.ones(9)},
+    ]
+    found = training.broadcast_batch(given[rank], mesh)
+    assert found.pop("names") == ["é", ""]
+    assert_close(found, first)
+    with pytest.raises(TypeError, match="cannot be sent"):
+        training.broadcast_batch({"bad": lambda: rank}, mesh)
+    for axis in "context", "pipeline":
+        with pytest.raises(ValueError, match=f"has no {axis} parallelism"):
+            training.parallelize(
+                torch_model(), training.Parallelism(shard=2, **{axis: 2}).build_mesh()
+            )
+    with pytest.raises(ValueError, match="tensor is 4; it must divide"):
+        training.parallelize(torch_model(), training.Parallelism(tensor=4).build_mesh())
+
+    learner = torch_learner(training.Parallelism(replicate=2, shard=2).build_mesh())
+    with alone():
+        single = torch_learner()
+        expected = figures(single.step([make_batch(n) for n in range(4)], stats=True))
+    assert_close(figures(learner.step(make_batch(rank), stats=True)), expected, rtol=0, atol=1e-10)
+    with pytest.raises(ValueError, match=r"hold \[1, 1, 1, 2\] micro-batches"):
+        learner.step([make_batch(0)] * (1 + rank // 3))
+    with pytest.raises(TypeError, match="takes no DTensor"):
+        bucket_loss(
+            torch.ones(1, 8),
+            learner.model.language_model.head.weight,
+            None,
+            labels=torch.tensor([1]),
+        )
+
+
+def test_the_first_ranks_batch_reaches_all_and_other_combinations_are_refused():
+    run_on_ranks(broadcast_and_refuse, 4)
+
+
+def shard_the_vocabulary_and_the_weights(rank, folder):
+    line = dist.init_device_mesh("cpu", (2,))
+    whole, tokens = torch.randn(2, 4, 5, dtype=torch.float64), torch.randint(0, 3, (2, 4))
+    whole[0, :, 3:] = -math.inf
+    sharded = distribute_tensor(whole, line, [Shard(2)]).requires_grad_()
+    found, expected = (
+        training.token_loss(x, tokens, z_weight=0.3) for x in (sharded, whole.requires_grad_())
+    )
+    assert_close(found, expected)
+    (found.loss + expected.loss).backward()
+    assert_close(sharded.grad.full_tensor(), whole.grad)
+
+    mesh, plain = training.Parallelism(shard=2).build_mesh(), torch_model()
+    model = training.parallelize(training.build(torch_model, device="meta"), mesh)
+    drawn = []
+    for one in model, training.build(torch_model, device="meta"):
+        torch.manual_seed(1)
+        drawn.append(training.materialize(one).state_dict())
+    assert_close({name: x.full_tensor() for name, x in drawn[0].items()}, drawn[1])
+    assert training.load_weights(model, plain.state_dict()) == ([], [])
+    stats = []
+    for one in model, plain:
+        one.training_step(make_batch(0)).loss.backward()
+        with StatsRecorder(one) as recorder:
+            torch.optim.SGD(one.parameters(), 0.1).step()
+        stats.append(recorder.last_stats.flatten())
+    assert_close(*stats)
+
+    learner = torch_learner(mesh)
+    learner.save(folder)
+    learner.step(make_batch(rank))
+    with (
+        full_disk(rank == 1),
+        pytest.raises(OSError, match=r"File too large \(rank 1\).*step-00000000, is kept"),
+    ):
+        learner.save(folder)
+    assert [path.name for path in Path(folder).iterdir()] == ["step-00000000"]
+
+
+def test_a_sharded_vocabulary_a_model_from_the_meta_device_and_one_ranks_full_disk(tmp_path):
+    run_on_ranks(shard_the_vocabulary_and_the_weights, 2, tmp_path)
