@@ -98,8 +98,20 @@ def require_positive(settings: object, *names: str) -> None:
 
 def run_script(settings_type: type[SettingsT], main: Callable[[SettingsT], object]) -> None:
     """Parse the flags and run. A bad flag or file ends in one line and exit status 2."""
+    _share_the_gpu()
     try:
         main(tyro.cli(settings_type))
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _share_the_gpu() -> None:
+    """There JAX would take most of the memory at once, and round float32 products as torch does not."""
+    import torch
+
+    if torch.cuda.is_available():
+        import jax
+
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        jax.config.update("jax_default_matmul_precision", "highest")

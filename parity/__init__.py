@@ -1,6 +1,7 @@
 """Checks that a PyTorch function and its JAX port agree, and that a derivative is right."""
 
 from parity._compare import compare
+from parity._device import current_device, on_device
 from parity._gradients import check_gradients
 from parity._input_files import load_inputs, save_inputs
 from parity._inputs import Constant
@@ -22,7 +23,9 @@ __all__ = [
     "compare_modules",
     "compare_optimizers",
     "copy_weights",
+    "current_device",
     "load_inputs",
+    "on_device",
     "pytest_cases",
     "save_inputs",
     "search",

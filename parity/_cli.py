@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import tyro
@@ -12,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from parity._commands import Compare, Run
+from parity._device import on_device
 from parity._loading import UsageError
 from parity._page import save_page
 from parity._report import FORMAT_VERSION, Report
@@ -26,7 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"--seed is {command.seed}; it must be 0 or more")
         for path in (command.json, command.html, getattr(command, "search", None)):
             _check_writable(path)
-        reports = command.reports()
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(on_device(command.device))
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            reports = command.reports()
         _print(reports)
         if command.json is not None:
             _save_json(command.json, reports)

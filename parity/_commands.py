@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from parity._compare import compare
+from parity._device import Device
 from parity._input_files import load_inputs, save_inputs
 from parity._inputs import argument_names
 from parity._loading import UsageError, components, load_checks, load_object
@@ -27,6 +28,8 @@ class _Command:
     """Also write them as one self-contained page."""
     seed: int = 0
     """Chooses the random cotangents and probes."""
+    device: Device = "cpu"
+    """Where torch runs. JAX uses its default device."""
 
 
 @dataclass(frozen=True, kw_only=True)

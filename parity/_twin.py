@@ -84,7 +84,9 @@ class Twin:
         sides: dict[Framework, Callable[..., Any]] = {"torch": self.torch_fn, "jax": self.jax_fn}
         for framework, fn in sides.items():
             if self.reference is not None:
-                reference = make_side(self.reference, self.reference_framework, "the reference")
+                reference = make_side(
+                    self.reference, self.reference_framework, "the reference", "cpu"
+                )
                 inputs = Inputs.of(args, self.torch_fn)
                 yield compare_sides(
                     make_side(fn, framework), reference, inputs, seed=seed, accuracy=False

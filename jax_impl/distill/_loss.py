@@ -23,6 +23,7 @@ from twinspec.distill import (
     TeacherTopK,
     check_records,
     check_shapes,
+    divergence_for,
     raise_first_fault,
 )
 
@@ -71,7 +72,7 @@ def bucket_loss(
             bad value gives a NaN loss instead; the same call outside them names the position.
     """
     settings = LossSettings(
-        divergence="kl" if teacher is None and divergence == "ace" else divergence,
+        divergence=divergence_for(teacher, divergence),
         fallback_weight=fallback_weight,
         ce_weight=ce_weight,
         z_weight=z_weight,
@@ -159,15 +160,25 @@ def _loss_and_faults(
         products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
 
     broken = jnp.stack([fault.broken for fault in faults.values()]).any(0)
-    total, scores = weighted_sum(
-        tuple(products), jnp.where(broken, jnp.nan, weight), targets, settings
-    )
+    operands = _varying_alike((tuple(products), jnp.where(broken, jnp.nan, weight), targets))
+    total, scores = weighted_sum(*operands, settings)
     weight_sum = weight.sum()
     divisor = weight_sum if normalizer is None else normalizer
     loss = total / jnp.where(divisor > 0, divisor, 1)
     per_position = jnp.where(broken, jnp.nan, scores).reshape(batch)
     per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
     return BucketLossOutput(loss, per_position, weight_sum), faults, broken.any()
+
+
+def _varying_alike(tree: Any) -> Any:
+    """Under `shard_map`, a custom derivative needs all its operands to vary over the same mesh axes.
+
+    Adding a 0 that does lets autodiff sum a replicated head's gradient over them.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    zero = sum(jnp.zeros_like(leaf, jnp.int8, shape=()) for leaf in jax.tree.leaves(tree))
+    return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), tree)
 
 
 def _product(

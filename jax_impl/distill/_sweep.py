@@ -75,7 +75,9 @@ def sweep(
         return scores.at[rows].set(score, mode="drop"), tuple(updated)
 
     zeros = jax.tree.map(
-        lambda factor, want: jnp.zeros(factor.shape, dtype) if want else None, products, wanted
+        lambda factor, want: jnp.zeros_like(weight, shape=factor.shape) if want else None,
+        products,
+        wanted,
     )
     empty = jnp.zeros_like(weight), zeros
     if positions == 0:

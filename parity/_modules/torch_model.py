@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parity._device import current_device
 from parity._modules.taps import Tap
 
 
@@ -30,7 +31,9 @@ class TorchModel:
         dtypes = [tensor.dtype for tensor in weights.values() if tensor.is_floating_point()]
         dtype = dtypes[0] if dtypes else torch.get_default_dtype()
         tensors = {
-            name: buffer.to(dtype if buffer.is_floating_point() else buffer.dtype, copy=True)
+            name: buffer.to(
+                current_device(), dtype if buffer.is_floating_point() else buffer.dtype, copy=True
+            )
             for name, buffer in self.module.named_buffers()
         } | dict(weights)
         prefixed = {f"module.{name}": tensor for name, tensor in tensors.items()}

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+from parity._device import Device, current_device
 from parity._sides.base import Cotangents, Evaluation, Narrowing, Side, preserved_random_state
 
 Framework = Literal["torch", "jax"]
 
 
-def make_side(fn: Callable[..., Any], framework: Framework, name: str | None = None) -> Side:
+def make_side(
+    fn: Callable[..., Any],
+    framework: Framework,
+    name: str | None = None,
+    device: Device | None = None,
+) -> Side:
     """Wrap `fn`, importing its framework alone."""
     if not callable(fn):
         raise TypeError(
@@ -17,7 +23,7 @@ def make_side(fn: Callable[..., Any], framework: Framework, name: str | None = N
     if framework == "torch":
         from parity._sides.torch_side import TorchSide
 
-        return TorchSide(fn, name or framework)
+        return TorchSide(fn, name or framework, device or current_device())
     if framework == "jax":
         from parity._sides.jax_side import JaxSide
 

@@ -1,8 +1,8 @@
 """Runs a torch function for the harness."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,15 @@ from parity._sides.base import (
 
 
 class TorchSide(Side):
+    def __init__(self, fn: Callable[..., Any], name: str, device: str) -> None:
+        super().__init__(fn, name)
+        self._device = device
+
     def evaluate(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation:
-        with _defaults_for(inputs):
-            tensors = {place: to_torch(array) for place, array in inputs.arrays.items()}
+        with _defaults_for(inputs, self._device):
+            tensors = {
+                place: to_torch(array).to(self._device) for place, array in inputs.arrays.items()
+            }
             variables = {place: tensors[place].requires_grad_() for place in inputs.variables}
             results = self._call(inputs, tensors)
             outputs = export_outputs(results)
@@ -54,7 +60,11 @@ class TorchSide(Side):
     def _call(self, inputs: Inputs, tensors: Mapping[Place, Tensor]) -> dict[Place, Any]:
         # Clones let the function work in place; a module's copy keeps its running statistics still.
         arguments = inputs.arguments({place: tensor.clone() for place, tensor in tensors.items()})
-        fn = copy.deepcopy(self.fn) if isinstance(self.fn, torch.nn.Module) else self.fn
+        fn = (
+            copy.deepcopy(self.fn).to(self._device)
+            if isinstance(self.fn, torch.nn.Module)
+            else self.fn
+        )
         return leaves(fn(*arguments), OUTPUT)
 
 
@@ -88,11 +98,12 @@ def _gradients(
 
 
 @contextmanager
-def _defaults_for(inputs: Inputs) -> Iterator[None]:
+def _defaults_for(inputs: Inputs, device: str) -> Iterator[None]:
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64 if inputs.precision == FLOAT64 else torch.float32)
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        placed = nullcontext() if device == "cpu" else torch.device(device)
+        with placed, torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch.set_default_dtype(previous)

@@ -1,5 +1,7 @@
 """Meshes of CPU devices, each in processes of its own, against torch on one."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from jax_impl import training
+from jax_impl.distill import bucket_loss
 from jax_impl.models import SlabVLM
 from tests.ranks import free_port, run_on_ranks
 from tests.vlm_in_jax import assert_same_step, assert_same_weights, jax_learner, jax_model
@@ -96,3 +99,41 @@ def test_two_processes_give_one_processs_numbers_and_one_resumes(tmp_path, x64):
     assert_same_step(
         resumed.step(make_batch(9), stats=True), single.step(make_batch(9), stats=True), 1e-10
     )
+
+
+def under_shard_map(_):
+    configure(4)
+    mesh, whole, rows = (
+        training.Parallelism(replicate=4).build_mesh(),
+        PartitionSpec(),
+        PartitionSpec("replicate"),
+    )
+    random, batch = np.random.default_rng(0), make_batch(0, rows=8)
+    batch["mask"][:2] = False
+
+    def loss(head, hidden, batch, axis_name=None):
+        counts = training.count_tokens(batch, axis_name)
+        labels = training.next_token_targets(
+            batch["tokens"], batch["mask"] & batch["attention_mask"]
+        )
+        own = bucket_loss(hidden, head, None, labels=labels, normalizer=counts.normalizer).loss
+        own += training.token_loss(
+            hidden @ head.T, batch["tokens"], normalizer=counts.normalizer
+        ).loss
+        return own if axis_name is None else jax.lax.pmean(own, axis_name), counts[1:]
+
+    split = jax.shard_map(
+        partial(loss, axis_name="replicate"),
+        mesh=mesh,
+        in_specs=(whole, rows, rows),
+        out_specs=whole,
+    )
+    arguments = random.normal(size=(11, 3)), random.normal(size=(8, 7, 3)), batch
+    found, expected = (
+        jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(*arguments) for f in (split, loss)
+    )
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=0, atol=1e-7), found, expected)
+
+
+def test_the_counts_and_both_losses_work_under_shard_map():
+    run_on_ranks(under_shard_map, 1, join=False)

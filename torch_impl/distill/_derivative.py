@@ -55,6 +55,7 @@ class _WeightedSum(torch.autograd.Function):
             settings.logit_scale,
             settings.softcap,
             chunk_limit,
+            settings.backend,
         )
         return (weight * scores).sum(), scores, *grads
 

@@ -15,6 +15,7 @@ from torch_impl.distill._targets import build_targets
 from twinspec.distill import (
     FALLBACK_WEIGHT,
     NO_LABEL,
+    Backend,
     BucketLossOutput,
     Divergence,
     Fault,
@@ -23,6 +24,7 @@ from twinspec.distill import (
     TeacherTopK,
     check_records,
     check_shapes,
+    divergence_for,
     raise_first_fault,
 )
 
@@ -45,6 +47,7 @@ def bucket_loss(
     softcap: float | None = None,
     normalizer: Shaped[Tensor, ""] | float | None = None,
     chunk_size: int | None = None,
+    backend: Backend = "auto",
 ) -> BucketLossOutput[Tensor]:
     """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
 
@@ -80,19 +83,22 @@ def bucket_loss(
         softcap: Bounds the logits.
         normalizer: Replaces the divisor, so that micro-batches and ranks add up to the whole batch.
         chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
+        backend: What works between the matrix products: "torch" or "triton". "auto" is "torch", since
+            the Triton kernels have not run on a GPU.
 
     Raises:
         ValueError: For a bad shape, setting or value, naming the position. Under `torch.compile`
             a bad value gives a NaN loss instead; the same call outside it names the position.
     """
     settings = LossSettings(
-        divergence="kl" if teacher is None and divergence == "ace" else divergence,
+        divergence=divergence_for(teacher, divergence),
         fallback_weight=fallback_weight,
         ce_weight=ce_weight,
         z_weight=z_weight,
         logit_scale=logit_scale,
         softcap=softcap,
         chunk_size=chunk_size,
+        backend=backend,
     )
     check_records(head, teacher, markov, labels)
     device = hidden.device if isinstance(hidden, Tensor) else None

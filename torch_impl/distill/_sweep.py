@@ -4,11 +4,13 @@ The logits are a sum of products `features @ matrix.T`: the head, the Markov ter
 `factors` lists them flat, as `[features, matrix, features, matrix, ...]`.
 """
 
+from typing import Any
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.distill._chunk import score_chunk_
+from torch_impl.distill import _chunk
 from torch_impl.distill._targets import Targets
 from twinspec.distill import even_chunk_size
 
@@ -26,16 +28,20 @@ def sweep(
     logit_scale: float,
     softcap: float | None,
     chunk_limit: int,
+    backend: str,
 ) -> list[Tensor]:
     """Return the scores, then the gradient of `sum(weight * scores)` in each wanted factor.
 
     The arguments are flat because this is also the schema of `sweep_op`.
     """
+    score_chunk_ = _scorer(backend)
     scored_rows = Targets(*targets).scored.nonzero()[:, 0]
     chunk_size = even_chunk_size(len(scored_rows), chunk_limit)
     vocabulary = len(factors[1])
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
     scores = torch.zeros_like(weight)
+    dtypes = {factor.dtype for factor, want in zip(factors, wanted, strict=True) if want}
+    narrow = dtypes.pop() if len(dtypes) == 1 else weight.dtype
     grads = {
         index: weight.new_zeros(factor.shape)
         for index, factor in enumerate(factors)
@@ -50,18 +56,19 @@ def sweep(
         ]
         for index, features, matrix in products:
             _add_product_(logits, features, matrix.T, logit_scale, overwrite=index == 0)
-        scores[rows] = score_chunk_(
+        scores[rows], gradient = score_chunk_(
             logits,
             Targets(*(field[rows] for field in targets)),
             weight[rows] if grads else None,
             divergence=divergence,
             z_weight=z_weight,
             softcap=softcap,
+            narrow=narrow,
         )
         for index, features, matrix in products:
             if not (wanted[index] or wanted[index + 1]):
                 continue
-            d_logits = logits.to(matrix.dtype)
+            d_logits = gradient.to(matrix.dtype)
             if wanted[index]:
                 d_features = logits.new_empty(features.shape)
                 _add_product_(d_features, d_logits, matrix, logit_scale, overwrite=True)
@@ -69,6 +76,17 @@ def sweep(
             if wanted[index + 1]:
                 _add_product_(grads[index + 1], d_logits.T, features, logit_scale, overwrite=False)
     return [scores, *grads.values()]
+
+
+def _scorer(backend: str) -> Any:
+    # "auto" is to pick the kernels once they have passed the twin checks on a GPU.
+    if backend != "triton":
+        return _chunk.score_chunk_
+    try:
+        from torch_impl.distill._triton_chunk import score_chunk_
+    except ModuleNotFoundError as error:
+        raise ValueError(f"backend is 'triton', which needs the gpu extra: {error}") from None
+    return score_chunk_
 
 
 def _add_product_(
@@ -92,7 +110,7 @@ sweep_op = torch.library.custom_op(
     sweep,
     mutates_args=(),
     schema="(Tensor[] factors, bool[] wanted, Tensor weight, Tensor[] targets, str divergence, "
-    "float z_weight, float logit_scale, float? softcap, SymInt chunk_limit) -> Tensor[]",
+    "float z_weight, float logit_scale, float? softcap, SymInt chunk_limit, str backend) -> Tensor[]",
 )
 
 

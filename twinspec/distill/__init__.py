@@ -11,8 +11,10 @@ from twinspec.distill._settings import (
     NO_LABEL,
     REVERSE_KL_FLOOR,
     SECOND_DERIVATIVE_ERROR,
+    Backend,
     Divergence,
     LossSettings,
+    divergence_for,
     even_chunk_size,
 )
 from twinspec.distill._shapes import check_records, check_shapes
@@ -26,6 +28,7 @@ __all__ = [
     "NO_LABEL",
     "REVERSE_KL_FLOOR",
     "SECOND_DERIVATIVE_ERROR",
+    "Backend",
     "BucketLossOutput",
     "Divergence",
     "Fault",
@@ -34,6 +37,7 @@ __all__ = [
     "TeacherTopK",
     "check_records",
     "check_shapes",
+    "divergence_for",
     "even_chunk_size",
     "raise_first_fault",
 ]

@@ -8,6 +8,8 @@ from typing import Literal, get_args
 Divergence = Literal["kl", "tvd", "ace", "reverse_kl", "jsd"]
 DIVERGENCES: tuple[Divergence, ...] = get_args(Divergence)
 
+Backend = Literal["auto", "torch", "triton"]
+
 DRAFT_POSITION_WEIGHTS = (1.0, 0.8, 0.65, 0.5, 0.4)
 FALLBACK_WEIGHT = 0.1
 EMPTY_SLOT = -1
@@ -32,10 +34,13 @@ class LossSettings:
     logit_scale: float
     softcap: float | None
     chunk_size: int | None
+    backend: Backend = "auto"
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
             raise ValueError(f"divergence is {self.divergence!r}; choose from {DIVERGENCES}")
+        if self.backend not in get_args(Backend):
+            raise ValueError(f"backend is {self.backend!r}; choose from {get_args(Backend)}")
         _check_number("fallback_weight", self.fallback_weight, allow_zero=True)
         _check_number("ce_weight", self.ce_weight, allow_zero=True)
         _check_number("z_weight", self.z_weight, allow_zero=True)
@@ -53,6 +58,11 @@ class LossSettings:
             return int(self.chunk_size)
         buffers = 1 if self.softcap is None else 2  # the soft cap's slope needs its own
         return max(1, budget_bytes // (row_bytes * buffers))
+
+
+def divergence_for(teacher: object, divergence: Divergence) -> Divergence:
+    """Without a teacher every divergence leaves plain cross-entropy, but "ace" would score nothing."""
+    return "kl" if teacher is None and divergence == "ace" else divergence
 
 
 def even_chunk_size(positions: int, limit: int) -> int:

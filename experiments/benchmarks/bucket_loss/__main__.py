@@ -14,6 +14,7 @@ from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
 from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
 
 _FULL = Sizes(positions=1280, width=768, vocabulary=50257, rank=256, k=20)
+_LARGE = Sizes(positions=8192, width=4096, vocabulary=128256, rank=256, k=20)
 _QUICK = Sizes(positions=80, width=32, vocabulary=2000, rank=8, k=20)
 _SIDES = {"torch": _torch_jobs, "jax": _jax_jobs}
 
@@ -26,16 +27,20 @@ class Settings(BenchmarkSettings):
     """Folder for the results."""
     rounds: int = 5
     """How often each contender is timed."""
+    large: bool = False
+    """For a GPU: 8192 positions, width 4096 and vocabulary 128256, in bfloat16."""
 
 
 def main(settings: Settings) -> None:
-    sizes = _QUICK if settings.quick else _FULL
+    sizes = _QUICK if settings.quick else _LARGE if settings.large else _FULL
     folder = RunFolder(settings.out, settings)
     rng = np.random.default_rng(settings.seed)
     weights, batches = make_weights(sizes, rng), make_batches(sizes, rng)
     results = {}
     for backend in settings.backends():
-        jobs = _SIDES[backend].make_jobs(weights, batches)
+        jobs = _SIDES[backend].make_jobs(
+            weights, batches, "bfloat16" if settings.large else "float32"
+        )
         seconds = time_interleaved(jobs, settings.rounds)
         peaks = {name: _SIDES[backend].peak_bytes(job) for name, job in jobs.items()}
         results[backend] = record(folder, backend, seconds, _ratios(seconds, peaks), peaks)
@@ -53,6 +58,11 @@ def _ratios(seconds: Seconds, peaks: dict[str, int]) -> dict[str, float]:
     if "linear_cross_entropy, auto" in seconds:
         peer = fastest(seconds, "linear_cross_entropy")
         ratios["labels only / fastest linear_cross_entropy"] = ratio(seconds, "labels only", peer)
+    if "triton" in seconds:
+        ratios["triton / fastest floor"] = ratio(seconds, "triton", fastest(seconds, "floor"))
+        ratios["triton's memory / dense"] = peaks["triton"] / peaks["dense"]
+    if "Liger" in seconds:
+        ratios["triton, labels only / Liger"] = ratio(seconds, "triton, labels only", "Liger")
     return ratios
 
 

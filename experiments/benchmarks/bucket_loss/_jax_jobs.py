@@ -15,8 +15,12 @@ from jax_impl.distill import MarkovBias, TeacherTopK, bucket_loss
 Loss = Callable[[Weights, Batch], Float[Array, ""]]
 
 
-def make_jobs(weights: Weights, batches: Mapping[str, Batch]) -> dict[str, Job]:
+def make_jobs(
+    weights: Weights, batches: Mapping[str, Batch], dtype: str = "float32"
+) -> dict[str, Job]:
     weights, batches = jax.device_put((weights, dict(batches)))
+    weights = jax.tree.map(lambda x: x.astype(dtype), weights)
+    batches = {name: x._replace(hidden=x.hidden.astype(dtype)) for name, x in batches.items()}
     batch = batches["bucket"]
 
     def compiled(step: Callable[[Weights, Batch], Any], batch: Batch) -> Job:
@@ -49,7 +53,7 @@ def _bucket(weights: Weights, batch: Batch) -> Float[Array, ""]:
 
 def _dense(weights: Weights, batch: Batch) -> Float[Array, ""]:
     logits = batch.hidden @ weights.head.T + weights.embed[batch.previous] @ weights.proj.T
-    log_q = jax.nn.log_softmax(logits)
+    log_q = jax.nn.log_softmax(logits.astype(jnp.float32))
     slots = jnp.arange(len(log_q))[:, None], batch.ids
     tail = jax.nn.logsumexp(log_q.at[slots].set(-jnp.inf), axis=-1)
     top_terms = (jnp.exp(batch.logp) * (batch.logp - log_q[slots])).sum(-1)

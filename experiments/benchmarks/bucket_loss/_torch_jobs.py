@@ -1,5 +1,6 @@
 """The torch contenders. Each job is one forward and backward pass with a frozen head."""
 
+import importlib.util
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -15,12 +16,19 @@ from torch_impl.distill import MarkovBias, TeacherTopK, bucket_loss
 peak_bytes = torch_peak_bytes
 
 
-def make_jobs(weights: Weights, batches: Mapping[str, Batch]) -> dict[str, Job]:
+def make_jobs(
+    weights: Weights, batches: Mapping[str, Batch], dtype: str = "float32"
+) -> dict[str, Job]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    weights = Weights(*(torch.as_tensor(array, device=device) for array in weights))
+    weights = Weights(
+        *(torch.as_tensor(array).to(device, getattr(torch, dtype)) for array in weights)
+    )
     batches = {
         name: Batch(*(torch.as_tensor(array, device=device) for array in batch))
         for name, batch in batches.items()
+    }
+    batches = {
+        name: x._replace(hidden=x.hidden.to(weights.head.dtype)) for name, x in batches.items()
     }
     for trained in (weights.embed, weights.proj, *(batch.hidden for batch in batches.values())):
         trained.requires_grad_()
@@ -40,19 +48,28 @@ def make_jobs(weights: Weights, batches: Mapping[str, Batch]) -> dict[str, Job]:
             "2 chunks": options(batch_chunk_size=half, chunking_method=None),
         }.items():
             jobs[f"linear_cross_entropy, {name}"] = partial(_peer, weights, batch, option)
+    if device == "cuda" and importlib.util.find_spec("triton"):
+        jobs["triton"] = partial(_bucket, weights, batch, backend="triton")
+        jobs["triton, labels only"] = partial(_labels_only, weights, batch, backend="triton")
+        if importlib.util.find_spec("liger_kernel"):
+            jobs["Liger"] = partial(_liger, weights, batch)
     return jobs
 
 
-def _bucket(weights: Weights, batch: Batch) -> Any:
+def _bucket(weights: Weights, batch: Batch, **options: Any) -> Any:
     teacher = TeacherTopK(batch.ids, batch.logp, batch.tail_mass)
     markov = MarkovBias(weights.embed, weights.proj, batch.previous)
-    loss = bucket_loss(batch.hidden, weights.head, teacher, markov=markov, mask=batch.mask).loss
+    loss = bucket_loss(
+        batch.hidden, weights.head, teacher, markov=markov, mask=batch.mask, **options
+    ).loss
     return loss, torch.autograd.grad(loss, (batch.hidden, weights.embed, weights.proj))
 
 
 def _dense(weights: Weights, batch: Batch) -> Any:
     rows = functional.embedding(batch.previous, weights.embed)
-    log_q = torch.addmm(batch.hidden @ weights.head.T, rows, weights.proj.T).log_softmax(-1)
+    log_q = torch.addmm(batch.hidden @ weights.head.T, rows, weights.proj.T).log_softmax(
+        -1, dtype=torch.float32
+    )
     top = log_q.gather(-1, batch.ids)
     tail = log_q.scatter(-1, batch.ids, -math.inf).logsumexp(-1)
     del log_q
@@ -79,8 +96,8 @@ def _floor(weights: Weights, batch: Batch, chunks: int) -> Any:
     return d_features, d_proj
 
 
-def _labels_only(weights: Weights, batch: Batch) -> Any:
-    loss = bucket_loss(batch.hidden, weights.head, None, labels=batch.labels).loss
+def _labels_only(weights: Weights, batch: Batch, **options: Any) -> Any:
+    loss = bucket_loss(batch.hidden, weights.head, None, labels=batch.labels, **options).loss
     return loss, torch.autograd.grad(loss, batch.hidden)
 
 
@@ -88,4 +105,11 @@ def _peer(weights: Weights, batch: Batch, options: Any) -> Any:
     loss = functional.linear_cross_entropy(
         batch.hidden, weights.head, batch.labels, options=options
     )
+    return loss, torch.autograd.grad(loss, batch.hidden)
+
+
+def _liger(weights: Weights, batch: Batch) -> Any:
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    loss = LigerFusedLinearCrossEntropyLoss()(weights.head, batch.hidden, batch.labels)
     return loss, torch.autograd.grad(loss, batch.hidden)

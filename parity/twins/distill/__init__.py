@@ -1,11 +1,12 @@
 """The bucket loss in torch, in JAX and from dense logits: each divergence on each case."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from jax_impl import distill as jax_side
-from parity import Constant, Twin
+from parity import Constant, Twin, current_device
 from parity.twins.distill.cases import CASES, Case
 from parity.twins.distill.reference import dense_bucket_loss
 from torch_impl import distill as torch_side
@@ -37,7 +38,13 @@ def _twins(divergence: str) -> list[Twin]:
     # The other two results are detached on purpose, which finite differences would call a fault.
     losses = [lambda case, fn=fn: fn(case).loss for fn in (torch_fn, jax_fn)]
     smooth = {key: cases[key] for key in ("ordinary", "every option, in chunks")}
+    kernels = Twin(f"{name}/triton", partial(torch_fn, backend="triton"), jax_fn, cases, reference)
     return [
+        *(
+            [kernels]
+            if current_device() == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+            else []
+        ),
         Twin(name, torch_fn, jax_fn, cases, reference),
         Twin(f"{name}/finite differences", losses[0], losses[1], smooth, finite_differences=True),
     ]

@@ -1,0 +1,51 @@
+"""From a row's few numbers to its score and their gradients. Both backends share it."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torch_impl.distill import _divergences
+from torch_impl.distill._targets import Targets
+
+
+class Rows(NamedTuple):
+    """All that a score needs of the logits. `tail_sum` is that of `exp(logit - tail_peak)`."""
+
+    top: Float[Tensor, "C K"]
+    label: Float[Tensor, "C 1"]
+    tail_peak: Float[Tensor, "C 1"]
+    tail_sum: Float[Tensor, "C 1"]
+
+
+def score_rows(
+    rows: Rows, targets: Targets, divergence: str, z_weight: float
+) -> tuple[Float[Tensor, "C"], Float[Tensor, "C K+1"]]:
+    """The scores, and their gradient in each bucket's log-sum-exp. The label's own logit is left out."""
+    # Everything is taken relative to the row's peak, so a large common offset costs no digits.
+    peak = torch.cat([rows.top, rows.tail_peak], dim=-1).amax(-1, keepdim=True)
+    buckets = torch.cat([rows.top - peak, rows.tail_peak - peak + rows.tail_sum.log()], dim=-1)
+    log_total = buckets.logsumexp(-1, keepdim=True)
+    log_q = buckets - log_total
+    log_sum_exp = (peak + log_total)[:, 0]
+    cross_entropy = (log_total - (rows.label - peak))[:, 0]
+
+    score, slope = _divergences.BY_NAME[divergence](targets.log_p, log_q)
+    score = score + torch.where(targets.label_weight == 0, 0, targets.label_weight * cross_entropy)
+    # log q = bucket - log_sum_exp, and the derivative of log_sum_exp in each bucket is q.
+    d_log_sum_exp = targets.label_weight + 2 * z_weight * log_sum_exp - slope.sum(-1)
+    return score + z_weight * log_sum_exp.square(), slope + d_log_sum_exp[:, None] * log_q.exp()
+
+
+def take_top_(
+    logits: Float[Tensor, "C V"], targets: Targets
+) -> tuple[Float[Tensor, "C K"], Float[Tensor, "C 1"]]:
+    """The logits of the teacher's ids and of the label. The former become -inf, which leaves the tail."""
+    label = logits.gather(-1, targets.label[:, None])
+    top = torch.where(targets.filled, logits.gather(-1, targets.ids), -torch.inf)
+    # Adding, rather than assigning, lets the empty slots point harmlessly at token 0.
+    logits.scatter_add_(
+        -1, targets.ids, torch.zeros_like(top).masked_fill_(targets.filled, -torch.inf)
+    )
+    return top, label
