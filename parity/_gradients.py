@@ -81,19 +81,8 @@ def check_gradients(
 
 
 def _examine(witness: Witness, report: Report, what: str = "derivative") -> None:
-    if finding := witness.self_disagreement():
-        report.findings.append(finding)
+    if not _can_be_examined(witness, report, what):
         return
-    floating = [widened(array) for array in witness.outputs.values() if is_inexact(array)]
-    if not any(np.isfinite(array).any() for array in floating):
-        report.conclusive = False
-        report.notes.append("No floating output holds a finite number.")
-        return
-    undefined = _non_finite_gradients(witness, what)
-    if undefined:
-        report.findings += undefined
-        return
-
     variables = witness.inputs.variables
     precision = witness.precision(look_inside=False)
     noise = 0.0
@@ -117,6 +106,33 @@ def _examine(witness: Witness, report: Report, what: str = "derivative") -> None
     if precision != FLOAT64:
         report.notes += witness.precision_notes(precision)
 
+    _record(trials, report, what)
+    for _ in range(_MOST_INPUTS_NAMED):
+        failure = next((trial for trial in trials if trial.outcome.failed), None)
+        if failure is None:
+            break
+        place, finding = _locate(failure, what)
+        report.findings.append(finding)
+        variables = tuple(other for other in variables if other != place)
+        trials = _try_directions(witness, precision, noise, variables) if variables else []
+
+
+def _can_be_examined(witness: Witness, report: Report, what: str) -> bool:
+    """If not, the report says why."""
+    if finding := witness.self_disagreement():
+        report.findings.append(finding)
+        return False
+    floating = [widened(array) for array in witness.outputs.values() if is_inexact(array)]
+    if not any(np.isfinite(array).any() for array in floating):
+        report.conclusive = False
+        report.notes.append("No floating output holds a finite number.")
+        return False
+    undefined = _non_finite_gradients(witness, what)
+    report.findings += undefined
+    return not undefined
+
+
+def _record(trials: list[_Trial], report: Report, what: str) -> None:
     settled = [trial.outcome for trial in trials if trial.outcome.settled]
     report.measurements += [
         Measurement(
@@ -130,15 +146,6 @@ def _examine(witness: Witness, report: Report, what: str = "derivative") -> None
     if not settled:
         report.conclusive = False
         report.notes.append("Finite differences did not settle at any step.")
-
-    for _ in range(_MOST_INPUTS_NAMED):
-        failure = next((trial for trial in trials if trial.outcome.failed), None)
-        if failure is None:
-            break
-        place, finding = _locate(failure, what)
-        report.findings.append(finding)
-        variables = tuple(other for other in variables if other != place)
-        trials = _try_directions(witness, precision, noise, variables) if variables else []
 
 
 def _cancellation_noise(witness: Witness) -> float:

@@ -15,7 +15,7 @@ from experiments.helmholtz._problem import TERMS, draw_batches, error_field, ini
 from torch_impl.balance import COMBINERS, WEIGHTINGS, Balancer
 
 _BACKENDS = {"torch": _torch_run.train, "jax": _jax_run.train}
-_DEFAULT_METHODS = [("fixed", "sum"), ("annealing", "sum"), ("annealing", "config")]
+_DEFAULT_METHODS = [("fixed", "sum"), ("annealing", "sum"), ("annealing", "upgrad")]
 _LOG_EVERY = 200
 _METHODS_DRAWN = 6
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -21,8 +22,12 @@ triton = pytest.importorskip("triton")
 DIFFERENTIABLE = ("hidden", "head", "bias", "embed", "proj", "weights")
 
 
+def widened(array):
+    return torch.tensor(array.astype(float) if "float" in array.dtype.name else array)
+
+
 def results(loss, case, **options):
-    case = {name: torch.as_tensor(x) if hasattr(x, "shape") else x for name, x in case.items()}
+    case = {name: widened(x) if hasattr(x, "shape") else x for name, x in case.items()}
     leaves = [
         case[name].requires_grad_() for name in DIFFERENTIABLE if torch.is_tensor(case.get(name))
     ]
@@ -85,6 +90,14 @@ def narrow_in_place(_):
 def test_in_the_interpreter_the_kernels(check, monkeypatch):
     monkeypatch.setitem(ranks.LOOPBACK, "TRITON_INTERPRET", "1")
     ranks.run_on_ranks(check, 1, join=False)
+
+
+@pytest.mark.slow
+def test_in_the_interpreter_they_pass_the_twin_checks(monkeypatch):
+    monkeypatch.setitem(ranks.LOOPBACK, "TRITON_INTERPRET", "1")
+    ranks.run_together(
+        [[sys.executable, "-m", "parity", "run", "distill", "--match", "tvd/triton"]]
+    )
 
 
 @pytest.mark.parametrize(("wide", "narrow"), [("fp32", "bf16"), ("fp32", "fp32"), ("fp64", "fp64")])

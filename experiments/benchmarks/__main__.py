@@ -1,0 +1,50 @@
+"""Runs every benchmark, each in a process of its own, and prints one table of their ratios."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from experiments._run import RunFolder, hardware, run_script
+from experiments.benchmarks._report import draw_bars
+from twinspec.files import read_json
+
+_NAMES = ("bucket_loss", "slab_adamw", "balance", "memory", "joint_loss")
+_SIDES = ("torch", "jax")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Run all benchmarks, and print the table that docs/benchmarks.md holds."""
+
+    out: Path = Path("runs/benchmarks")
+    """Folder for the results. Each benchmark gets one inside it."""
+    seed: int = 0
+    quick: bool = False
+    """Tiny sizes, to see that it runs. The figures then mean nothing."""
+
+
+def main(settings: Settings) -> None:
+    folder, rows, results = RunFolder(settings.out, settings), [], {}
+    for name in _NAMES:
+        flags = ["--out", str(settings.out / name), "--seed", str(settings.seed)]
+        flags += ["--quick", "--rounds", "1"] if settings.quick else []
+        subprocess.run([sys.executable, "-m", f"{__package__}.{name}", *flags], check=True)
+        found = read_json(settings.out / name / "summary.json")["results"]
+        ratios = {side: found[side]["ratios"] if side in found else {} for side in _SIDES}
+        folder.log(benchmark=name, **ratios)
+        results |= {f"{name}, {side}": {"ratios": ratios[side]} for side in _SIDES if ratios[side]}
+        for label in ratios["torch"] | ratios["jax"]:
+            cells = [
+                f"{ratios[side][label]:.2f}" if label in ratios[side] else "" for side in _SIDES
+            ]
+            rows.append([f"`{name}`", label, *cells])
+    machine = hardware()
+    print(f"Measured on {machine['gpu'] or machine['cpu']}, with {machine['cores']} CPU cores.\n")
+    for row in ["Benchmark", "Ratio", "torch", "JAX"], ["---"] * 4, *rows:
+        print(f"| {' | '.join(row)} |")
+    folder.finish(results, draw_bars(results, "ratios"))
+
+
+if __name__ == "__main__":
+    run_script(Settings, main)

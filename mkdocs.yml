@@ -1,0 +1,36 @@
+site_name: gradtwin
+theme: readthedocs
+strict: true
+site_dir: build/site
+markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: true
+            filters: ["!^_"]
+            inherited_members: false
+            docstring_options: {warnings: false}
+nav:
+  - index.md
+  - Components:
+      - distill.md
+      - teacher-cache.md
+      - optim.md
+      - balance.md
+      - memory.md
+      - finetuning.md
+      - training.md
+      - devices.md
+  - The harness:
+      - porting.md
+      - parity.md
+      - parity-method.md
+      - gradcheck-study.md
+  - benchmarks.md
+  - api.md
+  - development.md

@@ -1,0 +1,23 @@
+import importlib
+
+import pytest
+
+from tests.public_api import COMPONENTS, SNAPSHOT, lines
+
+ONE_SIDED = {"SlabAdamW", "StatsRecorder", "materialize"}
+ONE_SIDED |= {"slab_adamw", "step_stats", "SlabAdamWState", "SlabTransformation", "shard_batch"}
+
+
+def test_the_public_names_signatures_and_flags_are_as_recorded():
+    recorded, present = set(SNAPSHOT.read_text().splitlines()), set(lines())
+    assert not recorded - present, "programs may rely on these; only add optional arguments to them"
+    assert not present - recorded, "record what is new with `python -m tests.public_api`"
+
+
+@pytest.mark.parametrize("component", COMPONENTS)
+def test_both_sides_have_the_same_names(component):
+    torch_side, jax_side = (
+        set(importlib.import_module(f"{side}_impl.{component}").__all__)
+        for side in ("torch", "jax")
+    )
+    assert (torch_side ^ jax_side) - ONE_SIDED <= {"save_state", "load_state", "BalancerState"}
