@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Device = Literal["cpu", "cuda"]
 
@@ -36,8 +36,8 @@ def on_device(device: Device) -> Iterator[None]:
             ):  # JAX would take most of the memory
                 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
                 stack.callback(os.environ.pop, "XLA_PYTHON_CLIENT_PREALLOCATE")
-            cudnn = torch.backends.cudnn
-            for flags in torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn:  # type: ignore[attr-defined]
+            backends: Any = torch.backends
+            for flags in backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn:
                 stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
                 flags.fp32_precision = "ieee"
         stack.callback(_CURRENT.reset, _CURRENT.set(device))

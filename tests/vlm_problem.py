@@ -72,6 +72,10 @@ def awkward_steps():
 
 
 class Recording(SlabVLM):
+    def training_step(self, *args):
+        self.stepped = True
+        return super().training_step(*args)
+
     def on_after_backward(self):
         whole = {
             name: p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from experiments._run import RunFolder, hardware, run_script
 from experiments.benchmarks._report import draw_bars
@@ -25,13 +26,16 @@ class Settings:
 
 
 def main(settings: Settings) -> None:
-    folder, rows, results = RunFolder(settings.out, settings), [], {}
+    folder, rows = RunFolder(settings.out, settings), []
+    results: dict[str, Any] = {}
     for name in _NAMES:
         flags = ["--out", str(settings.out / name), "--seed", str(settings.seed)]
         flags += ["--quick", "--rounds", "1"] if settings.quick else []
         subprocess.run([sys.executable, "-m", f"{__package__}.{name}", *flags], check=True)
         found = read_json(settings.out / name / "summary.json")["results"]
-        ratios = {side: found[side]["ratios"] if side in found else {} for side in _SIDES}
+        ratios: dict[str, Any] = {
+            side: found[side]["ratios"] if side in found else {} for side in _SIDES
+        }
         folder.log(benchmark=name, **ratios)
         results |= {f"{name}, {side}": {"ratios": ratios[side]} for side in _SIDES if ratios[side]}
         for label in ratios["torch"] | ratios["jax"]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from experiments._run import require_positive
 from experiments.train_vlm._data import WORDS
+from torch_impl import balance as torch_balance
 
 STUDENT: dict[str, Any] = {
     "vocabulary": len(WORDS),
@@ -62,8 +63,9 @@ class Settings:
             raise ValueError(
                 "--coordinator and --cpu-devices are for --backend jax; use torchrun for torch"
             )
-        if self.processes > 1 and not self.coordinator:
-            raise ValueError(f"--processes is {self.processes}, which needs --coordinator")
+        if (self.processes > 1 or self.process) and not self.coordinator:
+            raise ValueError("--processes and --process need --coordinator")
+        self.balancer(torch_balance)  # a mistyped name fails before any training
 
     @property
     def fixed(self) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class VisionLanguageModel(nnx.Module):
         self.vision_encoder, self.projector = vision_encoder, projector
         self.language_model = language_model
         self.frame_shape, self.training_settings = frame_shape, TrainingSettings(**options)
+        for part in (getattr(self, name) for name in self.training_settings.frozen):
+            getattr(part, "eval", lambda: None)()  # so that its running statistics stand still too
 
     def trainable(self, path: tuple[Any, ...], variable: Any) -> bool:
         """An nnx filter, as in `nnx.DiffState(0, model.trainable)`."""

@@ -1,5 +1,6 @@
 """A checkpoint's arrays, through orbax."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +38,15 @@ class Arrays(NamedTuple):
     def _named(self) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(self.tree)
         return {keystr(path, simple=True, separator=".").replace("/", "."): x for path, x in leaves}
+
+
+def check_path(folder: str | os.PathLike[str]) -> None:
+    """Orbax takes these for wildcards, and then saves what it cannot read back."""
+    path = Path(folder).absolute().as_posix()
+    if found := sorted(set(path) & set("[]*?\\")):
+        raise ValueError(
+            f"orbax cannot keep a checkpoint in {path}, whose name has {found[0]!r}; use another folder"
+        )
 
 
 def _checkpointer() -> Any:

@@ -17,15 +17,16 @@ from jax_impl.balance import Balancer
 from jax_impl.optim import SlabTransformation
 from jax_impl.training._base import VisionLanguageModel
 from jax_impl.training._batches import Batch
-from jax_impl.training._checkpoint import Arrays
+from jax_impl.training._checkpoint import Arrays, check_path
 from jax_impl.training._loader import SeededLoader
 from jax_impl.training._mesh import broadcast_batch, on_first, shard_micro_batches
-from jax_impl.training._step import RunState, Stepper
+from jax_impl.training._step import RunState, Stepper, evaluate
 from twinspec.training import (
     CheckpointFolder,
     StepReport,
     TokenCounts,
     check_same_run,
+    describe_run,
     unsound_loss,
     unsound_step,
 )
@@ -65,12 +66,12 @@ class Learner:
         self.steps, self._started = 0, False
         self.optimizer_state = self._placed(optimizer.init(nnx.state(model, nnx.Param)))
         self.balancer_state = self._placed(balancer and balancer.init())
-        stepper = Stepper(nnx.graphdef(model), optimizer, balancer)
+        stepper = Stepper(optimizer, balancer)
         # Left to itself XLA may move the state, and the second step would compile again.
         whole = mesh and NamedSharding(mesh, PartitionSpec())
         kept = mesh and (jax.tree.map(lambda x: x.sharding, self._state), whole, whole)
-        self._step = jax.jit(stepper.step, static_argnums=3, out_shardings=kept)
-        self._evaluate = jax.jit(stepper.evaluate, out_shardings=whole)
+        self._step = jax.jit(stepper.step, static_argnums=(0, 4), out_shardings=kept)
+        self._evaluate = jax.jit(evaluate, static_argnums=0, out_shardings=whole)
 
     def step(self, batches: Batch | Sequence[Batch], *, stats: bool = False) -> StepReport:
         """One update from this process's batch, or from a list of micro-batches.
@@ -83,7 +84,9 @@ class Learner:
         if not self._started:
             self._started = True
             self.model.on_train_start()
-        state, *found = self._step(self._state, self._share(batches), np.int32(self.steps), stats)
+        state, *found = self._step(
+            nnx.graphdef(self.model), self._state, self._share(batches), np.int32(self.steps), stats
+        )
         report, finite = jax.device_get(found)
         metrics = {name: float(value) for name, value in report.metrics.items()}
         if report.balance:  # it knows which terms are active
@@ -99,7 +102,7 @@ class Learner:
 
     def evaluate(self, batches: Batch | Sequence[Batch]) -> dict[str, float]:
         """`validation_step`'s metrics, as means over all the batches' tokens on all processes."""
-        metrics = self._evaluate(*self._state[:2], self._share(batches))
+        metrics = self._evaluate(nnx.graphdef(self.model), *self._state[:2], self._share(batches))
         return {name: float(value) for name, value in metrics.items()}
 
     def save(
@@ -110,6 +113,7 @@ class Learner:
         keep: int = 2,
     ) -> Path:
         """Add a checkpoint to the folder, which all processes must see, and drop all but the last `keep`."""
+        check_path(folder)
         state: dict[str, Any] = {"run": self._describe()}
         if self.balancer:
             state["balancer"] = self.balancer.state_dict(self.balancer_state)
@@ -126,6 +130,7 @@ class Learner:
 
         A damaged one is set aside with a warning.
         """
+        check_path(folder)
         found = CheckpointFolder(folder, settings, "jax", on_first).latest()
         if found is None:
             return False
@@ -155,7 +160,7 @@ class Learner:
 
     def _describe(self) -> dict[str, str]:
         parts = [name for name in ("balancer", "loader") if getattr(self, name)]
-        return self._arrays().describe() | {f"the {name}": "there" for name in parts}
+        return self._arrays().describe() | describe_run(self.model, parts)
 
     def _placed(self, tree: Any) -> Any:
         """What is not on the mesh yet, such as a count, is copied to all its devices."""

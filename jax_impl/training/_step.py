@@ -32,18 +32,17 @@ class RunState(NamedTuple):
 
 @dataclass(frozen=True)
 class Stepper:
-    """All of a run that is static."""
+    """What is static in a run, besides the model's graph."""
 
-    graph: Any
     optimizer: Any
     balancer: Balancer | None
 
     def step(
-        self, state: RunState, batches: Batch, number: Int[Array, ""], stats: bool
+        self, graph: Any, state: RunState, batches: Batch, number: Int[Array, ""], stats: bool
     ) -> tuple[RunState, StepReport, Any]:
         """Also says for each gradient whether it is finite."""
         counts = _counts(batches)
-        model = nnx.merge(self.graph, state.params, state.variables, copy=True)
+        model = nnx.merge(graph, state.params, state.variables, copy=True)
         trainable = nnx.map_state(
             lambda path, x: jax.tree.map(lambda _: model.trainable(path, x), x), state.params
         )
@@ -53,7 +52,7 @@ class Stepper:
                 lambda x, moves: x if moves else jax.lax.stop_gradient(x), params, trainable
             )
             own = nnx.merge(
-                self.graph, params, _reseeded(state.variables, number, numbered[0]), copy=True
+                graph, params, _reseeded(state.variables, number, numbered[0]), copy=True
             )
             out = own.training_step(numbered[1], counts.normalizer)
             changed = nnx.state(own, nnx.Not((nnx.Param, nnx.RngState)))
@@ -91,17 +90,18 @@ class Stepper:
         report = StepReport(jax.tree.map(jnp.sum, metrics), counts, balance, measured)  # type: ignore[arg-type]
         return RunState.of(model, moments, balanced), report, jax.tree.map(_finite, grads)
 
-    def evaluate(self, params: Any, variables: Any, batches: Batch) -> dict[str, Array]:
-        normalizer = _counts(batches).normalizer
 
-        def metrics(batch: Batch) -> Any:
-            return (
-                nnx.merge(self.graph, params, variables, copy=True)
-                .validation_step(batch, normalizer)
-                .metrics
-            )
+def evaluate(graph: Any, params: Any, variables: Any, batches: Batch) -> dict[str, Array]:
+    normalizer = _counts(batches).normalizer
 
-        return dict(jax.tree.map(jnp.sum, jax.lax.map(metrics, batches)))
+    def metrics(batch: Batch) -> Any:
+        return (
+            nnx.merge(graph, params, variables, copy=True)
+            .validation_step(batch, normalizer)
+            .metrics
+        )
+
+    return dict(jax.tree.map(jnp.sum, jax.lax.map(metrics, batches)))
 
 
 def _counts(batches: Batch) -> TokenCounts[Array]:

@@ -100,3 +100,17 @@ def test_loading_lists_what_does_not_match_and_is_all_or_nothing():
     assert (model.kernel[...] != 1).all()
     assert load_weights(model, weights) == (["bias"], ["old"])
     assert (model.kernel[...] == 1).all()
+
+
+def test_a_change_of_mode_reaches_the_step_and_a_frozen_part_keeps_its_statistics():
+    frozen, switched = (
+        Learner(Own(frozen=parts), optax.sgd(0.0)) for parts in (["language_model"], [])
+    )
+    switched.model.eval()
+    assert frozen.step(make_batch(0)).metrics == switched.step(make_batch(0)).metrics
+    assert not frozen.model.language_model.norm.mean[...].any()
+
+
+def test_a_folder_that_orbax_cannot_read_back_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="use another folder"):
+        Learner(Own(), optax.sgd(0.1)).save(tmp_path / "run[1]")

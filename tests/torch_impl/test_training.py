@@ -183,3 +183,41 @@ def test_loading_lists_what_does_not_match_and_is_all_or_nothing():
     assert (model.weight != 1).all()
     assert load_weights(model, weights) == (["bias"], ["old"])
     assert (model.weight == 1).all()
+
+
+@pytest.mark.parametrize("frozen", [(), ["vision_encoder"]], ids=str)
+def test_running_statistics_see_only_the_shown_frames_of_sound_steps_and_of_unfrozen_parts(frozen):
+    norm = nn.BatchNorm2d(1, momentum=1.0)
+    parts = nn.Sequential(norm, nn.Flatten(2)), nn.Linear(16, 11), BagOfPatches()
+    model = VisionLanguageModel(*parts, frame_shape=(1, 4, 4), frozen=frozen).train()
+    learner, batch = Learner(model, model.configure_optimizer()), make_batch(0)
+    batch["image_mask"][0] = False
+    learner.step(batch)
+    learner.step(without_images(batch))
+    with pytest.raises(ValueError, match="not finite"):
+        learner.step(batch | {"images": batch["images"] * math.nan})
+    assert norm.running_mean.item() == pytest.approx(
+        0 if frozen else batch["images"][batch["image_mask"]].mean()
+    )
+
+
+def test_a_leftover_gradient_is_dropped_and_one_that_a_hook_spoils_is_refused():
+    learner, clean = torch_learner(), torch_learner()
+    learner.model.on_after_backward = lambda: learner.model.projector.up.bias.grad.fill_(math.nan)
+    with pytest.raises(ValueError, match=r"gradient of projector\.up\.bias"):
+        learner.step(make_batch(1))
+    del learner.model.on_after_backward
+    learner.model.training_step(make_batch(1)).loss.backward()
+    for one in learner, clean:
+        one.step(make_batch(0))
+    assert_close(learner.model.gradients, clean.model.gradients, rtol=0, atol=0)
+    assert learner.balancer.state_dict() == clean.balancer.state_dict()
+
+
+def test_the_model_is_compiled_in_place_and_not_wrapped():
+    model, graphs = Own(), []
+    with pytest.raises(TypeError, match=r"model\.compile"):
+        Learner(torch.compile(model), model.configure_optimizer())
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    Learner(model, model.configure_optimizer()).step(make_batch(0))
+    assert graphs

@@ -42,6 +42,7 @@ def give_the_single_process_numbers(rank, folder, degrees):
         assert learner.resume(f"{folder}/{number}")
         found += trace(learner, own[2:])
         assert_close((found, learner.evaluate(own[0])), wanted, rtol=0, atol=1e-10)
+        assert learner.model.stepped
         assert learner.model.parameter_counts() == singles[number].model.parameter_counts()
         if own[0] is not None:
             own[0]["images"][:] = math.nan if share else 0
@@ -82,6 +83,10 @@ def broadcast_and_refuse(rank):
             training.parallelize(
                 torch_model(), training.Parallelism(shard=2, **{axis: 2}).build_mesh()
             )
+    normed = torch_model()
+    normed.projector = torch.nn.BatchNorm1d(4)
+    with pytest.raises(ValueError, match="projector is a BatchNorm"):
+        training.parallelize(normed, training.Parallelism(replicate=4).build_mesh())
     with pytest.raises(ValueError, match="tensor is 4; it must divide"):
         training.parallelize(torch_model(), training.Parallelism(tensor=4).build_mesh())
 

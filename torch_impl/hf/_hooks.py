@@ -1,8 +1,8 @@
 """Changes to a model that last for one call."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -24,17 +24,6 @@ class Hooks(ExitStack):
         if getattr(layer, "gradient_checkpointing", False):
             self.callback(setattr, layer, "gradient_checkpointing", True)
             layer.gradient_checkpointing = False
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _local(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -85,7 +85,8 @@ class MemoryModel(nn.Module):
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_identity": uuid.uuid4()})  # a copy may be trained apart
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._identity = uuid.uuid4()  # a copy may be trained apart
 
     def _get_name(self) -> str:
         """By this the Trainer's label smoothing knows to shift the labels."""

@@ -8,8 +8,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from transformers import Cache
 
+from torch_impl._modes import evaluating
 from torch_impl.hf._anatomy import Anatomy
-from torch_impl.hf._hooks import Hooks, evaluating
+from torch_impl.hf._hooks import Hooks
 from torch_impl.memory._packing import pick, unmasked_first
 from twinspec.checks import check_array
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_impl._modes import evaluating
 from torch_impl.hf._examples import Example, collate_examples
-from torch_impl.hf._hooks import evaluating
 from torch_impl.hf._model import MemoryModel
 from twinspec.checks import check_integer
 from twinspec.distill import NO_LABEL

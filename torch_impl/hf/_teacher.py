@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torch_impl.hf._hooks import evaluating
+from torch_impl._modes import evaluating
 from twinspec.distill import TeacherTopK
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 

@@ -1,7 +1,7 @@
 """The base of a model with a vision encoder, a projector and a language model."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from jaxtyping import Bool, Float
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from torch_impl._modes import evaluating
 from torch_impl.optim import AUTO_RULES, GroupRules, SlabAdamW
 from torch_impl.training._batches import Batch, completed
 from torch_impl.training._token_loss import next_token_targets, token_loss
@@ -24,27 +25,7 @@ from twinspec.training import (
 )
 
 
-class Steps(nn.Module):
-    """Both go through `__call__`, where DDP and FSDP2 do their work."""
-
-    def training_step(self, batch: Batch, normalizer: float | None = None) -> StepOutput[Tensor]:
-        """The metrics and the loss. `normalizer` is `count_tokens`'s."""
-        output: StepOutput[Tensor] = self(batch, normalizer)
-        return output
-
-    @torch.no_grad()
-    def validation_step(self, batch: Batch, normalizer: float | None = None) -> StepOutput[Tensor]:
-        """The same in evaluation mode, with the metric `accuracy`: of the likeliest token."""
-        modes = {module: module.training for module in self.modules()}
-        try:
-            output: StepOutput[Tensor] = self.eval()(batch, normalizer, accuracy=True)
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-        return output
-
-
-class VisionLanguageModel(Steps):
+class VisionLanguageModel(nn.Module):
     """Frames become a prefix of the text. The other arguments are those of `TrainingSettings`.
 
     Args:
@@ -73,7 +54,14 @@ class VisionLanguageModel(Steps):
         self.language_model = language_model
         self.frame_shape, self.training_settings = frame_shape, TrainingSettings(**options)
         for part in self.training_settings.frozen:
-            self.get_submodule(part).requires_grad_(False)
+            self.get_submodule(part).requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen part stays in evaluation mode, so that its running statistics stand still too."""
+        super().train(mode)
+        for part in self.training_settings.frozen:
+            self.get_submodule(part).eval()
+        return self
 
     def parameter_counts(self) -> ParameterCounts:
         total = sum(param.numel() for param in self.parameters())
@@ -85,6 +73,18 @@ class VisionLanguageModel(Steps):
         present = [part for part in PARTS if list(self.get_submodule(part).parameters())]
         options = self.training_settings.optimizer_options(present, {"rules": self.rules} | options)
         return SlabAdamW(self, lr, **options)
+
+    def training_step(self, batch: Batch, normalizer: float | None = None) -> StepOutput[Tensor]:
+        """The metrics and the loss. `normalizer` is `count_tokens`'s."""
+        output: StepOutput[Tensor] = self(batch, normalizer)
+        return output
+
+    @torch.no_grad()
+    def validation_step(self, batch: Batch, normalizer: float | None = None) -> StepOutput[Tensor]:
+        """The same in evaluation mode, with the metric `accuracy`: of the likeliest token."""
+        with evaluating(self):
+            output: StepOutput[Tensor] = self(batch, normalizer, accuracy=True)
+        return output
 
     def forward(
         self, batch: Batch, normalizer: float | None = None, *, accuracy: bool = False
@@ -151,14 +151,12 @@ class VisionLanguageModel(Steps):
 
     def _prefix(self, batch: Batch) -> tuple[Float[Tensor, "B N D"], Bool[Tensor, "B N"]]:
         like, attended = next(self.parameters()), batch["attention_mask"]
-        if "images" not in batch or not batch["image_mask"].numel():
+        if "images" not in batch or not batch["image_mask"].any():
             blank = torch.zeros(1, *self.frame_shape, dtype=like.dtype, device=like.device)
-            return self.projector(self.vision_encoder(blank))[:, :0].expand(
-                len(attended), -1, -1
-            ), attended[:, :0]
+            with evaluating(self):  # running statistics must not see it
+                nothing = self.projector(self.vision_encoder(blank))[:, :0]
+            return nothing.expand(len(attended), -1, -1), attended[:, :0]
         shown = batch["image_mask"]
-        frames = torch.where(shown[..., None, None, None], batch["images"], 0).to(like.dtype)
-        patches = self.projector(self.vision_encoder(frames.flatten(0, 1)))
-        return patches.reshape(len(shown), -1, patches.shape[-1]), shown.repeat_interleave(
-            patches.shape[1], 1
-        )
+        patches = self.projector(self.vision_encoder(batch["images"][shown].to(like.dtype)))
+        placed = patches.new_zeros(*shown.shape, *patches.shape[1:]).index_put((shown,), patches)
+        return placed.flatten(1, 2), shown.repeat_interleave(patches.shape[1], 1)

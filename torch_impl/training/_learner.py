@@ -3,14 +3,14 @@
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torch_impl.balance import Balancer, BalanceReport
 from torch_impl.optim import SlabAdamW
@@ -24,6 +24,7 @@ from twinspec.training import (
     StepReport,
     TokenCounts,
     check_same_run,
+    describe_run,
     micro_batches,
     unsound_loss,
     unsound_step,
@@ -57,6 +58,12 @@ class Learner:
             raise ValueError(
                 f"mesh is None, but there are {world()[1]} processes; pass the model's mesh"
             )
+        if hasattr(model, "_orig_mod"):
+            raise TypeError(
+                "torch.compile's wrapper passes training_step by; call model.compile() instead"
+            )
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TypeError("ReduceLROnPlateau needs a metric; leave it out, and step it yourself")
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self.balancer, self.loader, self.mesh = balancer, loader, mesh
         self.steps, self._started = 0, False
@@ -76,18 +83,19 @@ class Learner:
             self._started = True
             self.model.on_train_start()
         parts, counts = self._share(batches)
-        try:
+        self.model.zero_grad()
+        with self._undone_on_error():
             figures, balance = self._backward(parts, counts.normalizer)
             self.model.on_after_backward()
             metrics = self._averaged(figures)
-            self._require_finite(metrics)
-            optimizer: Any = self.optimizer
-            measured = optimizer.step_with_stats() if stats else optimizer.step()
-            self.model.on_before_zero_grad()
-        finally:
-            self.model.zero_grad()
-            if self.balancer:
-                self.balancer.discard()
+            if not (self.balancer or math.isfinite(metrics["loss"])):  # a balancer checks its own
+                raise unsound_loss(self.steps, metrics)
+            self._require_finite_gradients()
+        optimizer: Any = self.optimizer
+        measured = optimizer.step_with_stats() if stats else optimizer.step()
+        self.model.on_before_zero_grad()
+        self.model.zero_grad()
+        torch.clear_autocast_cache()  # an enclosing autocast would go on with the old weights
         if self.scheduler:
             self.scheduler.step()
         self.steps += 1
@@ -144,7 +152,7 @@ class Learner:
         return {name: part for name, part in parts.items() if part is not None}
 
     def _describe(self) -> dict[str, str]:
-        return self._arrays().describe() | {f"the {name}": "there" for name in self._plain_parts()}
+        return self._arrays().describe() | describe_run(self.model, self._plain_parts())
 
     def _share(self, batches: Batch | Sequence[Batch]) -> tuple[list[Batch], TokenCounts[float]]:
         parts = micro_batches(broadcast_batch(batches, self.mesh))
@@ -161,7 +169,7 @@ class Learner:
         figures, report = [], None
         for number, part in enumerate(parts, 1):
             last = number == len(parts)
-            waits = hasattr(self.model, "no_sync") and not last
+            waits = hasattr(self.model, "no_sync") and (self.balancer or not last)
             with self.model.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
                 metrics, loss, losses = self.model.training_step(part, normalizer)
                 if self.balancer:
@@ -178,11 +186,21 @@ class Learner:
         ).sum(0)
         return dict(zip(figures[0], gather_over_data(own, self.mesh).mean(0).tolist(), strict=True))
 
-    def _require_finite(self, metrics: Mapping[str, float]) -> None:
-        if self.balancer:  # it has checked, and knows which terms are active
-            return
-        if not math.isfinite(metrics["loss"]):
-            raise unsound_loss(self.steps, metrics)
+    @contextlib.contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        balanced = self.balancer and self.balancer.state_dict()
+        try:
+            yield
+        except Exception:
+            self.model.zero_grad()
+            for buffer, before in buffers:
+                buffer.detach().copy_(before)
+            if self.balancer and balanced:
+                self.balancer.load_state_dict(balanced)
+            raise
+
+    def _require_finite_gradients(self) -> None:
         named = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
         local = [grad.to_local() if hasattr(grad, "to_local") else grad for grad in named.values()]
         faults = torch.stack(

@@ -67,7 +67,7 @@ def token_loss(
         ValueError: For a bad shape, or a token outside the vocabulary. Under `torch.compile` that
             token makes the loss NaN.
     """
-    labels = next_token_targets(tokens, mask)
+    labels, logits = next_token_targets(tokens, mask), torch.as_tensor(logits)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     extra = [_scalar(loss, dtype, logits.device) for loss in aux_losses]
     given = None if normalizer is None else _scalar(normalizer, dtype, logits.device)

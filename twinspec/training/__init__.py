@@ -1,6 +1,6 @@
 """The training step's settings, records and checks; the order of batches; the checkpoint folder."""
 
-from twinspec.training._checkpoints import CheckpointFolder, check_same_run
+from twinspec.training._checkpoints import CheckpointFolder, check_same_run, describe_run
 from twinspec.training._examples import Ticket, make_batch, stack_examples
 from twinspec.training._fingerprint import RawArray, digest
 from twinspec.training._order import BatchOrder
@@ -67,6 +67,7 @@ __all__ = [
     "check_token_loss",
     "check_tokens",
     "compare_keys",
+    "describe_run",
     "digest",
     "make_batch",
     "micro_batches",

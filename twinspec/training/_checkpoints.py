@@ -1,5 +1,6 @@
 """A folder of checkpoints, each of which appears whole or not at all."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class CheckpointFolder:
         on_first: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self._path, self._side, self._on_first = Path(path).absolute(), side, on_first
-        self._settings = json.loads(json.dumps(dict(settings or {}), default=os.fspath))
+        self._settings = json.loads(json.dumps(dict(settings or {}), default=_plain))
 
     def save(
         self, step: int, state: Mapping[str, Any], write: Callable[[Path], object], keep: int
@@ -65,6 +66,10 @@ class CheckpointFolder:
         return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
     def _latest(self) -> tuple[Path, dict[str, Any]] | None:
+        if self._path.is_file() or (self._path / "arrays").is_dir():
+            raise ValueError(
+                f"{self._path} is no folder of checkpoints; pass the one that holds step-N"
+            )
         damaged: dict[Path, str] = {}
         for _, folder in self._folders():
             try:
@@ -128,8 +133,10 @@ class CheckpointFolder:
 
     def _prune(self, keep: int) -> None:
         for _, folder in self._folders()[keep:]:
-            # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-            shutil.rmtree(folder.replace(self._path / ".partial"))
+            if folder.is_symlink():
+                folder.unlink()
+            else:  # renamed first, so that a kill leaves no half of it under a checkpoint's name
+                shutil.rmtree(folder.replace(self._path / ".partial"))
 
     @contextmanager
     def _explained(self, step: int) -> Iterator[None]:
@@ -155,6 +162,16 @@ class CheckpointFolder:
 
 class _Damaged(Exception):
     pass
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(
+        f"settings holds {value!r}, which is no JSON data; pass it as a string or a list"
+    )
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -194,6 +211,16 @@ def _flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def describe_run(model: Any, parts: Iterable[str]) -> dict[str, str]:
+    """A model's settings, and which other parts there are. Defaults are left out, so more can be added."""
+    found = {f"the {name}": "there" for name in parts}
+    for settings in getattr(model, "settings", None), model.training_settings:
+        for field in dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ():
+            if (value := getattr(settings, field.name)) not in (field.default, {}):
+                found[f"the setting {field.name}"] = json.dumps(value, sort_keys=True, default=str)
+    return found
 
 
 def check_same_run(saved: Mapping[str, str], ours: Mapping[str, str]) -> None:

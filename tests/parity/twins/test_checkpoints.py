@@ -102,8 +102,23 @@ def test_another_run_is_refused_with_the_difference(make, tmp_path):
         make().resume(tmp_path, SETTINGS | {"lr": 0.02})
     with pytest.raises(ValueError, match=r"was .*\[.*11.*\], and is now .*\[.*12.*\]"):
         make(options=PLAIN | {"vocabulary": 12}).resume(tmp_path, SETTINGS)
+    with pytest.raises(ValueError, match="the setting heads was 2, and is now 1"):
+        make(options=PLAIN | {"heads": 1}).resume(tmp_path, SETTINGS)
+    with pytest.raises(ValueError, match="pass the one that holds step-N"):
+        make().resume(tmp_path / "step-00000001", SETTINGS)
     with pytest.raises(ValueError, match="the balancer was absent"):
         make(balanced=True).resume(tmp_path, SETTINGS)
+
+
+def test_a_linked_checkpoint_is_resumed_from_and_outlives_its_link(tmp_path):
+    learner, folder = torch_learner(), tmp_path / "new"
+    saved = learner.save(tmp_path / "old", SETTINGS)
+    folder.mkdir()
+    (folder / saved.name).symlink_to(saved)
+    assert learner.resume(folder, SETTINGS)
+    save_steps(learner, folder, 1, 2, 3)
+    assert names(folder) == ["step-00000002", "step-00000003"]
+    assert learner.resume(tmp_path / "old", SETTINGS)
 
 
 def test_the_other_sides_checkpoint_is_refused(tmp_path):
