@@ -22,6 +22,7 @@ def page_case(page):
     return pytest.param(page, id=page.name, marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page_case(page) for page in PAGES])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     """A block with a title is a file. A `gradtwin` line exits as its comment says, or with 0."""

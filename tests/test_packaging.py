@@ -30,6 +30,7 @@ print([name for name in {absent} if name in sys.modules])
     assert python("-c", script).stdout.strip() == "[]"
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_its_twins_outside_the_checkout(tmp_path, pytestconfig):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, pytestconfig.rootpath)
     (wheel,) = tmp_path.glob("*.whl")

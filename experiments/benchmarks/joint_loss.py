@@ -1,6 +1,6 @@
 """Times a LoRA step with and without the memory's joint loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,6 +43,8 @@ class Settings(BenchmarkSettings):
 
 
 def main(settings: Settings) -> None:
+    if settings.quick:
+        settings = replace(settings, tokens=min(settings.tokens, 16))
     sizes: dict[str, Any] = _QUICK if settings.quick else _FULL
     folder, device = (
         RunFolder(settings.out, settings),

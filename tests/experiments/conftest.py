@@ -5,6 +5,13 @@ import sys
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "run_quick" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def run_quick(tmp_path, pytestconfig):
     """Runs an experiment as a user would, and returns its results and its metrics."""

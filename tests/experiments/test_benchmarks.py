@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -8,11 +10,11 @@ from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, mak
 from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 
 
-@pytest.mark.parametrize("name", ["bucket_loss", "slab_adamw", "balance", "memory"])
-def test_a_benchmark_reports_both_sides(run_quick, name):
-    results, _ = run_quick(f"benchmarks.{name}", "--rounds", "1")
-    for backend in ("torch", "jax"):
-        assert all(0 < value < np.inf for value in results[backend]["ratios"].values())
+def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
+    results, _ = run_quick("benchmarks")
+    mirrored = itertools.product(["bucket_loss", "slab_adamw", "balance", "memory"], ["torch", "jax"])
+    assert list(results) == [*map(", ".join, mirrored), "joint_loss, torch"]
+    assert all(0 < value < np.inf for found in results.values() for value in found["ratios"].values())
 
 
 @pytest.mark.parametrize(

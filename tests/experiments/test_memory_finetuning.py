@@ -31,8 +31,3 @@ def test_fine_tuning_reports_each_loss_and_recall(run_quick, model):
     assert [record["step"] for record in metrics] == [1, 2]
     assert all(metrics[-1][name] > 0 for name in ("supervised", "write_read", "reader"))
     assert np.isfinite(results["recall"]["nll"]["correct"])
-
-
-def test_the_joint_loss_is_timed_beside_lora(run_quick):
-    results, _ = run_quick("benchmarks.joint_loss", "--rounds", "1", "--tokens", "16")
-    assert 0 < results["torch"]["ratios"]["joint loss / LoRA"] < np.inf

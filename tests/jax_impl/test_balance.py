@@ -60,6 +60,7 @@ def on_two_devices():
         chex.assert_trees_all_close(jax.jit(step)(w, spread, 10), expected, atol=1e-12, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_devices_give_the_whole_batchs_gradient():
     subprocess.run([sys.executable, __file__], check=True, timeout=300)
 

@@ -64,5 +64,6 @@ def agree_with_one_process(rank):
             Balancer(TERMS).backward(losses | {"fit": (losses["fit"] * rank).sqrt()}, model, step=0)
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2_give_the_whole_batchs_gradient():
     run_on_ranks(agree_with_one_process)

@@ -87,6 +87,7 @@ def test_autocast_changes_nothing_on_a_cpu():
 
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.slow
 def test_compiles_as_one_graph(backend):
     torch.compiler.reset()
     compiled = torch.compile(bucket_loss, fullgraph=True, backend=backend)

@@ -40,7 +40,7 @@ def test_the_memory_is_written_without_autograd(mode):
     "wrap",
     [
         lambda layer: lambda x: checkpoint(layer, x, use_reentrant=False),
-        lambda layer: torch.compile(layer, fullgraph=True),
+        pytest.param(lambda layer: torch.compile(layer, fullgraph=True), marks=pytest.mark.slow),
     ],
     ids=["checkpoint", "compile"],
 )

@@ -128,6 +128,7 @@ print(model.generate(torch.tensor([[1, 2], [3, 4]]), memory=memory, max_new_toke
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_answers(tmp_path, pytestconfig):
     model = opened(with_lora(base_model())).eval()
     memory = model.write(tokens(2, 9))
