@@ -12,9 +12,13 @@ from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 
 def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
     results, _ = run_quick("benchmarks")
-    mirrored = itertools.product(["bucket_loss", "slab_adamw", "balance", "memory"], ["torch", "jax"])
+    mirrored = itertools.product(
+        ["bucket_loss", "slab_adamw", "balance", "memory"], ["torch", "jax"]
+    )
     assert list(results) == [*map(", ".join, mirrored), "joint_loss, torch"]
-    assert all(0 < value < np.inf for found in results.values() for value in found["ratios"].values())
+    assert all(
+        0 < value < np.inf for found in results.values() for value in found["ratios"].values()
+    )
 
 
 @pytest.mark.parametrize(
