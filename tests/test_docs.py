@@ -47,6 +47,7 @@ def test_a_pages_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["torch_impl", "jax_impl", "parity"])
 def test_docstring_examples_print_what_they_say(package):
     found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")

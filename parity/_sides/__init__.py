@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from parity._device import Device, current_device
+from parity._device import Device
 from parity._sides.base import Cotangents, Evaluation, Narrowing, Side, preserved_random_state
 
 Framework = Literal["torch", "jax"]
@@ -23,7 +23,7 @@ def make_side(
     if framework == "torch":
         from parity._sides.torch_side import TorchSide
 
-        return TorchSide(fn, name or framework, device or current_device())
+        return TorchSide(fn, name or framework, device)
     if framework == "jax":
         from parity._sides.jax_side import JaxSide
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
 from parity._arrays import BFLOAT16, FLOAT64, Array, precision_of, to_numpy
+from parity._device import current_device
 from parity._inputs import Inputs
 from parity._nests import OUTPUT, Place, leaves
 from parity._sides.base import (
@@ -25,9 +26,9 @@ from parity._sides.base import (
 
 
 class TorchSide(Side):
-    def __init__(self, fn: Callable[..., Any], name: str, device: str) -> None:
+    def __init__(self, fn: Callable[..., Any], name: str, device: str | None = None) -> None:
         super().__init__(fn, name)
-        self._device = device
+        self._device = device or current_device()
 
     def evaluate(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation:
         with _defaults_for(inputs, self._device):

@@ -21,6 +21,7 @@ def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("side", "ours", "peer"),
     [
@@ -38,6 +39,7 @@ def test_the_bucket_loss_is_timed_against_the_same_computation(side, ours, peer)
         np.testing.assert_allclose(grad, peer_grad, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_balancer_is_timed_against_the_same_computation():
     rng = np.random.default_rng(0)
     problem = (

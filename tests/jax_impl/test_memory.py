@@ -19,6 +19,7 @@ def loss_and_gradients(layer, x):
     return nnx.value_and_grad(lambda layer: (layer(x)[0].astype(jnp.float32) ** 2).mean())(layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_layer_stays_finite_over_16384_tokens(dtype):
     layer, x = NeuralMemory(32, heads=2, param_dtype=dtype, rngs=nnx.Rngs(0)), noise(2, 16384, 32)

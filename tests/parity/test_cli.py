@@ -53,7 +53,7 @@ def test_a_mismatch_exits_1_and_every_check_reaches_the_json():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["distil"], "'distil' is not a component (distill"),
+        (["distil"], "'distil' is not a component (balance, distill"),
         (["missing.py"], "missing.py: no such file"),
         (["empty.py"], "defines no parity.Twin"),
         (["broken.py"], "broken.py, line 2: ModuleNotFoundError"),

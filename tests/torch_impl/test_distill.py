@@ -100,6 +100,7 @@ def test_compiles_as_one_graph(backend):
     assert np.argwhere(np.isnan(poisoned["per_position"])).tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 def test_compiled_code_follows_changing_shapes_and_settings():
     torch.compiler.reset()
     compiled = torch.compile(bucket_loss, fullgraph=True, backend="aot_eager")

@@ -72,6 +72,7 @@ def test_golden_traces(make, trace, ramped):
         np.testing.assert_allclose(grad, expected["protect_main_gradient"][step], rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
 @pytest.mark.parametrize("combiner", COMBINERS)
 def test_three_witnesses_agree_to_1e_9_over_200_steps(weighting, combiner):

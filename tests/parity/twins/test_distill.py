@@ -96,6 +96,7 @@ def test_torch_matches_the_reference_on_any_shapes_masks_and_ids(case):
     assert_same(SIDES["torch"](case), run_reference(case))
 
 
+@pytest.mark.slow
 @settings(max_examples=20)  # each one is compiled
 @given(random_cases())
 def test_jax_matches_the_reference_on_any_shapes_masks_and_ids(case):

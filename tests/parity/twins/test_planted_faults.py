@@ -37,6 +37,7 @@ def fresh_jax_traces():
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_jax_traces")
 @pytest.mark.parametrize(("framework", "fault"), FAULTS)
 def test_the_harness_catches(framework, fault, monkeypatch):
@@ -47,12 +48,16 @@ def test_the_harness_catches(framework, fault, monkeypatch):
     case["mask"][1], case["mask"][0, 2:] = False, False
 
     right, wrong = FAULTS[framework, fault]
-    source = inspect.getsource(import_module(f"{framework}_impl.distill._chunk"))
+    files = {"torch": ["_buckets", "_chunk"], "jax": ["_chunk"]}[framework]
+    source = "".join(
+        inspect.getsource(import_module(f"{framework}_impl.distill.{x}")) for x in files
+    )
+    source = source.replace("from torch_impl.distill._buckets import", "# the copy above has")
     assert source.count(right) == 1
     copy = {"REPEATED": lambda ids: ids == repeated_id}
     exec(source.replace(right, wrong), copy)
-    name = {"torch": "score_chunk_", "jax": "score_chunk"}[framework]
-    monkeypatch.setattr(f"{framework}_impl.distill._sweep.{name}", copy[name])
+    file, name = {"torch": ("_chunk", "score_chunk_"), "jax": ("_sweep", "score_chunk")}[framework]
+    monkeypatch.setattr(f"{framework}_impl.distill.{file}.{name}", copy[name])
 
     sides = {
         "torch": partial(call, torch_side.bucket_loss),
