@@ -17,6 +17,7 @@ def test_the_right_port_agrees_and_each_mistake_is_placed(run_quick):
     assert "approximate=True" in results["gelu"]["hint"]
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_real_weights_copied_to_flax_give_the_same_logits():
     original = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")

@@ -230,6 +230,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_on_either_side(make, weightin
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weighting", "combiner"),
     [("fixed", "sum"), ("relobralo", "sum"), ("annealing", "sum"), ("fixed", "upgrad")],

@@ -28,6 +28,7 @@ LAYER = {"heads": 2, "chunk_size": 4, "hidden": 5}
 X = np.random.default_rng(0).standard_normal((2, 16, 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [c for twin in [*TWINS, SWEEP] for c in twin.checks()], ids=str)
 def test_three_witnesses_agree_to_1e_9_in_float64(check):
     report = check.run()
@@ -37,6 +38,7 @@ def test_three_witnesses_agree_to_1e_9_in_float64(check):
     assert max(measurement.error for measurement in report.measurements) < 1e-9
 
 
+@pytest.mark.slow
 def test_the_harness_catches_a_missing_term_in_the_inner_gradient(monkeypatch):
     monkeypatch.setattr(
         "torch.lerp", lambda start, end, weight: weight
@@ -65,6 +67,7 @@ def test_any_split_gives_what_the_whole_gives(side, edges):
     assert_same((np.concatenate(pieces, 1), state), side.scan(case))
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("edges", [(0, 6, 16), range(17)], ids=str)
 def test_the_layer_splits_too(side, edges):
