@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 
 from twinspec.checks import check_format
-from twinspec.files import read_json, replace_atomically, write_json
+from twinspec.files import checksum, read_json, replace_atomically, write_json
 from twinspec.memory import AttachSettings
 
 FORMAT = "gradtwin memory weights"
@@ -125,7 +125,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
 def write_receipt(model: Any, folder: Path, **more: Any) -> None:
     versions = {name: metadata.version(name) for name in ("gradtwin", "torch", "transformers")}
     receipt = _describe(model) | {
-        "weights_sha256": _sha256(folder / WEIGHTS_FILE),
+        "weights_sha256": checksum(folder / WEIGHTS_FILE),
         "versions": versions,
     }
     write_json(folder / RECEIPT_FILE, receipt | more, default=sorted)
@@ -166,7 +166,7 @@ def load(make: Any, base: Any, folder: str | os.PathLike[str]) -> Any:
 def _load(make: Any, base: Any, folder: Path) -> Any:
     if (folder / RECEIPT_FILE).is_file():
         check_format(receipt := read_json(folder / RECEIPT_FILE), FORMAT, FORMAT_VERSION)
-        if _sha256(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
+        if checksum(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
             raise ValueError(
                 f"{WEIGHTS_FILE} is damaged, or is not the file that its receipt describes; "
                 f"if you replaced it on purpose, delete {RECEIPT_FILE}"
@@ -197,8 +197,3 @@ def _load(make: Any, base: Any, folder: Path) -> Any:
         )
     model.load_state_dict(state, strict=False)
     return model.eval()
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

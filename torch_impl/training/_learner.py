@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torch_impl.balance import Balancer, BalanceReport
 from torch_impl.optim import SlabAdamW
+from torch_impl.optim._shards import local
 from torch_impl.training._base import VisionLanguageModel
 from torch_impl.training._batches import Batch, own_counts, summarise
 from torch_impl.training._checkpoint import Arrays
@@ -202,11 +203,10 @@ class Learner:
 
     def _require_finite_gradients(self) -> None:
         named = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        local = [grad.to_local() if hasattr(grad, "to_local") else grad for grad in named.values()]
         faults = torch.stack(
             [
                 ~grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).isfinite()
-                for grad in local
+                for grad in map(local, named.values())
             ]
         ).int()
         if self.mesh is not None:

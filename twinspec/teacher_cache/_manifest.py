@@ -1,7 +1,6 @@
 """The manifest: which teacher a cache holds, and which shards are whole."""
 
 import dataclasses
-import hashlib
 import json
 import math
 import operator
@@ -107,8 +106,3 @@ class Manifest:
 
 def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

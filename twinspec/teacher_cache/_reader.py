@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from twinspec.distill import EMPTY_SLOT, NO_LABEL, TeacherTopK
-from twinspec.teacher_cache._manifest import Manifest, checksum, shard_path
+from twinspec.files import checksum
+from twinspec.teacher_cache._manifest import Manifest, shard_path
 
 _MOST_OPEN_SHARDS = 256
 _REMEDY = "copy it again, or call rewind_to_damage(folder) and write the cache again"

@@ -12,13 +12,12 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
 from twinspec.distill import TeacherTopK
-from twinspec.files import replace_atomically
+from twinspec.files import checksum, replace_atomically
 from twinspec.teacher_cache._manifest import (
     MANIFEST_NAME,
     Manifest,
     Shard,
     TeacherInfo,
-    checksum,
     shard_path,
 )
 from twinspec.teacher_cache._reader import CachedSequence, TeacherCache

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from twinspec.checks import check_format, check_integer
-from twinspec.files import read_json, write_json
+from twinspec.files import checksum, read_json, write_json
 
 FORMAT = "gradtwin checkpoint"
 FORMAT_VERSION = 1
@@ -121,7 +121,7 @@ class CheckpointFolder:
     def _commit(self, partial: Path, final: Path, content: Mapping[str, Any]) -> None:
         paths = sorted(partial.rglob("*"))
         files = {
-            path.relative_to(partial).as_posix(): _hash(path) for path in paths if path.is_file()
+            path.relative_to(partial).as_posix(): checksum(path) for path in paths if path.is_file()
         }
         manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "side": self._side}
         manifest |= {**content, "settings": self._settings, "files": files}
@@ -191,17 +191,12 @@ def _verify(folder: Path, manifest: Mapping[str, Any]) -> None:
     for name, digest in manifest["files"].items():
         if not (folder / name).is_file():
             raise _Damaged(f"{name} is missing")
-        if _hash(folder / name) != digest:
+        if checksum(folder / name) != digest:
             raise _Damaged(f"{name} has changed since it was saved")
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _flush(path: Path) -> None:
