@@ -1,6 +1,5 @@
 """The command `gradtwin`. Exit status: 0 if everything agrees, 1 on a mismatch, 2 for wrong use."""
 
-import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ from parity._device import on_device
 from parity._loading import UsageError
 from parity._page import save_page
 from parity._report import FORMAT_VERSION, Report
-from twinspec.files import replace_atomically
+from twinspec.files import write_json
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,5 +74,4 @@ def _save_json(path: Path, reports: Sequence[Report]) -> None:
         "ok": all(report.ok for report in reports),
         "checks": [report.to_dict() for report in reports],
     }
-    with replace_atomically(path) as partial:
-        partial.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    write_json(path, document, allow_nan=False)

@@ -12,7 +12,7 @@ from rich.progress import track
 from parity._compare import compare
 from parity._device import Device
 from parity._input_files import load_inputs, save_inputs
-from parity._inputs import argument_names
+from parity._inputs import parameter_names
 from parity._loading import UsageError, components, load_checks, load_object
 from parity._modules import Layout, compare_modules
 from parity._report import Finding, Report
@@ -119,7 +119,7 @@ class Compare(_Command):
         return report
 
     def _arguments(self, fn: Any) -> tuple[Any, ...]:
-        args = load_inputs(self.inputs, argument_names(fn, 64))
+        args = load_inputs(self.inputs, parameter_names(fn))
         try:
             signature = inspect.signature(fn)
         except (TypeError, ValueError):  # a built-in function has none

@@ -10,10 +10,12 @@ from parity import _hints
 from parity._accuracy import find_inaccuracies, precision_finding
 from parity._arrays import FLOAT64, epsilon, is_inexact, narrowest, widened
 from parity._inputs import Inputs
+from parity._isolation import undisturbed
 from parity._mathematics import Judgement, judge
+from parity._nests import Place
 from parity._report import Finding, Report
 from parity._sides import Side, make_side
-from parity._witness import Quantity, SideError, Witness, inputs_for, undisturbed
+from parity._witness import Quantity, SideError, Witness, inputs_for
 
 
 def compare(
@@ -59,7 +61,7 @@ def compare_sides(
     report = Report(title=f"{left.name} against {right.name}")
     with undisturbed():
         try:
-            if pair := _summon(left, right, inputs, seed, report):
+            if pair := _run_both(left, right, inputs, seed, report):
                 return Comparison(report, pair, _examine(pair, inputs, report, accuracy=accuracy))
         except SideError as error:
             report.findings.append(error.finding)
@@ -93,7 +95,7 @@ def with_hint(report: Report, hint: str) -> Report:
     return report
 
 
-def _summon(
+def _run_both(
     left: Side, right: Side, inputs: Inputs, seed: int, report: Report
 ) -> tuple[Witness, Witness] | None:
     """Run both sides, or report why their results cannot be compared."""
@@ -153,7 +155,7 @@ def _examine(
 
 
 def _structure_findings(left: Witness, right: Witness) -> list[Finding]:
-    def describe(witness: Witness, place: Any) -> str:
+    def describe(witness: Witness, place: Place) -> str:
         array = witness.outputs.get(place)
         if array is None:
             return "no array here"

@@ -31,9 +31,8 @@ def on_device(device: Device) -> Iterator[None]:
 
             if not torch.cuda.is_available():
                 raise ValueError("device is 'cuda', but torch finds no GPU")
-            if (
-                "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
-            ):  # JAX would take most of the memory
+            # JAX would take most of the memory.
+            if "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ:
                 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
                 stack.callback(os.environ.pop, "XLA_PYTHON_CLIENT_PREALLOCATE")
             backends: Any = torch.backends

@@ -22,11 +22,12 @@ from parity._arrays import (
 )
 from parity._differences import Direction, Outcome, Projection
 from parity._inputs import Inputs
+from parity._isolation import undisturbed
 from parity._nests import Place
 from parity._report import Finding, Measurement, Report
 from parity._sides import Framework, make_side
 from parity._tolerance import cancellation
-from parity._witness import Quantity, SideError, Witness, undisturbed
+from parity._witness import Quantity, SideError, Witness
 
 _MOST_INPUTS_NAMED = 4
 

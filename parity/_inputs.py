@@ -39,8 +39,8 @@ class Inputs:
     skeleton: tuple[Any, ...]  # the arguments, with a `_Slot` where each array was
 
     @classmethod
-    def of(cls, args: Sequence[Any], fn: Callable[..., Any]) -> "Inputs":
-        """Copy `args`, naming each after its parameter of `fn`."""
+    def of(cls, args: Sequence[Any], fn: Callable[..., Any] | None = None) -> "Inputs":
+        """Copy `args`, naming each after its parameter of `fn`, or else by its position."""
         arrays: dict[Place, Array] = {}
         variables: list[Place] = []
 
@@ -121,10 +121,15 @@ class _Slot:
         self.place = place
 
 
-def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(fn: Callable[..., Any]) -> list[str]:
+    """Those that can be given by position."""
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):  # built-in functions have no signature
-        parameters = []
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def argument_names(fn: Callable[..., Any] | None, count: int) -> list[str]:
+    named = [] if fn is None else parameter_names(fn)
     return [named[index] if index < len(named) else f"args[{index}]" for index in range(count)]

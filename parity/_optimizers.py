@@ -9,12 +9,12 @@ from parity._arrays import Array, is_array, is_inexact, to_numpy, widened
 from parity._compare import Comparison, compare_sides
 from parity._hints.optimizers import Evidence, from_steps
 from parity._inputs import Inputs
+from parity._isolation import undisturbed
 from parity._mathematics import allowance
 from parity._nests import Place, leaves, map_leaves
 from parity._report import Finding, Measurement, Report, merge_reports
 from parity._sides import make_side
 from parity._tolerance import Gap, distance, worst_gap
-from parity._witness import undisturbed
 
 # Each gets a run of its own: an epsilon shows under small gradients, and clipping under large ones.
 MAGNITUDES = (1.0, 1e-3, 1e-7, 1e3)
@@ -80,7 +80,7 @@ def compare_optimizers(
         gradients = [magnitude * rng.normal(size=(steps, *array.shape)) for array in start.values()]
         for gradient, gaps in zip(gradients, absent.T, strict=True):
             gradient[gaps] = 0
-        inputs = Inputs.of((list(start.values()), gradients), print).varying(())
+        inputs = Inputs.of((list(start.values()), gradients)).varying(())
         comparison = compare_sides(*sides, inputs, seed=seed, accuracy=False)
         if comparison.pair is None:
             return comparison.report
@@ -124,6 +124,18 @@ class _Track(NamedTuple):
     def first_failure(self) -> int:
         return next(step for step, gap in enumerate(self.gaps) if gap.exceeded)
 
+    def finding(self, hint: str) -> Finding:
+        gap = self.gaps[self.first_failure]
+        return Finding(
+            kind="output",
+            where=f"step {self.first_failure + 1}",
+            message=f"the first difference in {self.name}",
+            error=gap.error,
+            tolerance=gap.tolerance,
+            index=gap.at,
+            hint=hint,
+        )
+
 
 def _tracks(magnitude: float, comparison: Comparison, places: Iterable[Place]) -> Iterator[_Track]:
     _, pair, judgement = comparison
@@ -165,17 +177,5 @@ def _report(
         Evidence(runs, optimizer, step, first.magnitude, first.leaf, missing, everywhere)
     )
     report.first_step = step + 1
-    report.findings = [
-        Finding(
-            kind="output",
-            where=f"step {track.first_failure + 1}",
-            message=f"the first difference in {track.name}",
-            error=gap.error,
-            tolerance=gap.tolerance,
-            index=gap.at,
-            hint=hint,
-        )
-        for track in failed
-        for gap in [track.gaps[track.first_failure]]
-    ]
+    report.findings = [track.finding(hint) for track in failed]
     return report

@@ -9,6 +9,7 @@ import numpy as np
 from parity._arrays import Array, is_inexact, widened
 from parity._compare import Comparison, compare_sides, explained
 from parity._inputs import Constant, Inputs
+from parity._nests import Place
 from parity._report import Report
 from parity._sides import make_side
 
@@ -68,9 +69,8 @@ def search(
     first = attempt(example).report
     if _refused_by_both(first):
         return first
-    for number, (kind, inputs) in zip(
-        range(1, trials + 1), _candidates(example, seed), strict=False
-    ):
+    candidates = itertools.islice(_candidates(example, seed), trials)
+    for number, (kind, inputs) in enumerate(candidates, 1):
         if symptom := _symptom(attempt(inputs).report):
             inputs = _shrink(inputs, lambda smaller: _symptom(attempt(smaller).report) == symptom)
             report = explained(attempt(inputs))
@@ -133,7 +133,7 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
     groups = [[entry for entry in axes if entry[2] == size] for size in sizes]
     groups += [[entry] for group in groups if len(group) > 1 for entry in group]
 
-    def cutter(group: list[tuple[Any, int, int]]) -> Cut:
+    def cutter(group: list[tuple[Place, int, int]]) -> Cut:
         def cut(inputs: Inputs, keep: slice) -> Inputs:
             for place, axis, _ in group:
                 inputs = inputs.updated(

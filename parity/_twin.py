@@ -77,9 +77,9 @@ class Twin:
     def _run_case(self, name: str, case: Case, seed: int) -> Report:
         built = case() if callable(case) else case
         args = built if type(built) is tuple else (built,)
-        return merge_reports(name, self._testimonies(args, seed))
+        return merge_reports(name, self._reports(args, seed))
 
-    def _testimonies(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
+    def _reports(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
         yield compare(self.torch_fn, self.jax_fn, *args, seed=seed)
         sides: dict[Framework, Callable[..., Any]] = {"torch": self.torch_fn, "jax": self.jax_fn}
         for framework, fn in sides.items():

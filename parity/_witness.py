@@ -1,10 +1,9 @@
 """One side's testimony at one point: its results, and how far rounding errors move them."""
 
 import traceback
-import warnings
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -27,7 +26,7 @@ from parity._hints import EXCEPTION_HINTS
 from parity._inputs import Inputs, jitter
 from parity._nests import Place
 from parity._report import Finding
-from parity._sides import Narrowing, Side, preserved_random_state
+from parity._sides import Narrowing, Side
 from parity._tolerance import distance, strict_gap
 
 _DRAWS = (0, 1, 2)
@@ -203,20 +202,10 @@ def inputs_for(inputs: Inputs, quantities: Iterable[Quantity]) -> Inputs:
     return inputs.varying(place for kind, place in quantities if kind == "gradient")
 
 
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """Keep a check's many runs from showing: no warnings, and the random state as it was."""
-    with preserved_random_state(), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def _cotangent(seed: int, draw: int, place: Place, output: Array) -> Array:
     """Values of either sign between 1/2 and 2, with so few bits that every dtype holds them."""
-    if draw == 0 and output.ndim == 0:
-        return np.ones_like(
-            widened(output)
-        )  # so a loss's gradient is reported as the user knows it
+    if draw == 0 and output.ndim == 0:  # so a loss's gradient is reported as the user knows it
+        return np.ones_like(widened(output))
     rng = np.random.default_rng([seed, draw, zlib.crc32(repr(place.keys).encode())])
 
     def sample() -> Array:

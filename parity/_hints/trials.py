@@ -13,7 +13,8 @@ from parity._tolerance import distance
 _SITES_TRIED_ALONE = 6  # the last ones, which are nearest to the mismatch
 _MOST_TRAPS = 3
 _IMPROVEMENT = 8  # a trap is named only if it shrinks the error this many times
-_EXPLAINED = 1e-9
+_EXPLAINED = 1e-9  # a rewrite that leaves this share of the error ends the search
+_ROUNDING = 1e-13  # a relative error that needs no explanation
 
 
 class _Choice(NamedTuple):
@@ -51,18 +52,18 @@ def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Arra
     error = error_with(survey := _Rewriter([]))
     hints = dict.fromkeys(hint for site in reversed(survey.sites) for hint in site)
     choices = [_Choice(hint, None) for hint in hints]
-    for site, options in list(enumerate(survey.sites))[: -_SITES_TRIED_ALONE - 1 : -1]:
+    for site, options in reversed(list(enumerate(survey.sites))[-_SITES_TRIED_ALONE:]):
         shared = [hint for hint in options if sum(hint in other for other in survey.sites) > 1]
         choices += [_Choice(hint, site) for hint in shared]
 
     # Two traps of like size each halve the error, so small gains are followed but not yet trusted.
     chosen: list[_Choice] = []
     trusted, trusted_error = 0, error
-    while len(chosen) < _MOST_TRAPS and error > 1e-13:
+    while len(chosen) < _MOST_TRAPS and error > _ROUNDING:
         errors = {}
         for choice in choices:
             errors[choice] = error_with(_Rewriter([*chosen, choice]))
-            if errors[choice] < _EXPLAINED * trusted_error or errors[choice] < 1e-13:
+            if errors[choice] < max(_EXPLAINED * trusted_error, _ROUNDING):
                 break
         best = min(errors, key=errors.__getitem__, default=None)
         if best is None or not errors[best] < 0.9 * error:

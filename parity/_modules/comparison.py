@@ -4,11 +4,12 @@ from collections import Counter
 
 from parity import _hints
 from parity._compare import Comparison, compare_sides, explained, with_hint
+from parity._isolation import undisturbed
 from parity._modules.divergence import Divergence, Survey
 from parity._modules.names import owner
 from parity._modules.pair import ModulePair
 from parity._report import Finding, Report
-from parity._witness import SideError, undisturbed
+from parity._witness import SideError
 
 
 def compare_pair(pair: ModulePair, seed: int) -> Report:

@@ -1,6 +1,6 @@
 """Finds the submodule at which two modules part, in the forward or the backward pass."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from parity._modules.pair import ModulePair
 from parity._modules.taps import ROOT, End, Point, Recorder, Visit
 from parity._nests import Labelled
 from parity._report import Measurement
-from parity._sides import make_side
+from parity._sides import Framework, make_side
 from parity._tolerance import distance
 from parity._witness import Quantity, Witness
 
@@ -112,7 +112,7 @@ class Survey:
         return run
 
     def _record(
-        self, framework: Any, run: Any, names: Any
+        self, framework: Framework, run: Callable[..., Any], names: Mapping[str, str] | None
     ) -> tuple[dict[Visit, Visit], dict[Point, Array], Inputs]:
         tree: dict[Visit, Visit] = {}
 

@@ -20,7 +20,7 @@ def renamer(rename: Rename, torch_names: Collection[str]) -> Callable[[str], str
                 f"keys are torch's names, such as {next(iter(torch_names), '')!r}"
             )
     if not table:
-        return str
+        return lambda name: name
     choices = "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
     pattern = re.compile(rf"(?<![^.])({choices})(?![^.])")
     return lambda name: join(*pattern.sub(lambda match: table[match[1]], name).split("."))

@@ -10,6 +10,7 @@ from torch import nn
 
 from parity._arrays import FLOAT64, Array, has_fractions, norm, precision_of, to_numpy
 from parity._inputs import Constant, Inputs, argument_names
+from parity._isolation import undisturbed
 from parity._modules import Layout, Rename
 from parity._modules.flax_models import FlaxModel
 from parity._modules.names import NameIndex, owner, renamer
@@ -19,7 +20,7 @@ from parity._modules.weights import Link, link_weights, running_statistics, torc
 from parity._nests import OUTPUT, Labelled, Place, map_leaves
 from parity._sides import Narrowing, Side, make_side
 from parity._tolerance import distance
-from parity._witness import SideError, Witness, undisturbed
+from parity._witness import SideError, Witness
 
 _CHANNEL_LAYERS = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm", "Pool", "Upsample", "Shuffle")
 
@@ -70,7 +71,7 @@ class ModulePair:
         weights |= {
             name: Constant(buffer) for name, buffer in module.named_buffers() if name in linked
         }
-        return Inputs.of((self._args, weights, *extra), print)
+        return Inputs.of((self._args, weights, *extra))
 
     def run_torch(self, args: Labelled, weights: Labelled, tap: Tap | None = None) -> Labelled:
         output, after = self.torch.run(weights, tuple(args.values()), tap)
@@ -102,10 +103,8 @@ class ModulePair:
     def sides(
         self, torch_fn: Callable[..., Any] | None = None, jax_fn: Callable[..., Any] | None = None
     ) -> tuple[Side, Side]:
-        left, right = (
-            make_side(torch_fn or self.run_torch, "torch"),
-            make_side(jax_fn or self.run_flax, "jax"),
-        )
+        left = make_side(torch_fn or self.run_torch, "torch")
+        right = make_side(jax_fn or self.run_flax, "jax")
         buffers = dict(self.torch.module.named_buffers())
         left.rounded_constants = _rounded(buffers, {link.torch_name for link in self.links})
         right.rounded_constants = _rounded(
@@ -132,7 +131,7 @@ class ModulePair:
     def _runs_alone(self, moves_inputs: bool) -> bool:
         self.moves_inputs = moves_inputs
         side = make_side(lambda args: self.run_flax(args, Labelled()), "jax")
-        return _outputs(side, Inputs.of((self._args,), print)) is not None
+        return _outputs(side, Inputs.of((self._args,))) is not None
 
     def _settle_layout(self, options: list[bool]) -> None:
         """Choose by shape and, where several layouts have the right shape, by a clearly better fit."""

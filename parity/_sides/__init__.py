@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from parity._device import Device
-from parity._sides.base import Cotangents, Evaluation, Narrowing, Side, preserved_random_state
+from parity._sides.base import Cotangents, Evaluation, Narrowing, Side
 
 Framework = Literal["torch", "jax"]
 
@@ -31,12 +31,4 @@ def make_side(
     raise ValueError(f"framework is {framework!r}; choose 'torch' or 'jax'")
 
 
-__all__ = [
-    "Cotangents",
-    "Evaluation",
-    "Framework",
-    "Narrowing",
-    "Side",
-    "make_side",
-    "preserved_random_state",
-]
+__all__ = ["Cotangents", "Evaluation", "Framework", "Narrowing", "Side", "make_side"]

@@ -1,10 +1,7 @@
 """What the harness needs from a framework."""
 
-import random
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,15 +68,3 @@ def draw_for(outputs: Mapping[Place, Array], cotangents: Cotangents) -> list[dic
 
 def stack_passes(passes: list[dict[Place, Array]]) -> dict[Place, Array]:
     return {place: np.stack([one.pop(place) for one in passes]) for place in list(passes[0])}
-
-
-@contextmanager
-def preserved_random_state() -> Iterator[None]:
-    """Put back every global generator that a function under test may draw from."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-            stack.enter_context(torch.random.fork_rng(devices=devices))
-        yield
