@@ -13,9 +13,10 @@ from parity._inputs import Inputs
 from parity._isolation import undisturbed
 from parity._mathematics import Judgement, judge
 from parity._nests import Place
-from parity._report import Finding, Report
+from parity._report import Finding, Report, at_element
 from parity._sides import Side, make_side
 from parity._witness import Quantity, SideError, Witness, inputs_for
+from twinspec.checks import check_integer
 
 
 def compare(
@@ -42,6 +43,7 @@ def compare(
             checked unless it is wrapped in `Constant`. Anything else is passed on as it is.
         seed: Chooses the random cotangents and probes.
     """
+    check_integer("seed", seed)
     left, right = make_side(torch_fn, "torch"), make_side(jax_fn, "jax")
     return explained(compare_sides(left, right, Inputs.of(args, torch_fn), seed=seed))
 
@@ -177,7 +179,7 @@ def _mismatch(pair: tuple[Witness, Witness], quantity: Quantity, judgement: Judg
     return Finding(
         kind=quantity.kind,
         where=quantity.place.name,
-        message=f"at {list(index)}, {values}" if index else values,
+        message=at_element(index) + values,
         error=gap.error,
         tolerance=gap.tolerance,
         index=index,

@@ -24,10 +24,11 @@ from parity._differences import Direction, Outcome, Projection
 from parity._inputs import Inputs
 from parity._isolation import undisturbed
 from parity._nests import Place
-from parity._report import Finding, Measurement, Report
+from parity._report import Finding, Measurement, Report, at_element
 from parity._sides import Framework, make_side
 from parity._tolerance import cancellation
 from parity._witness import Quantity, SideError, Witness
+from twinspec.checks import check_integer
 
 _MOST_INPUTS_NAMED = 4
 
@@ -64,6 +65,7 @@ def check_gradients(
         order: With 2, the derivative of the backward pass is checked as well.
         seed: Chooses the directions and cotangents.
     """
+    check_integer("seed", seed)
     side, inputs = make_side(fn, framework), Inputs.of(args, fn)
     if order not in (1, 2):
         raise ValueError(f"order is {order!r}; choose 1 or 2")
@@ -232,7 +234,7 @@ def _locate(trial: _Trial, what: str) -> tuple[Place, Finding]:
     return place, Finding(
         kind="gradient",
         where=place.name,
-        message=f"at {list(index)}, the {what} is {given:.10g} "
+        message=f"{at_element(index)}the {what} is {given:.10g} "
         f"but finite differences give {measured:.10g}",
         error=float(abs(measured - given)),
         # The whole direction's tolerance, in this element's share of the error.
@@ -252,7 +254,7 @@ def _non_finite_gradients(witness: Witness, what: str) -> list[Finding]:
                 Finding(
                     kind="gradient",
                     where=place.name,
-                    message=f"at {list(index)}, the {what} is NaN or infinite",
+                    message=f"{at_element(index)}the {what} is NaN or infinite",
                     index=index,
                     hint="Likely a kink such as a norm or a root at 0, or a NaN in the branch that "
                     "`where` does not take. Guard the operation's input, not only its result.",

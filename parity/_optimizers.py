@@ -15,6 +15,7 @@ from parity._nests import Place, leaves, map_leaves
 from parity._report import Finding, Measurement, Report, merge_reports
 from parity._sides import make_side
 from parity._tolerance import Gap, distance, worst_gap
+from twinspec.checks import check_integer
 
 # Each gets a run of its own: an epsilon shows under small gradients, and clipping under large ones.
 MAGNITUDES = (1.0, 1e-3, 1e-7, 1e3)
@@ -62,8 +63,8 @@ def compare_optimizers(
         raise TypeError(
             f"jax_optimizer is a {type(jax_optimizer).__name__}; pass an optax transformation"
         )
-    if steps < 1:
-        raise ValueError(f"steps is {steps}; it must be 1 or more")
+    check_integer("steps", steps, 1)
+    check_integer("seed", seed)
     from parity._optimizer_runs import TorchRun, jax_run  # imports both frameworks
 
     rng = np.random.default_rng(seed)

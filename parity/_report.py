@@ -166,6 +166,11 @@ class Report:
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 
+def at_element(index: tuple[int, ...]) -> str:
+    """The opening of a finding's message. A scalar needs none."""
+    return f"at {list(index)}, " if index else ""
+
+
 def merge_reports(title: str, reports: Iterable[Report]) -> Report:
     """One report that fails if any does, each entry marked with the title of its source."""
     merged = Report(title=title)

@@ -12,6 +12,7 @@ from parity._inputs import Constant, Inputs
 from parity._nests import Place
 from parity._report import Report
 from parity._sides import make_side
+from twinspec.checks import check_integer
 
 _MOST_SHRINKS = 300
 
@@ -58,8 +59,8 @@ def search(
         trials: How many inputs to try. Those that both sides refuse are passed over.
         seed: Chooses the inputs.
     """
-    if trials < 1:
-        raise ValueError(f"trials is {trials}; it must be 1 or more")
+    check_integer("trials", trials, 1)
+    check_integer("seed", seed)
     sides = make_side(torch_fn, "torch"), make_side(jax_fn, "jax")
     example = Inputs.of(example_args, torch_fn)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from parity._report import Report
+from twinspec.checks import check_integer
 
 Layout = Literal["auto", "same", "channels_last"]
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -52,6 +53,7 @@ def compare_modules(
     Raises:
         ValueError: Listing every weight that has no counterpart, or has another shape.
     """
+    check_integer("seed", seed)
     from parity._modules.comparison import compare_pair  # these import both frameworks
     from parity._modules.flax_models import load_flax
     from parity._modules.pair import ModulePair

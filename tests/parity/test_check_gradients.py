@@ -149,3 +149,9 @@ def test_order_2_checks_the_derivative_of_the_backward_pass(framework):
 def test_a_wrong_call_is_refused(args, options, message):
     with pytest.raises(ValueError, match=message):
         parity.check_gradients(torch.sin, *args, **options)
+
+
+@pytest.mark.parametrize(("fn", "x"), [(lambda x: x * x.detach(), 2.0), (torch.sqrt, 0.0)])
+def test_the_finding_on_a_scalar_names_no_element(fn, x):
+    (finding,) = parity.check_gradients(fn, np.array(x)).findings
+    assert finding.message.startswith("the derivative is")

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import optax
 import pytest
 import torch
+from flax import nnx
 from torch.nn import functional
 
 import parity
@@ -197,6 +199,25 @@ def test_a_side_that_cannot_run_in_float64_is_judged_at_float32():
     )
     assert (report.verdict, report.judged_at) == ("agree", "float32")
     assert "torch cannot run in float64" in str(report)
+
+
+@pytest.mark.parametrize("seed", [-1, None, 0.5])
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda seed: parity.compare(torch.sin, jnp.sin, normal(3), seed=seed),
+        lambda seed: parity.search(torch.sin, jnp.sin, normal(3), seed=seed),
+        lambda seed: parity.check_gradients(torch.sin, normal(3), seed=seed),
+        lambda seed: parity.compare_modules(
+            torch.nn.Identity(), nnx.Sequential(), normal(3), seed=seed
+        ),
+        lambda seed: parity.compare_optimizers(torch.optim.SGD, optax.sgd(1e-3), seed=seed),
+    ],
+    ids=["compare", "search", "gradients", "modules", "optimizers"],
+)
+def test_a_bad_seed_is_refused_and_not_blamed_on_the_sides(check, seed):
+    with pytest.raises((TypeError, ValueError), match=f"seed is {seed}"):
+        check(seed)
 
 
 def test_dropout_is_named():
