@@ -33,15 +33,18 @@ def _locate(pair: ModulePair, comparison: Comparison, seed: int) -> None:
     report, survey = comparison.report, Survey(pair, seed)
     faults = [finding for finding in report.findings if finding.kind != "nan"]
     accuracy = report.verdict == "precision"
-    divergence, report.layers = survey.forward(accuracy=accuracy)
+    in_gradients = bool(faults) and faults[0].kind == "gradient"
+    divergence = None
+    if not in_gradients:  # else the outputs agree, and the forward pass has nothing to show
+        divergence, report.layers = survey.forward(accuracy=accuracy)
     if not faults:
         return
-    weights = {link.torch_name for link in pair.links}
-    if faults[0].kind == "gradient" or (accuracy and divergence is None):
+    if in_gradients or (accuracy and divergence is None):
         divergence, report.layers = survey.backward(accuracy=accuracy)
     if divergence is None:  # no activation shows it: a parameter's gradient, or a running statistic
+        weights = {link.torch_name for link in pair.links}
         owners = [owner(finding.where) for finding in faults if finding.where in weights]
-        divergence = Divergence(owners[-1 if faults[0].kind == "gradient" else 0] if owners else "")
+        divergence = Divergence(owners[-1 if in_gradients else 0] if owners else "")
 
     report.first_divergence = divergence.name
     if divergence.detail:

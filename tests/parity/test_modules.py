@@ -144,13 +144,14 @@ def test_the_first_divergence_is_named(port, fault, place, kind, hint):
     assert hint in report.findings[0].hint
 
 
-def test_a_wrong_backward_is_traced_to_its_own_layer():
+def test_a_wrong_backward_is_traced_to_its_own_layer_by_the_backward_pass_alone(monkeypatch):
     class Leaky(nnx.Linear):
         def __call__(self, x):
             return super().__call__(x + 1e-6 * (x - jax.lax.stop_gradient(x)))
 
     port = NnxNet()
     port.blocks[1].down = Leaky(8, 8, rngs=nnx.Rngs(0))
+    monkeypatch.delattr("parity._modules.divergence.Survey.forward")
     assert parity.compare_modules(TorchNet(), port, X).first_divergence == "blocks.1.down"
 
 
