@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from twinspec.balance import LossTerm
 MAIN = "data"
 Vectors = dict[str, np.ndarray]
 Numbers = dict[str, float]
+Gradients = dict[str, list[np.ndarray]]  # for each term, one array for each parameter
 
 
 def train_by_hand(
@@ -27,24 +28,16 @@ def train_by_hand(
         raw = problem.losses(params, batch[0], batch[1], torch.tanh)
         losses = {term.name: raw[term.name] / term.scale for term in TERMS}
         base = {term.name: b for term in TERMS if (b := _base_weight(term, step)) > 0}
-        grads = {
-            name: [
-                g.numpy()
-                for g in torch.autograd.grad(losses[name], list(params.values()), retain_graph=True)
-            ]
-            for name in base
-        }
+        grads = {name: _gradient(losses[name], params) for name in base}
         weights = weigher.weigh(step, base, {k: v.item() for k, v in losses.items()}, grads)
         history.append([weights.get(term.name, 0.0) for term in TERMS])
         weighted = {name: weights[name] * np.concatenate(grads[name], axis=None) for name in base}
         direction = torch.from_numpy(combine(combiner, weighted, step))
-        for param, part in zip(
-            params.values(), direction.split([p.numel() for p in params.values()]), strict=True
-        ):
+        parts = direction.split([param.numel() for param in params.values()])
+        for param, part in zip(params.values(), parts, strict=True):
             param.data -= RATE * part.view_as(param)
-    return {name: param.detach() for name, param in params.items()}, torch.tensor(
-        history, dtype=torch.float64
-    )
+    final = {name: param.detach() for name, param in params.items()}
+    return final, torch.tensor(history, dtype=torch.float64)
 
 
 class Weigher:
@@ -56,42 +49,56 @@ class Weigher:
         self._previous: Numbers = {}
         self._kept: Numbers = {}
 
-    def weigh(
-        self, step: int, base: Numbers, losses: Numbers, grads: dict[str, list[np.ndarray]]
-    ) -> Numbers:
-        settings, kept, weights = self._settings, self._kept, dict(base)
-        keep, heads = (
-            getattr(settings, "retention", 0),
-            _bits(step, 0) // 2 < getattr(settings, "lookback", 0) * 2**31,
-        )
-
-        def balance(name: str, reference: Numbers) -> float:
-            powers = {
-                k: math.exp(losses[k] / (settings.temperature * abs(reference[k]))) for k in base
-            }
-            return len(base) * powers[name] / sum(powers.values())
-
-        for name, b in base.items():
-            if settings.name == "gradient_statistics" and name != MAIN:
-                main, own = (math.hypot(*np.concatenate(grads[k], axis=None)) for k in (MAIN, name))
-                weights[name] = b * min(max(main / own, 0.05), 20)
-            if settings.name == "relobralo_style" and step:
-                target = b * balance(name, self._first if heads else self._previous)
-                weights[name] = keep * kept.get(name, 0) + (1 - keep) * target
-            if settings.name == "relobralo" and step:
-                past = kept.get(name, 1) if heads else balance(name, self._first)
-                kept[name] = keep * past + (1 - keep) * balance(name, self._previous)
-            if settings.name == "annealing" and name != MAIN and step % 10 == 0:
-                s, peak = kept.get(name, 1), max(abs(g).max() for g in grads[MAIN] if g.ndim == 2)
-                kept[name] = 0.9 * s + 0.1 * peak / np.mean(
-                    [abs(s * g).mean() for g in grads[name] if g.ndim == 2]
-                )
-            if settings.name in ("relobralo", "annealing"):
-                weights[name] = b * kept.get(name, 1)
-        if settings.name == "relobralo_style":
-            self._kept = weights
+    def weigh(self, step: int, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
+        """`base` holds the active terms alone."""
+        rules: dict[str, Callable[[], Numbers]] = {
+            "fixed": lambda: base,
+            "gradient_statistics": lambda: _gradient_statistics(base, grads),
+            "relobralo_style": lambda: self._relobralo_style(step, base, losses),
+            "relobralo": lambda: self._relobralo(step, base, losses),
+            "annealing": lambda: self._annealing(step, base, grads),
+        }
+        weights = rules[self._settings.name]()
         self._first, self._previous = self._first or losses, losses
         return weights
+
+    def _relobralo_style(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
+        keep, weights = self._settings.retention, dict(base)
+        if step:
+            shares = self._balance(
+                base, losses, self._first if self._draw(step) else self._previous
+            )
+            for name, b in base.items():
+                weights[name] = keep * self._kept.get(name, 0) + (1 - keep) * (b * shares[name])
+        self._kept = weights
+        return weights
+
+    def _relobralo(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
+        keep, kept = self._settings.retention, self._kept
+        if step:
+            past = kept if self._draw(step) else self._balance(base, losses, self._first)
+            for name, recent in self._balance(base, losses, self._previous).items():
+                kept[name] = keep * past.get(name, 1) + (1 - keep) * recent
+        return {name: b * kept.get(name, 1) for name, b in base.items()}
+
+    def _annealing(self, step: int, base: Numbers, grads: Gradients) -> Numbers:
+        kept = self._kept
+        if step % 10 == 0:
+            peak = max(abs(g).max() for g in grads[MAIN] if g.ndim == 2)
+            for name in base.keys() - {MAIN}:
+                old = kept.get(name, 1)
+                mean = np.mean([abs(old * g).mean() for g in grads[name] if g.ndim == 2])
+                kept[name] = 0.9 * old + 0.1 * peak / mean
+        return {name: b * kept.get(name, 1) for name, b in base.items()}
+
+    def _balance(self, base: Numbers, losses: Numbers, reference: Numbers) -> Numbers:
+        temperature = self._settings.temperature
+        powers = {k: math.exp(losses[k] / (temperature * abs(reference[k]))) for k in base}
+        return {k: len(base) * power / sum(powers.values()) for k, power in powers.items()}
+
+    def _draw(self, step: int) -> bool:
+        """True with the probability `lookback`."""
+        return bool(_bits(step, 0) // 2 < self._settings.lookback * 2**31)
 
 
 def combine(combiner: str, named: Vectors, step: int) -> np.ndarray:
@@ -106,6 +113,15 @@ def combine(combiner: str, named: Vectors, step: int) -> np.ndarray:
         direction = np.linalg.pinv(grads / np.linalg.norm(grads, axis=1, keepdims=True)).sum(axis=1)
         grads = np.outer(grads @ direction, direction) / (direction @ direction)
     return _shortest_in_hull(grads) if combiner == "mgda" else np.asarray(grads.sum(axis=0))
+
+
+def _gradient(loss: torch.Tensor, params: dict[str, torch.Tensor]) -> list[np.ndarray]:
+    return [g.numpy() for g in torch.autograd.grad(loss, list(params.values()), retain_graph=True)]
+
+
+def _gradient_statistics(base: Numbers, grads: Gradients) -> Numbers:
+    norms = {name: math.hypot(*np.concatenate(grads[name], axis=None)) for name in base}
+    return {name: b * min(max(norms[MAIN] / norms[name], 0.05), 20) for name, b in base.items()}
 
 
 def _base_weight(term: LossTerm, step: int) -> float:

@@ -38,16 +38,14 @@ def _twins(divergence: str) -> list[Twin]:
     # The other two results are detached on purpose, which finite differences would call a fault.
     losses = [lambda case, fn=fn: fn(case).loss for fn in (torch_fn, jax_fn)]
     smooth = {key: cases[key] for key in ("ordinary", "every option, in chunks")}
-    kernels = Twin(f"{name}/triton", partial(torch_fn, backend="triton"), jax_fn, cases, reference)
-    return [
-        *(
-            [kernels]
-            if current_device() == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-            else []
-        ),
+    twins = [
         Twin(name, torch_fn, jax_fn, cases, reference),
         Twin(f"{name}/finite differences", losses[0], losses[1], smooth, finite_differences=True),
     ]
+    if current_device() == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        kernels = partial(torch_fn, backend="triton")
+        twins.insert(0, Twin(f"{name}/triton", kernels, jax_fn, cases, reference))
+    return twins
 
 
 TWINS = [twin for divergence in DIVERGENCES for twin in _twins(divergence)]

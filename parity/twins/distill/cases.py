@@ -43,7 +43,7 @@ def ordinary(
     }
 
 
-def _retail(case: Case) -> Case:
+def _with_matching_tail(case: Case) -> Case:
     """Give the tail whatever mass the filled slots leave."""
     return case | {"tail_mass": 1 - (np.exp(case["logp"]) * (case["ids"] >= 0)).sum(-1)}
 
@@ -51,7 +51,7 @@ def _retail(case: Case) -> Case:
 def _empty_slots() -> Case:
     case = ordinary()
     case["ids"][0, :, 2:] = case["ids"][1, 1, 0] = -1
-    case = _retail(case)
+    case = _with_matching_tail(case)
     case["logp"][0, :2, 2:] = np.nan
     return case
 
@@ -59,13 +59,13 @@ def _empty_slots() -> Case:
 def _buckets_of_mass_zero() -> Case:
     case = ordinary()
     case["logp"][0, :, 1], case["logp"][1, :, 0] = -np.inf, -9999
-    return _retail(case)
+    return _with_matching_tail(case)
 
 
 def _repeated_ids() -> Case:
     case = ordinary()
     case["ids"][..., 2] = -1
-    case = _retail(case)
+    case = _with_matching_tail(case)
     case["ids"][0, :, 2], case["ids"][1, :, 2] = case["ids"][0, :, 0], case["ids"][1, :, 1]
     case["logp"][..., 2] = -0.01  # would be the likeliest entry, if it counted
     return case
@@ -74,7 +74,7 @@ def _repeated_ids() -> Case:
 def _tied_likeliest_ids() -> Case:
     case = ordinary()
     case["logp"][..., :3] = case["logp"][..., 2:3]
-    return _retail(case)
+    return _with_matching_tail(case)
 
 
 def _negative_tail() -> Case:
@@ -103,11 +103,8 @@ def _garbage_under_the_mask() -> Case:
     case["mask"][hidden_away] = False
     for name in ("hidden", "logp", "tail_mass", "weights"):
         case[name][hidden_away] = np.nan
-    case["previous"][hidden_away], case["labels"][hidden_away], case["ids"][hidden_away] = (
-        -1,
-        99,
-        10**6,
-    )
+    for name, garbage in {"previous": -1, "labels": 99, "ids": 10**6}.items():
+        case[name][hidden_away] = garbage
     return case
 
 

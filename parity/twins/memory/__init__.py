@@ -13,14 +13,21 @@ from parity.twins.memory.cases import Case
 from torch_impl import memory as torch_side
 
 
-def _twin(name: str, call: Callable[..., Any], by_hand: Callable[[Case], Any], inputs: Any) -> Twin:
-    mirror = partial(call, jax_side)
-    compiled = mirror if call is calls.call_scan else jax.jit(mirror)  # the scan compiles itself
-    return Twin(f"memory/{name}", partial(call, torch_side), compiled, inputs, by_hand)
+def _twin(
+    name: str,
+    call: Callable[..., Any],
+    by_hand: Callable[[Case], Any],
+    inputs: Any,
+    *,
+    jit: bool = True,
+) -> Twin:
+    mirror = jax.jit(partial(call, jax_side)) if jit else partial(call, jax_side)
+    return Twin(f"memory/{name}", partial(call, torch_side), mirror, inputs, by_hand)
 
 
 TWINS = [
-    _twin("scan", calls.call_scan, reference.scan_by_hand, cases.SCAN_CASES),
+    # The scan compiles itself, and its chunk size cannot be traced.
+    _twin("scan", calls.call_scan, reference.scan_by_hand, cases.SCAN_CASES, jit=False),
     _twin(
         "layer",
         calls.call_layer,

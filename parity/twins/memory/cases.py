@@ -76,10 +76,8 @@ def layer_case(*, masked: bool = False) -> Case:
 
 def ports_case() -> Case:
     """Examples with both ports, one port, a lone token, and nothing."""
-    rng, shapes = (
-        np.random.default_rng(0),
-        {"gates": (3,), "initial.0": (3, 12), "initial.1": (12, 3)},
-    )
+    rng = np.random.default_rng(0)
+    shapes = {"gates": (3,), "initial.0": (3, 12), "initial.1": (12, 3)}
     observed = {"language": _mask(12), "vision": np.arange(5) < np.array([[5], [0], [1], [0], [2]])}
     observed["language"][3, 4] = True
     features = {}

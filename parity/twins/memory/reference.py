@@ -31,10 +31,8 @@ def scan_by_hand(case: Case) -> dict[str, Any]:
 def layer_by_hand(case: Case) -> dict[str, Any]:
     params, width, rows, outputs = case["params"], LAYER["dim"] // LAYER["heads"], [], []
     for x, mask in zip(case["x"], case["mask"], strict=True):
-        x, seen = (
-            torch.where(mask[:, None], x, 0),
-            [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"]),
-        )
+        x = torch.where(mask[:, None], x, 0)
+        seen = [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"])
         tokens: list[list[Any]] = [[] for _ in range(LAYER["heads"])]
         for token, real in zip(x, mask, strict=True):
             seen = [*seen[1:], params["qkv.weight"] @ token] if real else seen
@@ -64,11 +62,8 @@ def layer_by_hand(case: Case) -> dict[str, Any]:
 def ports_by_hand(case: Case) -> dict[str, Any]:
     """Two writes of the same pairs, so that momentum counts."""
     params, rows, count = case["params"], [], 0
-    rate, momentum, decay = (
-        params["gates"][0].exp(),
-        params["gates"][1].sigmoid(),
-        params["gates"][2].sigmoid(),
-    )
+    rate = params["gates"][0].exp()
+    momentum, decay = params["gates"][1:].sigmoid()
     for row in range(len(case["features"]["language"])):
         pairs = {name: found for name in PORTS if (found := _pairs(case, name, row))}
         count += sum(map(len, pairs.values()))

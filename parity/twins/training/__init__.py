@@ -43,8 +43,12 @@ def _token_case(kept: float = 0.7, normalizer: float | None = None) -> dict[str,
     }
 
 
+def _empty_torch_model() -> Any:
+    return torch_impl.training.build(lambda: torch_impl.models.SlabVLM(**_SIZES), device="meta")
+
+
 def _logits_in_torch(params: dict[str, Any], batch: dict[str, Any]) -> Any:
-    model = torch_impl.training.build(lambda: torch_impl.models.SlabVLM(**_SIZES), device="meta")
+    model = _empty_torch_model()
     for name, value in params.items():
         owner, _, field = name.rpartition(".")
         model.get_submodule(owner)._parameters[field] = value  # as it is, with its graph
@@ -63,7 +67,7 @@ def _logits_in_jax(params: dict[str, Any], batch: dict[str, Any]) -> Any:
 def _model_case() -> tuple[Any, ...]:
     """Video with an absent frame, a row without one, and padding on either side."""
     random = np.random.default_rng(0)
-    model = torch_impl.training.build(lambda: torch_impl.models.SlabVLM(**_SIZES), device="meta")
+    model = _empty_torch_model()
     params = {name: random.normal(0, 0.5, x.shape) for name, x in model.named_parameters()}
     return params, {
         "tokens": random.integers(0, 7, (3, 5)),

@@ -16,17 +16,14 @@ def token_loss_by_hand(case: dict[str, Any]) -> dict[str, Tensor]:
         for t in range(tokens.shape[1] - 1):
             if mask[row, t + 1] and tokens[row, t + 1] != -100:
                 exps = logits[row, t].exp()
-                surprise, square = (
-                    -(exps[tokens[row, t + 1]] / exps.sum()).log(),
-                    exps.sum().log() ** 2,
-                )
+                surprise = -(exps[tokens[row, t + 1]] / exps.sum()).log()
+                square = exps.sum().log() ** 2
                 per_position[row, t] = (surprise + case["z_weight"] * square).detach()
                 cross_entropy, z_loss, count = cross_entropy + surprise, z_loss + square, count + 1
     divisor, aux_loss = case["normalizer"] or max(count, 1), sum(case["aux_losses"])
     share = 1 if case["normalizer"] is None else count / divisor
-    loss = (cross_entropy + case["z_weight"] * z_loss) / divisor + case[
-        "aux_weight"
-    ] * aux_loss * share
+    loss = (cross_entropy + case["z_weight"] * z_loss) / divisor
+    loss = loss + case["aux_weight"] * aux_loss * share
     parts = {
         "cross_entropy": cross_entropy / divisor,
         "z_loss": z_loss / divisor,
