@@ -56,13 +56,21 @@ class RunFolder:
         summary = {
             "settings": self._settings,
             "versions": {"python": platform.python_version()}
-            | {name: metadata.version(name) for name in _PACKAGES},
+            | {name: _version(name) for name in _PACKAGES},
             "hardware": hardware(),
             "results": results,
         }
         write_json(self.path / "summary.json", summary, default=str)
         figure.savefig(self.path / "figure.png", dpi=130)
         print(f"Wrote {self.path}")
+
+
+def _version(package: str) -> str | None:
+    """None if it is not installed: most scripts run without transformers."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def hardware() -> dict[str, Any]:
