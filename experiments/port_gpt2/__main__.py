@@ -1,13 +1,15 @@
 """Runs `parity.compare_modules` on the right port and on each mistaken one."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from flax import nnx
+from jaxtyping import Int
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
@@ -38,11 +40,14 @@ class Settings:
     """The block in which the mistakes are made, counted from 0."""
     seed: int = 0
     quick: bool = False
-    """A tiny GPT-2 with random weights, in a minute or two."""
+    """A tiny GPT-2 of two blocks with random weights, in under a minute."""
 
 
 def main(settings: Settings) -> None:
-    original, tokens = _load(settings)
+    if settings.quick:
+        settings = replace(settings, block=min(settings.block, 1))
+        jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the work
+    original, tokens = _tiny(settings.seed) if settings.quick else _pretrained(settings)
     if not 0 <= settings.block < original.config.n_layer:
         raise ValueError(f"--block is {settings.block}; the model has {original.config.n_layer}")
     folder = RunFolder(settings.out, settings)
@@ -78,14 +83,15 @@ def main(settings: Settings) -> None:
     folder.finish(results, _draw(reports))
 
 
-def _load(settings: Settings) -> tuple[Any, Any]:
-    if settings.quick:
-        torch.manual_seed(settings.seed)
-        sizes: Any = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 4, "n_head": 2}
-        config = GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)
-        return GPT2LMHeadModel(config), np.random.default_rng(settings.seed).integers(
-            50, size=(1, 8)
-        )
+def _tiny(seed: int) -> tuple[Any, Int[np.ndarray, "1 T"]]:
+    torch.manual_seed(seed)
+    sizes: Any = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    config = GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)
+    tokens = np.random.default_rng(seed).integers(config.vocab_size, size=(1, config.n_positions))
+    return GPT2LMHeadModel(config), tokens
+
+
+def _pretrained(settings: Settings) -> tuple[Any, Int[np.ndarray, "1 T"]]:
     tokens = AutoTokenizer.from_pretrained(settings.model)(settings.prompt).input_ids
     if not tokens:
         raise ValueError("--prompt is empty")
