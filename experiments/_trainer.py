@@ -59,7 +59,7 @@ def train(
     return trainer
 
 
-def recall_table(found: dict[str, Any]) -> None:
+def print_recall(found: dict[str, Any]) -> None:
     kinds = "correct", "empty", "wrong"
     print_table(
         "Held-out recall",

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from transformers.trainer_utils import get_last_checkpoint
 
 from experiments._run import RunFolder, print_table, require_positive, run_script
-from experiments._trainer import recall_table, train
+from experiments._trainer import print_recall, train
 from experiments.finetune_memory._sample import write_sample
 from torch_impl.hf import ChatDataset, MemoryCallback, attach_memory
 
@@ -69,8 +69,8 @@ def main(settings: Settings) -> None:
     if settings.resume and checkpoint is None:
         raise ValueError(f"--resume was given, but {settings.out} holds no checkpoint")
     config = transformers.AutoConfig.from_pretrained(settings.model)
-    sees = hasattr(config, "vision_config")
-    examples = _read(settings, sees)
+    has_vision = hasattr(config, "vision_config")
+    examples = _read(settings, has_vision)
     split = len(examples) - min(settings.held_out, len(examples) // 5)
     held_out = [examples[index] for index in range(split, len(examples))]
     testable = len({tuple(example.source_ids) for example in held_out}) > 1
@@ -78,7 +78,7 @@ def main(settings: Settings) -> None:
         held_out if testable else None, stop_at=settings.stop_at, rest_ratio=settings.rest_ratio
     )
     trainer = train(
-        _build(settings, sees),
+        _build(settings, has_vision),
         Subset(examples, range(split)),
         folder,
         watcher,
@@ -99,23 +99,27 @@ def main(settings: Settings) -> None:
         f"Losses at step {results['step']}", list(losses), [[f"{x:.4f}" for x in losses.values()]]
     )
     if testable:
-        recall_table(results["recall"])
+        print_recall(results["recall"])
     folder.finish(results, _draw(folder))
 
 
-def _read(settings: Settings, sees: bool) -> ChatDataset:
-    loader: Any = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+def _read(settings: Settings, has_vision: bool) -> ChatDataset:
+    loader: Any = transformers.AutoProcessor if has_vision else transformers.AutoTokenizer
     processor = loader.from_pretrained(settings.model)
     if hasattr(getattr(processor, "image_processor", None), "do_image_splitting"):
         processor.image_processor.do_image_splitting = False  # one tile, not up to 17
     path = settings.data or write_sample(
-        settings.out, 12 if settings.quick else 272, sees, settings.seed
+        settings.out, 12 if settings.quick else 272, has_vision, settings.seed
     )
     return ChatDataset(path, processor, max_length=settings.max_length)
 
 
-def _build(settings: Settings, sees: bool) -> Any:
-    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+def _build(settings: Settings, has_vision: bool) -> Any:
+    loader = (
+        transformers.AutoModelForImageTextToText
+        if has_vision
+        else transformers.AutoModelForCausalLM
+    )
     base = loader.from_pretrained(settings.model, dtype=torch.float32)
     language = set(base.get_decoder().modules())
     linear = torch.nn.Linear, transformers.pytorch_utils.Conv1D

@@ -18,10 +18,8 @@ def write_sample(folder: Path, lines: int, images: bool, seed: int) -> Path:
     rng, records = np.random.default_rng(seed), []
     for line in range(lines):
         names, things = (rng.permutation(words.split())[:_FACTS] for words in (_NAMES, _THINGS))
-        facts, asked = (
-            [f"{x} likes {y}." for x, y in zip(names, things, strict=True)],
-            rng.integers(_FACTS),
-        )
+        facts = [f"{name} likes {thing}." for name, thing in zip(names, things, strict=True)]
+        asked = rng.integers(_FACTS)
         record: dict[str, Any] = {
             "memory": " ".join(["Notes:", *facts]),
             "prompt": f"What does {names[asked]} like?",

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from experiments._run import RunFolder, print_table, progress, require_positive, run_script
-from experiments._trainer import recall_table, train
+from experiments._trainer import print_recall, train
 from experiments.recall._facts import FACTS, WORDINGS, Facts
 from torch_impl.hf import Example, MemoryCallback, attach_memory, evaluate_recall, score_answers
 
@@ -46,9 +46,8 @@ def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, steps=min(settings.steps, 8), sources=2, sweeps=False)
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
-    base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="float32").requires_grad_(
-        False
-    )
+    base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="float32")
+    base.requires_grad_(False)
     model = attach_memory(base, settings.stores, seed=settings.seed)
     folder, facts = RunFolder(settings.out, settings), Facts(tokenizer, "train", settings.seed)
     rows = [facts.training_row(_QUESTIONS_IN_A_ROW) for _ in range(settings.steps * _ROWS)]
@@ -65,7 +64,7 @@ def main(settings: Settings) -> None:
     )
     held_out = Facts(tokenizer, settings.split, settings.seed)
     results = _measure(model, held_out.questions(settings.sources), each_store=True)
-    recall_table(results)
+    print_recall(results)
     results |= {"by_facts": {}, "by_wording": {}}
     if settings.sweeps:
         sources = max(2, settings.sources // 4)
@@ -77,7 +76,7 @@ def main(settings: Settings) -> None:
             results["by_wording"][wording] = _measure(
                 model, held_out.questions(sources, wording=wording)
             )
-    _sweep_table(
+    _print_sweeps(
         {f"{FACTS} facts": results}
         | {f"{n} facts": x for n, x in results["by_facts"].items()}
         | results["by_wording"]
@@ -95,7 +94,7 @@ def _measure(model: Any, questions: list[Example], each_store: bool = False) -> 
     return found | {"in_context": score_answers(model.base, seen) if fits else None}
 
 
-def _sweep_table(found: dict[str, Any]) -> None:
+def _print_sweeps(found: dict[str, Any]) -> None:
     rows = []
     for name, x in found.items():
         seen = [

@@ -24,11 +24,12 @@ def ensure_teacher(settings: Settings) -> dict[str, Any]:
     own = {"seed": settings.seed, "teacher_steps": settings.teacher_steps}
     if record_path.exists():
         record = read_json(record_path)
-        for name in (name for name in own if record.get(name) != own[name]):
-            raise ValueError(
-                f"{settings.out} is from other settings: {name} was {record.get(name)} and is now "
-                f"{own[name]}. Repeat those, or use another folder"
-            )
+        for name, value in own.items():
+            if record.get(name) != value:
+                raise ValueError(
+                    f"{settings.out} is from other settings: {name} was {record.get(name)} and is "
+                    f"now {value}. Repeat those, or use another folder"
+                )
         return record
     rows, threads = examples("train"), torch.get_num_threads()
     torch.set_num_threads(1)  # as under torchrun, so that a seed's teacher has the same bits
