@@ -4,7 +4,7 @@ import pytest
 
 from tests.public_api import COMPONENTS, SNAPSHOT, lines
 
-ONE_SIDED = {"SlabAdamW", "StatsRecorder", "materialize"}
+ONE_SIDED = {"SlabAdamW", "StatsRecorder", "materialize", "clip_grad_norm_"}
 ONE_SIDED |= {"slab_adamw", "step_stats", "SlabAdamWState", "SlabTransformation", "shard_batch"}
 
 

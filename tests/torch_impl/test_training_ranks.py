@@ -151,3 +151,36 @@ def shard_the_vocabulary_and_the_weights(rank, folder):
 
 def test_a_sharded_vocabulary_a_model_from_the_meta_device_and_one_ranks_full_disk(tmp_path):
     run_on_ranks(shard_the_vocabulary_and_the_weights, 2, tmp_path)
+
+
+def clip_in_the_hook(rank, degrees):
+    def clipped_step(clip, mesh, batch):
+        learner, norms = torch_learner(mesh, False), []
+        model = learner.model
+        model.on_after_backward = lambda: norms.append(clip(model.parameters(), 1e-3))
+        return figures(learner.step(batch, stats=True)), norms[0]
+
+    mesh = training.Parallelism(**degrees).build_mesh()
+    share, shares = training.data_rank(mesh)
+    with alone():
+        whole = [make_batch(n) for n in range(shares)]
+        expected = clipped_step(torch.nn.utils.clip_grad_norm_, None, whole)
+    assert expected[1] > 1e-3
+    found = clipped_step(training.clip_grad_norm_, mesh, make_batch(share))
+    assert_close(found, expected, rtol=0, atol=1e-10)
+
+    learner = torch_learner(mesh, False)
+
+    def spoil_one_and_drop_another():
+        first, *_, last = learner.model.parameters()
+        if rank == 1:
+            first.grad = None
+            last.grad.to_local().fill_(math.nan)
+
+    learner.model.on_after_backward = spoil_one_and_drop_another
+    with pytest.raises(ValueError, match=r"gradient of language_model\.head\.weight"):
+        learner.step(make_batch(share))
+
+
+def test_ranks_clip_by_the_whole_norm_and_agree_on_a_faulty_gradient():
+    run_on_ranks(clip_in_the_hook, 4, {"shard": 2, "tensor": 2})

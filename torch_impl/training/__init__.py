@@ -3,6 +3,7 @@
 from torch_impl.training._base import VisionLanguageModel
 from torch_impl.training._batches import count_tokens
 from torch_impl.training._building import build, load_weights, materialize
+from torch_impl.training._clipping import clip_grad_norm_
 from torch_impl.training._learner import Learner
 from torch_impl.training._loader import SeededLoader, fingerprint
 from torch_impl.training._mesh import Parallelism, broadcast_batch, data_rank
@@ -35,6 +36,7 @@ __all__ = [
     "VisionLanguageModel",
     "broadcast_batch",
     "build",
+    "clip_grad_norm_",
     "count_tokens",
     "data_rank",
     "fingerprint",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -182,10 +183,9 @@ class Learner:
         return figures, report
 
     def _averaged(self, figures: list[Mapping[str, Tensor]]) -> dict[str, float]:
-        own = torch.stack(
-            [torch.stack([part[name] for name in figures[0]]) for part in figures]
-        ).sum(0)
-        return dict(zip(figures[0], gather_over_data(own, self.mesh).mean(0).tolist(), strict=True))
+        names = list(figures[0])
+        own = torch.stack([torch.stack([part[name] for name in names]) for part in figures]).sum(0)
+        return dict(zip(names, gather_over_data(own, self.mesh).mean(0).tolist(), strict=True))
 
     @contextlib.contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -202,14 +202,17 @@ class Learner:
             raise
 
     def _require_finite_gradients(self) -> None:
-        named = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        faults = torch.stack(
-            [
-                ~grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).isfinite()
-                for grad in map(local, named.values())
-            ]
-        ).int()
+        """With a flag for every parameter, since ranks may differ in which have a gradient."""
+        named = dict(self.model.named_parameters())
+        faults = torch.stack([_has_faulty_gradient(param) for param in named.values()]).int()
         if self.mesh is not None:
             torch.distributed.all_reduce(faults)
         for index in faults.nonzero()[:1, 0].tolist():
             raise unsound_step(self.steps, f"the gradient of {list(named)[index]}")
+
+
+def _has_faulty_gradient(param: Tensor) -> Bool[Tensor, ""]:
+    if param.grad is None:
+        return torch.zeros((), dtype=torch.bool, device=param.device)
+    grad = local(param.grad)
+    return ~grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).isfinite()
