@@ -84,6 +84,17 @@ def test_it_adds_into_grad_and_leaves_unreached_parameters_alone(route):
     assert unused.grad is late.grad is None
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("mistake", ["detached", "another model"])
+def test_it_warns_when_no_loss_reaches_the_model(route, mistake):
+    x, other = (torch.ones(2, requires_grad=True) for _ in range(2))
+    loss = x.sum().detach() if mistake == "detached" else other.sum()
+    with pytest.warns(UserWarning, match="no active loss depends") as caught:
+        Balancer(TERMS, *route).backward({term.name: loss for term in TERMS}, [x], step=0)
+    assert caught[0].filename == __file__
+    assert x.grad is other.grad is None
+
+
 def test_parameters_that_are_not_shared_get_the_weighted_sum():
     head, trunk = torch.zeros(1, requires_grad=True), torch.zeros(2, requires_grad=True)
     losses = {"a": trunk[0] + 100 * head[0], "b": trunk[1] - trunk[0] + head[0]}

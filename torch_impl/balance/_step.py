@@ -1,6 +1,7 @@
 """One balanced step: gather each micro-batch's losses and gradients, then weigh and combine."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -102,7 +103,8 @@ class Step:
         # The sum's graph is kept, so that a gradient that is not finite can be traced to its term.
         rows, reached = self._columns.differentiate(targets, keep_graph or together)
         if earlier:
-            rows, reached = rows.add_(earlier.rows), list(map(max, reached, earlier.reached))
+            rows = rows.add_(earlier.rows)
+            reached = list(map(max, reached, earlier.reached))
         if last:
             rows, reached = self._over_ranks(rows), ranks.max(reached)
         gathered = Gathered(self._number, apart, together, raw, rows, reached, self._columns)
@@ -111,7 +113,15 @@ class Step:
         return gathered
 
     def resolve(self, gathered: Gathered) -> Outcome:
-        recipe, rows, count = self._recipe, gathered.rows, len(self._active)
+        recipe = self._recipe
+        rows = gathered.rows
+        count = len(self._active)
+        if count and not any(gathered.reached):
+            warnings.warn(
+                "no active loss depends on a parameter of model, so there is no gradient; "
+                "are the losses detached, made under no_grad, or from another model?",
+                stacklevel=3,
+            )
         geometry = measure(rows, self._columns, self._ranks)
         if self._scaler is None:
             self._require_finite(gathered, geometry.finite)
@@ -119,7 +129,8 @@ class Step:
             report = self._report(gathered.raw, self._state, [math.nan] * len(self._base), None)
             return Outcome(rows.sum(0), gathered.reached, self._state, report)
 
-        evidence, gram = self._evidence(gathered.raw), geometry.gram[:count]
+        evidence = self._evidence(gathered.raw)
+        gram = geometry.gram[:count]
         if self._scaler:
             inflation = self._scaler.get_scale() ** 2
             gram = [[dot / inflation for dot in row] for row in gram]
@@ -166,7 +177,8 @@ class Step:
         """The weighted sum of some normalised losses, or None if all are constants."""
         total = None
         for index, weight in weights.items():
-            loss, factor = self._losses[index], weight / self._recipe.terms[index].scale
+            loss = self._losses[index]
+            factor = weight / self._recipe.terms[index].scale
             if isinstance(loss, Tensor) and loss.requires_grad:
                 if loss.itemsize < 4:
                     loss = loss.float()
@@ -201,10 +213,8 @@ class Step:
                 for row, own in zip(gram, weights, strict=True)
             ]
             factors = times(weights, self._coefficients(weighted))
-        edge, gradient = (
-            sum(self._columns.sizes[: self._columns.shared]),
-            rows.new_empty(rows.shape[1]),
-        )
+        edge = sum(self._columns.sizes[: self._columns.shared])
+        gradient = rows.new_empty(rows.shape[1])
         # With `out=`, autocast leaves the products alone.
         if edge == len(gradient):
             torch.mv(rows.T, rows.new_tensor(factors), out=gradient)
@@ -234,9 +244,8 @@ class Step:
                 return [1.0] * len(active)
             return _combiners.protect_main(gram, active.index(recipe.main)).tolist()
         if combiner == "pcgrad":
-            return _combiners.pcgrad(
-                gram, visiting_orders(recipe.seed, self._number, len(gram))
-            ).tolist()
+            orders = visiting_orders(recipe.seed, self._number, len(gram))
+            return _combiners.pcgrad(gram, orders).tolist()
         return list(getattr(_combiners, combiner)(gram).tolist())
 
     @staticmethod
