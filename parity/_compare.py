@@ -44,7 +44,8 @@ def compare(
         seed: Chooses the random cotangents and probes.
     """
     check_integer("seed", seed)
-    left, right = make_side(torch_fn, "torch"), make_side(jax_fn, "jax")
+    left = make_side(torch_fn, "torch")
+    right = make_side(jax_fn, "jax")
     return explained(compare_sides(left, right, Inputs.of(args, torch_fn), seed=seed))
 
 

@@ -186,7 +186,8 @@ def _try_directions(
 
 def _even_direction(projection: Projection, place: Place, rng: np.random.Generator) -> Array:
     """Random signs and one scale, so that every element weighs about the same."""
-    point, steepness = projection.point[place], norm(projection.gradient[place])
+    point = projection.point[place]
+    steepness = norm(projection.gradient[place])
     # The distance over which the function changes by its own size, kept between the input's and 1.
     reach = projection.size / steepness if steepness else np.inf
     scale = statistics.median((reach, typical(point), 1.0))
@@ -198,7 +199,8 @@ def _even_direction(projection: Projection, place: Place, rng: np.random.Generat
 
 def _uphill_direction(projection: Projection, place: Place, rng: np.random.Generator) -> Array:
     """Along the gradient's signs, so a wrong scale adds up; in proportion, so no sign changes."""
-    size, gradient = np.abs(finite_or_zero(projection.point[place])), projection.gradient[place]
+    size = np.abs(finite_or_zero(projection.point[place]))
+    gradient = projection.gradient[place]
     signs = np.where(gradient == 0, rng.choice((1, -1), size.shape), np.sign(gradient))
     return np.asarray(size * signs * rng.uniform(0.5, 1, size.shape))
 

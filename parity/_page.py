@@ -118,7 +118,11 @@ def _table(measurements: Sequence[Measurement], highlighted: str | None) -> str:
 
 
 def _curve(steps: Sequence[Measurement]) -> str:
-    scale, left, width, top, height = _LogScale(steps), 50, 780, 10, 220
+    scale = _LogScale(steps)
+    left = 50
+    width = 780
+    top = 10
+    height = 220
 
     def x(step: int) -> float:
         return left + width * step / max(len(steps) - 1, 1)

@@ -75,7 +75,8 @@ def strict_gap(values: Array, other: Array, precision: Precision) -> Gap:
         at = int(ratio.argmax())
         if ratio[at] > worst_ratio:
             index = tuple(map(int, np.unravel_index(span.start + at, values.shape)))
-            worst, worst_ratio = Gap(float(error[at]), float(allowed[at]), index), ratio[at]
+            worst = Gap(float(error[at]), float(allowed[at]), index)
+            worst_ratio = ratio[at]
     return worst
 
 
@@ -100,7 +101,8 @@ def _shared(largest_error: float, usual_error: float, precision: Precision) -> f
 
 def cancellation(wide: Array, narrow: Array) -> Array:
     """The rounding error of a float64 result, inferred from the same result in float32."""
-    error, size = finite_or_zero(distance(wide, narrow)), np.abs(finite_or_zero(wide))
+    error = finite_or_zero(distance(wide, narrow))
+    size = np.abs(finite_or_zero(wide))
     # With every float32 digit gone the error no longer scales. What cancelled is then taken to be
     # of order 1, as in `1 - tanh(x)^2`.
     all_lost = (error > size / 4) & (size > smallest_normal(FLOAT32))

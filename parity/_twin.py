@@ -88,9 +88,8 @@ class Twin:
                     self.reference, self.reference_framework, "the reference", "cpu"
                 )
                 inputs = Inputs.of(args, self.torch_fn)
-                yield compare_sides(
-                    make_side(fn, framework), reference, inputs, seed=seed, accuracy=False
-                ).report
+                side = make_side(fn, framework)
+                yield compare_sides(side, reference, inputs, seed=seed, accuracy=False).report
             if self.finite_differences:
                 yield check_gradients(fn, *args, framework=framework, seed=seed)
 

@@ -52,10 +52,8 @@ def memory_state(path, write):
 
 
 def balancer_state(path, write):
-    x, balancer = (
-        torch.tensor([1.0, 2.0], requires_grad=True),
-        balance.Balancer(TERMS[:2], "relobralo"),
-    )
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    balancer = balance.Balancer(TERMS[:2], "relobralo")
     if write:
         balancer.backward({"tokens": 3 * x[0], "distill": x[1]}, [x], step=0)
         path.write_text(json.dumps(balancer.state_dict()))
@@ -65,7 +63,8 @@ def balancer_state(path, write):
 
 def torch_optimizer(path, write):
     weight = torch.tensor(RAMP, requires_grad=True)
-    optimizer, weight.grad = optim.SlabAdamW({"weight": weight}, lr=0.1), torch.ones_like(weight)
+    optimizer = optim.SlabAdamW({"weight": weight}, lr=0.1)
+    weight.grad = torch.ones_like(weight)
     if write:
         optimizer.step()
         torch.save(optimizer.state_dict(), path)
@@ -116,10 +115,8 @@ def model_memory(path, write):
         model.save_pretrained(path)
         model.write(torch.tensor([[5, 6, 7, 8]])).save(path / "memory.safetensors")
     safetensors.torch.load_model(base, path / "base.safetensors")
-    model, notes = (
-        hf.MemoryModel.from_pretrained(base, path),
-        hf.Memory.load(path / "memory.safetensors"),
-    )
+    model = hf.MemoryModel.from_pretrained(base, path)
+    notes = hf.Memory.load(path / "memory.safetensors")
     return model(torch.tensor([[5, 6]]), memory=notes).logits[0, -1].detach()
 
 

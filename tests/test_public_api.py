@@ -9,7 +9,8 @@ ONE_SIDED |= {"slab_adamw", "step_stats", "SlabAdamWState", "SlabTransformation"
 
 
 def test_the_public_names_signatures_and_flags_are_as_recorded():
-    recorded, present = set(SNAPSHOT.read_text().splitlines()), set(lines())
+    recorded = set(SNAPSHOT.read_text().splitlines())
+    present = set(lines())
     assert not recorded - present, "programs may rely on these; only add optional arguments to them"
     assert not present - recorded, "record what is new with `python -m tests.public_api`"
 

@@ -39,7 +39,8 @@ def read_conversations(path: str | os.PathLike[str]) -> Iterator[Conversation]:
     for number, record in read_json_lines(path):
         with blame_line(path, number):
             memory = None if record.get("memory") is None else _text(record["memory"], "memory")
-            messages, prompt = _messages(record, Path(path).parent), record.get("prompt")
+            messages = _messages(record, Path(path).parent)
+            prompt = record.get("prompt")
             turns = (
                 len(prompt) if isinstance(prompt, list) and record.get("messages") is None else 1
             )
@@ -100,7 +101,8 @@ def _message(turn: Any, folder: Path, marks: bool) -> tuple[str, list[str | Path
     """`None` stands for the next of the line's listed images."""
     if not isinstance(turn, dict):
         raise ValueError("each message must be an object with a role and a content")
-    role, content = _text(turn.get("role"), "a message's role").lower(), turn.get("content")
+    role = _text(turn.get("role"), "a message's role").lower()
+    content = turn.get("content")
     if turn.get("tool_calls"):
         raise ValueError(
             "a message has tool_calls, which are not read; write them into its content"

@@ -22,7 +22,8 @@ class Model(nn.Module):
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.conv = nn.Conv1d(WIDTH, WIDTH, WINDOW, groups=WIDTH)
         self.memory = None if memory is None else NeuralMemory(WIDTH, **memory)
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.up = nn.Linear(WIDTH, 2 * WIDTH)
+        self.down = nn.Linear(2 * WIDTH, WIDTH)
         self.head = nn.Linear(WIDTH, VALUES)
 
     def forward(

@@ -42,10 +42,8 @@ def record(
     peak_bytes: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
     """Log and print one backend's figures, and return them for the summary."""
-    typical, peaks = (
-        {name: statistics.median(times) for name, times in seconds.items()},
-        peak_bytes or {},
-    )
+    typical = {name: statistics.median(times) for name, times in seconds.items()}
+    peaks = peak_bytes or {}
     for name, times in seconds.items():
         folder.log(backend=backend, job=name, seconds=times)
     rows = [

@@ -56,7 +56,8 @@ class Settings(BenchmarkSettings):
 
 
 def main(settings: Settings) -> None:
-    folder, rng = RunFolder(settings.out, settings), np.random.default_rng(settings.seed)
+    folder = RunFolder(settings.out, settings)
+    rng = np.random.default_rng(settings.seed)
     results = {}
     for backend in settings.backends():
         seconds: Seconds = {}

@@ -46,21 +46,14 @@ def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, tokens=min(settings.tokens, 16))
     sizes: dict[str, Any] = _QUICK if settings.quick else _FULL
-    folder, device = (
-        RunFolder(settings.out, settings),
-        "cuda" if torch.cuda.is_available() else "cpu",
-    )
+    folder = RunFolder(settings.out, settings)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(settings.seed)
-    base = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, tie_word_embeddings=True)).to(
-        device
-    )
-    lora = peft.get_peft_model(
-        base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
-    ).train()
-    ids, prompt = (
-        torch.randint(sizes["vocab_size"], (1, settings.tokens), device=device),
-        settings.tokens // 2,
-    )
+    base = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, tie_word_embeddings=True))
+    adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
+    lora = peft.get_peft_model(base.to(device), adapters).train()
+    ids = torch.randint(sizes["vocab_size"], (1, settings.tokens), device=device)
+    prompt = settings.tokens // 2
     labels = torch.cat([torch.full_like(ids[:, :prompt], -100), ids[:, prompt:]], 1)
     batch = {
         "input_ids": ids,

@@ -48,7 +48,8 @@ class Settings(BenchmarkSettings):
 
 
 def main(settings: Settings) -> None:
-    sizes, folder = _QUICK if settings.quick else _FULL, RunFolder(settings.out, settings)
+    sizes = _QUICK if settings.quick else _FULL
+    folder = RunFolder(settings.out, settings)
     torch.manual_seed(settings.seed)
     x = np.random.default_rng(settings.seed).standard_normal(
         (sizes.batch, 10 * sizes.tokens, sizes.width), np.float32

@@ -43,7 +43,8 @@ class Settings(BenchmarkSettings):
 
 
 def main(settings: Settings) -> None:
-    folder, rng = RunFolder(settings.out, settings), np.random.default_rng(settings.seed)
+    folder = RunFolder(settings.out, settings)
+    rng = np.random.default_rng(settings.seed)
     shapes = _shapes(*((2, 16) if settings.quick else (24, 512)))
     weights, grads = (
         {name: 0.02 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
@@ -87,11 +88,9 @@ def _torch_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
     }
     for name, param in params.items():
         param.grad = torch.tensor(grads[name], device=device)
-    ours, default, recorder = (
-        SlabAdamW(params),
-        torch.optim.AdamW(params.values()),
-        StatsRecorder(params),
-    )
+    ours = SlabAdamW(params)
+    default = torch.optim.AdamW(params.values())
+    recorder = StatsRecorder(params)
 
     def recorded() -> None:
         with recorder:

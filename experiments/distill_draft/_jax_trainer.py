@@ -29,7 +29,8 @@ def draft(
 class JaxTrainer:
     def __init__(self, weights: Weights, frozen: Frozen, objective: Any) -> None:
         self._weights, self._frozen = jax.tree.map(jnp.array, (weights, frozen))
-        self._state, self._objective = _ADAM.init(self._weights), objective
+        self._state = _ADAM.init(self._weights)
+        self._objective = objective
 
     def step(self, batch: DraftBatch, rate: float) -> float:
         loss, self._weights, self._state = _step(

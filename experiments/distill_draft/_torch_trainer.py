@@ -30,7 +30,8 @@ def draft(
 class TorchTrainer:
     def __init__(self, weights: Weights, frozen: Frozen, objective: Any) -> None:
         self._weights = {name: on_device(a).clone().requires_grad_() for name, a in weights.items()}
-        self._frozen, self._objective = Frozen(*map(on_device, frozen)), objective
+        self._frozen = Frozen(*map(on_device, frozen))
+        self._objective = objective
         groups = [{"params": [self._weights[name]], "scale": s} for name, s in RATE_SCALES.items()]
         self._optimizer = torch.optim.Adam(groups, fused=True)
 

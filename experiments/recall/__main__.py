@@ -49,7 +49,8 @@ def main(settings: Settings) -> None:
     base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="float32")
     base.requires_grad_(False)
     model = attach_memory(base, settings.stores, seed=settings.seed)
-    folder, facts = RunFolder(settings.out, settings), Facts(tokenizer, "train", settings.seed)
+    folder = RunFolder(settings.out, settings)
+    facts = Facts(tokenizer, "train", settings.seed)
     rows = [facts.training_row(_QUESTIONS_IN_A_ROW) for _ in range(settings.steps * _ROWS)]
     train(
         model,

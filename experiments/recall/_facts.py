@@ -23,7 +23,8 @@ class Facts:
     """Names are the vocabulary's capitalised words and answers its others. No two splits share one."""
 
     def __init__(self, tokenizer: Any, split: Split, seed: int) -> None:
-        self._tokenizer, self._rng = tokenizer, np.random.default_rng([seed, _SHARES[split].start])
+        self._tokenizer = tokenizer
+        self._rng = np.random.default_rng([seed, _SHARES[split].start])
         tokens = tokenizer.batch_decode([[index] for index in range(len(tokenizer))])
         words = {
             x[1:] for x in tokens if len(x) > 4 and x[0] == " " and x[1:].isalpha() and x.isascii()

@@ -47,11 +47,11 @@ def main(settings: Settings) -> None:
     text = np.frombuffer(read_text(settings.text).encode(), np.uint8).astype(np.int64)
     if len(text) <= _LENGTH:
         raise ValueError(f"the text has {len(text)} bytes; it needs more than {_LENGTH}")
-    folder, rng = RunFolder(settings.out, settings), np.random.default_rng(settings.seed)
+    folder = RunFolder(settings.out, settings)
+    rng = np.random.default_rng(settings.seed)
     start = initial_weights(settings.slabs, _WIDTH, _LENGTH, rng)
-    batches = text[
-        rng.integers(len(text) - _LENGTH, size=(settings.steps, _BATCH, 1)) + np.arange(_LENGTH + 1)
-    ]
+    starts = rng.integers(len(text) - _LENGTH, size=(settings.steps, _BATCH, 1))
+    batches = text[starts + np.arange(_LENGTH + 1)]
 
     results: dict[str, Any] = {}
     histories: dict[str, dict[str, list[float]]] = {}

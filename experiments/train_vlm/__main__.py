@@ -50,7 +50,8 @@ def _train(learner: Any, settings: Settings, folder: RunFolder | None) -> None:
         print(f"Resuming from step {learner.steps}")
         folder.keep_metrics(learner.steps)
     batches = itertools.chain.from_iterable(itertools.repeat(learner.loader))
-    steps, parts = range(learner.steps + 1, settings.steps + 1), settings.micro_batches
+    steps = range(learner.steps + 1, settings.steps + 1)
+    parts = settings.micro_batches
     for step in progress(steps, "student") if folder else steps:
         batch = next(batches)
         report = learner.step(

@@ -53,7 +53,8 @@ def shuffled(batch: Example, seed: int) -> Example:
 
 def _example(question: str, digit: int, image: Any) -> Example:
     kind = f"an {'odd' if digit % 2 else 'even'} {'prime' if digit in (2, 3, 5, 7) else 'number'}"
-    prompt, answer = question.split(), f"{NAMES[digit]} , {kind} <end>".split()
+    prompt = question.split()
+    answer = f"{NAMES[digit]} , {kind} <end>".split()
     tokens = np.zeros(LENGTH, np.int64)
     tokens[: len(prompt + answer)] = [WORDS.index(word) for word in prompt + answer]
     return {

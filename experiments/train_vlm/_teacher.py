@@ -72,7 +72,8 @@ def _train(rows: list[Example], settings: Settings) -> Learner:
 def _cache(model: Any, rows: list[Example], folder: Path, name: str) -> None:
     # A cache's row t is the distribution of token t, and nothing predicts the first.
     logp, ids = model.decode(stacked(rows)).logits.log_softmax(-1).roll(1, 1).topk(_K)
-    tail, present = (1 - logp.exp().sum(-1)).clamp(min=0), torch.arange(LENGTH) > 0
+    tail = (1 - logp.exp().sum(-1)).clamp(min=0)
+    present = torch.arange(LENGTH) > 0
     with TeacherCacheWriter(folder, TeacherInfo(model=name, vocab_size=len(WORDS), k=_K)) as writer:
         for row, *parts in zip(rows, ids.numpy(), logp.numpy(), tail.numpy(), strict=True):
             if not writer.skip_stored(row["tokens"]):

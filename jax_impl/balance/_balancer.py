@@ -93,7 +93,8 @@ class Balancer(Recipe):
         now = Evidence(self.seed, number, self.main, weights * ramps, raw / scales)
 
         work = Step(self, state, now, objective, active, tuple(objective.marks(shared)))
-        needed, due = self.reads_gradients(number), diagnostics or self.diagnostics_due(number)
+        needed = self.reads_gradients(number)
+        due = diagnostics or self.diagnostics_due(number)
         outcome = when(needed, work.apart, partial(work.together, due))
         gradient = objective.as_params(outcome.gradient)
         sound = outcome.finite & all_finite(gradient) & (number >= 0)

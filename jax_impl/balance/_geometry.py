@@ -42,9 +42,8 @@ def magnitudes(
     """
     shared = [leaf for leaf, mark in zip(rows, marks, strict=True) if mark and leaf.size]
     chosen = [leaf for leaf in shared if leaf.ndim > 2] or shared
-    return _peaks(chosen), jnp.stack([jax.vmap(jnp.mean)(abs(leaf)) for leaf in chosen]).mean(
-        axis=0
-    )
+    means = jnp.stack([jax.vmap(jnp.mean)(abs(leaf)) for leaf in chosen])
+    return _peaks(chosen), means.mean(axis=0)
 
 
 def all_finite(tree: Any) -> Array:

@@ -73,15 +73,14 @@ class NeuralMemory(nnx.Module):
         if not x.size:
             return jnp.zeros_like(x), state
         if mask is not None:
-            x, mask = (
-                jnp.where(mask[..., None], x, 0),
-                jnp.repeat(mask != 0, settings.heads, axis=0),
-            )
+            x = jnp.where(mask[..., None], x, 0)
+            mask = jnp.repeat(mask != 0, settings.heads, axis=0)
         mixed, recent = self._convolve(self._by_head(widen(self.qkv(x))), state.recent, mask)
         q, k, v = map(unit, jnp.split(mixed, 3, axis=-1))
         logits = self._by_head(widen(self.gates(x)) + self.gate_bias[...].reshape(1, 1, -1))
         rate, momentum, decay = jnp.unstack(jax.nn.sigmoid(logits), axis=-1)
-        momentum, decay = momentum * settings.momentum, decay * settings.decay
+        momentum = momentum * settings.momentum
+        decay = decay * settings.decay
         lr = settings.max_rate * rate * (1 - momentum) / settings.chunk_size
         y, state = memory_scan(
             q,
@@ -121,6 +120,5 @@ class NeuralMemory(nnx.Module):
         if mask is None:
             return mixed, line[:, length:]
         latest = partial(jax.lax.dynamic_slice_in_dim, slice_size=recent.shape[1])
-        return pick(mixed, jnp.cumsum(mask, axis=1) - 1, mask), jax.vmap(latest)(
-            line, mask.sum(axis=1)
-        )
+        recent = jax.vmap(latest)(line, mask.sum(axis=1))
+        return pick(mixed, jnp.cumsum(mask, axis=1) - 1, mask), recent

@@ -34,10 +34,8 @@ class Packing:
         rows, length = mask.shape
         width = min(chunk_size, length)
         chunk, place = jnp.divmod(position[:, None] + jnp.cumsum(mask, axis=1) - 1, chunk_size)
-        self._mask, self._places = (
-            mask,
-            chunk * width + place - jnp.where(chunk == 0, position[:, None], 0),
-        )
+        self._mask = mask
+        self._places = chunk * width + place - jnp.where(chunk == 0, position[:, None], 0)
         targets = jnp.where(mask, self._places, chunks * width)
         sources = (
             jnp.full((rows, chunks * width), -1)

@@ -107,14 +107,15 @@ class PortMemory(nnx.Module):
         ports = sum((port.taken.any(axis=1) for port in found), jnp.zeros(rows, jnp.int32))
 
         def errors(weights: Weights) -> Float[Array, "B"]:
-            return jnp.stack([port.error(weights) for port in found]).sum(axis=0) / jnp.maximum(
-                ports, 1
-            )
+            by_port = jnp.stack([port.error(weights) for port in found])
+            return by_port.sum(axis=0) / jnp.maximum(ports, 1)
 
         before = errors(state.weights)
         state = self._write(found, state, ports)
-        after, examples = errors(state.weights), jnp.maximum(jnp.count_nonzero(ports), 1)
-        loss, count = after.sum() / examples, jnp.stack([port.taken.sum() for port in found]).sum()
+        after = errors(state.weights)
+        examples = jnp.maximum(jnp.count_nonzero(ports), 1)
+        loss = after.sum() / examples
+        count = jnp.stack([port.taken.sum() for port in found]).sum()
         reported = jax.lax.stop_gradient((before.sum() / examples, loss))
         return WriteReadOutput(loss, *reported, count, state, after)
 
@@ -124,16 +125,14 @@ class PortMemory(nnx.Module):
         self, name: str, features: Array, observed: Bool[Array, "B N"], most: int
     ) -> "_Pairs":
         if not features.shape[1]:
-            features, observed = (
-                jnp.pad(features, ((0, 0), (0, 1), (0, 0))),
-                jnp.pad(observed, ((0, 0), (0, 1))),
-            )
-        order, temporal = unmasked_first(observed), int(self.ports[name].temporal)
-        n, j = (
-            observed.sum(axis=1, keepdims=True) - temporal,
-            jnp.arange(min(most, features.shape[1]))[None],
-        )
-        ranks, taken = j * (n - 1) // jnp.maximum(jnp.minimum(n, most) - 1, 1), j < n
+            features = jnp.pad(features, ((0, 0), (0, 1), (0, 0)))
+            observed = jnp.pad(observed, ((0, 0), (0, 1)))
+        order = unmasked_first(observed)
+        temporal = int(self.ports[name].temporal)
+        n = observed.sum(axis=1, keepdims=True) - temporal
+        j = jnp.arange(min(most, features.shape[1]))[None]
+        ranks = j * (n - 1) // jnp.maximum(jnp.minimum(n, most) - 1, 1)
+        taken = j < n
         keys, values = (
             _normalized(pick(features, pick(order, at, taken), taken))
             for at in (ranks, ranks + temporal)

@@ -68,9 +68,8 @@ def memory_read(q: Float[Array, "B T Dk"], state: MemoryState[Array]) -> Float[A
     """`M(q; W)`, without a write."""
     check_read(q, state)
     dtype = jnp.result_type(q, *state.weights, jnp.float32)
-    return read(jnp.asarray(q, dtype), [x.astype(dtype) for x in state.weights]).astype(
-        jnp.result_type(q)
-    )
+    weights = [layer.astype(dtype) for layer in state.weights]
+    return read(jnp.asarray(q, dtype), weights).astype(jnp.result_type(q))
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))

@@ -32,7 +32,8 @@ class SlotReader(nnx.Module):
     ) -> None:
         check_integer("heads", heads, 1)
         check_integer("slots", slots, 1)
-        self.slots, self.sharpness = slots, nnx.Param(jnp.full(heads, SHARPNESS, param_dtype))
+        self.slots = slots
+        self.sharpness = nnx.Param(jnp.full(heads, SHARPNESS, param_dtype))
 
     def write(
         self,
@@ -42,7 +43,8 @@ class SlotReader(nnx.Module):
     ) -> Slots[Array]:
         check_prompt(keys, values, observed)
         observed = jnp.asarray(observed) != 0
-        ranks, count = jnp.cumsum(observed, axis=1) - 1, observed.sum(axis=1, keepdims=True)
+        ranks = jnp.cumsum(observed, axis=1) - 1
+        count = observed.sum(axis=1, keepdims=True)
         slot = jnp.where(observed, ranks * self.slots // jnp.maximum(count, 1), -1)
         members = jax.nn.one_hot(slot, self.slots, dtype=widen(keys).dtype)
         sizes = members.sum(axis=1)
@@ -60,9 +62,8 @@ class SlotReader(nnx.Module):
         sharpness = 1 + jax.nn.softplus(widen(self.sharpness[...]))
         check_queries(queries, slots.keys, len(sharpness))
         aimed = sharpness[None, :, None, None] * unit(widen(queries))
-        return _attend(aimed, unit(slots.keys), slots.values, slots.filled).astype(
-            jnp.result_type(queries)
-        )
+        found = _attend(aimed, unit(slots.keys), slots.values, slots.filled)
+        return found.astype(jnp.result_type(queries))
 
     def __call__(
         self,
@@ -85,9 +86,8 @@ class SlotReader(nnx.Module):
             observed,
         )
         misses = _only(self.read(queries, slots) - jax.lax.stop_gradient(target), answers)
-        per_example = (misses**2).mean(axis=(1, 3)).sum(axis=1) / jnp.maximum(
-            answers.sum(axis=1), 1
-        )
+        per_answer = (misses**2).mean(axis=(1, 3))
+        per_example = per_answer.sum(axis=1) / jnp.maximum(answers.sum(axis=1), 1)
         return ReaderOutput(
             per_example.sum() / jnp.maximum(answers.any(axis=1).sum(), 1), per_example
         )

@@ -16,9 +16,8 @@ def init_state(weights: Sequence[Float[Array, "B d_in d_out"]]) -> MemoryState[A
     """Memories at the start of a chunk, without momentum, in float32 or wider."""
     check_weights(weights)
     layers = [widen(layer) for layer in weights]
-    with (
-        jax.ensure_compile_time_eval()
-    ):  # a position that is known under `jit` saves the scan a chunk
+    # A position that is known under `jit` saves the scan a chunk.
+    with jax.ensure_compile_time_eval():
         start, size = (jnp.zeros(len(layers[0]), jnp.int32) for _ in range(2))
     # Separate buffers, so that the state can be donated.
     return MemoryState(

@@ -15,8 +15,10 @@ class Slab(nnx.Module):
 
     def __init__(self, settings: VLMSettings, remembers: bool, make: Layers) -> None:
         width = settings.width
-        self.attn_norm, self.attn = make.norm(width), Attention(settings, make)
-        self.mlp_norm, self.mlp = make.norm(width), GatedMLP(settings, make)
+        self.attn_norm = make.norm(width)
+        self.attn = Attention(settings, make)
+        self.mlp_norm = make.norm(width)
+        self.mlp = GatedMLP(settings, make)
         self.remembers = remembers
         if remembers:
             self.memory_norm = make.norm(width)
@@ -49,7 +51,8 @@ class Attention(nnx.Module):
         q, k, v = (
             layer(x).reshape(*x.shape[:2], self.heads, -1) for layer in (self.q, self.k, self.v)
         )
-        wide, place = jnp.promote_types(x.dtype, jnp.float32), jnp.arange(x.shape[1])
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        place = jnp.arange(x.shape[1])
         q, k = (_rotated(part.astype(wide), jnp.cumsum(present, axis=1)) for part in (q, k))
         scores = jnp.einsum("bqhe,bkhe->bhqk", q, k) * q.shape[-1] ** -0.5
         behind = (place[:, None] - place[None])[None, None]

@@ -19,11 +19,10 @@ class PatchEncoder(nnx.Module):
 
     def __call__(self, frames: Float[Array, "N C H W"]) -> Float[Array, "N P E"]:
         self.settings.check_frames(frames.shape)
-        patch, side = self.settings.patch, self.settings.image_size // self.settings.patch
-        tiles = frames.reshape(len(frames), -1, side, patch, side, patch).transpose(
-            0, 2, 4, 1, 3, 5
-        )
-        pixels = tiles.reshape(len(frames), side * side, -1)
+        patch = self.settings.patch
+        side = self.settings.image_size // self.settings.patch
+        tiles = frames.reshape(len(frames), -1, side, patch, side, patch)
+        pixels = tiles.transpose(0, 2, 4, 1, 3, 5).reshape(len(frames), side * side, -1)
         features: Array = self.norm(jax.nn.silu(self.patches(pixels) + self.position[...][None]))
         return features
 

@@ -37,10 +37,8 @@ class SlabVLM(VisionLanguageModel):
     def __init__(
         self, vocabulary: int, *, rngs: nnx.Rngs, param_dtype: Any = jnp.float32, **options: Any
     ) -> None:
-        (settings, training), make = (
-            VLMSettings.taken_from(vocabulary, options),
-            Layers(rngs, param_dtype),
-        )
+        settings, training = VLMSettings.taken_from(vocabulary, options)
+        make = Layers(rngs, param_dtype)
         parts = PatchEncoder(settings, make), Projector(settings, make), SlabDecoder(settings, make)
         super().__init__(*parts, frame_shape=settings.frame_shape, **training)
         self.settings = settings
@@ -48,7 +46,8 @@ class SlabVLM(VisionLanguageModel):
     def extra_losses(
         self, batch: Mapping[str, Any], decoded: Decoded[Array], normalizer: Float[Array, ""]
     ) -> dict[str, Float[Array, ""]]:
-        labels, losses = next_token_targets(batch["tokens"], batch["mask"]), {}
+        labels = next_token_targets(batch["tokens"], batch["mask"])
+        losses = {}
         scored = labels != NO_LABEL
         if decoded.memory_loss is not None:
             losses["memory"] = jnp.where(scored, decoded.memory_loss[:, None], 0).sum() / normalizer
@@ -113,6 +112,7 @@ class SlabDecoder(nnx.Module):
         x, memory_loss = x[:, prefix.shape[1] :], None
         if self.ports is not None:
             written = self.ports({"vision": prefix}, {"vision": prefix_mask})
-            x, memory_loss = x + self.ports.read("language", x, written.state), written.per_example
+            x = x + self.ports.read("language", x, written.state)
+            memory_loss = written.per_example
         hidden = self.norm(x)
         return Decoded(self.head(hidden), hidden, memory_loss=memory_loss)

@@ -97,7 +97,9 @@ def slab_adamw(
         has_grad: Mapping[str, Bool[ArrayLike, ""]] | None = None,
         **_: Any,
     ) -> tuple[Any, SlabAdamWState]:
-        weights, gradients, flags = checked(params), named_leaves(grads), named_leaves(has_grad)
+        weights = checked(params)
+        gradients = named_leaves(grads)
+        flags = named_leaves(has_grad)
         check_same_groups(expected, shapes_by_group(state))
         for name in (gradients.keys() | flags.keys()) - weights.keys():
             raise ValueError(

@@ -11,6 +11,7 @@ import safetensors.flax
 from jaxtyping import Array, Int
 from safetensors import SafetensorError, safe_open
 
+from twinspec.checks import check_format
 from twinspec.files import replace_atomically
 
 FORMAT = "gradtwin slab_adamw"
@@ -50,12 +51,7 @@ def load_state(path: str | os.PathLike[str]) -> SlabAdamWState:
     fields: dict[str, dict[str, dict[str, Array]]] = {}
     try:
         with safe_open(path, "flax") as file:
-            found = [(file.metadata() or {}).get(key) for key in ("format", "format_version")]
-            if found != [FORMAT, str(FORMAT_VERSION)]:
-                raise ValueError(
-                    f"it is a {found[0]!r} of version {found[1]}, "
-                    f"not a {FORMAT!r} of version {FORMAT_VERSION}"
-                )
+            check_format(file.metadata(), FORMAT, FORMAT_VERSION)
             step = file.get_tensor("step")
             for key in set(file.keys()) - {"step"}:
                 group, name, field = json.loads(key)

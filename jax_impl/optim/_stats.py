@@ -50,18 +50,19 @@ def step_stats(
             owners.append(index)
     by_group = jax.ops.segment_sum(jnp.stack(sums), np.array(owners), len(groups))
     rows = stats_rows(groups)
-    row_of, member = np.array(
-        [(row, m) for row, (_, members) in enumerate(rows) for m in members]
-    ).T
+    pairs = [(row, member) for row, (_, members) in enumerate(rows) for member in members]
+    row_of, member = np.array(pairs).T
     totals = jax.ops.segment_sum(by_group[member], row_of, len(rows)).T
-    (grad, old, change, new), (change_mass, new_mass) = jnp.sqrt(totals[:4]), totals[4:]
+    grad, old, change, new = jnp.sqrt(totals[:4])
+    change_mass, new_mass = totals[4:]
     table = jnp.stack([grad, new, _ratio(change_mass, new_mass), _ratio(change, old)], axis=1)
     return StepStats(table, groups)
 
 
 def _sums(param: Array, grad: Array | None, update: Array | None) -> Float[Array, "6"]:
     """Squares of the gradient, the old weights, the change and the new; magnitudes of the last two."""
-    wide, info = jnp.promote_types(param.dtype, jnp.float32), jnp.finfo(param.dtype)
+    wide = jnp.promote_types(param.dtype, jnp.float32)
+    info = jnp.finfo(param.dtype)
     old = jnp.asarray(param, wide)
     new = old if update is None else (old + update).astype(param.dtype).astype(wide)
     # XLA may drop a cast down and up again, and with it the rounding that is to be measured.

@@ -44,7 +44,8 @@ class VisionLanguageModel(nnx.Module):
     ) -> None:
         self.vision_encoder, self.projector = vision_encoder, projector
         self.language_model = language_model
-        self.frame_shape, self.training_settings = frame_shape, TrainingSettings(**options)
+        self.frame_shape = frame_shape
+        self.training_settings = TrainingSettings(**options)
         for part in (getattr(self, name) for name in self.training_settings.frozen):
             getattr(part, "eval", lambda: None)()  # so that its running statistics stand still too
 
@@ -112,7 +113,8 @@ class VisionLanguageModel(nnx.Module):
     def decode(self, batch: Batch) -> Decoded[Array]:
         """Run the three parts. Padding and the token -100 are read as token 0."""
         batch = completed(batch)
-        tokens, attended = batch["tokens"], jnp.asarray(batch["attention_mask"])
+        tokens = batch["tokens"]
+        attended = jnp.asarray(batch["attention_mask"])
         inputs = jnp.where(attended & (tokens != NO_LABEL), tokens, 0)
         found = self.language_model(inputs, attended, *self._prefix(batch))
         return found if isinstance(found, Decoded) else Decoded(found)
@@ -138,7 +140,8 @@ class VisionLanguageModel(nnx.Module):
         return {}
 
     def _prefix(self, batch: Batch) -> tuple[Float[Array, "B N D"], Bool[Array, "B N"]]:
-        dtype, rows = jax.tree.leaves(nnx.state(self, nnx.Param))[0].dtype, len(batch["tokens"])
+        dtype = jax.tree.leaves(nnx.state(self, nnx.Param))[0].dtype
+        rows = len(batch["tokens"])
         if "images" not in batch or not batch["image_mask"].size:
             blank = self.projector(self.vision_encoder(jnp.zeros((1, *self.frame_shape), dtype)))
             return jnp.zeros((rows, 0, blank.shape[-1]), blank.dtype), jnp.zeros((rows, 0), bool)

@@ -35,14 +35,15 @@ def count_tokens(
         [(next_token_targets(x["tokens"], x["mask"]) != NO_LABEL).sum(axis=1) for x in parts]
     )
     lengths = jnp.concatenate([x["attention_mask"].sum(axis=1) for x in parts])
-    sums, most = (
-        jnp.stack([targets.sum(), lengths.sum(), jnp.count_nonzero(lengths)]),
-        lengths.max(initial=0),
-    )
-    least, ranks = jnp.min(lengths, where=lengths > 0, initial=jnp.iinfo(lengths.dtype).max), 1
+    sums = jnp.stack([targets.sum(), lengths.sum(), jnp.count_nonzero(lengths)])
+    most = lengths.max(initial=0)
+    least = jnp.min(lengths, where=lengths > 0, initial=jnp.iinfo(lengths.dtype).max)
+    ranks = 1
     if axis_name is not None:
-        sums, ranks = jax.lax.psum(sums, axis_name), jax.lax.axis_size(axis_name)
-        least, most = jax.lax.pmin(least, axis_name), jax.lax.pmax(most, axis_name)
+        sums = jax.lax.psum(sums, axis_name)
+        ranks = jax.lax.axis_size(axis_name)
+        least = jax.lax.pmin(least, axis_name)
+        most = jax.lax.pmax(most, axis_name)
     means = sums[:2] / jnp.maximum(sums[2], 1)
     return TokenCounts(sums[0] / ranks, sums[0], means[0], means[1], jnp.minimum(least, most), most)
 

@@ -140,10 +140,8 @@ class Learner:
         balanced = self._placed(self.balancer and self.balancer.load_state_dict(saved["balancer"]))
         if self.loader:
             self.loader.load_state_dict(saved["loader"])
-        self._state, self.steps = (
-            self._arrays().read(path)._replace(balancer=balanced),
-            manifest["step"],
-        )
+        self._state = self._arrays().read(path)._replace(balancer=balanced)
+        self.steps = manifest["step"]
         return True
 
     @property

@@ -29,9 +29,8 @@ def shardings(model: VisionLanguageModel, mesh: Mesh) -> Any:
     def placed(path: tuple[Any, ...], variable: Any) -> Any:
         shape = variable.shape if isinstance(variable, nnx.Param) else ()
         spec: list[str | None] = [None] * len(shape)
-        if (axis := split.get(dotted(path))) is not None and shape[axis] % mesh.shape[
-            "tensor"
-        ] == 0:
+        axis = split.get(dotted(path))
+        if axis is not None and shape[axis] % mesh.shape["tensor"] == 0:
             spec[axis] = "tensor"
         fitting = [
             n for n, size in enumerate(shape) if spec[n] is None and size % mesh.shape["shard"] == 0

@@ -70,7 +70,8 @@ class Stepper:
                 shared=trainable,
                 micro_batches=numbered,
             )
-            (metrics, changed), balance = balance.aux, replace(balance, aux=None)
+            metrics, changed = balance.aux
+            balance = replace(balance, aux=None)
         else:
             grads, (metrics, changed) = _summed_gradients(losses, state.params, numbered)
         nnx.update(model, jax.tree.map(lambda x: x[-1], changed))

@@ -58,7 +58,8 @@ def token_loss(
         ValueError: For a bad shape, or a token outside the vocabulary. Under `jit` that token makes
             the loss NaN.
     """
-    labels, logits = next_token_targets(tokens, mask), jnp.asarray(logits)
+    labels = next_token_targets(tokens, mask)
+    logits = jnp.asarray(logits)
     dtype = jnp.float64 if logits.dtype == jnp.float64 else jnp.float32
     extra = [jnp.asarray(loss, dtype) for loss in aux_losses]
     given = None if normalizer is None else jnp.asarray(normalizer, dtype)
@@ -79,13 +80,10 @@ def token_loss(
     shifted = rows - peak[..., None]
     log_sum = jnp.log(jnp.exp(shifted).sum(axis=-1))
     # A sum, since a gather along a sharded vocabulary would collect it.
-    picked = jnp.where(labels[..., None] == jnp.arange(vocabulary)[None, None], shifted, 0).sum(
-        axis=-1
-    )
-    surprise, squares = (
-        jnp.where(scored, log_sum - picked, 0),
-        jnp.where(scored, peak + log_sum, 0) ** 2,
-    )
+    is_label = labels[..., None] == jnp.arange(vocabulary)[None, None]
+    picked = jnp.where(is_label, shifted, 0).sum(axis=-1)
+    surprise = jnp.where(scored, log_sum - picked, 0)
+    squares = jnp.where(scored, peak + log_sum, 0) ** 2
     scores = surprise + z_weight * squares if z_weight else surprise
     aux_loss = sum(extra, jnp.zeros((), dtype))
     loss = scale * scores.sum() + aux_weight * aux_loss * (1 if given is None else count * scale)

@@ -28,7 +28,8 @@ def from_settings(torch_layer: Any, flax_layer: Any, kind: str) -> str:
             "Use `jnp.where` to put `jax.lax.stop_gradient` on its lookups."
         )
     hints = []
-    ours, theirs = getattr(torch_layer, "eps", None), getattr(flax_layer, "epsilon", None)
+    ours = getattr(torch_layer, "eps", None)
+    theirs = getattr(flax_layer, "epsilon", None)
     if isinstance(ours, float) and isinstance(theirs, float) and ours != theirs:
         hints.append(epsilon_hint(ours, theirs))
     ours = getattr(torch_layer, "momentum", None) if torch_layer.training else None

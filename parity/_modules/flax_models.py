@@ -32,7 +32,9 @@ class FlaxModel(ABC):
     layers: dict[str, Any]
 
     def __init__(self, call: Call, train: bool) -> None:
-        self._call, self._train, self._runs = call, train, itertools.count()
+        self._call = call
+        self._train = train
+        self._runs = itertools.count()
 
     @abstractmethod
     def run(

@@ -104,7 +104,8 @@ def _pieces(
     flax_path, _, flax_leaf = renamed.rpartition(".")
     layer = module.get_submodule(path)
     if isinstance(layer, nn.MultiheadAttention) and "proj" in leaf:
-        kind, size = "kernel" if leaf.endswith("weight") else "bias", layer.embed_dim
+        kind = "kernel" if leaf.endswith("weight") else "bias"
+        size = layer.embed_dim
         roles = ("query", "key", "value")
         if leaf.startswith("in_proj"):
             parts = {role: slice(i * size, (i + 1) * size) for i, role in enumerate(roles)}

@@ -31,9 +31,11 @@ def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
     ],
 )
 def test_the_bucket_loss_is_timed_against_the_same_computation(side, ours, peer):
-    sizes, rng = Sizes(positions=20, width=4, vocabulary=50, rank=2, k=3), np.random.default_rng(0)
+    sizes = Sizes(positions=20, width=4, vocabulary=50, rank=2, k=3)
+    rng = np.random.default_rng(0)
     jobs = side.make_jobs(make_weights(sizes, rng), make_batches(sizes, rng))
-    (loss, grads), (peer_loss, peer_grads) = jobs[ours](), jobs[peer]()
+    loss, grads = jobs[ours]()
+    peer_loss, peer_grads = jobs[peer]()
     assert loss.item() == pytest.approx(peer_loss.item(), rel=1e-5)
     for grad, peer_grad in zip(grads, peer_grads, strict=True):
         np.testing.assert_allclose(grad, peer_grad, atol=1e-7)
@@ -46,7 +48,8 @@ def test_the_balancer_is_timed_against_the_same_computation():
         initial_layers(rng, (2, 8, 1)),
         Batches(*(x[0] for x in next(draw_batches(rng, 1, 1)))),
     )
-    jobs, mirror = balance.torch_jobs(*problem), balance.jax_jobs(*problem)
+    jobs = balance.torch_jobs(*problem)
+    mirror = balance.jax_jobs(*problem)
     for expected, found in [
         (jobs["plain"](), jobs["sum"]()),
         (jobs["plain"](), jobs["TorchJD sum, chunk 1, Gram by parts False"]()),

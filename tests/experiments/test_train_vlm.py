@@ -80,7 +80,9 @@ def wait_for(condition, process):
 
 
 def test_killed_at_ten_random_moments_it_ends_where_an_uninterrupted_run_does(alone, tmp_path):
-    draws, partial, within_saves = random.Random(0), tmp_path / "checkpoints/.partial/arrays", 0
+    draws = random.Random(0)
+    partial = tmp_path / "checkpoints/.partial/arrays"
+    within_saves = 0
     for kill in range(10):
         began = time.time()
         watched = partial if kill % 2 else tmp_path / ("metrics.jsonl" if kill else "teacher")

@@ -101,7 +101,8 @@ def test_parameters_that_are_not_shared_get_the_weighted_sum():
     balancer = Balancer(
         [LossTerm("a", main=True), LossTerm("b", weight=2)], combiner="protect_main"
     )
-    params, shared = {"head": jnp.zeros(()), "trunk": jnp.zeros(2)}, {"head": False, "trunk": True}
+    params = {"head": jnp.zeros(()), "trunk": jnp.zeros(2)}
+    shared = {"head": False, "trunk": True}
     grads, *_ = balancer.grad(losses, params, balancer.init(), step=0, shared=shared)
     chex.assert_trees_all_close(grads, {"head": 102, "trunk": np.array([1, 2])})
 

@@ -22,7 +22,8 @@ def loss_and_gradients(layer, x):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_layer_stays_finite_over_16384_tokens(dtype):
-    layer, x = NeuralMemory(32, heads=2, param_dtype=dtype, rngs=nnx.Rngs(0)), noise(2, 16384, 32)
+    layer = NeuralMemory(32, heads=2, param_dtype=dtype, rngs=nnx.Rngs(0))
+    x = noise(2, 16384, 32)
     x[1] = x[1, 0]  # one token, repeated
     found = loss_and_gradients(layer, jnp.asarray(x, dtype))
     assert all(jnp.isfinite(value).all() for value in jax.tree.leaves(found))
@@ -35,8 +36,10 @@ def test_the_program_does_not_grow_with_the_length():
 
 
 def test_a_donated_state_can_be_carried_through_steps():
-    layer, x = NeuralMemory(8, chunk_size=4, rngs=nnx.Rngs(0)), noise(2, 6, 8)
-    step, state = jax.jit(lambda x, state: layer(x, state), donate_argnums=1), layer.init_state(2)
+    layer = NeuralMemory(8, chunk_size=4, rngs=nnx.Rngs(0))
+    x = noise(2, 6, 8)
+    step = jax.jit(lambda x, state: layer(x, state), donate_argnums=1)
+    state = layer.init_state(2)
     for piece in np.split(x, 2, axis=1):
         y, state = step(piece, state)
     np.testing.assert_allclose(y, jax.jit(lambda x: layer(x)[0])(x)[:, 3:], atol=1e-5)
@@ -52,7 +55,8 @@ def test_another_chunk_size_gives_nan_under_jit():
 
 
 def test_outer_training_widens_the_gap_that_the_write_makes():
-    memory, observed = PortMemory({"a": Port(16)}, 16, rngs=nnx.Rngs(0)), {"a": np.ones((16, 9))}
+    memory = PortMemory({"a": Port(16)}, 16, rngs=nnx.Rngs(0))
+    observed = {"a": np.ones((16, 9))}
     optimizer = nnx.Optimizer(memory, optax.adam(0.02), wrt=nnx.Param)
 
     @nnx.jit

@@ -51,10 +51,8 @@ def test_an_nnx_model_is_grouped_and_trains_under_nnx_optimizer():
     tx = slab_adamw(nnx.state(model, nnx.Param), 0.01, freeze={"wpe": None})
     roles = [f"slab{n}/{role}" for n in range(2) for role in ("attn", "mlp", "norm", "bias")]
     assert [group.name for group in tx.plan] == ["shared/embedding", "shared/norm", *roles]
-    optimizer, positions = (
-        nnx.Optimizer(model, optax.chain(optax.clip(1.0), tx), wrt=nnx.Param),
-        model.wpe.embedding[...],
-    )
+    optimizer = nnx.Optimizer(model, optax.chain(optax.clip(1.0), tx), wrt=nnx.Param)
+    positions = model.wpe.embedding[...]
 
     @nnx.jit
     def step(model, optimizer):
@@ -117,7 +115,8 @@ def test_a_gradient_of_none_or_a_false_flag_leaves_a_parameter_alone():
     ids=["lost to rounding", "0/0", "x/0", "NaN"],
 )
 def test_statistics_at_the_edges(value, grad, dtype, expected):
-    params, grads = {"w": jnp.full(4, value, dtype)}, {"w": jnp.full(4, grad, dtype)}
+    params = {"w": jnp.full(4, value, dtype)}
+    grads = {"w": jnp.full(4, grad, dtype)}
     tx = slab_adamw(params, 1e-4)
     stats = jax.jit(lambda p, g: step_stats(p, g, tx.update(g, tx.init(p), p)[0]))(params, grads)
     assert tuple(map(float, stats.groups["shared/other"])) == pytest.approx(

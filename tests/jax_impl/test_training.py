@@ -14,8 +14,10 @@ from tests.vlm_problem import MODEL, make_batch
 
 class BagOfPatches(nnx.Module):
     def __init__(self, rngs):
-        self.embed, self.drop = nnx.Embed(11, 11, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-        self.norm, self.router = nnx.BatchNorm(11, rngs=rngs), nnx.Param(jnp.ones(2))
+        self.embed = nnx.Embed(11, 11, rngs=rngs)
+        self.drop = nnx.Dropout(0.5, rngs=rngs)
+        self.norm = nnx.BatchNorm(11, rngs=rngs)
+        self.router = nnx.Param(jnp.ones(2))
 
     def __call__(self, tokens, attention_mask, prefix, prefix_mask):
         logits = self.embed(tokens) + (prefix * prefix_mask[..., None]).sum(1, keepdims=True)
@@ -31,7 +33,8 @@ class Own(VisionLanguageModel):
             BagOfPatches(rngs),
         )
         super().__init__(*parts, frame_shape=(1, 4, 4), **options)
-        self.starts, self.latest = nnx.Variable(jnp.array(0)), nnx.Variable(jnp.zeros(2))
+        self.starts = nnx.Variable(jnp.array(0))
+        self.latest = nnx.Variable(jnp.zeros(2))
 
     def on_train_start(self):
         self.starts[...] += 1

@@ -61,10 +61,8 @@ def test_four_devices_give_one_processs_numbers():
 
 def on_two_processes(rank, port, folder):
     configure(2, rank, port)
-    learner, single = (
-        jax_learner(training.Parallelism(replicate=2, shard=2).build_mesh()),
-        torch_learner(),
-    )
+    learner = jax_learner(training.Parallelism(replicate=2, shard=2).build_mesh())
+    single = torch_learner()
     for whole, shares in awkward_steps()[:4]:
         padding = {
             key: np.zeros_like(x) for key, x in make_batch(0).items()
@@ -79,7 +77,8 @@ def on_two_processes(rank, port, folder):
     assert training.data_rank(mesh) == (0, 1)
 
     mesh = training.Parallelism(shard=4).build_mesh()
-    learner, single = jax_learner(mesh, False, PLAIN), torch_learner(None, False, PLAIN)
+    learner = jax_learner(mesh, False, PLAIN)
+    single = torch_learner(None, False, PLAIN)
     whole, shares = awkward_steps()[4]
     assert_same_step(learner.step(shares[rank]), single.step(whole), 1e-10)
     learner.save(folder)
@@ -93,7 +92,8 @@ def on_two_processes(rank, port, folder):
 
 def test_two_processes_give_one_processs_numbers_and_one_resumes(tmp_path, x64):
     run_on_ranks(on_two_processes, 2, free_port(), tmp_path, join=False)
-    resumed, single = jax_learner(None, False, PLAIN), torch_learner(None, False, PLAIN)
+    resumed = jax_learner(None, False, PLAIN)
+    single = torch_learner(None, False, PLAIN)
     assert resumed.resume(tmp_path)
     single.step(awkward_steps()[4][0])
     assert_same_step(
@@ -103,11 +103,9 @@ def test_two_processes_give_one_processs_numbers_and_one_resumes(tmp_path, x64):
 
 def under_shard_map(_):
     configure(4)
-    mesh, whole, rows = (
-        training.Parallelism(replicate=4).build_mesh(),
-        PartitionSpec(),
-        PartitionSpec("replicate"),
-    )
+    mesh = training.Parallelism(replicate=4).build_mesh()
+    whole = PartitionSpec()
+    rows = PartitionSpec("replicate")
     random, batch = np.random.default_rng(0), make_batch(0, rows=8)
     batch["mask"][:2] = False
 

@@ -11,7 +11,8 @@ from parity import _input_files
 
 
 def test_nests_values_and_dtypes_come_back(tmp_path):
-    path, half = tmp_path / "case", np.array([1.5, -2], ml_dtypes.bfloat16)
+    path = tmp_path / "case"
+    half = np.array([1.5, -2], ml_dtypes.bfloat16)
     record = namedtuple("Pair", "first second")(None, "text")
     parity.save_inputs(path, {3: [half, (0.5, True)]}, parity.Constant(np.array(1j)), record)
     nest, constant, loaded = parity.load_inputs(path)

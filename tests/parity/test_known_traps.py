@@ -15,7 +15,8 @@ import parity
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(6, 16)).astype(np.float32)
 IMAGES = RNG.normal(size=(2, 3, 8, 8)).astype(np.float32)
-LOGITS, LABELS = RNG.normal(size=(4, 200)).astype(np.float32), np.array([3, -100, 150, 7])
+LOGITS = RNG.normal(size=(4, 200)).astype(np.float32)
+LABELS = np.array([3, -100, 150, 7])
 
 
 def rngs():

@@ -21,13 +21,12 @@ X = normal(2, 5, 8)
 class TorchBlock(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.act, self.down = (
-            nn.LayerNorm(8),
-            nn.Linear(8, 8),
-            nn.GELU(),
-            nn.Linear(8, 8),
-        )
-        self.drop, self.gain = nn.Dropout(0.5), nn.Parameter(torch.rand(8))
+        self.norm = nn.LayerNorm(8)
+        self.up = nn.Linear(8, 8)
+        self.act = nn.GELU()
+        self.down = nn.Linear(8, 8)
+        self.drop = nn.Dropout(0.5)
+        self.gain = nn.Parameter(torch.rand(8))
 
     def forward(self, x):
         return x + self.gain * self.drop(self.down(self.act(self.up(self.norm(x)))))
@@ -58,7 +57,8 @@ def norm_settings(fault):
 class NnxBlock(nnx.Module):
     def __init__(self, fault, rngs):
         self.norm = nnx.LayerNorm(8, rngs=rngs, **norm_settings(fault))
-        self.up, self.down = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+        self.up = nnx.Linear(8, 8, rngs=rngs)
+        self.down = nnx.Linear(8, 8, rngs=rngs)
         self.gain, self.fault = nnx.Param(jnp.ones(8)), fault
 
     __call__ = block_body
@@ -75,11 +75,9 @@ class LinenBlock(linen.Module):
     fault: str | None
 
     def setup(self):
-        self.norm, self.up, self.down = (
-            linen.LayerNorm(**norm_settings(self.fault)),
-            linen.Dense(8),
-            linen.Dense(8),
-        )
+        self.norm = linen.LayerNorm(**norm_settings(self.fault))
+        self.up = linen.Dense(8)
+        self.down = linen.Dense(8)
         self.gain = self.param("gain", linen.initializers.ones, (8,))
 
     def __call__(self, x):
@@ -339,7 +337,8 @@ def test_the_callers_modules_are_left_as_they_were(jax_call):
     original = nn.Sequential(nn.Linear(8, 5), nn.BatchNorm1d(5))
     port = nnx.Sequential(nnx.Linear(8, 5, rngs=nnx.Rngs(0)), nnx.BatchNorm(5, rngs=nnx.Rngs(0)))
     original.eval(), port.eval()
-    torch_state, flax_state = copy.deepcopy(original.state_dict()), copy.deepcopy(nnx.state(port))
+    torch_state = copy.deepcopy(original.state_dict())
+    flax_state = copy.deepcopy(nnx.state(port))
     random_state = torch.get_rng_state()
     assert not parity.compare_modules(original, port, X[0], jax_call=jax_call, train=True).ok
     torch.testing.assert_close(original.state_dict(), torch_state, rtol=0, atol=0)

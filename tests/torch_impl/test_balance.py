@@ -29,7 +29,8 @@ def grads_of(model):
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
 @pytest.mark.parametrize("combiner", ["sum", "pcgrad"])
 def test_four_micro_batches_give_the_whole_batchs_gradient(weighting, combiner):
-    model, (whole, split) = make_model(), (Balancer(TERMS, weighting, combiner) for _ in range(2))
+    model = make_model()
+    whole, split = (Balancer(TERMS, weighting, combiner) for _ in range(2))
     for step, x in enumerate(torch.randn(3, 10, 3, dtype=torch.float64)):
         model.zero_grad()
         report = whole.backward(losses_of(model, x), model, step=step)
@@ -42,7 +43,9 @@ def test_four_micro_batches_give_the_whole_batchs_gradient(weighting, combiner):
 
 
 def test_an_unfinished_step_is_not_mixed_into_the_next():
-    model, balancer, x = make_model(), Balancer(TERMS), torch.randn(4, 3).double()
+    model = make_model()
+    balancer = Balancer(TERMS)
+    x = torch.randn(4, 3).double()
     assert balancer.backward(losses_of(model, x), model, step=0, last=False) is None
     with pytest.raises(ValueError, match="step 0 still has micro-batches"):
         balancer.backward(losses_of(model, x), model, step=1)
@@ -64,7 +67,9 @@ def test_an_unfinished_step_is_not_mixed_into_the_next():
     ],
 )
 def test_an_error_names_the_term_and_changes_nothing(route, spoil, message):
-    model, balancer, x = make_model(), Balancer(TERMS, *route), torch.randn(4, 3).double()
+    model = make_model()
+    balancer = Balancer(TERMS, *route)
+    x = torch.randn(4, 3).double()
     balancer.backward(losses_of(model, x), model, step=0)
     grads, state = grads_of(model), balancer.state_dict()
     with pytest.raises(ValueError, match=message):
@@ -96,7 +101,8 @@ def test_it_warns_when_no_loss_reaches_the_model(route, mistake):
 
 
 def test_parameters_that_are_not_shared_get_the_weighted_sum():
-    head, trunk = torch.zeros(1, requires_grad=True), torch.zeros(2, requires_grad=True)
+    head = torch.zeros(1, requires_grad=True)
+    trunk = torch.zeros(2, requires_grad=True)
     losses = {"a": trunk[0] + 100 * head[0], "b": trunk[1] - trunk[0] + head[0]}
     balancer = Balancer(
         [LossTerm("a", main=True), LossTerm("b", weight=2)], combiner="protect_main"
@@ -115,8 +121,10 @@ def test_each_loss_is_differentiated_through_its_own_graph_once():
 
 
 def test_inspect_gives_the_next_report_and_changes_nothing():
-    model, balancer = make_model(), Balancer(TERMS, "annealing", "protect_main")
-    losses, state = losses_of(model, torch.randn(4, 3).double()), balancer.state_dict()
+    model = make_model()
+    balancer = Balancer(TERMS, "annealing", "protect_main")
+    losses = losses_of(model, torch.randn(4, 3).double())
+    state = balancer.state_dict()
     report = balancer.inspect(losses, model, step=0)
     assert (model[0].weight.grad, balancer.state_dict()) == (None, state)
     assert report == balancer.backward(losses, model, step=0)
@@ -126,8 +134,10 @@ def test_inspect_gives_the_next_report_and_changes_nothing():
 def test_a_scaler_gets_scaled_gradients_and_sees_an_overflow(route):
     model, x = make_model(torch.float32), torch.randn(16, 3)
     plain = Balancer(TERMS, *route).backward(losses_of(model, x), model, step=0, diagnostics=True)
-    expected, before = grads_of(model), copy.deepcopy(model.state_dict())
-    optimizer, balancer = torch.optim.SGD(model.parameters(), 0.1), Balancer(TERMS, *route)
+    expected = grads_of(model)
+    before = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    balancer = Balancer(TERMS, *route)
 
     def scaled_backward(scale):
         scaler = torch.amp.GradScaler("cpu", init_scale=scale)
@@ -147,10 +157,8 @@ def test_a_scaler_gets_scaled_gradients_and_sees_an_overflow(route):
 
 
 def test_bfloat16_and_sparse_gradients_work():
-    table, vector = (
-        nn.Embedding(4, 2, sparse=True),
-        torch.ones(2, dtype=torch.bfloat16).requires_grad_(),
-    )
+    table = nn.Embedding(4, 2, sparse=True)
+    vector = torch.ones(2, dtype=torch.bfloat16).requires_grad_()
     losses = {"fit": table(torch.tensor([1, 1])).sum(), "against": vector.sum()}
     Balancer(TERMS, combiner="pcgrad").backward(losses, [table, vector], step=0)
     assert table.weight.grad[:, 0].tolist() == [0, 2, 0, 0]
@@ -170,7 +178,8 @@ def test_a_compiled_model_gives_the_same_gradient(route):
 
 
 def test_shared_may_not_change_within_a_step():
-    params, balancer = [torch.ones(2, requires_grad=True) for _ in range(2)], Balancer(TERMS)
+    params = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    balancer = Balancer(TERMS)
     losses = {"fit": params[0].sum(), "against": params[1].sum()}
     balancer.backward(losses, params, step=0, last=False)
     with pytest.raises(ValueError, match="shared differs"):

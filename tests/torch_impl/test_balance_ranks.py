@@ -33,7 +33,8 @@ def agree_with_one_process(rank):
     whole = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 1)).double()
     models = DistributedDataParallel(copy.deepcopy(whole)), sharded(copy.deepcopy(whole))
     for model, *method in itertools.product(models, WEIGHTINGS, ["sum", "pcgrad"]):
-        single, shared = Balancer(TERMS, *method), Balancer(TERMS, *method)
+        single = Balancer(TERMS, *method)
+        shared = Balancer(TERMS, *method)
         for step, x in enumerate(torch.randn(3, 10, 3, dtype=torch.float64)):
             whole.zero_grad()
             model.zero_grad()

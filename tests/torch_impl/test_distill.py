@@ -69,7 +69,8 @@ def test_the_head_is_multiplied_only_as_often_as_needed(trained, grad_mode, prod
 
 def test_memory_for_logits_does_not_grow_with_positions():
     def peak(positions):
-        hidden, head = torch.ones(positions, 2, requires_grad=True), torch.ones(20_000, 2)
+        hidden = torch.ones(positions, 2, requires_grad=True)
+        head = torch.ones(20_000, 2)
         labels = torch.zeros(positions, dtype=torch.long)
         return torch_peak_bytes(
             lambda: bucket_loss(hidden, head, None, labels=labels, chunk_size=50).loss.backward()

@@ -13,7 +13,8 @@ def gradients(layer, run, x):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("gates", [None, (9, 9, -20), (9, -9, -20)], ids=str)
 def test_the_layer_stays_finite_over_16384_tokens(dtype, gates):
-    layer, x = NeuralMemory(32, heads=2).to(dtype), torch.randn(2, 16384, 32, dtype=dtype)
+    layer = NeuralMemory(32, heads=2).to(dtype)
+    x = torch.randn(2, 16384, 32, dtype=dtype)
     x[1] = x[1, 0]  # one token, repeated
     if gates:
         layer.gate_bias.data[:] = torch.tensor(gates)
@@ -24,11 +25,9 @@ def test_the_layer_stays_finite_over_16384_tokens(dtype, gates):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_memory_is_written_without_autograd(mode):
-    layer, ports, x = (
-        NeuralMemory(8, chunk_size=4),
-        PortMemory({"a": Port(8)}, 4),
-        torch.randn(2, 9, 8),
-    )
+    layer = NeuralMemory(8, chunk_size=4)
+    ports = PortMemory({"a": Port(8)}, 4)
+    x = torch.randn(2, 9, 8)
     expected = layer(x)[0], ports({"a": x}, {"a": torch.ones(2, 9)}).loss
     with mode():
         torch.testing.assert_close(
@@ -45,8 +44,10 @@ def test_the_memory_is_written_without_autograd(mode):
     ids=["checkpoint", "compile"],
 )
 def test_a_wrapped_layer_gives_the_same_gradients(wrap):
-    layer, x = NeuralMemory(8, heads=2, chunk_size=4), torch.randn(2, 5, 8)
-    found, expected = gradients(layer, wrap(layer), x), gradients(layer, layer, x)
+    layer = NeuralMemory(8, heads=2, chunk_size=4)
+    x = torch.randn(2, 5, 8)
+    found = gradients(layer, wrap(layer), x)
+    expected = gradients(layer, layer, x)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -68,13 +69,16 @@ def test_heads_share_no_storage():
 
 
 def test_the_second_derivative_is_right():
-    layer, x = NeuralMemory(2, chunk_size=2).double(), torch.randn(1, 3, 2, dtype=torch.float64)
+    layer = NeuralMemory(2, chunk_size=2).double()
+    x = torch.randn(1, 3, 2, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(lambda x: layer(x)[0], x.requires_grad_())
 
 
 def test_outer_training_widens_the_gap_that_the_write_makes():
-    memory, observed = PortMemory({"a": Port(16)}, 16), {"a": torch.ones(16, 9)}
-    optimizer, held_out = torch.optim.Adam(memory.parameters(), 0.02), {"a": torch.randn(16, 9, 16)}
+    memory = PortMemory({"a": Port(16)}, 16)
+    observed = {"a": torch.ones(16, 9)}
+    optimizer = torch.optim.Adam(memory.parameters(), 0.02)
+    held_out = {"a": torch.randn(16, 9, 16)}
     first = memory(held_out, observed)
     for _ in range(100):
         memory({"a": torch.randn(16, 9, 16)}, observed).loss.backward()

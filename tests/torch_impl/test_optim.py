@@ -82,7 +82,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(dtype, stop):
 
 def test_statistics_change_no_weight_and_come_only_when_asked_for():
     measured, plain = make_model(), make_model()
-    optimizer, plain_optimizer = SlabAdamW(measured, stats_every=3), SlabAdamW(plain)
+    optimizer = SlabAdamW(measured, stats_every=3)
+    plain_optimizer = SlabAdamW(plain)
     fresh = []
     for step in range(5):
         previous = optimizer.last_stats
@@ -102,7 +103,8 @@ def test_statistics_change_no_weight_and_come_only_when_asked_for():
 
 def test_under_grad_scaler_statistics_are_unscaled_and_wait_out_an_overflow():
     weight = nn.Parameter(torch.ones(4))
-    optimizer, scaler = SlabAdamW({"w": weight}), torch.amp.GradScaler("cpu")
+    optimizer = SlabAdamW({"w": weight})
+    scaler = torch.amp.GradScaler("cpu")
     optimizer.request_stats()
     for slope in (math.inf, 3.0):
         assert optimizer.last_stats is None

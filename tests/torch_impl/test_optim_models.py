@@ -66,7 +66,8 @@ ARCHITECTURES = {
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_automatic_rules_leave_nothing_in_other(name):
-    kind, (roles, samples) = getattr(transformers, name), ARCHITECTURES[name]
+    kind = getattr(transformers, name)
+    roles, samples = ARCHITECTURES[name]
     config = kind.config_class()
     config.num_hidden_layers = config.num_decoder_layers = 2
     with torch.device("meta"):

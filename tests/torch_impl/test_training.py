@@ -22,11 +22,9 @@ from torch_impl.training import (
 class BagOfPatches(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.drop, self.router = (
-            nn.Embedding(11, 11),
-            nn.Dropout(),
-            nn.Parameter(torch.ones(2)),
-        )
+        self.embed = nn.Embedding(11, 11)
+        self.drop = nn.Dropout()
+        self.router = nn.Parameter(torch.ones(2))
 
     def forward(self, tokens, attention_mask, prefix, prefix_mask):
         logits = self.embed(tokens) + (prefix * prefix_mask[..., None]).sum(1, keepdim=True)
@@ -103,11 +101,9 @@ def test_no_logit_depends_on_a_later_token():
 
 @pytest.mark.parametrize("balanced", [False, True])
 def test_a_step_that_is_not_finite_changes_nothing(balanced):
-    learner, clean, spoiled = (
-        torch_learner(None, balanced),
-        torch_learner(None, balanced),
-        make_batch(1),
-    )
+    learner = torch_learner(None, balanced)
+    clean = torch_learner(None, balanced)
+    spoiled = make_batch(1)
     spoiled["images"][:] = math.inf
     with pytest.raises(ValueError, match="tokens"):
         learner.step([make_batch(0), spoiled])
@@ -190,7 +186,8 @@ def test_running_statistics_see_only_the_shown_frames_of_sound_steps_and_of_unfr
     norm = nn.BatchNorm2d(1, momentum=1.0)
     parts = nn.Sequential(norm, nn.Flatten(2)), nn.Linear(16, 11), BagOfPatches()
     model = VisionLanguageModel(*parts, frame_shape=(1, 4, 4), frozen=frozen).train()
-    learner, batch = Learner(model, model.configure_optimizer()), make_batch(0)
+    learner = Learner(model, model.configure_optimizer())
+    batch = make_batch(0)
     batch["image_mask"][0] = False
     learner.step(batch)
     learner.step(without_images(batch))

@@ -58,7 +58,8 @@ def give_the_single_process_numbers(rank, folder, degrees):
 )
 def test_ranks_give_one_processs_loss_gradients_and_statistics_and_one_resumes(tmp_path, degrees):
     run_on_ranks(give_the_single_process_numbers, math.prod(degrees.values()), tmp_path, degrees)
-    wholes, resumed = [whole for whole, _ in awkward_steps()], torch_learner()
+    wholes = [whole for whole, _ in awkward_steps()]
+    resumed = torch_learner()
     assert resumed.resume(tmp_path / "0")
     assert_close(trace(resumed, wholes[2:]), trace(torch_learner(), wholes)[2:], rtol=0, atol=1e-10)
 
@@ -112,7 +113,8 @@ def test_the_first_ranks_batch_reaches_all_and_other_combinations_are_refused():
 
 def shard_the_vocabulary_and_the_weights(rank, folder):
     line = dist.init_device_mesh("cpu", (2,))
-    whole, tokens = torch.randn(2, 4, 5, dtype=torch.float64), torch.randint(0, 3, (2, 4))
+    whole = torch.randn(2, 4, 5, dtype=torch.float64)
+    tokens = torch.randint(0, 3, (2, 4))
     whole[0, :, 3:] = -math.inf
     sharded = distribute_tensor(whole, line, [Shard(2)]).requires_grad_()
     found, expected = (
@@ -122,7 +124,8 @@ def shard_the_vocabulary_and_the_weights(rank, folder):
     (found.loss + expected.loss).backward()
     assert_close(sharded.grad.full_tensor(), whole.grad)
 
-    mesh, plain = training.Parallelism(shard=2).build_mesh(), torch_model()
+    mesh = training.Parallelism(shard=2).build_mesh()
+    plain = torch_model()
     model = training.parallelize(training.build(torch_model, device="meta"), mesh)
     drawn = []
     for one in model, training.build(torch_model, device="meta"):

@@ -7,7 +7,9 @@ import pytest
 from twinspec import files
 from twinspec.teacher_cache import TeacherCache, cache_jsonl
 
-HALF, QUARTER, EIGHTH = math.log(1 / 2), math.log(1 / 4), math.log(1 / 8)
+HALF = math.log(1 / 2)
+QUARTER = math.log(1 / 4)
+EIGHTH = math.log(1 / 8)
 PROMPT = {
     "prompt_token_ids": [5, 6],
     "prompt_logprobs": [

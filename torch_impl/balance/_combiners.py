@@ -91,7 +91,8 @@ def mgda(gram: Float[Tensor, "m m"]) -> Float[Tensor, "m"]:
     norms, inverses, cosines = _polar(gram)
     if not norms.all():
         return _like(gram, (norms == 0) / np.sum(norms == 0))
-    root, target = _root(cosines, _noise(gram)), inverses / inverses.max()
+    root = _root(cosines, _noise(gram))
+    target = inverses / inverses.max()
     # The root's rows are orthogonal, so this solves root' y = target.
     shares = scipy.optimize.nnls(root, root @ target / (root * root).sum(axis=1))[0] * target
     return _like(gram, shares / shares.sum())

@@ -67,7 +67,8 @@ def remember(state: BalancerState, losses: Vector, carried: Vector) -> BalancerS
     first, previous, ema, seen = map(list, (state.first, state.previous, state.ema, state.seen))
     for term, loss in enumerate(losses):
         if math.isfinite(loss):
-            first[term], previous[term] = first[term] or loss, loss or previous[term]
+            first[term] = first[term] or loss
+            previous[term] = loss or previous[term]
             ema[term] = _blend(ema[term], loss, EMA_DECAY) if seen[term] else loss
             seen[term] = True
     return BalancerState(state.calls + 1, first, previous, ema, carried, seen)

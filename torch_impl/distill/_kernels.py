@@ -58,7 +58,9 @@ def write_gradient(
     `out` is the storage of `logits`. In a narrower dtype its rows start at the same places.
     """
     row = tl.program_id(0).to(tl.int64)
-    factor, shift, tail_slope = tl.load(scale), tl.load(shifts + row), tl.load(tail_slopes + row)
+    factor = tl.load(scale)
+    shift = tl.load(shifts + row)
+    tail_slope = tl.load(tail_slopes + row)
     for start in range(0, vocabulary, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         stored = tl.load(logits + row * stride + columns, columns < vocabulary, float("-inf"))

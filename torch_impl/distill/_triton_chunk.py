@@ -27,7 +27,8 @@ def score_chunk_(
         logits.div_(softcap).tanh_()
     scale = logits.new_full((), softcap or 1)  # as a tensor, since Triton makes a number float32
     top, label = take_top_(logits, targets)
-    tail_peak, tail_sum = torch.empty_like(label), torch.empty_like(label)
+    tail_peak = torch.empty_like(label)
+    tail_sum = torch.empty_like(label)
     _launch(_kernels.tail_statistics, logits, scale, tail_peak, tail_sum)
     rows = Rows(scale * top, scale * label, tail_peak, tail_sum.clamp(min=1))
     score, slope = score_rows(rows, targets, divergence, z_weight)
@@ -35,11 +36,10 @@ def score_chunk_(
         return score, logits
 
     # The teacher's ids and the label are finished here, so that each is rounded only once.
-    d_buckets, pull = weight[:, None] * slope, (weight * targets.label_weight)[:, None]
-    shift, tail_slope = (
-        torch.where(tail_peak == -torch.inf, 0, tail_peak),
-        d_buckets[:, -1:] / rows.tail_sum,
-    )
+    d_buckets = weight[:, None] * slope
+    pull = (weight * targets.label_weight)[:, None]
+    shift = torch.where(tail_peak == -torch.inf, 0, tail_peak)
+    tail_slope = d_buckets[:, -1:] / rows.tail_sum
     is_label = targets.filled & (targets.ids == targets.label[:, None])
     own_slot = ~is_label.any(-1, keepdim=True)
     ids = torch.cat([targets.ids, targets.label[:, None]], -1).where(
@@ -50,7 +50,8 @@ def score_chunk_(
     )
     if softcap is not None:
         values *= 1 - torch.cat([top, label], -1).square()
-    out, slots = logits.view(narrow)[:, : logits.shape[1]], ids.shape[1]
+    out = logits.view(narrow)[:, : logits.shape[1]]
+    slots = ids.shape[1]
     options = {"CAPPED": softcap is not None, "SLOTS": triton.next_power_of_2(slots)}
     _launch(
         _kernels.write_gradient,

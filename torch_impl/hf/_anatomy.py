@@ -36,8 +36,10 @@ class Anatomy:
                 f"model is a {type(model).__name__}, an encoder-decoder; pass a causal one"
             )
         self.model = getattr(model, "get_base_model", lambda: model)()  # under peft's wrapper
-        self.decoder, self.config = model.get_decoder(), model.config.get_text_config()
-        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.decoder = model.get_decoder()
+        self.config = model.config.get_text_config()
+        self.embedding = model.get_input_embeddings()
+        self.head = model.get_output_embeddings()
         self.image_token: int | None = getattr(model.config, "image_token_id", None)
         self.width: int = self.config.hidden_size
 

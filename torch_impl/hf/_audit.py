@@ -12,14 +12,14 @@ def audit(model: Any) -> dict[str, dict[str, Any]]:
     """For each store, LoRA and the base: counts of numbers, the gradient's norm, and what lacks one."""
     parts: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.named_parameters():
-        parts[
-            name.split(".")[1]
-            if name.startswith("stores.")
-            else "lora"
-            if "lora_" in name
-            else "base"
-        ][name] = parameter
+        parts[_part_of(name)][name] = parameter
     return {part: _figures(parameters) for part, parameters in parts.items()}
+
+
+def _part_of(name: str) -> str:
+    if name.startswith("stores."):
+        return name.split(".")[1]
+    return "lora" if "lora_" in name else "base"
 
 
 def _figures(parameters: dict[str, nn.Parameter]) -> dict[str, Any]:
@@ -64,5 +64,6 @@ class GradientWatch:
             self._finite[name] = parameter.grad.isfinite().all()
 
 
-def without_gradient(module: nn.Module) -> list[str]:
+def unreached(module: nn.Module) -> list[str]:
+    """The parameters outside the loss's graph. `audit` also lists those whose gradient is 0."""
     return [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None]

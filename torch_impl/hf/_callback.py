@@ -12,7 +12,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from torch_impl.hf._audit import GradientWatch, audit, without_gradient
+from torch_impl.hf._audit import GradientWatch, audit, unreached
 from torch_impl.hf._examples import Example
 from torch_impl.hf._model import MemoryModel
 from torch_impl.hf._recall import evaluate_recall, group_by_source
@@ -89,9 +89,8 @@ class MemoryCallback(TrainerCallback):
         }
         faulty = self._watch.faulty() if self._watch else []
         faults = [f"the {name} loss is {x}" for name, x in losses.items() if not math.isfinite(x)]
-        if faulty and (
-            faults or not args.fp16
-        ):  # float16's scaler overflows on purpose, and skips the step
+        # float16's scaler overflows on purpose, and skips the step.
+        if faulty and (faults or not args.fp16):
             faults.append(f"the gradient of {faulty[0]} is not finite (the first of {len(faulty)})")
         if faults:
             self._close()
@@ -105,7 +104,7 @@ class MemoryCallback(TrainerCallback):
         self.progress |= {"step": step, "max_steps": state.max_steps, "losses": losses}
         if step <= _AUDITED_STEPS:
             _write(args, f"audit-{step}.json", audit(model))
-        if step == _AUDITED_STEPS and (idle := without_gradient(model.stores)):
+        if step == _AUDITED_STEPS and (idle := unreached(model.stores)):
             warnings.warn(
                 f"{len(idle)} of the stores' tensors, such as {idle[0]}, have no gradient; the memory "
                 "learns only from batches that hold source_ids, and labels that follow a prompt",
@@ -173,6 +172,5 @@ def _peak_memory(device: torch.device) -> int | None:
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -50,7 +50,8 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
         self._rows: list[tuple[Example, list[Message] | None]] = []
         for conversation in read_conversations(path):
             with blame_line(path, conversation.line):
-                example, messages = self._example(conversation), conversation.messages
+                example = self._example(conversation)
+                messages = conversation.messages
             self._rows.append(
                 (replace(example, extras={}), messages) if _paths(messages) else (example, None)
             )
@@ -165,8 +166,7 @@ def _open(path: Path) -> Image.Image:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I;16"):
                 image = image.point(lambda level: level / 257)
-            return Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            ).convert("RGB")
+            white = Image.new("RGBA", image.size, "white")
+            return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"the image {path} cannot be read: {error}") from None

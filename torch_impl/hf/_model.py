@@ -68,7 +68,8 @@ class MemoryModel(nn.Module):
         weight = anatomy.embedding.weight
         dtype = torch.promote_types(weight.dtype, torch.float32)
         self.stores: Any = nn.ModuleDict(stores).to(weight.device, dtype)
-        self._identity, self._trained = uuid.uuid4(), _weights.TrainedWeights(self)
+        self._identity = uuid.uuid4()
+        self._trained = _weights.TrainedWeights(self)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -228,7 +229,8 @@ class MemoryModel(nn.Module):
                 raise ValueError(
                     "position_ids start again within a row; the memory takes no packed sequences"
                 )
-        image, image_token = torch.zeros_like(attended), Anatomy(self.base).image_token
+        image = torch.zeros_like(attended)
+        image_token = Anatomy(self.base).image_token
         if image_token is not None and "input_ids" in inputs:
             image = inputs["input_ids"] == image_token
         given = Supervision(prompt_mask(labels, attended), (labels != NO_LABEL) & attended, image)

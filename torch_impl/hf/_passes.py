@@ -55,7 +55,8 @@ class Source:
         ids = ids.to(anatomy.embedding.weight.device, torch.long)
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) != 0
         ids, mask = (torch.nn.functional.pad(x, (0, 2)) for x in (ids, mask))  # room for one pair
-        counts, vocabulary = mask.sum(1, keepdim=True), len(anatomy.embedding.weight)
+        counts = mask.sum(1, keepdim=True)
+        vocabulary = len(anatomy.embedding.weight)
         self.mask = torch.arange(max(2, int(counts.max())), device=ids.device) < counts
         self.ids = pick(ids, unmasked_first(mask)[:, : self.mask.shape[1]], self.mask)
         if len(strays := self.ids[(self.ids < 0) | (self.ids >= vocabulary)]):
@@ -114,7 +115,8 @@ class Call:
 
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]]:
         kwargs = dict(zip(self._names, args, strict=False)) | kwargs
-        embeddings, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
+        embeddings = kwargs.get("inputs_embeds")
+        mask = kwargs.get("attention_mask")
         self.embeddings = (
             self.anatomy.embedding(kwargs["input_ids"]) if embeddings is None else embeddings
         )
@@ -132,9 +134,8 @@ class Call:
         self.mask = mask != 0
         if kwargs.get("position_ids") is None and "position_ids" in self._names:
             counted = torch.arange(past + length, device=mask.device)
-            kwargs["position_ids"] = torch.where(self.mask, self.mask.cumsum(1) - 1, counted)[
-                :, past:
-            ]
+            positions = torch.where(self.mask, self.mask.cumsum(1) - 1, counted)
+            kwargs["position_ids"] = positions[:, past:]
         return (), kwargs
 
 

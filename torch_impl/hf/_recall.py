@@ -108,11 +108,9 @@ def _scores(model: Any, examples: Sequence[Example], **inputs: Any) -> Float[Ten
     logits = model(**batch, **inputs, logits_to_keep=places, use_cache=False).logits
     labels = labels[:, places + 1]
     logits = (logits if logits.shape[1] == len(places) else logits[:, places]).float()
-    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(
-        labels
-    )
+    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     exact = ((logits.argmax(-1) == labels) | (labels == NO_LABEL)).all(1)
-    return torch.stack([losses.sum(1), (labels != NO_LABEL).sum(1), exact], 1)
+    return torch.stack([losses.view_as(labels).sum(1), (labels != NO_LABEL).sum(1), exact], 1)
 
 
 def _summarize(scores: list[Float[Tensor, "B 3"]]) -> dict[str, float]:

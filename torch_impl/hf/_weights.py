@@ -132,7 +132,8 @@ def write_receipt(model: Any, folder: Path, **more: Any) -> None:
 
 
 def _describe(model: Any) -> dict[str, Any]:
-    peft, left_out = getattr(model.base, "active_peft_config", None), model._trained.left_out(model)
+    peft = getattr(model.base, "active_peft_config", None)
+    left_out = model._trained.left_out(model)
     saved = [name for name, _ in model.named_parameters() if name not in left_out]
     return {
         "format": FORMAT,

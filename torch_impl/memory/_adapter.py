@@ -42,7 +42,9 @@ class EpisodicAdapter(nn.Module):
     ) -> None:
         super().__init__()
         check_adapter(layers, rank, rate, max_norm)
-        self.names, self.max_norm, self._rate = tuple(layers), max_norm, rate
+        self.names = tuple(layers)
+        self.max_norm = max_norm
+        self._rate = rate
         self.down = nn.ParameterList(torch.empty(inputs, rank) for inputs, _ in layers.values())
         self.up = nn.ParameterList(torch.empty(rank, outputs) for _, outputs in layers.values())
         self.log_rate = nn.Parameter(torch.empty(1))

@@ -46,9 +46,8 @@ class NeuralMemory(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Keys start as the queries' projection, so that a token finds where it stood before."""
-        queries, keys, _ = torch.unflatten(self.qkv.weight, 0, (self.settings.heads, 3, -1)).unbind(
-            1
-        )
+        by_head = torch.unflatten(self.qkv.weight, 0, (self.settings.heads, 3, -1))
+        queries, keys, _ = by_head.unbind(1)
         keys.copy_(queries)
         self.taps.normal_(*self.settings.first_taps)
         self.gate_bias.copy_(torch.tensor(GATE_BIASES))
@@ -79,7 +78,8 @@ class NeuralMemory(nn.Module):
         q, k, v = map(unit, self._by_head(mixed).chunk(3, -1))
         gates = self._by_head(widen(self.gates(x)) + self.gate_bias.flatten()).sigmoid()
         rate, momentum, decay = gates.unbind(-1)
-        momentum, decay = momentum * settings.momentum, decay * settings.decay
+        momentum = momentum * settings.momentum
+        decay = decay * settings.decay
         lr = rate * (1 - momentum) * (settings.max_rate / settings.chunk_size)
         y, state = memory_scan(
             q,

@@ -51,7 +51,8 @@ class PortMemory(nn.Module):
     ) -> None:
         super().__init__()
         check_ports(ports, dim)
-        self.ports, self._layers = dict(ports), initial_layers(dim, depth, hidden)
+        self.ports = dict(ports)
+        self._layers = initial_layers(dim, depth, hidden)
         self.projections = nn.ModuleDict(
             {name: _Projections(port, dim) for name, port in ports.items()}
         )
@@ -130,11 +131,10 @@ class PortMemory(nn.Module):
         self, name: str, features: Tensor, observed: Bool[Tensor, "B N"], most: int
     ) -> "_Pairs":
         if not features.shape[1]:
-            features, observed = F.pad(features, (0, 0, 0, 1)), F.pad(observed, (0, 1))
-        offset, numbers = (
-            int(self.ports[name].temporal),
-            torch.arange(min(most, features.shape[1]), device=features.device),
-        )
+            features = F.pad(features, (0, 0, 0, 1))
+            observed = F.pad(observed, (0, 1))
+        offset = int(self.ports[name].temporal)
+        numbers = torch.arange(min(most, features.shape[1]), device=features.device)
         candidates = observed.sum(1, keepdim=True) - offset
         count = candidates.clamp(0, most)
         taken, order = numbers < count, unmasked_first(observed)
@@ -152,7 +152,9 @@ class PortMemory(nn.Module):
         self, batch: "_Batch", state: MemoryState[Tensor], writes: Bool[Tensor, "B"]
     ) -> MemoryState[Tensor]:
         gates, writes = widen(self.gates), writes[:, None, None]
-        rate, momentum, decay = gates[0].exp(), gates[1].sigmoid(), gates[2].sigmoid()
+        rate = gates[0].exp()
+        momentum = gates[1].sigmoid()
+        decay = gates[2].sigmoid()
         inputs, errors = gradient_factors(
             batch.keys, state.weights, lambda out: -rate * batch.gradient(out)
         )
@@ -200,7 +202,8 @@ class _Batch:
     """All ports' pairs in one row for each example, with each squared error's share in the loss."""
 
     def __init__(self, ports: list[_Pairs], counts: Shaped[Tensor, "B ports"]) -> None:
-        self._ports, self.keys = ports, torch.cat([port.keys for port in ports], 1)
+        self._ports = ports
+        self.keys = torch.cat([port.keys for port in ports], 1)
         divisors = (counts * (counts > 0).sum(1, keepdim=True)).clamp(min=1)
         self._shares = [
             (port.taken.to(self.keys.dtype) / (divisor[:, None] * port.values.shape[-1]))[..., None]

@@ -30,7 +30,8 @@ class SlotReader(nn.Module):
         super().__init__()
         check_integer("heads", heads, 1)
         check_integer("slots", slots, 1)
-        self.slots, self.sharpness = slots, nn.Parameter(torch.empty(heads))
+        self.slots = slots
+        self.sharpness = nn.Parameter(torch.empty(heads))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -63,9 +64,8 @@ class SlotReader(nn.Module):
         sharpness = 1 - F.logsigmoid(-widen(self.sharpness))
         with without_autocast(queries):
             aimed = sharpness[:, None, None] * unit(widen(queries))
-            return _attend(
-                aimed.to(slots.keys.dtype), unit(slots.keys), slots.values, slots.filled
-            ).to(queries.dtype)
+            aimed = aimed.to(slots.keys.dtype)
+            return _attend(aimed, unit(slots.keys), slots.values, slots.filled).to(queries.dtype)
 
     def forward(
         self,

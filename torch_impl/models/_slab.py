@@ -15,8 +15,10 @@ class Slab(nn.Module):
     def __init__(self, settings: VLMSettings, remembers: bool) -> None:
         super().__init__()
         width = settings.width
-        self.attn_norm, self.attn = nn.RMSNorm(width, NORM_EPSILON), Attention(settings)
-        self.mlp_norm, self.mlp = nn.RMSNorm(width, NORM_EPSILON), GatedMLP(settings)
+        self.attn_norm = nn.RMSNorm(width, NORM_EPSILON)
+        self.attn = Attention(settings)
+        self.mlp_norm = nn.RMSNorm(width, NORM_EPSILON)
+        self.mlp = GatedMLP(settings)
         self.remembers = remembers
         if remembers:
             self.memory_norm = nn.RMSNorm(width, NORM_EPSILON)

@@ -53,7 +53,8 @@ class SlabVLM(VisionLanguageModel):
     def extra_losses(
         self, batch: Mapping[str, Any], decoded: Decoded[Tensor], normalizer: Float[Tensor, ""]
     ) -> dict[str, Float[Tensor, ""]]:
-        labels, losses = next_token_targets(batch["tokens"], batch["mask"]), {}
+        labels = next_token_targets(batch["tokens"], batch["mask"])
+        losses = {}
         scored = labels != NO_LABEL
         if decoded.memory_loss is not None:
             losses["memory"] = (decoded.memory_loss * scored.sum(1)).sum() / normalizer
@@ -110,6 +111,7 @@ class SlabDecoder(nn.Module):
         x, memory_loss = x[:, prefix.shape[1] :], None
         if self.ports is not None:
             written = self.ports({"vision": prefix}, {"vision": prefix_mask})
-            x, memory_loss = x + self.ports.read("language", x, written.state), written.per_example
+            x = x + self.ports.read("language", x, written.state)
+            memory_loss = written.per_example
         hidden = self.norm(x)
         return Decoded(self.head(hidden), hidden, memory_loss=memory_loss)

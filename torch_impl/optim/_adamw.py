@@ -96,7 +96,8 @@ class SlabAdamW(torch.optim.Optimizer):
             loss = closure() if closure else None
         due = self.stats_every is not None and self.param_groups[0]["step"] % self.stats_every == 0
         if due or self._stats_requested:
-            self.last_stats, self._stats_requested = self._measured_update(), False
+            self.last_stats = self._measured_update()
+            self._stats_requested = False
         else:
             # A call has a fixed cost, and most groups have the same settings.
             alike: dict[_Settings, list[Tensor]] = {}
@@ -184,7 +185,8 @@ class SlabAdamW(torch.optim.Optimizer):
         state: dict[str, Tensor] = self.state[param]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
+            state["exp_avg"] = torch.zeros_like(param)
+            state["exp_avg_sq"] = torch.zeros_like(param)
         elif (
             _laid_out_like(param, state["exp_avg"]) is not state["exp_avg"]
             or state["step"].device != param.device
@@ -213,7 +215,8 @@ class _Settings(NamedTuple):
 
 def _settings(group: dict[str, Any]) -> _Settings:
     warmed = min(1, (group["step"] + 1) / max(group["warmup"], 1))
-    rate, (beta1, beta2) = group["lr"] * group["lr_scale"] * warmed, group["betas"]
+    rate = group["lr"] * group["lr_scale"] * warmed
+    beta1, beta2 = group["betas"]
     return _Settings(rate, beta1, beta2, group["weight_decay"], group["eps"])
 
 

@@ -51,7 +51,8 @@ class Meter:
     def hold(self, bundle: Sequence[Tensor]) -> "_Held":
         """A copy in float32 or wider, which lasts until the buffer's next use."""
         bundle = list(map(local, bundle))
-        kind, sizes = _kind(bundle[0]), [tensor.numel() for tensor in bundle]
+        kind = _kind(bundle[0])
+        sizes = [tensor.numel() for tensor in bundle]
         if kind not in self._buffers:
             self._buffers[kind] = bundle[0].new_empty(self._size, dtype=kind[1])
         flat = self._buffers[kind][: sum(sizes)]
@@ -60,11 +61,13 @@ class Meter:
 
     def record_weights(self, group: int, before: "_Held", after: Sequence[Tensor]) -> None:
         """Take a bundle's sums once it has stepped. `before` is used up."""
-        flat, pairs = before.flat, list(zip(before.parts, map(local, after), strict=True))
+        flat = before.flat
+        pairs = list(zip(before.parts, map(local, after), strict=True))
         old_squares = torch.dot(flat, flat)
         for part, param in pairs:
             part.sub_(param)
-        change_squares, change_mass = torch.dot(flat, flat), flat.abs_().sum()
+        change_squares = torch.dot(flat, flat)
+        change_mass = flat.abs_().sum()
         for part, param in pairs:
             if part.dtype == param.dtype:
                 torch.abs(param, out=part)

@@ -52,7 +52,8 @@ class VisionLanguageModel(nn.Module):
         super().__init__()
         self.vision_encoder, self.projector = vision_encoder, projector
         self.language_model = language_model
-        self.frame_shape, self.training_settings = frame_shape, TrainingSettings(**options)
+        self.frame_shape = frame_shape
+        self.training_settings = TrainingSettings(**options)
         for part in self.training_settings.frozen:
             self.get_submodule(part).requires_grad_(False).eval()
 
@@ -108,14 +109,10 @@ class VisionLanguageModel(nn.Module):
         metrics = {"loss": loss, **losses, "cross_entropy": out.cross_entropy, "z_loss": out.z_loss}
         metrics["aux_loss"] = out.aux_loss * out.weight_sum / divisor
         if accuracy:
-            logits = (
-                decoded.logits.full_tensor()
-                if isinstance(decoded.logits, DTensor)
-                else decoded.logits
-            )
-            metrics["accuracy"] = (
-                logits.argmax(-1) == next_token_targets(tokens, mask)
-            ).sum() / divisor
+            logits = decoded.logits
+            whole = logits.full_tensor() if isinstance(logits, DTensor) else logits
+            hits = whole.argmax(-1) == next_token_targets(tokens, mask)
+            metrics["accuracy"] = hits.sum() / divisor
         return StepOutput({name: x.detach() for name, x in metrics.items()}, loss, losses)
 
     def decode(self, batch: Batch) -> Decoded[Tensor]:

@@ -78,7 +78,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> LoadedKeys:
     Keys that end in `_extra_state` are ignored. A wrong shape raises before anything is loaded.
     """
     model = model.module if isinstance(model, DistributedDataParallel) else model
-    ours, given = without_extra_state(model.state_dict()), without_extra_state(weights)
+    ours = without_extra_state(model.state_dict())
+    given = without_extra_state(weights)
     keys = compare_keys(*({name: x.shape for name, x in side.items()} for side in (ours, given)))
     for name in (name for name in ours if ours[name].is_meta):
         raise ValueError(
@@ -114,7 +115,8 @@ def _reset(module: Any, transient: list[str], device: torch.device | str) -> lis
     if not transient:
         getattr(module, "reset_parameters", lambda: None)()
         return []
-    attributes, results = [name.rpartition(".")[2] for name in transient], []
+    attributes = [name.rpartition(".")[2] for name in transient]
+    results = []
     for filler in 0, 1:
         for attribute in attributes:
             getattr(module, attribute).fill_(filler)

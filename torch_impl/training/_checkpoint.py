@@ -67,10 +67,8 @@ class Arrays(NamedTuple):
 
     def read(self, path: Path) -> None:
         """A rank that the saved run did not have keeps its own random state."""
-        stored, own_random = (
-            FileSystemReader(path).read_metadata().state_dict_metadata,
-            f"random/{world()[0]}",
-        )
+        stored = FileSystemReader(path).read_metadata().state_dict_metadata
+        own_random = f"random/{world()[0]}"
         params = [param for group in self.optimizer.param_groups for param in group["params"]]
         places = {name: name.split("/", 2)[1:] for name in stored if name.startswith("moment/")}
         state: dict[str, Any] = {"model": get_model_state_dict(self.model)}

@@ -34,7 +34,8 @@ def data_rank(mesh: DeviceMesh | None) -> tuple[int, int]:
     """Which share of a batch this process takes, and of how many: a loader's `rank` and `ranks`."""
     if mesh is None:
         return world()
-    sizes, (outer, inner) = degrees(mesh), map(mesh.get_local_rank, DATA_AXES)
+    sizes = degrees(mesh)
+    outer, inner = map(mesh.get_local_rank, DATA_AXES)
     return outer * sizes["shard"] + inner, sizes["replicate"] * sizes["shard"]
 
 
@@ -46,7 +47,8 @@ def broadcast_batch(batch: Any, mesh: DeviceMesh | None) -> Any:
     """
     if mesh is None:
         return batch
-    sizes, first = degrees(mesh), not any(map(mesh.get_local_rank, ("context", "tensor")))
+    sizes = degrees(mesh)
+    first = not any(map(mesh.get_local_rank, ("context", "tensor")))
     groups = [mesh.get_group(axis) for axis in ("context", "tensor") if sizes[axis] > 1]
     if not groups:
         return batch

@@ -67,13 +67,15 @@ def token_loss(
         ValueError: For a bad shape, or a token outside the vocabulary. Under `torch.compile` that
             token makes the loss NaN.
     """
-    labels, logits = next_token_targets(tokens, mask), torch.as_tensor(logits)
+    labels = next_token_targets(tokens, mask)
+    logits = torch.as_tensor(logits)
     dtype = torch.promote_types(logits.dtype, torch.float32)
     extra = [_scalar(loss, dtype, logits.device) for loss in aux_losses]
     given = None if normalizer is None else _scalar(normalizer, dtype, logits.device)
     check_token_loss(logits, tokens, z_weight, extra, aux_weight, given)
     labels, vocabulary = labels.to(logits.device), logits.shape[-1]
-    scored, target = labels != NO_LABEL, labels.clamp(0, vocabulary - 1)
+    scored = labels != NO_LABEL
+    target = labels.clamp(0, vocabulary - 1)
     count = scored.sum().to(dtype)
     divisor = count if given is None else given
     strays = scored & (target != labels)
@@ -86,7 +88,8 @@ def token_loss(
 
     score = _score_shards if isinstance(logits, DTensor) else _score
     surprise, log_total = (torch.where(scored, x, 0) for x in score(logits, target, scored, dtype))
-    cross_entropy, z_loss = surprise.sum() / divisor, log_total.square().sum() / divisor
+    cross_entropy = surprise.sum() / divisor
+    z_loss = log_total.square().sum() / divisor
     aux_loss = sum(extra, count.new_zeros(()))
     loss, per_position = cross_entropy, surprise.detach()
     if z_weight:  # else its backward pass would cost as much again

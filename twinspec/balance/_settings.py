@@ -164,7 +164,9 @@ class Recipe:
         check_integer("seed", seed, 0, 2**64 - 1)
         if diagnostics_every is not None:
             check_integer("diagnostics_every", diagnostics_every, 1)
-        self.combiner, self.seed, self.diagnostics_every = combiner, int(seed), diagnostics_every
+        self.combiner = combiner
+        self.seed = int(seed)
+        self.diagnostics_every = diagnostics_every
 
     def reads_gradients(self, step: Any) -> Any:
         """Whether the step's result depends on the terms' separate gradients."""

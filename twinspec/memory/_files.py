@@ -47,9 +47,8 @@ def state_from_arrays(arrays: Mapping[str, Any]) -> MemoryState[Any]:
     check_state(state)
     if strays := arrays.keys() - state_to_arrays(state).keys():
         raise ValueError(f"it holds the unknown array {min(strays)!r}")
-    if (
-        (state.position != 0) & ((state.position < 0) | (state.position >= state.chunk_size))
-    ).any():
+    outside = (state.position < 0) | (state.position >= state.chunk_size)
+    if (outside & (state.position != 0)).any():
         raise ValueError("a row's position lies outside its chunk")
     return state
 

@@ -54,7 +54,8 @@ def plan_groups(
         )
     if not shapes:
         raise ValueError("the model has no parameters")
-    scales, warmups = _amounts("lr_scales", lr_scales, Real), _amounts("warmup", warmup, Integral)
+    scales = _amounts("lr_scales", lr_scales, Real)
+    warmups = _amounts("warmup", warmup, Integral)
     labels = label_parameters({name: len(shape) for name, shape in shapes.items()}, rules)
     spellings = {name: (name, *(aliases or {}).get(name, ())) for name in shapes}
     keys = {name: _keys(labels[name], spellings[name]) for name in shapes}
@@ -78,9 +79,8 @@ def plan_groups(
         common = set.intersection(*given.values())
         parts: dict[str, list[str]] = {}
         for name in names:
-            parts.setdefault("".join(f"@{key}" for key in sorted(given[name] - common)), []).append(
-                name
-            )
+            suffix = "".join(f"@{key}" for key in sorted(given[name] - common))
+            parts.setdefault(suffix, []).append(name)
         for suffix, part in sorted(parts.items(), key=lambda item: natural_key(item[0])):
             matched = sorted(given[part[0]])
             group = Group(

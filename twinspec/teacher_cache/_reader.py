@@ -114,7 +114,8 @@ class TeacherCache:
         if length < 0:
             raise ValueError(f"length is {length}; it must be 0 or more")
         shape = (len(sequences), length)
-        inputs, labels = np.full(shape, pad_id, np.int32), np.full(shape, NO_LABEL, np.int32)
+        inputs = np.full(shape, pad_id, np.int32)
+        labels = np.full(shape, NO_LABEL, np.int32)
         padded = TeacherTopK(
             ids=np.full((*shape, self.info.k), EMPTY_SLOT, np.int32),
             logp=np.full((*shape, self.info.k), -np.inf, np.float32),

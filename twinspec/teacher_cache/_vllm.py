@@ -183,7 +183,8 @@ def _to_arrays(positions: list[Position], info: TeacherInfo) -> tuple[list[int],
     for row, (_, candidates) in enumerate(positions):
         # Sorted by value and id alone, so the order of the file's keys cannot matter.
         kept = sorted(candidates, key=lambda token: (-candidates[token], token))[: info.k]
-        ids[row, : len(kept)], logp[row, : len(kept)] = kept, [candidates[token] for token in kept]
+        ids[row, : len(kept)] = kept
+        logp[row, : len(kept)] = [candidates[token] for token in kept]
     tail_mass = (1 - np.exp(logp).sum(-1)).clip(min=0)
     return [token for token, _ in positions], TeacherTopK(ids, logp, tail_mass)
 

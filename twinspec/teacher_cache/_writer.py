@@ -42,7 +42,9 @@ class TeacherCacheWriter:
     def __init__(
         self, folder: str | os.PathLike[str], info: TeacherInfo, *, shard_bytes: int = SHARD_BYTES
     ) -> None:
-        self.folder, self.info, self._shard_bytes = Path(folder), info, shard_bytes
+        self.folder = Path(folder)
+        self.info = info
+        self._shard_bytes = shard_bytes
         self._lock = filelock.FileLock(self.folder / ".lock", blocking=False)
         self._pending: list[dict[str, NDArray[Any]]] = []
         self._pending_bytes = self._seen = 0
@@ -67,7 +69,8 @@ class TeacherCacheWriter:
                     f"{self.folder} holds {self._manifest.teacher}, not {self.info}; "
                     "choose another folder"
                 )
-            self._stored, self._seen = TeacherCache(self.folder, allow_partial=True), 0
+            self._stored = TeacherCache(self.folder, allow_partial=True)
+            self._seen = 0
             on_failure.pop_all()
         return self
 

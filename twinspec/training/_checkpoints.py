@@ -39,7 +39,9 @@ class CheckpointFolder:
         side: str,
         on_first: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        self._path, self._side, self._on_first = Path(path).absolute(), side, on_first
+        self._path = Path(path).absolute()
+        self._side = side
+        self._on_first = on_first
         self._settings = json.loads(json.dumps(dict(settings or {}), default=_plain))
 
     def save(
@@ -47,7 +49,8 @@ class CheckpointFolder:
     ) -> Path:
         """`write` fills a folder with the arrays, on all ranks. `state` goes into the manifest."""
         check_integer("keep", keep, 1)
-        partial, final = self._path / ".partial", self._path / f"step-{step:08d}"
+        partial = self._path / ".partial"
+        final = self._path / f"step-{step:08d}"
         with self._explained(step):
             self._on_first(lambda: self._begin(partial, step))
             write(partial / "arrays")
@@ -149,9 +152,8 @@ class CheckpointFolder:
             ) from error
 
     def _give_up(self) -> str:
-        free = shutil.disk_usage(
-            next(p for p in (self._path, *self._path.parents) if p.exists())
-        ).free
+        existing = next(path for path in (self._path, *self._path.parents) if path.exists())
+        free = shutil.disk_usage(existing).free
         shutil.rmtree(self._path / ".partial", ignore_errors=True)
         kept = [
             f" The last good checkpoint, {folder.name}, is kept."

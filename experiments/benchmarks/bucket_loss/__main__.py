@@ -35,7 +35,8 @@ def main(settings: Settings) -> None:
     sizes = _QUICK if settings.quick else _LARGE if settings.large else _FULL
     folder = RunFolder(settings.out, settings)
     rng = np.random.default_rng(settings.seed)
-    weights, batches = make_weights(sizes, rng), make_batches(sizes, rng)
+    weights = make_weights(sizes, rng)
+    batches = make_batches(sizes, rng)
     results = {}
     for backend in settings.backends():
         jobs = _SIDES[backend].make_jobs(

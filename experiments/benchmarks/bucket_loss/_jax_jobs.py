@@ -57,9 +57,8 @@ def _dense(weights: Weights, batch: Batch) -> Float[Array, ""]:
     slots = jnp.arange(len(log_q))[:, None], batch.ids
     tail = jax.nn.logsumexp(log_q.at[slots].set(-jnp.inf), axis=-1)
     top_terms = (jnp.exp(batch.logp) * (batch.logp - log_q[slots])).sum(-1)
-    loss: Float[Array, ""] = (
-        top_terms + batch.tail_mass * (jnp.log(batch.tail_mass) - tail)
-    ).mean()
+    tail_term = batch.tail_mass * (jnp.log(batch.tail_mass) - tail)
+    loss: Float[Array, ""] = (top_terms + tail_term).mean()
     return loss
 
 

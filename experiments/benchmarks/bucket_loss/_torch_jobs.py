@@ -67,9 +67,9 @@ def _bucket(weights: Weights, batch: Batch, **options: Any) -> Any:
 
 def _dense(weights: Weights, batch: Batch) -> Any:
     rows = functional.embedding(batch.previous, weights.embed)
-    log_q = torch.addmm(batch.hidden @ weights.head.T, rows, weights.proj.T).log_softmax(
-        -1, dtype=torch.float32
-    )
+    logits = torch.addmm(batch.hidden @ weights.head.T, rows, weights.proj.T)
+    log_q = logits.log_softmax(-1, dtype=torch.float32)
+    del logits
     top = log_q.gather(-1, batch.ids)
     tail = log_q.scatter(-1, batch.ids, -math.inf).logsumexp(-1)
     del log_q

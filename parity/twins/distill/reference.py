@@ -33,9 +33,8 @@ def dense_bucket_loss(
 ) -> tuple[Float[Tensor, ""], Float[Tensor, "*batch"], Float[Tensor, ""]]:
     """Return `(loss, per_position, weight_sum)`. Takes valid inputs only, and checks none."""
     batch = hidden.shape[:-1]
-    weights = torch.as_tensor(1.0 if weights is None else weights, dtype=torch.float64).expand(
-        batch
-    )
+    weights = torch.as_tensor(1.0 if weights is None else weights, dtype=torch.float64)
+    weights = weights.expand(batch)
     per_position = torch.zeros(batch, dtype=torch.float64)
     total = weight_sum = torch.zeros((), dtype=torch.float64)
 

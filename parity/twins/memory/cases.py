@@ -19,7 +19,9 @@ LAYER: dict[str, Any] = {
     "chunk_size": 3,
     "conv_size": 3,
 }
-PORTS, PORT_DIM, PAIRS = {"language": Port(5), "vision": Port(4, temporal=False)}, 3, 4
+PORTS = {"language": Port(5), "vision": Port(4, temporal=False)}
+PORT_DIM = 3
+PAIRS = 4
 SLOTS = 3
 ADAPTER: dict[str, Any] = {
     "layers": {"first": (3, 4), "second": (4, 3)},
@@ -37,7 +39,8 @@ def scan_case(
     extreme: bool = False,
 ) -> Case:
     """`extreme` sets two thirds of the gates to exactly 0 or 1."""
-    rng, mask = np.random.default_rng(0), _mask(length) if masked else np.ones((2, length), bool)
+    rng = np.random.default_rng(0)
+    mask = _mask(length) if masked else np.ones((2, length), bool)
     shapes = itertools.pairwise([3, *[5] * (depth - 1), 2])
     tokens = {
         name: 0.3 * rng.standard_normal((*mask.shape, width))
@@ -55,7 +58,8 @@ def scan_case(
 
 
 def layer_case(*, masked: bool = False) -> Case:
-    rng, mask = np.random.default_rng(0), _mask(8) if masked else np.ones((2, 8), bool)
+    rng = np.random.default_rng(0)
+    mask = _mask(8) if masked else np.ones((2, 8), bool)
     shapes = {
         "qkv.weight": (18, 6),
         "taps": (3, 18),
@@ -96,7 +100,9 @@ def ports_case() -> Case:
 
 def reader_case() -> Case:
     """Four query heads on two key heads. Some examples lack a prompt or an answer."""
-    rng, observed, answers = np.random.default_rng(0), _mask(9), _mask(4)[::-1].copy()
+    rng = np.random.default_rng(0)
+    observed = _mask(9)
+    answers = _mask(4)[::-1].copy()
     observed[4, 2:] = False
     q, k, v = (
         _spoiled(rng.standard_normal((*mask.shape, heads, width)), mask).swapaxes(1, 2)

@@ -29,7 +29,10 @@ def scan_by_hand(case: Case) -> dict[str, Any]:
 
 
 def layer_by_hand(case: Case) -> dict[str, Any]:
-    params, width, rows, outputs = case["params"], LAYER["dim"] // LAYER["heads"], [], []
+    params = case["params"]
+    width = LAYER["dim"] // LAYER["heads"]
+    rows = []
+    outputs = []
     for x, mask in zip(case["x"], case["mask"], strict=True):
         x = torch.where(mask[:, None], x, 0)
         seen = [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"])
@@ -37,9 +40,8 @@ def layer_by_hand(case: Case) -> dict[str, Any]:
         for token, real in zip(x, mask, strict=True):
             seen = [*seen[1:], params["qkv.weight"] @ token] if real else seen
             mixed = (torch.stack(seen) * params["taps"]).sum(0).reshape(-1, 3, width)
-            gates = (
-                (params["gates.weight"] @ token).reshape(-1, 3) + params["gate_bias"]
-            ).sigmoid()
+            gate_logits = (params["gates.weight"] @ token).reshape(-1, 3) + params["gate_bias"]
+            gates = gate_logits.sigmoid()
             for head, qkv, (rate, momentum, decay) in zip(tokens, mixed, gates, strict=True):
                 lr = 0.5 * rate * (1 - momentum) / LAYER["chunk_size"]
                 head.append((*map(_unit, qkv), lr, momentum, decay))
@@ -91,7 +93,8 @@ def ports_by_hand(case: Case) -> dict[str, Any]:
                 "before": before,
             }
         )
-    result, examples = _stacked(rows), sum(bool(row["before"]) for row in rows)
+    result = _stacked(rows)
+    examples = sum(bool(row["before"]) for row in rows)
     loss = result["per_example"].sum() / examples
     return result | {
         "loss": loss,
@@ -101,7 +104,8 @@ def ports_by_hand(case: Case) -> dict[str, Any]:
 
 
 def reader_by_hand(case: Case) -> dict[str, Any]:
-    losses, sharpness = [], 1 + case["params"]["sharpness"].exp().log1p()
+    losses = []
+    sharpness = 1 + case["params"]["sharpness"].exp().log1p()
     for q, k, v, observed, answers in zip(
         *(case[name] for name in ("q", "k", "v", "observed", "answers")), strict=True
     ):
@@ -156,7 +160,10 @@ def joint_by_hand(case: Case) -> dict[str, Any]:
 
 
 def _scan_row(weights: Layers, tokens: list[Any], mask: Tensor, chunk_size: int) -> dict[str, Any]:
-    moving, start, taken, reads = [torch.zeros_like(w) for w in weights], weights, 0, []
+    moving = [torch.zeros_like(w) for w in weights]
+    start = weights
+    taken = 0
+    reads = []
     for (q, k, v, *gates), real in zip(tokens, mask, strict=True):
         if real:
             grads = _gradient(lambda at, k=k, v=v: (_network(k, at) - v).square().sum(), start)  # type: ignore[misc]

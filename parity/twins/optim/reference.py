@@ -27,9 +27,8 @@ def backward(weights: dict[str, Any], tokens: Tensor, labels: Tensor, step: int)
     def gate(x: Tensor) -> Any:
         return x + torch.tanh(x @ weights["layers.0.mlp.gate.weight"]) if uses_gate(step) else x
 
-    torch.nn.functional.cross_entropy(
-        logits(weights, tokens[step], gate, torch.tanh), labels[step]
-    ).backward()
+    scores = logits(weights, tokens[step], gate, torch.tanh)
+    torch.nn.functional.cross_entropy(scores, labels[step]).backward()
 
 
 def train_by_hand(start: dict[str, Tensor], tokens: Tensor, labels: Tensor) -> Any:

@@ -10,7 +10,8 @@ from twinspec.models import NORM_EPSILON, ROTARY_BASE, VLMSettings
 
 def token_loss_by_hand(case: dict[str, Any]) -> dict[str, Tensor]:
     logits, tokens, mask = case["logits"], case["tokens"], case["mask"]
-    per_position, count = torch.zeros(tokens.shape, dtype=logits.dtype), 0
+    per_position = torch.zeros(tokens.shape, dtype=logits.dtype)
+    count = 0
     cross_entropy = z_loss = logits.new_zeros(())
     for row in range(len(tokens)):
         for t in range(tokens.shape[1] - 1):
@@ -19,8 +20,11 @@ def token_loss_by_hand(case: dict[str, Any]) -> dict[str, Tensor]:
                 surprise = -(exps[tokens[row, t + 1]] / exps.sum()).log()
                 square = exps.sum().log() ** 2
                 per_position[row, t] = (surprise + case["z_weight"] * square).detach()
-                cross_entropy, z_loss, count = cross_entropy + surprise, z_loss + square, count + 1
-    divisor, aux_loss = case["normalizer"] or max(count, 1), sum(case["aux_losses"])
+                cross_entropy = cross_entropy + surprise
+                z_loss = z_loss + square
+                count = count + 1
+    divisor = case["normalizer"] or max(count, 1)
+    aux_loss = sum(case["aux_losses"])
     share = 1 if case["normalizer"] is None else count / divisor
     loss = (cross_entropy + case["z_weight"] * z_loss) / divisor
     loss = loss + case["aux_weight"] * aux_loss * share
@@ -77,7 +81,8 @@ class _Model:
         return found
 
     def slab(self, name: str, stream: list[Tensor]) -> list[Tensor]:
-        normed, found = [self.norm(f"{name}.attn_norm", x) for x in stream], []
+        normed = [self.norm(f"{name}.attn_norm", x) for x in stream]
+        found = []
         q, k, v = (
             [self.linear(f"{name}.attn.{p}", x).view(self._settings.heads, -1) for x in normed]
             for p in "qkv"

@@ -60,11 +60,13 @@ def families(count=40, terms=4):
 @pytest.mark.parametrize("trace", TRACED)
 @pytest.mark.parametrize("ramped", [False, True])
 def test_golden_traces(make, trace, ramped):
-    terms, source = [LossTerm(**term) for term in GOLDEN["terms"]], GOLDEN
+    terms = [LossTerm(**term) for term in GOLDEN["terms"]]
+    source = GOLDEN
     if ramped:
         source = GOLDEN["ramped"]
         terms = [replace(term, schedule=Ramp(**source["schedules"][term.name])) for term in terms]
-    side, expected = make(terms, TRACED[trace], "protect_main"), source["expected"][trace]
+    side = make(terms, TRACED[trace], "protect_main")
+    expected = source["expected"][trace]
     for step, given in enumerate(GOLDEN["steps"]):
         grad, report = side.step(given["raw_grads"], given["raw"], step)
         weights = list(report.weights.values())
@@ -211,7 +213,8 @@ def test_a_users_combiner_gets_the_weighted_gram_matrix(make):
 
 def run(side, steps, **options):
     rng = np.random.default_rng(0)
-    grads, raw = rng.standard_normal((40, 4, 5)), rng.uniform(1, 2, (40, 4))
+    grads = rng.standard_normal((40, 4, 5))
+    raw = rng.uniform(1, 2, (40, 4))
     return [side.step(grads[step], raw[step], step, **options)[0] for step in steps]
 
 
@@ -251,7 +254,8 @@ def test_the_report_holds_each_figure_and_saves_as_json(make, tmp_path):
         LossTerm("a", main=True),
         LossTerm("b", weight=3, scale=10, unit="Pa²", schedule=Ramp(0, 4)),
     ]
-    side, grads = make(terms, combiner="protect_main"), [[2.0, 0], [-30, 40]]
+    side = make(terms, combiner="protect_main")
+    grads = [[2.0, 0], [-30, 40]]
     side.step(grads, [1, 20], 1)
     side.step(grads, [2, 40], 2)[1].save(tmp_path / "report.json")
     saved = json.loads(

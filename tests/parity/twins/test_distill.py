@@ -64,7 +64,8 @@ def test_chunk_size_changes_nothing(run, chunk_size):
 def random_cases(draw):
     vocabulary = draw(st.integers(1, 9))
     batch = tuple(draw(st.lists(st.integers(0, 4), max_size=3)))
-    k, seed = draw(st.integers(1, vocabulary)), draw(st.integers(0, 2**16))
+    k = draw(st.integers(1, vocabulary))
+    seed = draw(st.integers(0, 2**16))
     case = ordinary(seed, batch=batch, width=draw(st.integers(1, 4)), vocabulary=vocabulary, k=k)
     case = {name: np.array(array) for name, array in case.items()}
     rng = np.random.default_rng(seed)
@@ -79,7 +80,8 @@ def random_cases(draw):
     case["ids"] = np.concatenate([ids, repeats], -1)
     case["logp"] = np.concatenate([case["logp"], np.zeros((*batch, 2))], -1)
     case["labels"][some()] = -100
-    case["present"], case["mask"] = np.asarray(~some()), np.asarray(~some())
+    case["present"] = np.asarray(~some())
+    case["mask"] = np.asarray(~some())
     case["hidden"][~case["mask"]] = np.nan
     return case | {
         "divergence": draw(st.sampled_from(DIVERGENCES)),

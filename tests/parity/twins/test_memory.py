@@ -48,10 +48,8 @@ def test_the_harness_catches_a_missing_term_in_the_inner_gradient(monkeypatch):
 
 @both_sides
 def test_two_tokens_give_the_values_worked_on_paper(side):
-    ones, state = (
-        side.convert(np.ones((1, 2, 1))),
-        side.init_state(side.convert([np.ones((1, 1, 1))])),
-    )
+    ones = side.convert(np.ones((1, 2, 1)))
+    state = side.init_state(side.convert([np.ones((1, 1, 1))]))
     scan = partial(side.memory_scan, ones, ones, 3 * ones, state, lr=0.25, momentum=0.5, decay=0.5)
     assert plain(scan(chunk_size=1)[0]).ravel().tolist() == [1.5, 2.0]
     assert plain(scan(chunk_size=2)[0]).ravel().tolist() == [1.5, 2.25]
@@ -71,7 +69,9 @@ def test_any_split_gives_what_the_whole_gives(side, edges):
 @both_sides
 @pytest.mark.parametrize("edges", [(0, 6, 16), range(17)], ids=str)
 def test_the_layer_splits_too(side, edges):
-    layer, state, pieces = side.make("NeuralMemory", 6, **LAYER), None, []
+    layer = side.make("NeuralMemory", 6, **LAYER)
+    state = None
+    pieces = []
     mask = np.arange(16) % [[3], [17]] != 1
     for start, stop in itertools.pairwise(edges):
         y, state = layer(side.convert(X[:, start:stop]), state, side.convert(mask[:, start:stop]))
@@ -94,7 +94,8 @@ def test_a_row_alone_and_unpadded_gives_the_same(side):
 
 @both_sides
 def test_the_layer_ignores_padding_and_a_neighbour_full_of_nan(side):
-    layer, mask = side.make("NeuralMemory", 6, **LAYER), np.ones((2, 16), bool)
+    layer = side.make("NeuralMemory", 6, **LAYER)
+    mask = np.ones((2, 16), bool)
     mask[0, [0, 1, 7, 15]] = False
     x = np.where((mask & [[True], [False]])[..., None], X, np.nan)
     y, state = plain(layer(side.convert(x), mask=side.convert(mask)))
@@ -160,7 +161,8 @@ def test_a_saved_state_goes_on_as_if_never_saved(side, reader, tmp_path):
 def test_a_damaged_or_foreign_state_file_is_refused_by_name(side, tmp_path):
     path = tmp_path / "state"
     side.save_state(path, side.scan(scan_case())[1])
-    data, arrays = path.read_bytes(), safetensors.numpy.load_file(path)
+    data = path.read_bytes()
+    arrays = safetensors.numpy.load_file(path)
     header = {"format": "gradtwin memory state", "format_version": "1"}
     for content, message in [
         (data[:-1], "cannot be read"),

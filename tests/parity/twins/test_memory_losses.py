@@ -32,7 +32,8 @@ def test_the_write_lowers_the_read_loss(side, depth, features):
 
 @both_sides
 def test_only_the_evenly_spaced_pairs_are_written(side):
-    memory, spoiled = side.make("PortMemory", {"text": Port(12)}, 8), np.full_like(FEATURES, np.nan)
+    memory = side.make("PortMemory", {"text": Port(12)}, 8)
+    spoiled = np.full_like(FEATURES, np.nan)
     used = [0, 1, 12, 13, 25, 26, 38, 39]
     spoiled[:, used] = FEATURES[:, used]
     out = write_read(side, spoiled, memory=memory, pairs=4)

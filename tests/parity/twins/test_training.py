@@ -69,7 +69,8 @@ def test_the_targets_are_the_next_marked_tokens(side, array):
 
 @both_sides
 def test_the_token_loss_is_the_bucket_loss_without_a_teacher(side, array):
-    logits, labels = array(LOGITS), side.next_token_targets(array(TOKENS), array(MASK))
+    logits = array(LOGITS)
+    labels = side.next_token_targets(array(TOKENS), array(MASK))
     dense = side.token_loss(logits, array(TOKENS), array(MASK), z_weight=0.1)
     chunked = (bucket_loss if side is torch_side else jax_bucket_loss)(
         logits, array(np.eye(5, dtype=np.float32)), None, labels=labels, z_weight=0.1
@@ -168,7 +169,8 @@ def test_the_counts_leave_out_padding_and_what_follows_it(side, array):
 )
 @pytest.mark.parametrize("warmup", [0, 4])
 def test_the_schedules_agree_at_each_step_also_after_a_resume(x64, decay, midway, warmup):
-    settings, saved = {"steps": warmup + 6, "warmup": warmup, "decay": decay, "floor": 0.1}, None
+    settings = {"steps": warmup + 6, "warmup": warmup, "decay": decay, "floor": 0.1}
+    saved = None
     rates = []
     for _ in range(14):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)

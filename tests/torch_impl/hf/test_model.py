@@ -23,7 +23,8 @@ def gradients(model, *losses):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_attaching_leaves_the_logits_and_the_random_state_unchanged(family):
     base, ids = base_model(family), tokens(2, 7)
-    expected, random_state = base(input_ids=ids).logits, torch.get_rng_state()
+    expected = base(input_ids=ids).logits
+    random_state = torch.get_rng_state()
     model = attach_memory(base)
     assert torch.equal(torch.get_rng_state(), random_state)
     for memory in None, model.write(tokens(2, 9)):
@@ -42,8 +43,11 @@ def test_each_store_changes_the_logits_and_the_base_stays_unhooked(family):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_row_gives_the_same_alone_and_padded_among_others(family):
-    model, sources, ids = opened(base_model(family).double()), tokens(3, 45), tokens(3, 8)
-    source_mask, mask = torch.rand(3, 45) < 0.8, torch.arange(8) >= torch.tensor([[0], [3], [5]])
+    model = opened(base_model(family).double())
+    sources = tokens(3, 45)
+    ids = tokens(3, 8)
+    source_mask = torch.rand(3, 45) < 0.8
+    mask = torch.arange(8) >= torch.tensor([[0], [3], [5]])
     memory = model.write(sources.masked_fill(~source_mask, -1), source_mask)
     together = model(ids, mask.long(), memory=memory).logits
     for row in range(3):
@@ -97,7 +101,8 @@ def test_one_repeated_token_stays_finite_at_the_top_rate():
 def test_generation_with_a_cache_equals_that_without_and_each_row_alone(family, beams):
     model, ids = opened(base_model(family)), tokens(2, 5)
     ids[1, :2] = ids[1, 2]  # the penalty counts padding too
-    memory, mask = model.write(tokens(2, 9)), torch.tensor([[1] * 5, [0, 0, 1, 1, 1]])
+    memory = model.write(tokens(2, 9))
+    mask = torch.tensor([[1] * 5, [0, 0, 1, 1, 1]])
     options = {"max_new_tokens": 8, "num_beams": beams, "repetition_penalty": 5.0}
     found = model.generate(ids, attention_mask=mask, memory=memory, **options)
     assert torch.equal(
@@ -111,7 +116,8 @@ def test_generation_with_a_cache_equals_that_without_and_each_row_alone(family, 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "idefics3"])
 def test_micro_batches_add_up_to_the_whole_batch(family):
-    model, rows = opened(with_lora(base_model(family))).eval(), examples(5)
+    model = opened(with_lora(base_model(family))).eval()
+    rows = examples(5)
     rows.append(Example([1, 2, 3], [-100] * 3, [4, 5]))
     count = sum(label != -100 for row in rows for label in row.labels)
     whole = gradients(model, lambda: model(**collate_examples(rows)).loss)
@@ -123,7 +129,8 @@ def test_micro_batches_add_up_to_the_whole_batch(family):
 
 
 def test_the_loss_is_the_supervised_one_and_a_share_of_the_memorys():
-    model, batch = opened(base_model(), loss_weight=0.3), collate_examples(examples(3))
+    model = opened(base_model(), loss_weight=0.3)
+    batch = collate_examples(examples(3))
     output, parts = model(**batch), model.loss_parts
     supervised = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, batch["labels"][:, 1:])
     assert min(parts["write_read"], parts["reader"]) > 0
@@ -132,17 +139,16 @@ def test_the_loss_is_the_supervised_one_and_a_share_of_the_memorys():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_gives_the_same_gradients(reentrant):
-    model, batch = opened(base_model()).train(), collate_examples(examples(3))
+    model = opened(base_model()).train()
+    batch = collate_examples(examples(3))
     expected = gradients(model, lambda: model(**batch).loss)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(gradients(model, lambda: model(**batch).loss), expected)
 
 
 def test_images_train_the_vision_port():
-    model, ids = (
-        attach_memory(base_model("idefics3").requires_grad_(False)),
-        [1, *[IMAGE_TOKEN] * 4, 2, 3],
-    )
+    model = attach_memory(base_model("idefics3").requires_grad_(False))
+    ids = [1, *[IMAGE_TOKEN] * 4, 2, 3]
     seeing = Example(ids, [-100] * 6 + [3], [5, 6], {"pixel_values": torch.randn(1, 1, 3, 8, 8)})
     for rows, expected in (examples(2), False), ([*examples(1), seeing], True):
         gradients(model, lambda rows=rows: model(**collate_examples(rows)).loss)
@@ -154,7 +160,8 @@ def test_images_train_the_vision_port():
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_trains_float32_stores(autocast):
     base = base_model()
-    model, batch = opened(base if autocast else base.bfloat16()), collate_examples(examples(3))
+    model = opened(base if autocast else base.bfloat16())
+    batch = collate_examples(examples(3))
     with torch.autocast("cpu", enabled=autocast):
         loss = model(**batch).loss
     loss.backward()
@@ -169,7 +176,8 @@ def test_recall_scores_what_a_forward_pass_gives():
         torch.tensor([[1, 2]]), source_ids=torch.tensor([[3, 4, 5]]), max_new_tokens=3
     )
     rows.append(Example.answering([1, 2], guess[0, 2:].tolist(), [3, 4, 5]))
-    found, batch = evaluate_recall(model, rows, batch_size=4), collate_examples(rows)
+    found = evaluate_recall(model, rows, batch_size=4)
+    batch = collate_examples(rows)
     memory = model.write(batch.pop("source_ids"), batch.pop("source_mask"))
     wrong = memory.select([1, 2, 3, 4, 5, 0])
     for figure, held in [
@@ -180,7 +188,8 @@ def test_recall_scores_what_a_forward_pass_gives():
     ]:
         model(**batch, memory=held)
         assert figure == pytest.approx(model.loss_parts["supervised"].item(), rel=1e-5)
-    likeliest, labels = model(**batch, memory=memory).logits.argmax(-1), batch["labels"][:, 1:]
+    likeliest = model(**batch, memory=memory).logits.argmax(-1)
+    labels = batch["labels"][:, 1:]
     exact = ((likeliest[:, :-1] == labels) | (labels == -100)).all(1)
     assert exact[-1]
     assert found["exact_match"]["correct"] == pytest.approx(exact.float().mean().item())

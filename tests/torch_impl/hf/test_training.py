@@ -39,7 +39,8 @@ def read(path):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_by_the_second_step_every_trainable_tensor_has_a_gradient(tmp_path, family):
     make_trainer(tmp_path, MemoryCallback(), family, max_steps=2).train()
-    first, second = read(tmp_path / "audit-1.json"), read(tmp_path / "audit-2.json")
+    first = read(tmp_path / "audit-1.json")
+    second = read(tmp_path / "audit-2.json")
     assert "stores.neural.taps" in first["neural"]["without_gradient"]
     assert second.pop("base")["trainable"] == 0
     assert second.keys() == {"lora", "neural", "slots", "adapter"}
@@ -256,7 +257,9 @@ def test_a_copy_that_has_changed_refuses_the_originals_memory():
 
 
 def test_the_stores_may_be_cast_and_the_generation_config_replaced():
-    model, source, question = opened(with_lora(base_model())), tokens(2, 6), tokens(2, 3)
+    model = opened(with_lora(base_model()))
+    source = tokens(2, 6)
+    question = tokens(2, 3)
     wide = model(question, source_ids=source).logits
     assert_close(
         model.bfloat16()(question, source_ids=source).logits.float(), wide, atol=0.2, rtol=0

@@ -49,10 +49,10 @@ class NeuralStore(Store):
         with without_autocast(embeddings):
             windows = self._windows(embeddings, mask, mask.shape[1])
             values = self._normalized(anatomy.head.weight.detach()[source.ids[:, 1:]])
-            keys, seen = self._keys(windows), torch.cat([windows, values[:, :, None]], 2)
-            rates = (
-                seen.flatten(2) @ widen(self.rate).flatten() / values.shape[-1] ** 0.5
-            ).sigmoid() * mask
+            keys = self._keys(windows)
+            seen = torch.cat([windows, values[:, :, None]], 2)
+            logits = seen.flatten(2) @ widen(self.rate).flatten() / values.shape[-1] ** 0.5
+            rates = logits.sigmoid() * mask
             blank = init_state([keys.new_zeros(len(keys), keys.shape[-1], values.shape[-1])])
             lr = _stable(rates, keys) / 2  # a lone token at the top rate is stored exactly
         _, state = memory_scan(
@@ -62,10 +62,8 @@ class NeuralStore(Store):
 
     def connect(self, call: Call, held: Arrays | None) -> AuxiliaryLosses:
         def add_read(_: Any, output: Any) -> None:
-            line, hidden = (
-                _with_earlier_tokens(call, cache_among(output)),
-                output["last_hidden_state"],
-            )
+            line = _with_earlier_tokens(call, cache_among(output))
+            hidden = output["last_hidden_state"]
             if held is not None:
                 with without_autocast(hidden):
                     keys = self._keys(self._windows(line, call.mask, hidden.shape[1]))
@@ -110,9 +108,8 @@ def _stable(rates: Float[Tensor, "B T"], keys: Float[Tensor, "B T dim"]) -> Floa
     """Lowers the rates of keys that overlap within a chunk, by Gershgorin's bound on the step."""
     length, spare = rates.shape[1], -rates.shape[1] % _CHUNK
     chunks = F.pad(keys, (0, 0, 0, spare)).unflatten(1, (-1, _CHUNK))
-    overlap: Tensor = (chunks @ chunks.mT).abs() @ F.pad(rates, (0, spare)).unflatten(
-        1, (-1, _CHUNK, 1)
-    )
+    chunk_rates = F.pad(rates, (0, spare)).unflatten(1, (-1, _CHUNK, 1))
+    overlap: Tensor = (chunks @ chunks.mT).abs() @ chunk_rates
     return rates / (overlap.flatten(1)[:, :length] / _MOST_OVERLAP).clamp(min=1)
 
 

@@ -36,11 +36,8 @@ class SlotStore(Store):
             return (args[0] + (GAIN * self.gate * read).to(args[0].dtype), *args[1:]), kwargs
 
         def losses(given: Supervision) -> dict[str, Tensor]:
-            return {
-                "reader": self.reader(
-                    *projections.latest(), given.prompt, given.answers
-                ).per_example
-            }
+            out = self.reader(*projections.latest(), given.prompt, given.answers)
+            return {"reader": out.per_example}
 
         if held is not None:
             call.hooks.before(projections.attention.output, add_read)
