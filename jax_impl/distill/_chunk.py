@@ -27,8 +27,6 @@ def score_chunk(
     top = logits.at[top_slots].get(mode="fill", fill_value=-jnp.inf)
     label_logit = logits.at[label_slot].get(mode="fill", fill_value=0)
 
-    # Made to depend on both reads, so that XLA orders them first and writes in place.
-    logits, top, label_logit = jax.lax.optimization_barrier((logits, top, label_logit))
     tail = logits.at[top_slots].set(-jnp.inf, mode="drop")
     tail_peak = jnp.maximum(tail.max(-1), jnp.finfo(tail.dtype).min)  # finite if the tail is empty
     tail_exp = jnp.exp(tail - tail_peak[:, None])

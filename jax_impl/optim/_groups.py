@@ -1,5 +1,6 @@
 """A pytree's parameters, sorted into slab groups."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,8 @@ def build_groups(
 
 
 def group_parameters(params: Any, rules: GroupRules, **keys: Any) -> tuple[Group, ...]:
+    if isinstance(params, float | int) or inspect.isfunction(params):
+        raise TypeError("the first argument is the parameters, and the rate comes after them")
     leaves = named_leaves(params)
     for name, leaf in leaves.items():
         if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from twinspec.training import (
     TokenCounts,
     check_same_run,
     describe_run,
+    drained,
     unsound_loss,
     unsound_step,
 )
@@ -64,6 +65,7 @@ class Learner:
         self.model, self.optimizer, self.balancer = model, optimizer, balancer
         self.loader, self.mesh = loader, mesh
         self.steps, self._started = 0, False
+        self._checkpoint: Path | None = None  # the last that was saved or resumed
         self.optimizer_state = self._placed(optimizer.init(nnx.state(model, nnx.Param)))
         self.balancer_state = self._placed(balancer and balancer.init())
         stepper = Stepper(optimizer, balancer)
@@ -80,7 +82,10 @@ class Learner:
             ValueError: On every process and before the update, if a loss or gradient is not finite.
         """
         if stats and not isinstance(self.optimizer, SlabTransformation):
-            raise TypeError("stats needs the optimizer to be a slab_adamw")
+            raise TypeError(
+                "stats needs the optimizer to be a slab_adamw, outside any chain; "
+                "clip in the model's on_after_backward"
+            )
         if not self._started:
             self._started = True
             self.model.on_train_start()
@@ -100,9 +105,10 @@ class Learner:
         self._state, self.steps = state, self.steps + 1
         return StepReport(metrics, TokenCounts(*(x.item() for x in report.counts)), *report[2:])
 
-    def evaluate(self, batches: Batch | Sequence[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Batch | Iterable[Batch]) -> dict[str, float]:
         """`validation_step`'s metrics, as means over all the batches' tokens on all processes."""
-        metrics = self._evaluate(nnx.graphdef(self.model), *self._state[:2], self._share(batches))
+        shared = self._share(drained(batches))
+        metrics = self._evaluate(nnx.graphdef(self.model), *self._state[:2], shared)
         return {name: float(value) for name, value in metrics.items()}
 
     def save(
@@ -119,9 +125,11 @@ class Learner:
             state["balancer"] = self.balancer.state_dict(self.balancer_state)
         if self.loader:
             state["loader"] = self.loader.state_dict()
-        return CheckpointFolder(folder, settings, "jax", on_first).save(
-            self.steps, state, self._arrays().write, keep
+        checkpoints = CheckpointFolder(folder, settings, "jax", on_first)
+        self._checkpoint = checkpoints.save(
+            self.steps, state, self._arrays().write, keep, own=self._checkpoint
         )
+        return self._checkpoint
 
     def resume(
         self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
@@ -141,7 +149,7 @@ class Learner:
         if self.loader:
             self.loader.load_state_dict(saved["loader"])
         self._state = self._arrays().read(path)._replace(balancer=balanced)
-        self.steps = manifest["step"]
+        self.steps, self._checkpoint = manifest["step"], path.parent
         return True
 
     @property

@@ -73,7 +73,8 @@ def link_weights(module: nn.Module, flax: FlaxModel, rename: Callable[[str], str
     if listed := [f"{what}: {_some(names)}" for what, names in problems.items() if names]:
         raise ValueError(
             f"the modules' weights do not pair up; {'; '.join(listed)}. "
-            "Map torch's names to Flax's with rename, as in {'fc1': 'Dense_0'}"
+            "If both have the weight, map torch's name to Flax's with rename, as in "
+            "{'fc1': 'Dense_0'}; if not, compare the layers' sizes and options, such as use_bias"
         )
     return list(links.values())
 

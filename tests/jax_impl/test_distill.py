@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jax_impl.distill import bucket_loss
 from parity.twins.distill import call
@@ -94,3 +95,8 @@ def test_dtypes_follow_the_student_under_strict_promotion(dtype, wide):
     ):
         value, grad = jax.value_and_grad(loss)(case["hidden"], case)
     assert (value.dtype, grad.dtype) == (jnp.float32, dtype)
+
+
+def test_a_variable_as_the_head_is_named():
+    with pytest.raises(TypeError, match=r"head\[\.\.\.\]"):
+        bucket_loss(jnp.ones((1, 2)), nnx.Param(jnp.ones((3, 2))), None, labels=jnp.zeros(1, int))

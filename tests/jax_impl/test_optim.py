@@ -152,3 +152,9 @@ def test_it_works_in_bfloat16_inside_optaxs_wrappers():
         for tx in (optax.apply_if_finite(injected, 1), slab_adamw(params, 0.125, 0.5))
     ]
     chex.assert_trees_all_equal(*results, strict=True)
+
+
+@pytest.mark.parametrize("rate", [1e-3, optax.constant_schedule(1e-3)], ids=["number", "schedule"])
+def test_a_rate_in_the_parameters_place_is_named(rate):
+    with pytest.raises(TypeError, match="the first argument is the parameters"):
+        slab_adamw(rate)

@@ -199,6 +199,28 @@ def test_an_append_that_fails_to_write_can_be_repeated(tmp_path, blocked):
     assert_holds(TeacherCache(tmp_path), [0, 1])
 
 
+@pytest.mark.parametrize("probability", [0.4, 0.001], ids=["peaked", "flat"])
+@pytest.mark.parametrize("ahead", [False, True], ids=["one by one", "in a batch"])
+def test_a_loop_that_skips_notices_another_teacher(tmp_path, probability, ahead):
+    def fill(token, count):
+        texts = [[0], *([n] * 5 for n in range(1, count))]
+        with TeacherCacheWriter(tmp_path, TeacherInfo(model="m", vocab_size=50, k=1)) as writer:
+            missing = (text for text in texts if not writer.skip_stored(text))
+            ran = []
+            for text in list(missing) if ahead else missing:
+                rows = [[token]], [[np.log(probability)]], [1 - probability]
+                present = np.arange(len(text)) > 0
+                writer.append(text, TeacherTopK(*(x * len(text) for x in rows), present))
+                ran.append(text[0])
+        return ran
+
+    assert fill(7, 4) == [0, 1, 2, 3]
+    assert fill(7, 6) == [1, 4, 5]
+    with pytest.raises(ValueError, match="other log-probabilities for sequence 1"):
+        fill(8, 8)
+    assert [one.tokens[0] for one in TeacherCache(tmp_path)] == list(range(6))
+
+
 def test_resuming_with_other_ids_is_refused(folder):
     tokens, teacher = sequence(0)
     with (

@@ -63,9 +63,6 @@ def cache_teacher(
                 writer.append(tokens, _top_k(rows[: len(tokens)], info))
 
         texts = (_tokens(one, index, info, context) for index, one in enumerate(sequences))
-        # The first is run even if it is stored, so that the writer notices other weights.
-        for first in itertools.islice(texts, 1):
-            store([first])
         for batch in _batches(itertools.filterfalse(writer.skip_stored, texts), batch_positions):
             store(batch)
     return TeacherCache(folder)

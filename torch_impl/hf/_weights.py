@@ -190,11 +190,15 @@ def _load(make: Any, base: Any, folder: Path) -> Any:
         | dict(model.named_buffers())
         | {DESCRIPTION: state[DESCRIPTION]}
     )
-    for name in (
-        name for name, x in state.items() if name not in own or own[name].shape != x.shape
-    ):
-        raise ValueError(
-            f"{foreign}: no {name} of that shape. An adapter from add_adapter must be added again first"
-        )
+    for name, saved_tensor in state.items():
+        if name not in own:
+            raise ValueError(
+                f"{foreign}: no {name}. An adapter from add_adapter must be added again first"
+            )
+        if own[name].shape != saved_tensor.shape:
+            raise ValueError(
+                f"{foreign}: {name} was {list(saved_tensor.shape)} and is {list(own[name].shape)}. "
+                "If the embeddings were resized, resize them again first"
+            )
     model.load_state_dict(state, strict=False)
     return model.eval()

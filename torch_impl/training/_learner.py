@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from twinspec.training import (
     TokenCounts,
     check_same_run,
     describe_run,
+    drained,
     micro_batches,
     unsound_loss,
     unsound_step,
@@ -69,6 +70,7 @@ class Learner:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self.balancer, self.loader, self.mesh = balancer, loader, mesh
         self.steps, self._started = 0, False
+        self._checkpoint: Path | None = None  # the last that was saved or resumed
 
     def step(self, batches: Batch | Sequence[Batch], *, stats: bool = False) -> StepReport:
         """One update from this rank's batch, or from a list of micro-batches.
@@ -103,9 +105,9 @@ class Learner:
         self.steps += 1
         return StepReport(metrics, counts, balance, measured)
 
-    def evaluate(self, batches: Batch | Sequence[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Batch | Iterable[Batch]) -> dict[str, float]:
         """`validation_step`'s metrics, as means over all the batches' tokens on all ranks."""
-        parts, counts = self._share(batches)
+        parts, counts = self._share(drained(batches))
         return self._averaged(
             [self.model.validation_step(part, counts.normalizer).metrics for part in parts]
         )
@@ -124,9 +126,11 @@ class Learner:
         """
         state = {name: part.state_dict() for name, part in self._plain_parts().items()}
         checkpoints = CheckpointFolder(folder, settings, "torch", on_first)
-        return checkpoints.save(
-            self.steps, state | {"run": self._describe()}, self._arrays().write, keep
+        state["run"] = self._describe()
+        self._checkpoint = checkpoints.save(
+            self.steps, state, self._arrays().write, keep, own=self._checkpoint
         )
+        return self._checkpoint
 
     def resume(
         self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
@@ -143,7 +147,7 @@ class Learner:
         for name, part in self._plain_parts().items():
             part.load_state_dict(manifest["state"][name])
         self._arrays().read(path)
-        self.steps = manifest["step"]
+        self.steps, self._checkpoint = manifest["step"], path.parent
         return True
 
     def _arrays(self) -> Arrays:

@@ -8,6 +8,8 @@ from twinspec.distill._records import MarkovBias, TeacherTopK
 
 def check_records(head: object, teacher: object, markov: object, labels: object) -> None:
     """Raise unless the teacher and the bias are our records, and there is something to learn."""
+    if hasattr(head, "get_metadata"):
+        raise TypeError("head is an nnx.Variable; pass its array, as `head[...]`")
     if callable(head):
         raise TypeError(f"head is a {type(head).__name__}; pass its [V, D] matrix")
     if teacher is not None and not isinstance(teacher, TeacherTopK):
@@ -42,6 +44,11 @@ def check_shapes(
     check_array("head", head, "floating", ("V", "D"))
     vocabulary, width = head.shape
     batch = tuple(hidden.shape[:-1])
+    if tuple(hidden.shape[-1:]) == (vocabulary,) != (width,):
+        raise ValueError(
+            f"head has shape {list(head.shape)} and hidden has width {vocabulary}; head must be "
+            "[V, D], so pass a Flax kernel as `kernel.T`"
+        )
     check_array("hidden", hidden, "floating", (*batch, width), " to match head [V, D]")
     if teacher is not None:
         check_array("teacher.ids", teacher.ids, "integer", (*batch, "K"))

@@ -25,6 +25,7 @@ from twinspec.teacher_cache._rows import stored_teacher, stored_tokens
 
 SHARD_BYTES = 64 << 20
 _RERUN_TOLERANCE = 0.05  # room for a bfloat16 teacher on other hardware
+_TIES = 2  # positions of a short text at which rounding may swap the likeliest tokens
 
 
 class TeacherCacheWriter:
@@ -48,6 +49,8 @@ class TeacherCacheWriter:
         self._lock = filelock.FileLock(self.folder / ".lock", blocking=False)
         self._pending: list[dict[str, NDArray[Any]]] = []
         self._pending_bytes = self._seen = 0
+        self._awaited: int | None = None  # stored, and let through by `skip_stored` to be compared
+        self._compared = False
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -70,7 +73,7 @@ class TeacherCacheWriter:
                     "choose another folder"
                 )
             self._stored = TeacherCache(self.folder, allow_partial=True)
-            self._seen = 0
+            self._seen, self._awaited, self._compared = 0, None, False
             on_failure.pop_all()
         return self
 
@@ -89,10 +92,18 @@ class TeacherCacheWriter:
             self._lock.release()
 
     def skip_stored(self, tokens: ArrayLike) -> bool:
-        """Pass over the next sequence if it is stored, so that the teacher need not run on it."""
-        is_stored = self._next_stored(stored_tokens(tokens, self.info)) is not None
-        self._seen += is_stored
-        return is_stored
+        """Pass over the next sequence if it is stored, so that the teacher need not run on it.
+
+        The first that has a teacher is not passed over, so that `append` notices other weights.
+        """
+        stored = self._next_stored(stored_tokens(tokens, self.info), self._seen)
+        if stored is None:
+            return False
+        self._seen += 1
+        if self._compared or self._awaited is not None or (stored.teacher.ids < 0).all():
+            return True
+        self._awaited = self._seen - 1
+        return False
 
     def append(self, tokens: ArrayLike, teacher: TeacherTopK[Any]) -> None:
         """Store one sequence. Row `t` of `teacher` is the distribution of `tokens[t]`.
@@ -101,29 +112,31 @@ class TeacherCacheWriter:
         """
         ids = stored_tokens(tokens, self.info)
         rows = {"tokens": ids} | stored_teacher(teacher, len(ids), self.info)
-        if stored := self._next_stored(ids):
+        index = self._seen if self._awaited is None else self._awaited
+        if stored := self._next_stored(ids, index):
             if not _same_teacher(stored.teacher, rows):
-                raise self._other_source("log-probabilities")
+                raise self._other_source("log-probabilities", index)
+            self._compared = True
         else:
             if self._pending_bytes >= self._shard_bytes:
                 self._flush()
             self._pending.append(rows)
             self._pending_bytes += sum(array.nbytes for array in rows.values())
-        self._seen += 1
+        self._seen, self._awaited = max(self._seen, index + 1), None
 
-    def _next_stored(self, tokens: NDArray[np.int32]) -> CachedSequence | None:
+    def _next_stored(self, tokens: NDArray[np.int32], index: int) -> CachedSequence | None:
         if not self._lock.is_locked:
             raise ValueError("use the writer in a `with` block")
-        if self._seen >= len(self._stored):
+        if index >= len(self._stored):
             return None
-        stored = self._stored[self._seen]
+        stored = self._stored[index]
         if not np.array_equal(stored.tokens, tokens):
-            raise self._other_source("tokens")
+            raise self._other_source("tokens", index)
         return stored
 
-    def _other_source(self, what: str) -> ValueError:
+    def _other_source(self, what: str, index: int) -> ValueError:
         return ValueError(
-            f"{self.folder} holds other {what} for sequence {self._seen}; resume with the same "
+            f"{self.folder} holds other {what} for sequence {index}; resume with the same "
             "teacher and source in the same order, or choose another folder"
         )
 
@@ -168,5 +181,8 @@ def _same_teacher(stored: TeacherTopK[NDArray[Any]], rows: dict[str, NDArray[Any
     """Whether each position's likeliest stored token has about the same probability in `rows`."""
     slot = stored.logp.argmax(-1, keepdims=True)
     token, logp = (np.take_along_axis(array, slot, -1) for array in (stored.ids, stored.logp))
-    again = np.exp(rows["logp"]).sum(-1, keepdims=True, where=rows["ids"] == token)
-    return np.allclose(again, np.exp(logp), rtol=0, atol=_RERUN_TOLERANCE)
+    found = rows["ids"] == token
+    again = np.exp(rows["logp"]).sum(-1, keepdims=True, where=found)
+    # Two flat teachers differ little in any probability, but have few ids in common.
+    mostly_absent = (~found.any(-1)).sum() > max(_TIES, len(found) / 2)
+    return not mostly_absent and np.allclose(again, np.exp(logp), rtol=0, atol=_RERUN_TOLERANCE)

@@ -34,6 +34,7 @@ from twinspec.training._shapes import (
     check_token_loss,
     check_tokens,
     compare_keys,
+    drained,
     micro_batches,
     without_extra_state,
 )
@@ -69,6 +70,7 @@ __all__ = [
     "compare_keys",
     "describe_run",
     "digest",
+    "drained",
     "make_batch",
     "micro_batches",
     "stack_examples",

@@ -45,12 +45,24 @@ class CheckpointFolder:
         self._settings = json.loads(json.dumps(dict(settings or {}), default=_plain))
 
     def save(
-        self, step: int, state: Mapping[str, Any], write: Callable[[Path], object], keep: int
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        write: Callable[[Path], object],
+        keep: int,
+        *,
+        own: Path | None = None,
     ) -> Path:
-        """`write` fills a folder with the arrays, on all ranks. `state` goes into the manifest."""
+        """`write` fills a folder with the arrays, on all ranks. `state` goes into the manifest.
+
+        `own` is the checkpoint that this run last saved or resumed. A loop may end on that step.
+        """
         check_integer("keep", keep, 1)
         partial = self._path / ".partial"
         final = self._path / f"step-{step:08d}"
+        if own == final and self._on_first(final.is_dir):
+            warnings.warn(f"{final} holds this step already, and is left as it is", stacklevel=3)
+            return final
         with self._explained(step):
             self._on_first(lambda: self._begin(partial, step))
             write(partial / "arrays")

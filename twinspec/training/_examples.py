@@ -37,6 +37,11 @@ def stack_examples(stack: Callable[[list[Any]], Any], examples: list[Any]) -> An
             )
         fields = [stack_examples(stack, list(column)) for column in zip(*examples, strict=True)]
         return type(first)(*fields) if hasattr(first, "_fields") else fields
+    if len(shapes := {tuple(np.shape(example)) for example in examples}) > 1:
+        raise ValueError(
+            f"the examples hold arrays of the shapes {sorted(map(list, shapes))}; "
+            "pass a collate that pads them"
+        )
     return stack(examples)
 
 

@@ -1,6 +1,7 @@
 """Checks of the token loss's arguments, of batches and of weights to load."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from twinspec.checks import check_array, check_number
@@ -57,6 +58,26 @@ def check_batch(batch: Any) -> None:
     given = [key for key in TEACHER_KEYS if batch.get(key) is not None]
     if given and (absent := [key for key in TEACHER_KEYS[:3] if key not in given]):
         raise ValueError(f"the batch has {given[0]!r} but no {absent[0]!r}")
+    _warn_of_other_names(batch)
+
+
+def _warn_of_other_names(batch: Mapping[str, Any]) -> None:
+    """No error, since a subclass may read any key for its own losses."""
+    for key in "pixel_values", "image", "frames":
+        if batch.get(key) is not None and "images" not in batch:
+            warnings.warn(f"the batch's {key!r} is not read; call it 'images'", stacklevel=1)
+    if "mask" not in batch and getattr(batch.get("labels"), "shape", None) == batch["tokens"].shape:
+        warnings.warn(
+            "the batch's 'labels' is not read, so every token is predicted; "
+            f"pass 'mask': labels != {NO_LABEL}",
+            stacklevel=1,
+        )
+
+
+def drained(batches: Any) -> Any:
+    """A loader's batches as a list. Anything else stays as it is."""
+    is_loader = isinstance(batches, Iterable) and not isinstance(batches, Mapping)
+    return list(batches) if is_loader else batches
 
 
 def micro_batches(batches: Any) -> list[Mapping[str, Any]]:

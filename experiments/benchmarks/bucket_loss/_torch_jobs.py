@@ -83,16 +83,15 @@ def _floor(weights: Weights, batch: Batch, chunks: int) -> Any:
     """The five matrix products, into one reused buffer of aligned rows, with nothing in between."""
     pieces = list(zip(batch.hidden.chunk(chunks), batch.previous.chunk(chunks), strict=True))
     vocabulary = len(weights.head)
-    buffer = batch.hidden.new_empty(len(pieces[0][0]), vocabulary + -vocabulary % 16)[
-        :, :vocabulary
-    ]
-    d_proj, d_features = torch.zeros_like(weights.proj), []
-    for hidden, previous in pieces:
+    aligned = vocabulary + -vocabulary % 16
+    buffer = batch.hidden.new_empty(len(pieces[0][0]), aligned)[:, :vocabulary]
+    d_proj, d_features = torch.empty_like(weights.proj), []
+    for index, (hidden, previous) in enumerate(pieces):
         rows = weights.embed[previous]
         logits = torch.mm(hidden, weights.head.T, out=buffer[: len(hidden)])
         logits.addmm_(rows, weights.proj.T)
         d_features += [logits @ weights.head, logits @ weights.proj]
-        d_proj.addmm_(logits.T, rows)
+        d_proj.addmm_(logits.T, rows, beta=min(index, 1))
     return d_features, d_proj
 
 

@@ -52,6 +52,19 @@ DAMAGES = {
 }
 
 
+def test_a_run_may_save_its_step_again_but_another_run_may_not(make, tmp_path):
+    first, resumed, other = make(), make(), make()
+    path = first.save(tmp_path)
+    manifest = (path / "manifest.json").read_bytes()
+    assert resumed.resume(tmp_path)
+    for learner in first, resumed:
+        with pytest.warns(UserWarning, match="holds this step already"):
+            assert learner.save(tmp_path) == path
+    with pytest.raises(ValueError, match="is there already"):
+        other.save(tmp_path)
+    assert (path / "manifest.json").read_bytes() == manifest
+
+
 def test_only_the_last_are_kept_and_none_is_overwritten(make, tmp_path):
     learner = make()
     assert not learner.resume(tmp_path / "new")

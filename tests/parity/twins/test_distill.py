@@ -205,7 +205,8 @@ def test_a_bad_value_is_named_with_its_position(run, name, value, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"head": np.ones((6, 13))}, ValueError, r"hidden has shape \[2, 5, 6\].*head \[V, D\]"),
+        ({"head": np.ones((6, 13))}, ValueError, r"head must be \[V, D\].*kernel.T"),
+        ({"head": np.ones((13, 7))}, ValueError, r"hidden has shape \[2, 5, 6\].*head \[V, D\]"),
         (
             {"labels": np.ones((2, 4), int)},
             ValueError,

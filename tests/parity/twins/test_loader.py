@@ -144,6 +144,8 @@ def test_bad_input_is_named(side):
         side.fingerprint({1})
     with pytest.raises(ValueError, match="too few for 2 ranks"):
         side.SeededLoader(range(5), 2, ranks=2)
+    with pytest.raises(ValueError, match=r"shapes \[\[2\], \[3\]\]; pass a collate"):
+        list(side.SeededLoader([np.ones(2), np.ones(3)], 2))
     with pytest.raises(ValueError, match="0 examples"):
         side.SeededLoader([], 2)
     with pytest.raises(ValueError, match=r"keys \['a'\], and another \['a', 'b'\]"):

@@ -192,3 +192,14 @@ def test_the_schedules_agree_at_each_step_also_after_a_resume(x64, decay, midway
 def test_degrees_must_multiply_to_the_world_size(side, array):
     with pytest.raises(ValueError, match=r"multiply to 6 .*shard 2 .* tensor 3.* world size is 1"):
         side.Parallelism(shard=2, tensor=3).build_mesh()
+
+
+@pytest.mark.parametrize("make", [torch_learner, jax_learner], ids=["torch", "jax"])
+def test_a_loader_is_evaluated_whole_and_keys_that_are_not_read_are_named(make):
+    learner = make(None, False, PLAIN)
+    tokens = make_batch(0)["tokens"]
+    loader = torch_side.SeededLoader([{"tokens": row} for row in tokens], 3)
+    assert learner.evaluate(loader) == pytest.approx(learner.evaluate({"tokens": tokens}))
+    for key, advice in {"labels": "pass 'mask'", "pixel_values": "call it 'images'"}.items():
+        with pytest.warns(UserWarning, match=f"'{key}' is not read.*{advice}"):
+            learner.evaluate({"tokens": tokens, key: tokens})
