@@ -227,3 +227,13 @@ def test_a_cache_from_the_bare_model_is_refused():
     cache = {name: x for name, x in output.items() if isinstance(x, transformers.Cache)}
     with pytest.raises(ValueError, match="filled without the memory"):
         model(tokens(1, 1), **cache)
+
+
+def test_a_write_keeps_no_activations_below_the_adapted_layers():
+    base = base_model(num_hidden_layers=4)
+    model, tracked = opened(with_lora(base)), []
+    for layer in base.model.layers:
+        layer.mlp.register_forward_hook(lambda _, __, output: tracked.append(output.requires_grad))
+    model.write(tokens(2, 5))
+    assert tracked == [False, False, True, True]
+    assert torch.is_grad_enabled()

@@ -38,8 +38,11 @@ class AdapterStore(Store):
                 y: Tensor = self.adapter(x, fast[self.adapter.names[place]])
                 return y - (1 - GAIN * self.gate[place].detach()) * y.detach()
 
-            with Hooks() as hooks:
+            with Hooks() as hooks, torch.enable_grad():
                 self._add(source.anatomy, hooks, change)
+                # No gradient is wanted below the fast weights, so those layers keep no activations.
+                hooks.before(source.anatomy.decoder, _set_grad_mode(False))
+                hooks.before(source.anatomy.layers()[self._indices[0]], _set_grad_mode(True))
                 return _mean_losses(source, source.hidden())
 
         return _flat(self.adapter.write(source_losses, len(source.ids)))
@@ -66,19 +69,24 @@ class AdapterStore(Store):
             hooks.after(anatomy.feed_forward(index), functools.partial(add, place))
 
 
+def _set_grad_mode(enabled: bool) -> Callable[..., None]:
+    def hook(*_: Any) -> None:
+        torch.set_grad_enabled(enabled)
+
+    return hook
+
+
 def _mean_losses(source: Source, hidden: Float[Tensor, "B T D"]) -> Float[Tensor, "B"]:
     """They sum to the sum of each text's mean loss, which is all that the gradient needs."""
     head, mask = source.anatomy.head, source.mask[:, 1:].clone()
+    lengths = mask.sum(1, keepdim=True).clamp(min=1)
     total = bucket_loss(
         hidden[:, :-1].to(head.weight.dtype),
         head.weight.detach(),
         None,
         labels=source.ids[:, 1:].clone(),
         mask=mask,
-        weights=1
-        / mask.sum(1, keepdim=True)
-        .clamp(min=1)
-        .to(torch.promote_types(hidden.dtype, torch.float32)),
+        weights=1 / lengths.to(torch.promote_types(hidden.dtype, torch.float32)),
         bias=None if getattr(head, "bias", None) is None else head.bias.detach(),
         softcap=getattr(source.anatomy.config, "final_logit_softcapping", None),
         normalizer=len(mask),
