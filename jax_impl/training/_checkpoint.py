@@ -18,11 +18,8 @@ class Arrays(NamedTuple):
         return {name: f"{x.dtype}{list(x.shape)}" for name, x in self._named().items()}
 
     def write(self, path: Path) -> None:
-        arrays = {
-            name: x for name, x in self._named().items() if x.size
-        }  # orbax takes no empty one
         try:
-            _checkpointer().save(path, arrays)
+            _checkpointer().save(path, self._stored())
         except ValueError as error:  # how its storage layer reports the system's errors
             raise OSError(str(error).partition(" [")[0]) from error
 
@@ -30,10 +27,13 @@ class Arrays(NamedTuple):
         """A tree with the present one's shardings."""
         import orbax.checkpoint as ocp
 
-        named = self._named()
-        wanted = {name: x for name, x in named.items() if x.size}
-        named |= _checkpointer().restore(path, args=ocp.args.StandardRestore(wanted))
+        restored = _checkpointer().restore(path, args=ocp.args.StandardRestore(self._stored()))
+        named = self._named() | restored
         return jax.tree.unflatten(jax.tree.structure(self.tree), named.values())
+
+    def _stored(self) -> dict[str, Any]:
+        """Orbax takes no empty array."""
+        return {name: x for name, x in self._named().items() if x.size}
 
     def _named(self) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(self.tree)

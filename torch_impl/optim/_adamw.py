@@ -232,9 +232,6 @@ def _moving(group: dict[str, Any]) -> Iterator[Tensor]:
 
 def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
     """The fused kernel walks its operands' memory in step, whatever their strides."""
-    alike = (tensor.stride(), tensor.dtype, tensor.device) == (
-        param.stride(),
-        param.dtype,
-        param.device,
-    )
+    same_kind = tensor.dtype == param.dtype and tensor.device == param.device
+    alike = same_kind and tensor.stride() == param.stride()
     return tensor if alike else torch.empty_like(param).copy_(tensor)
