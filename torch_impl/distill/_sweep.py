@@ -43,13 +43,10 @@ def sweep(
     dtypes = {factor.dtype for factor, want in zip(factors, wanted, strict=True) if want}
     narrow = dtypes.pop() if len(dtypes) == 1 else weight.dtype
     grads = {
-        index: weight.new_empty(factor.shape)
+        index: weight.new_zeros(factor.shape)
         for index, factor in enumerate(factors)
         if wanted[index]
     }
-    for index, grad in grads.items():
-        if index % 2 == 0 or not len(scored_rows):  # the first chunk writes all of a matrix's
-            grad.zero_()
 
     for start in range(0, len(scored_rows), chunk_size):
         rows = scored_rows[start : start + chunk_size]
@@ -77,9 +74,7 @@ def sweep(
                 _add_product_(d_features, d_logits, matrix, logit_scale, overwrite=True)
                 grads[index][rows] = d_features
             if wanted[index + 1]:
-                _add_product_(
-                    grads[index + 1], d_logits.T, features, logit_scale, overwrite=start == 0
-                )
+                _add_product_(grads[index + 1], d_logits.T, features, logit_scale, overwrite=False)
     return [scores, *grads.values()]
 
 

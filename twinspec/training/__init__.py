@@ -1,5 +1,6 @@
 """The training step's settings, records and checks; the order of batches; the checkpoint folder."""
 
+from twinspec.training._batches import TEACHER_KEYS, check_batch, drained, micro_batches
 from twinspec.training._checkpoints import CheckpointFolder, check_same_run, describe_run
 from twinspec.training._examples import Ticket, make_batch, stack_examples
 from twinspec.training._fingerprint import RawArray, digest
@@ -26,18 +27,8 @@ from twinspec.training._settings import (
     unsound_loss,
     unsound_step,
 )
-from twinspec.training._shapes import (
-    TEACHER_KEYS,
-    bad_normalizer,
-    bad_token,
-    check_batch,
-    check_token_loss,
-    check_tokens,
-    compare_keys,
-    drained,
-    micro_batches,
-    without_extra_state,
-)
+from twinspec.training._shapes import bad_normalizer, bad_token, check_token_loss, check_tokens
+from twinspec.training._weights import compare_keys, without_extra_state
 
 __all__ = [
     "AXES",
