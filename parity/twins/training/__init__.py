@@ -57,7 +57,10 @@ def _logits_in_torch(params: dict[str, Any], batch: dict[str, Any]) -> Any:
 
 @jax.jit
 def _logits_in_jax(params: dict[str, Any], batch: dict[str, Any]) -> Any:
-    model = nnx.eval_shape(lambda: jax_impl.models.SlabVLM(**_SIZES, rngs=nnx.Rngs(0)))
+    dtype = jnp.result_type(*params.values())  # `nnx.Embed` casts to the dtype it was built with
+    model = nnx.eval_shape(
+        lambda: jax_impl.models.SlabVLM(**_SIZES, rngs=nnx.Rngs(0), param_dtype=dtype)
+    )
     for (*owner, field), param in nnx.to_flat_state(nnx.state(model)):
         value = params[".".join(map(str, (*owner, _FLAX_NAMES.get(str(field), field))))]
         param.set_value(value.T if field == "kernel" else value)

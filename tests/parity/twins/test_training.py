@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-import parity
 from jax_impl import training as jax_side
 from jax_impl.distill import bucket_loss as jax_bucket_loss
 from parity.twins.training import TWINS
@@ -14,8 +13,6 @@ from tests.vlm_in_jax import assert_same_step, assert_same_weights, jax_learner
 from tests.vlm_problem import PLAIN, make_batch, rows_of, torch_learner
 from torch_impl import training as torch_side
 from torch_impl.distill import bucket_loss
-
-test_twins = parity.pytest_cases(TWINS)
 
 both_sides = pytest.mark.parametrize(
     ("side", "array"),
@@ -25,6 +22,13 @@ both_sides = pytest.mark.parametrize(
 TOKENS = np.array([[1, 2, 3, 0], [2, -100, 1, 3]])
 MASK = np.array([[1, 1, 0, 1], [0, 1, 1, 1]])
 LOGITS = np.random.default_rng(0).normal(size=(2, 4, 5)).astype(np.float32)
+
+
+@pytest.mark.parametrize("check", [check for twin in TWINS for check in twin.checks()], ids=str)
+def test_three_witnesses_agree_in_float64(check):
+    report = check.run()
+    report.raise_if_failed()
+    assert report.judged_at == "float64"
 
 
 @pytest.mark.slow
