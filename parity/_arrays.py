@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 from jaxtyping import Shaped
-from numpy.typing import NDArray
 
-Array: TypeAlias = Shaped[NDArray[Any], "..."]
+Array: TypeAlias = Shaped[np.ndarray, "..."]
 Precision: TypeAlias = np.dtype[Any]
 
 FLOAT64: Precision = np.dtype(np.float64)

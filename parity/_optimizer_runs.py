@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import optax
 import torch
 from jaxtyping import Bool, Float
-from numpy.typing import NDArray
 from torch import Tensor
 
 from parity._nests import OUTPUT, leaves, map_leaves
@@ -20,7 +19,7 @@ from parity._nests import OUTPUT, leaves, map_leaves
 
 class TorchRun:
     def __init__(
-        self, factory: Callable[[list[Any]], Any], absent: Bool[NDArray[Any], "steps leaves"]
+        self, factory: Callable[[list[Any]], Any], absent: Bool[np.ndarray, "steps leaves"]
     ) -> None:
         self._factory, self._absent = factory, absent
         self.optimizer: Any = None  # the latest one, whose settings the hints read

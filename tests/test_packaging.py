@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -28,6 +29,15 @@ for module in pkgutil.walk_packages({package}.__path__, "{package}."):
 print([name for name in {absent} if name in sys.modules])
 """
     assert python("-c", script).stdout.strip() == "[]"
+
+
+@pytest.mark.parametrize("package", ["twinspec", "torch_impl", "jax_impl", "parity", "experiments"])
+def test_no_shape_is_put_on_numpys_alias(package, pytestconfig):
+    """From NumPy 2.5, `Int[NDArray[...], "T"]` raises at import. Python 3.11 cannot install that."""
+    sources = list((pytestconfig.rootpath / package).rglob("*.py"))
+    shaped = re.compile(r'\[(npt\.)?NDArray\[[^]]*\], "')
+    assert sources
+    assert not [path for path in sources if shaped.search(path.read_text(encoding="utf-8"))]
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Int
-from numpy.typing import NDArray
 
 from experiments.distill_draft._data import Corpus
 from experiments.distill_draft._head import Frozen, Weights
@@ -15,7 +14,7 @@ _ANCHORS_AT_ONCE = 64
 
 
 def measure_acceptance(
-    weights: Weights, frozen: Frozen, corpus: Corpus, anchors: Int[NDArray[Any], "A 2"]
+    weights: Weights, frozen: Frozen, corpus: Corpus, anchors: Int[np.ndarray, "A 2"]
 ) -> dict[str, Any]:
     """The rate at each draft position and the expected accepted length, along the text.
 

@@ -32,12 +32,12 @@ class DraftBatch(NamedTuple):
 class Corpus:
     """Windows of a text, in order. `teacher[w, t]` is the distribution of `tokens[w, t]`."""
 
-    tokens: Int[NDArray[Any], "W T"]
-    hidden: Float[NDArray[Any], "W T D"]
+    tokens: Int[np.ndarray, "W T"]
+    hidden: Float[np.ndarray, "W T D"]
     teacher: TeacherTopK[NDArray[Any]]
-    head: Float[NDArray[Any], "V D"]
+    head: Float[np.ndarray, "V D"]
 
-    def anchors(self, split: str) -> Int[NDArray[Any], "A 2"]:
+    def anchors(self, split: str) -> Int[np.ndarray, "A 2"]:
         """Every (window, position) with five tokens to draft. Splits are successive stretches."""
         count, length = self.tokens.shape
         tenth = count // 10
@@ -48,7 +48,7 @@ class Corpus:
         }
         return np.mgrid[slice(*bounds[split]), : length - DRAFT_LENGTH - 1].reshape(2, -1).T
 
-    def batch(self, anchors: Int[NDArray[Any], "B 2"]) -> DraftBatch:
+    def batch(self, anchors: Int[np.ndarray, "B 2"]) -> DraftBatch:
         window, drafted = self._drafted(anchors)
         ids, logp, tail_mass, _ = self.teacher
         return DraftBatch(
@@ -58,13 +58,13 @@ class Corpus:
             teacher=TeacherTopK(*(field[window, drafted] for field in (ids, logp, tail_mass))),
         )
 
-    def verifier_hidden(self, anchors: Int[NDArray[Any], "B 2"]) -> Float[NDArray[Any], "B 5 D"]:
+    def verifier_hidden(self, anchors: Int[np.ndarray, "B 2"]) -> Float[np.ndarray, "B 5 D"]:
         """The states from which the teacher predicts each drafted token."""
         window, drafted = self._drafted(anchors)
         return np.asarray(self.hidden[window, drafted - 1])
 
     @staticmethod
-    def _drafted(anchors: Int[NDArray[Any], "B 2"]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _drafted(anchors: Int[np.ndarray, "B 2"]) -> tuple[NDArray[Any], NDArray[Any]]:
         return anchors[:, :1], anchors[:, 1:] + 2 + np.arange(DRAFT_LENGTH)
 
 

@@ -24,7 +24,7 @@ _REMEDY = "copy it again, or call rewind_to_damage(folder) and write the cache a
 class CachedSequence(NamedTuple):
     """A text and its teacher. Row `t` is the distribution of `tokens[t]`, given those before it."""
 
-    tokens: Int[NDArray[np.int32], "T"]
+    tokens: Int[np.ndarray, "T"]
     teacher: TeacherTopK[NDArray[Any]]
 
 
@@ -34,10 +34,10 @@ class CachedBatch(NamedTuple):
     The student's hidden state at `inputs[b, t]` goes with the other fields at `[b, t]`.
     """
 
-    inputs: Int[NDArray[np.int32], "B T"]
+    inputs: Int[np.ndarray, "B T"]
     teacher: TeacherTopK[NDArray[Any]]
-    labels: Int[NDArray[np.int32], "B T"]
-    mask: Bool[NDArray[np.bool_], "B T"]
+    labels: Int[np.ndarray, "B T"]
+    mask: Bool[np.ndarray, "B T"]
 
 
 class TeacherCache:

@@ -10,7 +10,7 @@ from twinspec.distill import EMPTY_SLOT, MASS_TOLERANCE, TeacherTopK
 from twinspec.teacher_cache._manifest import TeacherInfo
 
 
-def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[NDArray[np.int32], "T"]:
+def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[np.ndarray, "T"]:
     """One sequence as the cache holds it. Raises `ValueError` if it cannot be stored."""
     array = np.asarray(tokens)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
