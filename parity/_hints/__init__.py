@@ -13,8 +13,11 @@ KINK = (
     "`optax.safe_norm(x, 0.0)`; spell out ties and the edges of a clip with `jnp.where`."
 )
 
+_INT32 = "Likely int32 labels, which torch refuses. Pass them as int64."
+
 EXCEPTION_HINTS = {
-    "Long or Byte, but got Int": "Likely int32 labels, which torch refuses. Pass them as int64.",
+    "Long or Byte, but got Int": _INT32,
+    "Long but found Int": _INT32,  # torch 2.11
     "<class 'torch.Tensor'>": 'Likely a JAX function run as torch: put it second, or pass framework="jax".',
 }
 
