@@ -107,12 +107,12 @@ def test_they_compile_for_sm_90_with_64_bit_offsets(wide, narrow, tmp_path, monk
     from torch_impl.distill import _kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kinds = dict.fromkeys(("stride", "vocabulary", "slots", "out_stride"), "i32") | {
+    kinds = dict.fromkeys(("stride", "slots", "out_stride"), "i32") | {
         "ids": "*i64",
         "out": f"*{narrow}",
     }
     for kernel in _kernels.tail_statistics, _kernels.write_gradient:
-        values = {"BLOCK": _kernels.BLOCK, "SLOTS": 32, "CAPPED": True}
+        values = {"VOCABULARY": 128256, "BLOCK": _kernels.BLOCK, "SLOTS": 32, "CAPPED": True}
         constants = {name: value for name, value in values.items() if name in kernel.arg_names}
         signature = {
             name: "constexpr" if name in constants else kinds.get(name, f"*{wide}")

@@ -1,6 +1,7 @@
 """Two Triton kernels, with one program for each row of logits: one reads it, the other rewrites it.
 
-A logit is `scale` times the stored number, which under a soft cap is its tanh.
+A logit is `scale` times the stored number, which under a soft cap is its tanh. The vocabulary's
+size is a constant, since Triton 3.6's interpreter cannot loop up to an argument under NumPy 2.5.
 """
 
 import triton
@@ -14,10 +15,10 @@ WARPS = 16
 def tail_statistics(
     logits: tl.tensor,
     stride: tl.tensor,
-    vocabulary: tl.tensor,
     scale: tl.tensor,
     peaks: tl.tensor,
     sums: tl.tensor,
+    VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each row's peak and `sum(exp(logit - peak))`, in one pass (Milakov and Gimelshein, 2018)."""
@@ -25,9 +26,9 @@ def tail_statistics(
     factor = tl.load(scale)
     peak = tl.full((), float("-inf"), factor.dtype)
     total = tl.zeros((), factor.dtype)
-    for start in range(0, vocabulary, BLOCK):
+    for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        z = factor * tl.load(logits + row * stride + columns, columns < vocabulary, float("-inf"))
+        z = factor * tl.load(logits + row * stride + columns, columns < VOCABULARY, float("-inf"))
         higher = tl.maximum(peak, tl.max(z))
         shift = tl.where(higher == float("-inf"), 0, higher)
         total = total * tl.exp(peak - shift) + tl.sum(tl.exp(z - shift))
@@ -40,7 +41,6 @@ def tail_statistics(
 def write_gradient(
     logits: tl.tensor,
     stride: tl.tensor,
-    vocabulary: tl.tensor,
     scale: tl.tensor,
     shifts: tl.tensor,
     tail_slopes: tl.tensor,
@@ -51,6 +51,7 @@ def write_gradient(
     out_stride: tl.tensor,
     CAPPED: tl.constexpr,
     SLOTS: tl.constexpr,
+    VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`tail_slope * exp(logit - shift)`, and `values` at the `ids` that are not -1.
@@ -61,9 +62,9 @@ def write_gradient(
     factor = tl.load(scale)
     shift = tl.load(shifts + row)
     tail_slope = tl.load(tail_slopes + row)
-    for start in range(0, vocabulary, BLOCK):
+    for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        stored = tl.load(logits + row * stride + columns, columns < vocabulary, float("-inf"))
+        stored = tl.load(logits + row * stride + columns, columns < VOCABULARY, float("-inf"))
         gradient = tail_slope * tl.exp(factor * stored - shift)
         if CAPPED:
             squashed = tl.maximum(stored, -1)
@@ -72,7 +73,7 @@ def write_gradient(
         tl.store(
             out + row * out_stride + columns,
             gradient.to(out.dtype.element_ty),
-            columns < vocabulary,
+            columns < VOCABULARY,
         )
     tl.debug_barrier()
     slot = tl.arange(0, SLOTS)

@@ -81,9 +81,9 @@ def _launch(kernel: Any, logits: Float[Tensor, "C V"], *arguments: Any, **option
         kernel[(rows,)](
             logits,
             logits.stride(0),
-            vocabulary,
             *arguments,
             **options,
+            VOCABULARY=vocabulary,
             BLOCK=block,
             num_warps=_kernels.WARPS,
         )
