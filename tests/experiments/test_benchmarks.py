@@ -3,6 +3,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from torch.nn import functional
 
 from experiments.benchmarks import balance
 from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
@@ -27,7 +28,14 @@ def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
     [
         (_torch_jobs, "bucket", "dense"),
         (_jax_jobs, "bucket", "dense"),
-        (_torch_jobs, "labels only", "linear_cross_entropy, auto"),
+        pytest.param(
+            _torch_jobs,
+            "labels only",
+            "linear_cross_entropy, auto",
+            marks=pytest.mark.skipif(
+                not hasattr(functional, "linear_cross_entropy"), reason="not in torch 2.11"
+            ),
+        ),
     ],
 )
 def test_the_bucket_loss_is_timed_against_the_same_computation(side, ours, peer):
