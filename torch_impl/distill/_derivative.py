@@ -73,5 +73,6 @@ class _WeightedSum(torch.autograd.Function):
         if upstream is None:
             return (None,) * (4 + len(ctx.wanted))
         scores, *grads = ctx.saved_tensors
-        d_factors = [upstream * grads.pop(0) if want else None for want in ctx.wanted]
+        saved = iter(grads)
+        d_factors = [upstream * next(saved) if want else None for want in ctx.wanted]
         return None, None, None, upstream * scores, *d_factors

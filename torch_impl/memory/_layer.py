@@ -58,7 +58,7 @@ class NeuralMemory(nn.Module):
         """The learned initial memories. Example `b`'s head `h` is row `b * heads + h`."""
         state = init_state([layer.repeat(batch_size, 1, 1) for layer in self.initial])
         shape = len(state.position), self.settings.conv_size - 1, 3 * self.settings.head_dim
-        return state._replace(recent=state.weights[0].new_zeros(shape))
+        return _with_recent(state, state.weights[0].new_zeros(shape))
 
     def forward(
         self,
@@ -95,7 +95,7 @@ class NeuralMemory(nn.Module):
         )
         y = self._joined(F.rms_norm(y, y.shape[-1:], eps=settings.read_epsilon))
         opening = self.output_gate(x).sigmoid()
-        state = state._replace(recent=self._by_head(recent))
+        state = _with_recent(state, self._by_head(recent))
         return self.output((y * opening).to(opening.dtype)), state
 
     def _by_head(self, x: Float[Tensor, "B T heads*D"]) -> Float[Tensor, "B*heads T D"]:
@@ -120,3 +120,8 @@ class NeuralMemory(nn.Module):
             return mixed, line[:, x.shape[1] :].clone()
         latest = mask.sum(1, keepdim=True) + torch.arange(recent.shape[1], device=x.device)
         return pick(mixed, mask.cumsum(1) - 1, mask), pick(line, latest, latest >= 0)
+
+
+def _with_recent(state: MemoryState[Tensor], recent: Tensor) -> MemoryState[Tensor]:
+    # torch 2.11 cannot return the result of `_replace` from compiled code.
+    return MemoryState(*state[:-1], recent)
