@@ -36,7 +36,7 @@ def run_together(commands, seconds=900):
     finally:
         for process in processes:
             process.kill()
-    assert codes == [0] * len(commands)
+    assert codes == [0] * len(commands), f"exit codes {codes}"
 
 
 def free_port():
