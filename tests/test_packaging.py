@@ -13,6 +13,7 @@ def python(*args, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "absent"),
     [

@@ -12,6 +12,7 @@ def test_the_study_reports_every_method_on_both_sets(run_quick):
         assert shares["torch gradcheck, slow"] == [0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pair", _development_pairs.PAIRS, ids=lambda pair: f"{pair.name}, faulty={pair.faulty}"
 )

@@ -132,6 +132,7 @@ def test_a_wrong_compare_exits_2_with_one_message(capsys, command, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_twins_become_pytest_cases():
     Path("test_mine.py").write_text(
         "import parity, twins\ntest_twins = parity.pytest_cases(twins.TWINS)"

@@ -151,6 +151,7 @@ FIXES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trap", FIXES, ids=lambda trap: trap.__name__)
 def test_a_trap_gets_its_own_hint_alone_and_agrees_once_corrected(trap):
     report = trap(fixed=False)

@@ -218,6 +218,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("original", "port", "x"), LAYERS.values(), ids=LAYERS)
 def test_each_kind_of_layer_agrees_and_copies_there_and_back(original, port, x):
     source, target = shuffled(original()), port(nnx.Rngs(0))
@@ -227,6 +228,7 @@ def test_each_kind_of_layer_agrees_and_copies_there_and_back(original, port, x):
     torch.testing.assert_close(back.state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "port",
     [
@@ -255,6 +257,7 @@ class CompactCnn(linen.Module):
         return linen.Dense(2)(x.reshape(len(x), -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_first", [True, False])
 def test_a_compact_cnn_is_matched_by_renaming_and_its_flatten_order_is_checked(channels_first):
     layers = (

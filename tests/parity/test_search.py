@@ -31,6 +31,7 @@ def test_a_hidden_mismatch_is_found_shrunk_saved_and_replayed(
     assert replayed.findings == report.findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("original", "port", "args"),
     [

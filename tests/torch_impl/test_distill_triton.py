@@ -86,6 +86,7 @@ def narrow_in_place(_):
         assert_close(found[1].float(), expected[1], rtol=torch.finfo(narrow).eps, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [match_the_reference, narrow_in_place])
 def test_in_the_interpreter_the_kernels(check, monkeypatch):
     monkeypatch.setitem(ranks.LOOPBACK, "TRITON_INTERPRET", "1")

@@ -10,6 +10,7 @@ def gradients(layer, run, x):
     return [y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("gates", [None, (9, 9, -20), (9, -9, -20)], ids=str)
 def test_the_layer_stays_finite_over_16384_tokens(dtype, gates):

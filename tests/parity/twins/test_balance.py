@@ -218,6 +218,7 @@ def run(side, steps, **options):
     return [side.step(grads[step], raw[step], step, **options)[0] for step in steps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
 def test_a_resumed_run_equals_an_uninterrupted_one_on_either_side(make, weighting):
     settings = problem.TERMS, problem.SETTINGS[weighting], "pcgrad"

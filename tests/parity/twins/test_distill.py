@@ -14,7 +14,14 @@ from tests.bucket_sides import SIDES, assert_same, run_reference
 from twinspec.distill import DIVERGENCES
 
 both_sides = pytest.mark.parametrize("run", SIDES.values(), ids=SIDES)
-CHECKS = [check for twin in TWINS for check in twin.checks()]
+# Quick are every case of one divergence and the ordinary case of each.
+CHECKS = [
+    pytest.param(
+        check, marks=() if {"kl", "ordinary"} & set(str(check).split("/")) else pytest.mark.slow
+    )
+    for twin in TWINS
+    for check in twin.checks()
+]
 
 
 def entropy(*masses):

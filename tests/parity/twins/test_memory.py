@@ -92,6 +92,7 @@ def test_a_row_alone_and_unpadded_gives_the_same(side):
         )
 
 
+@pytest.mark.slow
 @both_sides
 def test_the_layer_ignores_padding_and_a_neighbour_full_of_nan(side):
     layer = side.make("NeuralMemory", 6, **LAYER)

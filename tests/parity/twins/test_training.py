@@ -45,6 +45,7 @@ def test_fifty_whole_steps_agree_on_every_loss_weight_and_parameter(x64):
     assert in_jax.evaluate(batch) == pytest.approx(in_torch.evaluate(batch), rel=0, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_frozen_part_stands_still_on_both_sides(x64):
     options = PLAIN | {"frozen": ["vision_encoder"]}
     in_torch, in_jax = (
