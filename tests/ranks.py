@@ -15,7 +15,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONFAULTHANDLER": "1",  # a rank that crashes says where
+}
 
 
 def run_on_ranks(function, ranks=2, *arguments, join=True):
@@ -51,9 +55,27 @@ def alone():
         yield
 
 
+def give_gloo_one_worker():
+    """For each group that this process makes from now on.
+
+    A group's two workers write the last collective's name to one string without a lock, which can
+    corrupt the heap (docs/devices.md). `init_process_group` passes no options on to gloo.
+    """
+    gloo, construct = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_one_worker(self, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices = [gloo.create_device(interface="lo")]
+        options._threads, options._timeout = 1, timeout
+        construct(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_worker
+
+
 if __name__ == "__main__":
     (path, name, folder, ranks, arguments), rank = map(json.loads, sys.argv[1:])
     if folder:
+        give_gloo_one_worker()
         dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)
     torch.manual_seed(0)
     runpy.run_path(path)[name](rank, *arguments)
