@@ -82,3 +82,5 @@ if __name__ == "__main__":
     if folder:
         dist.barrier()
         dist.destroy_process_group()
+        sys.stdout.flush()
+        os._exit(0)  # gloo's workers live on, and can abort Python's shutdown (docs/devices.md)

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import os
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -100,5 +101,14 @@ def _draw(records: list[dict[str, float]]) -> Figure:
     return figure
 
 
+def _run_and_exit(settings: Settings) -> None:
+    """gloo's workers outlive their group, and one still freeing tensors aborts Python's shutdown."""
+    main(settings)
+    if settings.backend == "torch" and "RANK" in os.environ:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
 if __name__ == "__main__":
-    run_script(Settings, main)
+    run_script(Settings, _run_and_exit)

@@ -57,6 +57,27 @@ def test_two_ranks_end_where_one_does_and_one_resumes_from_them(alone, tmp_path)
     assert [json.loads(line)["step"] for line in metrics.splitlines()] == list(range(1, 31))
 
 
+def test_a_finished_rank_has_written_everything_and_skips_pythons_shutdown(alone, tmp_path):
+    shutil.copytree(alone[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "summary.json").unlink()
+    script = (
+        "import atexit, os, runpy; atexit.register(os._exit, 3); "
+        "runpy.run_module('experiments.train_vlm', run_name='__main__')"
+    )
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    done = subprocess.run(
+        [sys.executable, "-c", script, "--quick", "--out", tmp_path],
+        cwd=ROOT,
+        env=LOOPBACK | address | {"RANK": "0", "WORLD_SIZE": "1", "PYTHONUNBUFFERED": ""},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.endswith(f"Wrote {tmp_path}\n")
+    assert json.loads((tmp_path / "summary.json").read_text())["results"] == alone[1]
+
+
 def test_jax_ends_where_torch_does(alone, tmp_path):
     results, _ = finish(tmp_path, "--backend", "jax", "--cpu-devices", "2")
     assert results["final_loss"] == pytest.approx(alone[1]["final_loss"], rel=1e-3)
