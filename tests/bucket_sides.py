@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from jax_impl.distill import bucket_loss as jax_loss
-from parity._sides.torch_side import to_torch
+from parity._backends.torch_side import to_torch
 from parity.twins.distill import call
 from parity.twins.distill.reference import dense_bucket_loss
 from torch_impl.distill import bucket_loss as torch_loss

@@ -7,7 +7,7 @@ import pkgutil
 from pathlib import Path
 
 import experiments
-from parity._commands import Compare, Run
+from parity._cli.commands import Compare, Run
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
 OURS = ("twinspec", "torch_impl", "jax_impl", "parity")

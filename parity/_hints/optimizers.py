@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._arrays import Array, norm
-from parity._hints import from_rewrites
+from parity._core.arrays import Array, norm
+from parity._core.runs import Run
+from parity._hints.functions import from_rewrites
 from parity._hints.shapes import common_factor
-from parity._witness import Witness
 
 
-class Evidence(NamedTuple):
+class Mismatch(NamedTuple):
     """Both sides' runs under each size of gradient, and where they first differ."""
 
-    runs: Mapping[float, tuple[Witness, Witness]]
+    runs: Mapping[float, tuple[Run, Run]]
     optimizer: Any
     step: int
     magnitude: float
@@ -31,19 +31,19 @@ class Evidence(NamedTuple):
         """The leaf before the step."""
         return np.asarray(self._path(self.runs[self.magnitude][0])[self.step])
 
-    def _path(self, side: Witness) -> Array:
+    def _path(self, side: Run) -> Array:
         start, later = (
-            list(nest.values())[self.leaf] for nest in (side.inputs.arrays, side.outputs)
+            list(pytree.values())[self.leaf] for pytree in (side.inputs.arrays, side.outputs)
         )
         return np.vstack([start.ravel(), later.reshape(len(later), -1)])
 
 
-def from_steps(evidence: Evidence) -> str:
-    return next(filter(None, (pattern(evidence) for pattern in _PATTERNS)), "")
+def from_steps(mismatch: Mismatch) -> str:
+    return next(filter(None, (pattern(mismatch) for pattern in _PATTERNS)), "")
 
 
-def _missing_gradient(evidence: Evidence) -> str:
-    if not evidence.gradient_was_missing or evidence.updates(evidence.magnitude)[0].any():
+def _missing_gradient(mismatch: Mismatch) -> str:
+    if not mismatch.gradient_was_missing or mismatch.updates(mismatch.magnitude)[0].any():
         return ""
     return (
         "Likely a parameter without a gradient: torch skips it, while optax takes the zeros as a "
@@ -52,20 +52,20 @@ def _missing_gradient(evidence: Evidence) -> str:
     )
 
 
-def _decay(evidence: Evidence) -> str:
-    ours, theirs = evidence.updates(evidence.magnitude)
-    weights = evidence.weights()
+def _decay(mismatch: Mismatch) -> str:
+    ours, theirs = mismatch.updates(mismatch.magnitude)
+    weights = mismatch.weights()
     slope = np.vdot(weights, theirs - ours) / np.vdot(weights, weights)
     if weights.size < 3 or not norm(theirs - ours - slope * weights) < 1e-2 * norm(theirs - ours):
         return ""
-    groups = evidence.optimizer.param_groups
+    groups = mismatch.optimizer.param_groups
     decay = max(group.get("weight_decay", 0) for group in groups)
     if decay and groups[0].get("decoupled_weight_decay") is False:
         return (
             "The difference is in proportion to the weights, so likely weight decay: this optimizer "
             f"adds it to the gradient. Chain `optax.add_decayed_weights({decay:g})` before plain Adam."
         )
-    if len(groups) > 1 or not evidence.all_leaves_differ:
+    if len(groups) > 1 or not mismatch.all_leaves_differ:
         return (
             "The difference is in proportion to the weights, so likely weight decay. Check its "
             "value, and that optax's `mask` picks the parameters that torch's groups decay."
@@ -76,16 +76,16 @@ def _decay(evidence: Evidence) -> str:
     )
 
 
-def _clipping(evidence: Evidence) -> str:
-    torch, jax = evidence.runs[evidence.magnitude]
-    return from_rewrites(lambda: torch.run(torch.inputs, gradients=False), jax.results)
+def _clipping(mismatch: Mismatch) -> str:
+    torch, jax = mismatch.runs[mismatch.magnitude]
+    return from_rewrites(lambda: torch.evaluate(torch.inputs, gradients=False), jax.results)
 
 
-def _epsilon_and_rate(evidence: Evidence) -> str:
+def _epsilon_and_rate(mismatch: Mismatch) -> str:
     """Large gradients hide an epsilon and leave a plain factor; small ones show it."""
-    settings = evidence.optimizer.param_groups[0]
+    settings = mismatch.optimizer.param_groups[0]
     is_rmsprop = "alpha" in settings and "centered" in settings
-    large, small = (evidence.updates(pick(evidence.runs)) for pick in (max, min))
+    large, small = (mismatch.updates(pick(mismatch.runs)) for pick in (max, min))
     factor = common_factor(*large)
     if factor is not None and abs(factor - 1) < 1e-6:
         factor = None
@@ -95,7 +95,7 @@ def _epsilon_and_rate(evidence: Evidence) -> str:
             f"JAX's update at this step is {factor:.6g} times torch's: likely "
             + (
                 f"RMSprop's decay. Pass `decay={settings['alpha']:g}` to optax."
-                if is_rmsprop and evidence.step == 0
+                if is_rmsprop and mismatch.step == 0
                 else "the learning rate, or a schedule that is shaped otherwise or one step off."
             )
         )
@@ -120,7 +120,7 @@ def _epsilon_and_rate(evidence: Evidence) -> str:
     return " ".join(hints)
 
 
-_PATTERNS: tuple[Callable[[Evidence], str], ...] = (
+_PATTERNS: tuple[Callable[[Mismatch], str], ...] = (
     _missing_gradient,
     _decay,
     _clipping,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from parity._arrays import Array, finite_or_zero, largest, norm, widened
+from parity._core.arrays import Array, finite_or_zero, largest, norm, widened
 
 
 def from_shape(ours: Array, theirs: Array, kind: str) -> str:

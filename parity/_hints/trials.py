@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.overrides import TorchFunctionMode
 
-from parity._arrays import Array, norm, widened
+from parity._core.arrays import Array, norm, widened
+from parity._core.tolerance import distance
 from parity._hints.traps import TRAPS, Call
-from parity._tolerance import distance
 
 _SITES_TRIED_ALONE = 6  # the last ones, which are nearest to the mismatch
 _MOST_TRAPS = 3
@@ -49,11 +49,11 @@ def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Arra
         except Exception:  # a rewrite that does not fit the function explains nothing
             return np.inf
 
-    error = error_with(survey := _Rewriter([]))
-    hints = dict.fromkeys(hint for site in reversed(survey.sites) for hint in site)
+    error = error_with(trace := _Rewriter([]))
+    hints = dict.fromkeys(hint for site in reversed(trace.sites) for hint in site)
     choices = [_Choice(hint, None) for hint in hints]
-    for site, options in reversed(list(enumerate(survey.sites))[-_SITES_TRIED_ALONE:]):
-        shared = [hint for hint in options if sum(hint in other for other in survey.sites) > 1]
+    for site, options in reversed(list(enumerate(trace.sites))[-_SITES_TRIED_ALONE:]):
+        shared = [hint for hint in options if sum(hint in other for other in trace.sites) > 1]
         choices += [_Choice(hint, site) for hint in shared]
 
     # Two traps of like size each halve the error, so small gains are followed but not yet trusted.

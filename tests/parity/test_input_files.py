@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import parity
-from parity import _input_files
+from parity._core import input_files
 
 
 def test_nests_values_and_dtypes_come_back(tmp_path):
@@ -62,7 +62,7 @@ def other_archive(path):
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, monkeypatch, write, message):
-    monkeypatch.setattr(_input_files, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(input_files, "MAX_BYTES", 50_000)
     write(tmp_path / "bad.npz")
     with pytest.raises(ValueError, match=f"bad.npz.*{message}"):
         parity.load_inputs(tmp_path / "bad.npz")

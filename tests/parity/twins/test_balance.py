@@ -13,7 +13,7 @@ from torchjd import aggregation
 from torchjd.linalg import QuadprogProjector
 
 from jax_impl.balance import _draws as jax_draws
-from parity._twin import gather_checks
+from parity._checks.twin import gather_checks
 from parity.twins.balance import TWINS, problem, train_by_hand, train_in_jax, train_in_torch
 from tests.balance_sides import SIDES, plain_terms
 from torch_impl.balance import _draws as torch_draws

@@ -1,6 +1,6 @@
 import pytest
 
-from parity._twin import gather_checks
+from parity._checks.twin import gather_checks
 from parity.twins.optim import TWINS
 
 

@@ -1,0 +1,1 @@
+"""The public checks: of functions, gradients, modules and optimizers, the search, and twins."""

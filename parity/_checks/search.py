@@ -1,0 +1,176 @@
+"""Hunts for inputs on which two functions disagree, and shrinks what it finds."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from parity._backends import make_side
+from parity._core.arrays import Array, is_inexact, widened
+from parity._core.comparison import Comparison, compare_sides
+from parity._core.inputs import Constant, Inputs
+from parity._core.pytrees import KeyPath
+from parity._hints.functions import explained, with_exception_hints
+from parity._report import Report
+from twinspec.checks import check_integer
+
+_MOST_SHRINKS = 300
+
+Mutation = Callable[[Array, np.random.Generator], Any]
+
+# The plain kinds come first, so that the simplest explanation is the one found.
+_MUTATIONS: dict[str, Mutation] = {
+    "zeros": lambda x, rng: np.zeros_like(x),
+    "some zeros": lambda x, rng: np.where(rng.random(x.shape) < 0.3, 0, x),
+    "ties": lambda x, rng: np.ones_like(x),
+    "whole numbers": lambda x, rng: rng.integers(-3, 4, x.shape),
+    "halves": lambda x, rng: rng.integers(-12, 13, x.shape) / 2,
+    "flipped signs": lambda x, rng: -x,
+    "fresh values": lambda x, rng: rng.normal(size=x.shape),
+    "large values": lambda x, rng: x * 10 ** rng.uniform(1, 3),
+    "small values": lambda x, rng: x * 10 ** rng.uniform(-10, -2),
+    "a large offset": lambda x, rng: x + 10 ** rng.uniform(2, 4),
+    "one outlier": lambda x, rng: np.where(rng.random(x.shape) < 1.5 / max(x.size, 1), 1e4 * x, x),
+    "huge values": lambda x, rng: x * 10 ** rng.uniform(4, 12),
+}
+
+
+def search(
+    torch_fn: Callable[..., Any],
+    jax_fn: Callable[..., Any],
+    *example_args: Any,
+    trials: int = 80,
+    seed: int = 0,
+) -> Report:
+    """Try inputs like the example, with zeros, ties, extremes and axes of size 1.
+
+    On a failure the report is that of the smallest failing inputs that were found, and
+    `report.counterexample` holds them, for `compare` or `save_inputs`.
+
+    Example:
+        >>> import jax, torch
+        >>> search(torch.abs, jax.numpy.abs, np.linspace(1, 2, 12).reshape(3, 4)).counterexample
+        (array([[0.]]),)
+
+    Args:
+        torch_fn: As for `compare`.
+        jax_fn: As for `compare`.
+        example_args: Valid arguments. Integer arrays and a `Constant` keep their values.
+        trials: How many inputs to try. Those that both sides refuse are passed over.
+        seed: Chooses the inputs.
+    """
+    check_integer("trials", trials, 1)
+    check_integer("seed", seed)
+    sides = make_side(torch_fn, "torch"), make_side(jax_fn, "jax")
+    example = Inputs.of(example_args, torch_fn)
+
+    def attempt(inputs: Inputs) -> Comparison:
+        return compare_sides(*sides, inputs, seed=seed)
+
+    first = attempt(example).report
+    if _refused_by_both(first):
+        return with_exception_hints(first)
+    candidates = itertools.islice(_candidates(example, seed), trials)
+    for number, (kind, inputs) in enumerate(candidates, 1):
+        if symptom := _symptom(attempt(inputs).report):
+            inputs = _shrink(inputs, lambda smaller: _symptom(attempt(smaller).report) == symptom)
+            report = explained(attempt(inputs))
+            report.notes.append(f"Found at trial {number}, with {kind}, and then shrunk.")
+            constants = {
+                p: Constant(a)
+                for p, a in inputs.arrays.items()
+                if is_inexact(a) and p not in inputs.variables
+            }
+            report.counterexample = inputs.arguments({**inputs.arrays, **constants})
+            return report
+    first.notes.append(f"No mismatch in {trials} trials.")
+    return first
+
+
+def _refused_by_both(report: Report) -> bool:
+    return sum(finding.kind == "exception" for finding in report.findings) == 2
+
+
+def _symptom(report: Report) -> str | None:
+    """The kind of failure, which shrinking must keep."""
+    kinds = [finding.kind for finding in report.findings if finding.kind != "nan"]
+    return None if not kinds or _refused_by_both(report) else kinds[0]
+
+
+def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
+    rng = np.random.default_rng(seed)
+    yield "the example itself", example
+    cuts = [cut(example, slice(1)) for _, cut in _axes(example)]
+    for round_ in itertools.count():
+        for kind, mutate in _MUTATIONS.items():
+            # At first every array changes; later a random few, since the rest may have to stay valid.
+            chosen = [path for path in example.variables if round_ == 0 or rng.random() < 0.6]
+            changed = {
+                p: _like(example.arrays[p], mutate(widened(example.arrays[p]), rng)) for p in chosen
+            }
+            yield kind, example.updated(changed)
+            if cuts:
+                yield "an axis of size 1", cuts.pop(0)
+
+
+def _like(original: Array, values: Any) -> Array:
+    with np.errstate(over="ignore"):
+        array = np.asarray(values).astype(original.dtype)
+    return np.where(np.isfinite(array), array, original)
+
+
+Cut = Callable[[Inputs, slice], Inputs]
+
+
+def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
+    """Each way to shorten the inputs, with the length: all axes of one length, then each alone."""
+    axes = [
+        (p, axis, size)
+        for p, array in inputs.arrays.items()
+        for axis, size in enumerate(array.shape)
+        if size > 1
+    ]
+    sizes = sorted({size for *_, size in axes}, reverse=True)
+    groups = [[entry for entry in axes if entry[2] == size] for size in sizes]
+    groups += [[entry] for group in groups if len(group) > 1 for entry in group]
+
+    def cutter(group: list[tuple[KeyPath, int, int]]) -> Cut:
+        def cut(inputs: Inputs, keep: slice) -> Inputs:
+            for path, axis, _ in group:
+                inputs = inputs.updated(
+                    {path: inputs.arrays[path][(slice(None),) * axis + (keep,)]}
+                )
+            return inputs
+
+        return cut
+
+    return [(group[0][2], cutter(group)) for group in groups]
+
+
+def _shrink(inputs: Inputs, still_fails: Callable[[Inputs], bool]) -> Inputs:
+    """Take the first simpler inputs that still fail, until there are none or the budget is spent."""
+    budget = iter(range(_MOST_SHRINKS))
+    while True:
+        options = (smaller for _, smaller in zip(budget, _simpler(inputs), strict=False))
+        smaller = next(filter(still_fails, options), None)
+        if smaller is None:
+            return inputs
+        inputs = smaller
+
+
+def _simpler(inputs: Inputs) -> Iterator[Inputs]:
+    for size, cut in _axes(inputs):
+        yield cut(inputs, slice(size // 2))
+        yield cut(inputs, slice(size // 2, None))
+        if 2 < size <= 8:
+            yield cut(inputs, slice(size - 1))
+            yield cut(inputs, slice(1, None))
+    for path in inputs.variables:
+        array = inputs.arrays[path]
+        wide = widened(array)
+        if np.isin(wide, (0, 1)).all():
+            continue
+        for values in (np.ones_like(wide), wide.round(), wide.round(1)):
+            if not np.array_equal(simple := _like(array, values), array, equal_nan=True):
+                yield inputs.updated({path: simple})

@@ -1,0 +1,77 @@
+"""The command `gradtwin`. Exit status: 0 if everything agrees, 1 on a mismatch, 2 for wrong use."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import tyro
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from parity._backends.device import on_device
+from parity._cli.commands import Compare, Run
+from parity._cli.loading import UsageError
+from parity._report import FORMAT_VERSION, Report
+from parity._report.html import save_page
+from twinspec.files import write_json
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    commands: dict[str, Callable[..., Run | Compare]] = {"run": Run, "compare": Compare}
+    command = tyro.extras.subcommand_cli_from_dict(commands, prog="gradtwin", args=argv)
+    try:
+        if command.seed < 0:
+            raise UsageError(f"--seed is {command.seed}; it must be 0 or more")
+        for path in (command.json, command.html, getattr(command, "search", None)):
+            _check_writable(path)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(on_device(command.device))
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+            reports = command.reports()
+        _print(reports)
+        if command.json is not None:
+            _save_json(command.json, reports)
+        if command.html is not None:
+            save_page(command.html, reports)
+    except (UsageError, OSError) as error:
+        print(f"gradtwin: {error}", file=sys.stderr)
+        return 2
+    return 0 if all(report.ok for report in reports) else 1
+
+
+def _check_writable(path: Path | None) -> None:
+    if path is not None:
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; give the name of a file to write")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _print(reports: Sequence[Report]) -> None:
+    numbers = (Column(name, justify="right") for name in ("worst error", "tolerance"))
+    table = Table(
+        Column("check", overflow="fold"), *numbers, "judged at", "verdict", box=box.SIMPLE_HEAD
+    )
+    for report in reports:
+        worst = report.worst
+        metrics = (f"{worst.error:.1e}", f"{worst.tolerance:.1e}") if worst else ("-", "-")
+        verdict = Text(report.verdict, "green" if report.ok else "bold red")
+        table.add_row(Text(report.title), *metrics, report.judged_at, verdict)
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
+    for report in reports:
+        if report.findings or report.notes:
+            print(report, end="\n\n")
+    print(f"{sum(report.ok for report in reports)} of {len(reports)} checks agree")
+
+
+def _save_json(path: Path, reports: Sequence[Report]) -> None:
+    document = {
+        "format_version": FORMAT_VERSION,
+        "ok": all(report.ok for report in reports),
+        "checks": [report.to_dict() for report in reports],
+    }
+    write_json(path, document, allow_nan=False)

@@ -1,0 +1,1 @@
+"""Inputs, tolerances and judging, all on NumPy arrays. Nothing here imports a framework."""

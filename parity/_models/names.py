@@ -1,0 +1,55 @@
+"""Matches dotted names across the frameworks' habits and the user's renaming."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+Rename = Mapping[str, str] | Callable[[str], str] | None
+
+
+def renamer(rename: Rename, torch_names: Collection[str]) -> Callable[[str], str]:
+    """`rename` as a function. A mapping replaces runs of whole segments, the longest first."""
+    if callable(rename):
+        return rename
+    if not isinstance(rename, Mapping | None):
+        raise TypeError(f"rename is a {type(rename).__name__}; pass a dict or a function of a name")
+    table = {old.strip("."): new.strip(".") for old, new in (rename or {}).items()}
+    for old in table:
+        if not any(f".{old}." in f".{name}." for name in torch_names):
+            raise ValueError(
+                f"rename has the key {old!r}, which is in no torch name; "
+                f"keys are torch's names, such as {next(iter(torch_names), '')!r}"
+            )
+    if not table:
+        return lambda name: name
+    choices = "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![^.])({choices})(?![^.])")
+    return lambda name: join(*pattern.sub(lambda match: table[match[1]], name).split("."))
+
+
+class NameIndex:
+    """Finds a Flax name as it is written, or else as a container would have spelled it."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact = set(names)
+        self._loose: dict[str, list[str]] = {}
+        for name in self._exact:
+            self._loose.setdefault(_loosely(name), []).append(name)
+
+    def find(self, name: str) -> str | None:
+        if name in self._exact:
+            return name
+        matches = self._loose.get(_loosely(name), [])
+        return matches[0] if len(matches) == 1 else None
+
+
+def join(*segments: str) -> str:
+    return ".".join(filter(None, segments))
+
+
+def owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _loosely(name: str) -> str:
+    """Linen writes `blocks.0` as `blocks_0`, and Flax's `Sequential` writes `0` as `layers.0`."""
+    return re.sub(r"(?<![^.])layers\.(?=\d)", "", re.sub(r"_(\d+)(?![^.])", r".\1", name))
