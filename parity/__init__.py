@@ -1,4 +1,4 @@
-"""Checks that a PyTorch function and its JAX port agree, and that a derivative is right."""
+"""Checks that two implementations agree, in PyTorch, JAX or NumPy, and that a derivative is right."""
 
 from parity._backends.device import current_device, on_device
 from parity._checks.functions import compare
@@ -7,11 +7,13 @@ from parity._checks.modules import compare_modules, copy_weights
 from parity._checks.optimizers import compare_optimizers
 from parity._checks.search import search
 from parity._checks.twin import Check, Twin, pytest_cases
+from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
 from parity._core.inputs import Constant
 from parity._report import Finding, Measurement, Report
 
 __all__ = [
+    "Accept",
     "Check",
     "Constant",
     "Finding",

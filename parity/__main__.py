@@ -4,4 +4,5 @@ import sys
 
 from parity._cli import main
 
-sys.exit(main())
+if __name__ == "__main__":  # worker processes import this too
+    sys.exit(main())

@@ -1,12 +1,11 @@
 """One function in one framework, behind an interface that speaks NumPy."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
 
-from parity._backends.device import Device
-from parity._core.side import Cotangents, Evaluation, Narrowing, Side
-
-Framework = Literal["torch", "jax"]
+from parity._backends.device import Device, current_device
+from parity._backends.numpy_side import NumpySide
+from parity._core.side import Framework, Side
 
 
 def make_side(
@@ -16,19 +15,35 @@ def make_side(
     device: Device | None = None,
 ) -> Side:
     """Wrap `fn`, importing its framework alone."""
+    if framework not in get_args(Framework):
+        raise ValueError(f"framework is {framework!r}; choose from {get_args(Framework)}")
+    name = name or framework
     if not callable(fn):
-        raise TypeError(
-            f"the {name or framework} function is a {type(fn).__name__}; pass a callable"
-        )
+        raise TypeError(f"the {name} function is a {type(fn).__name__}; pass a callable")
     if framework == "torch":
         from parity._backends.torch_side import TorchSide
 
-        return TorchSide(fn, name or framework, device)
+        return TorchSide(fn, name, device=device or current_device())
     if framework == "jax":
         from parity._backends.jax_side import JaxSide
 
-        return JaxSide(fn, name or framework)
-    raise ValueError(f"framework is {framework!r}; choose 'torch' or 'jax'")
+        return JaxSide(fn, name)
+    return NumpySide(fn, name)
 
 
-__all__ = ["Cotangents", "Evaluation", "Framework", "Narrowing", "Side", "make_side"]
+def make_sides(
+    left: Callable[..., Any], right: Callable[..., Any], frameworks: Sequence[Framework]
+) -> tuple[Side, Side]:
+    check_frameworks(frameworks)
+    first, second = frameworks
+    names = (first, second) if first != second else (f"{first} (first)", f"{second} (second)")
+    return make_side(left, first, names[0]), make_side(right, second, names[1])
+
+
+def check_frameworks(frameworks: Sequence[Framework]) -> None:
+    known = get_args(Framework)
+    is_pair = isinstance(frameworks, tuple | list) and len(frameworks) == 2
+    if not (is_pair and all(framework in known for framework in frameworks)):
+        raise ValueError(
+            f"frameworks is {frameworks!r}; pass two of {known}, such as ('torch', 'torch')"
+        )

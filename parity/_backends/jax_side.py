@@ -1,99 +1,165 @@
 """Runs a JAX function for the harness."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from parity._core.arrays import FLOAT64, Array, epsilon, is_inexact, precision_of, to_numpy
+from parity._backends.jax_widening import casts_are_widened, widening
+from parity._backends.jaxprs import call_with_constants, inspect_jaxpr
+from parity._core.arrays import FLOAT64, Array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
-from parity._core.pytrees import OUTPUT, KeyPath, leaves
+from parity._core.pytrees import KeyPath
 from parity._core.side import (
+    UNCHANGED,
     Cotangents,
+    DifferentiableSide,
     Evaluation,
-    Narrowing,
-    Side,
-    draw_for,
+    Inspection,
+    Mode,
     export_outputs,
     stack_passes,
 )
 
+Arrays = Mapping[KeyPath, jax.Array]
 Pullback = Callable[[Mapping[KeyPath, Any]], dict[KeyPath, jax.Array]]
 
-# Primitives that move values about and so cannot round them.
-_EXACT = {
-    *("broadcast_in_dim", "concatenate", "copy", "device_put", "dynamic_slice", "gather", "iota"),
-    *("dynamic_update_slice", "max", "min", "neg", "pad", "reshape", "rev", "select_n", "slice"),
-    *("split", "squeeze", "stack", "stop_gradient", "tile", "transpose"),
-}
 
+class JaxSide(DifferentiableSide):
+    framework = "jax"
 
-class JaxSide(Side):
-    def evaluate(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation:
-        with _defaults_for(inputs):
-            arrays = {path: jnp.array(array) for path, array in inputs.arrays.items()}
-            if cotangents is None or not inputs.variables:
-                return Evaluation(export_outputs(self._call(inputs, arrays)), {})
-            results, pull = self._linearize(inputs, arrays)
+    def evaluate(
+        self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
+    ) -> Evaluation:
+        inputs = inputs if cotangents else inputs.varying(())
+        with _settings(inputs, mode):
+            results, pull = self._linearize(inputs, _to_jax(inputs), mode)
             outputs = export_outputs(results)
+            if cotangents is None or not inputs.variables:
+                return Evaluation(outputs, {})
             passes = [
-                {path: to_numpy(grad) for path, grad in pull(cotangent).items()}
-                for cotangent in draw_for(outputs, cotangents)
+                {path: to_numpy(grad, copy=False) for path, grad in pull(cotangent).items()}
+                for cotangent in self._draw(outputs, cotangents)
             ]
         return Evaluation(outputs, stack_passes(passes))
 
-    def narrowings(self, inputs: Inputs, cotangents: Cotangents) -> list[Narrowing]:
-        with _defaults_for(inputs):
-            arrays = {path: jnp.array(array) for path, array in inputs.arrays.items()}
-            results, pull = self._linearize(inputs, arrays)
-            cotangent = draw_for(export_outputs(results), cotangents)[0]
-            traces = [jax.make_jaxpr(lambda: list(pull(cotangent).values()))()]
-            # A function that branches on values cannot be traced, but its backward pass can.
-            with suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-                traces.insert(
-                    0, jax.make_jaxpr(lambda: list(self._call(inputs, arrays).values()))()
-                )
-        return [narrowing for trace in traces for narrowing in _roundings(trace.jaxpr)]
+    def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
+        inputs = inputs if cotangents else inputs.varying(())
+        floating = [path for path, array in inputs.stored.items() if is_inexact(array)]
+        fixed = {path: inputs.array(path) for path in inputs.stored if path not in floating}
+
+        def both_passes(*values: jax.Array) -> list[Any]:
+            results, pull = self._linearize(
+                inputs, arrays | dict(zip(floating, values, strict=True))
+            )
+            return [*results.values(), *(pull(results).values() if inputs.variables else ())]
+
+        with _settings(inputs, mode):
+            arrays = {path: jnp.asarray(array) for path, array in fixed.items()}
+            shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in map(inputs.array, floating)]
+            try:
+                found = inspect_jaxpr(jax.make_jaxpr(both_passes)(*shapes), inputs.precision)
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+                found = self._inspect_backward(inputs)
+            if mode.widen is None:
+                found.obstacle = ""
+            elif not casts_are_widened():
+                found.obstacle = f"JAX {jax.__version__} lacks the hook that widens casts"
+        return found
 
     def pullback(
-        self,
-        inputs: Inputs,
-        arrays: Mapping[KeyPath, jax.Array],
-        cotangent: Mapping[KeyPath, jax.Array],
+        self, inputs: Inputs, arrays: Arrays, cotangent: Arrays
     ) -> dict[KeyPath, jax.Array]:
         return self._linearize(inputs, arrays)[1](cotangent)
 
-    def _call(self, inputs: Inputs, arrays: Mapping[KeyPath, jax.Array]) -> dict[KeyPath, Any]:
-        return leaves(self.fn(*inputs.arguments(arrays)), OUTPUT)
+    def pushforward(
+        self, inputs: Inputs, tangents: Mapping[KeyPath, Array], mode: Mode
+    ) -> dict[KeyPath, Array]:
+        paths: list[KeyPath] = []
+
+        def flat(*values: jax.Array) -> list[jax.Array]:
+            results = self._call(inputs, arrays | dict(zip(tangents, values, strict=True)))
+            paths.extend(path for path, leaf in results.items() if _is_floating(leaf))
+            return [results[path] for path in paths]
+
+        with _settings(inputs, mode):
+            arrays = _to_jax(inputs)
+            seeds = [jnp.asarray(tangent, arrays[path].dtype) for path, tangent in tangents.items()]
+            _, pushed = jax.jvp(flat, [arrays[path] for path in tangents], seeds)
+            return export_outputs(dict(zip(paths, pushed, strict=True)))
+
+    def _inspect_backward(self, inputs: Inputs) -> Inspection:
+        """A function that branches on values cannot be traced, but its backward pass can."""
+        results, pull = self._linearize(inputs, _to_jax(inputs))
+        closed = jax.make_jaxpr(lambda: list(pull(results).values()) if inputs.variables else [])()
+        found = inspect_jaxpr(closed, inputs.precision, constants=False)
+        found.is_narrow, found.opaque = True, "code that cannot be traced"
+        return found
+
+    def _call(self, inputs: Inputs, arrays: Arrays) -> dict[KeyPath, Any]:
+        return self._outputs(self.fn(*inputs.arguments(arrays)))
 
     def _linearize(
-        self, inputs: Inputs, arrays: Mapping[KeyPath, jax.Array]
+        self, inputs: Inputs, arrays: Arrays, mode: Mode = UNCHANGED
     ) -> tuple[dict[KeyPath, Any], Pullback]:
         paths: list[KeyPath] = []
-        floating: list[KeyPath] = []
+        live: list[KeyPath] = []
+        floating = [path for path, array in arrays.items() if _is_floating(array)]
 
-        def flat(*variables: jax.Array) -> tuple[list[jax.Array], list[Any]]:
-            given = dict(zip(inputs.variables, variables, strict=True))
-            results = self._call(inputs, {**arrays, **given})
-            paths.extend(results)
-            floating.extend(path for path, leaf in results.items() if _is_floating(leaf))
-            return [results[path] for path in floating], list(results.values())
+        def forward(*values: jax.Array) -> Any:
+            given = {**arrays, **dict(zip(floating, values, strict=True))}
 
-        variables = [arrays[path] for path in inputs.variables]
-        primals, vjp, results = jax.vjp(flat, *variables, has_aux=True)
+            def flat(*variables: jax.Array) -> tuple[list[jax.Array], list[Any]]:
+                results = self._call(
+                    inputs, given | dict(zip(inputs.variables, variables, strict=True))
+                )
+                paths.extend(results)
+                live.extend(
+                    path
+                    for path, leaf in results.items()
+                    if _is_floating(leaf) and path not in self.non_differentiable
+                )
+                return [results[path] for path in live], list(results.values())
+
+            if not inputs.variables:
+                return [], None, flat()[1]
+            return jax.vjp(flat, *(given[path] for path in inputs.variables), has_aux=True)
+
+        call: Any = partial(call_with_constants, mode.perturb) if mode.perturb else _call_plainly
+        primals, vjp, results = call(forward, *(arrays[path] for path in floating))
 
         def pull(cotangent: Mapping[KeyPath, Any]) -> dict[KeyPath, jax.Array]:
             # JAX's complex gradient is the conjugate of torch's, on the way in and out.
             seeds = [
-                jnp.conj(jnp.asarray(cotangent[path], primal.dtype))
-                for path, primal in zip(floating, primals, strict=True)
+                _conjugate(_as_dtype(cotangent[path], primal.dtype))
+                for path, primal in zip(live, primals, strict=True)
             ]
-            return dict(zip(inputs.variables, map(jnp.conj, vjp(seeds)), strict=True))
+            gradients = call(lambda vjp, seeds: vjp(seeds), vjp, seeds)
+            return dict(zip(inputs.variables, map(_conjugate, gradients), strict=True))
 
         return dict(zip(paths, results, strict=True)), pull
+
+
+def _call_plainly(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args)
+
+
+def _to_jax(inputs: Inputs) -> dict[KeyPath, jax.Array]:
+    return {path: jax.device_put(inputs.array(path)) for path in inputs.stored}
+
+
+def _as_dtype(array: Any, dtype: Any) -> Any:
+    """Cast on the host, which compiles nothing and is not widened."""
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype else array.astype(dtype)
+    return jax.device_put(array.astype(dtype))
+
+
+def _conjugate(array: jax.Array) -> jax.Array:
+    return jnp.conj(array) if jnp.iscomplexobj(array) else array
 
 
 def _is_floating(leaf: Any) -> bool:
@@ -101,31 +167,8 @@ def _is_floating(leaf: Any) -> bool:
 
 
 @contextmanager
-def _defaults_for(inputs: Inputs) -> Iterator[None]:
-    floating: list[Array] = [array for array in inputs.arrays.values() if is_inexact(array)]
-    wide = inputs.precision == FLOAT64 or any(precision_of(a) == FLOAT64 for a in floating)
+def _settings(inputs: Inputs, mode: Mode) -> Iterator[None]:
+    wide = inputs.precision == FLOAT64 or FLOAT64 in inputs.precisions
     # By default an accelerator multiplies float32 matrices at a lower precision than torch does.
-    with jax.enable_x64(wide), jax.default_matmul_precision("highest"):
+    with jax.enable_x64(wide), jax.default_matmul_precision("highest"), widening(mode.widen):
         yield
-
-
-def _roundings(jaxpr: Jaxpr) -> Iterator[Narrowing]:
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        inner = list(jaxprs_in_params(equation.params))
-        for body in inner:
-            yield from _roundings(body)
-        if inner or name in _EXACT:
-            continue
-        for precision in _precisions(equation.outvars):
-            if name == "convert_element_type":
-                sources = _precisions(equation.invars)
-                if any(epsilon(source) < epsilon(precision) for source in sources):
-                    yield Narrowing(precision, "a cast")
-            elif precision != FLOAT64:
-                yield Narrowing(precision, name)
-
-
-def _precisions(variables: Any) -> list[Any]:
-    dtypes = [getattr(variable.aval, "dtype", bool) for variable in variables]
-    return [jnp.finfo(dtype).dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]

@@ -1,101 +1,179 @@
 """Runs a torch function for the harness."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
+from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 
-from parity._backends.device import current_device
-from parity._core.arrays import BFLOAT16, FLOAT64, Array, precision_of, to_numpy
+from parity._backends.torch_inspection import Inspector
+from parity._backends.torch_tensors import scattered, to_torch, with_strides
+from parity._backends.torch_widening import Widening
+from parity._core.arrays import FLOAT64, Array, to_numpy
 from parity._core.inputs import Inputs
-from parity._core.pytrees import OUTPUT, KeyPath, leaves
+from parity._core.pytrees import KeyPath
 from parity._core.side import (
+    UNCHANGED,
     Cotangents,
+    DifferentiableSide,
     Evaluation,
-    Narrowing,
-    Side,
-    draw_for,
+    Inspection,
+    Mode,
     export_outputs,
     stack_passes,
 )
 
+Tensors = Mapping[KeyPath, Tensor]
 
-class TorchSide(Side):
-    def __init__(self, fn: Callable[..., Any], name: str, device: str | None = None) -> None:
-        super().__init__(fn, name)
-        self._device = device or current_device()
 
-    def evaluate(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation:
-        with _defaults_for(inputs, self._device):
-            tensors = {
-                path: to_torch(array).to(self._device) for path, array in inputs.arrays.items()
+@dataclass
+class TorchSide(DifferentiableSide):
+    framework = "torch"
+
+    device: str = "cpu"
+
+    def evaluate(
+        self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
+    ) -> Evaluation:
+        return self._evaluate(inputs, cotangents, None if mode is UNCHANGED else Widening(mode))
+
+    def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
+        inspector = Inspector(mode, inputs.precision)
+        inspector.found.evaluation = self._evaluate(inputs, cotangents, inspector)
+        if not inputs.variables:  # then no output has a gradient
+            inspector.found.detached = inspector.found.non_differentiable = frozenset()
+        return inspector.found
+
+    def pullback(
+        self, inputs: Inputs, arrays: Tensors, cotangent: Tensors
+    ) -> dict[KeyPath, Tensor]:
+        variables = {path: arrays[path] for path in inputs.variables}
+        results = self._call(inputs, {path: tensor.clone() for path, tensor in arrays.items()})
+        return _gradients(results, variables, cotangent, create_graph=True)
+
+    def pushforward(
+        self, inputs: Inputs, tangents: Mapping[KeyPath, Array], mode: Mode
+    ) -> dict[KeyPath, Array]:
+        with _defaults_for(inputs, self.device), forward_ad.dual_level():
+            tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
+            seeds = {
+                path: self._tensor(array.copy()).to(tensors[path])
+                for path, array in tangents.items()
             }
-            variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
-            results = self._call(inputs, tensors)
+            duals = {
+                path: forward_ad.make_dual(tensors[path], seed) for path, seed in seeds.items()
+            }
+            widening = None if mode is UNCHANGED else Widening(mode)
+            with _altered(widening, {**tensors, **seeds}):
+                results = self._call(inputs, tensors | duals)
+            pushed = {
+                path: forward_ad.unpack_dual(leaf).tangent
+                for path, leaf in results.items()
+                if isinstance(leaf, Tensor)
+            }
+            return {
+                path: to_numpy(tangent) for path, tangent in pushed.items() if tangent is not None
+            }
+
+    def _evaluate(
+        self, inputs: Inputs, cotangents: Cotangents | None, widening: Widening | None
+    ) -> Evaluation:
+        with _defaults_for(inputs, self.device):
+            inputs, variables, results = self._forward(inputs, widening)
             outputs = export_outputs(results)
             if cotangents is None or not variables:
                 return Evaluation(outputs, {})
             passes = []
-            for cotangent in draw_for(outputs, cotangents):
-                seeds = {path: to_torch(array) for path, array in cotangent.items()}
-                gradients = _gradients(results, variables, seeds, create_graph=False)
-                passes.append({path: to_numpy(grad) for path, grad in gradients.items()})
+            drawn = self._draw(outputs, cotangents)
+            for number, cotangent in enumerate(drawn, 1):
+                seeds = {p: self._tensor(array.copy()) for p, array in cotangent.items()}
+                # The first of several is contiguous, and the others are not.
+                if (number > 1 or len(drawn) == 1) and not self.contiguous:
+                    seeds = {p: scattered(s, transposed=number > 2) for p, s in seeds.items()}
+                with _altered(widening, seeds):
+                    gradients = _gradients(results, variables, seeds, create_graph=False)
+                # A backward pass may hand out one buffer every time.
+                copy = len(drawn) > 1
+                passes.append({path: to_numpy(grad, copy=copy) for path, grad in gradients.items()})
         return Evaluation(outputs, stack_passes(passes))
 
-    def narrowings(self, inputs: Inputs, cotangents: Cotangents) -> list[Narrowing]:
-        with _RoundingWatch() as watch:
-            self.evaluate(inputs, cotangents)
-        return list(watch.found.values())
+    def _forward(
+        self, inputs: Inputs, widening: Widening | None
+    ) -> tuple[Inputs, Tensors, dict[KeyPath, Any]]:
+        tensors = {path: self._input(inputs, path) for path in inputs.stored}
+        variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
+        as_writable: Any = _Writable.apply
+        writable = {path: as_writable(tensor) for path, tensor in variables.items()}
+        try:
+            with _altered(widening, tensors):
+                results = self._call(inputs, tensors | writable)
+                if widening is not None:
+                    results = widening.finish(results)
+        except RuntimeError:
+            # How a NumPy array happens to lie says nothing of the tensors that the code will get.
+            kept = {path: strides for path, strides in inputs.strides.items() if strides.from_torch}
+            if len(kept) == len(inputs.strides):
+                raise
+            return self._forward(replace(inputs, strides=kept), widening)
+        return inputs, variables, results
 
-    def pullback(
-        self, inputs: Inputs, arrays: Mapping[KeyPath, Tensor], cotangent: Mapping[KeyPath, Tensor]
-    ) -> dict[KeyPath, Tensor]:
-        variables = {path: arrays[path] for path in inputs.variables}
-        return _gradients(self._call(inputs, arrays), variables, cotangent, create_graph=True)
+    def _input(self, inputs: Inputs, path: KeyPath) -> Tensor:
+        tensor, strides = self._tensor(inputs.array(path)), inputs.strides.get(path)
+        if strides is None or strides.shape != tensor.shape or self.contiguous:
+            return tensor
+        return with_strides(tensor, strides.steps)
 
-    def _call(self, inputs: Inputs, tensors: Mapping[KeyPath, Tensor]) -> dict[KeyPath, Any]:
-        # Clones let the function work in place; a module's copy keeps its running statistics still.
-        arguments = inputs.arguments({path: tensor.clone() for path, tensor in tensors.items()})
-        fn = (
-            copy.deepcopy(self.fn).to(self._device)
-            if isinstance(self.fn, torch.nn.Module)
-            else self.fn
-        )
-        return leaves(fn(*arguments), OUTPUT)
+    def _tensor(self, array: Array) -> Tensor:
+        return to_torch(array).to(self.device)
+
+    def _call(self, inputs: Inputs, tensors: Tensors) -> dict[KeyPath, Any]:
+        fn = self.fn
+        if isinstance(fn, torch.nn.Module):  # a copy keeps its running statistics still
+            fn = copy.deepcopy(fn).to(self.device)
+        return self._outputs(fn(*inputs.arguments(tensors)))
 
 
-def to_torch(array: Array) -> Tensor:
-    """A tensor that shares the array's memory where it can."""
-    array = np.require(array, requirements=("C", "W"))
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+class _Writable(torch.autograd.Function):
+    """The same memory and strides, as a tensor that the function may change in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
+        return upstream[0]
+
+
+def _altered(widening: Widening | None, given: Tensors) -> AbstractContextManager[None]:
+    return nullcontext() if widening is None else widening.active(given.values())
 
 
 def _gradients(
-    results: Mapping[KeyPath, Any],
-    variables: Mapping[KeyPath, Tensor],
-    seeds: Mapping[KeyPath, Tensor],
-    *,
-    create_graph: bool,
+    results: Mapping[KeyPath, Any], variables: Tensors, seeds: Tensors, *, create_graph: bool
 ) -> dict[KeyPath, Tensor]:
     live = [path for path in seeds if getattr(results[path], "requires_grad", False)]
-    if not live:
-        return {path: torch.zeros_like(tensor) for path, tensor in variables.items()}
-    gradients = torch.autograd.grad(
-        [results[path] for path in live],
-        list(variables.values()),
-        [seeds[path].to(results[path]) for path in live],
-        retain_graph=True,
-        create_graph=create_graph,
-        materialize_grads=True,
-    )
-    return dict(zip(variables, gradients, strict=True))
+    gradients: Any = [None] * len(variables)
+    if live:
+        # Given edges and no tensors, `grad` leaves a function mode on for the backward pass.
+        edges: Any = [get_gradient_edge(results[path]) for path in live]
+        gradients = torch.autograd.grad(
+            edges,
+            [get_gradient_edge(tensor) for tensor in variables.values()],
+            [seeds[path].to(results[path]) for path in live],
+            retain_graph=True,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    return {
+        path: torch.zeros_like(tensor) if gradient is None else gradient
+        for (path, tensor), gradient in zip(variables.items(), gradients, strict=True)
+    }
 
 
 @contextmanager
@@ -108,38 +186,3 @@ def _defaults_for(inputs: Inputs, device: str) -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(previous)
-
-
-class _RoundingWatch(TorchDispatchMode):
-    """Notes the first operation to make up a new fraction in each dtype narrower than float64.
-
-    Whole numbers and copied values are exact, so a float32 mask or table is no narrowing.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.found: dict[torch.dtype, Narrowing] = {}
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = [tensor.clone() for tensor in _tensors(args) if self._is_suspect(tensor)]
-        result = op(*args, **(kwargs or {}))
-        name = op.overloadpacket.__name__
-        if op.is_view or "empty" in name:
-            return result
-        for tensor in filter(self._is_suspect, _tensors(result)):
-            values = to_numpy(tensor)
-            fractions = values[np.isfinite(values) & (values != values.round())].astype(complex)
-            for operand in operands:
-                fractions = fractions[~np.isin(fractions, to_numpy(operand).astype(complex))]
-            if fractions.size:
-                label = "a cast" if name in ("_to_copy", "copy_") else name
-                self.found[tensor.dtype] = Narrowing(precision_of(values), label)
-        return result
-
-    def _is_suspect(self, tensor: Tensor) -> bool:
-        narrow = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
-        return tensor.dtype in narrow and tensor.dtype not in self.found
-
-
-def _tensors(pytree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(pytree, OUTPUT).values() if isinstance(leaf, Tensor)]

@@ -1,10 +1,18 @@
 """Whole modules: copying their weights, comparing them, and finding the layer at fault."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parity._models import Layout
+from parity._checks.module_stages import compare_pair
+from parity._core.accept import Accept, checked_accept
+from parity._core.arrays import is_array, to_numpy
+from parity._core.inputs import Constant
+from parity._core.isolation import preserve_rng
+from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
+from parity._models import Layout, framework_of, load_model
 from parity._models.names import Rename
+from parity._models.pair import ModulePair, can_run, has_channels, move_channels
 from parity._report import Report
 from twinspec.checks import check_integer
 
@@ -19,9 +27,10 @@ def compare_modules(
     rename: Rename = None,
     train: bool = False,
     variables: Mapping[str, Any] | None = None,
+    accept: Accept | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check a Flax port of a torch module, on a copy that is given the torch weights.
+    """Check a model against another, on a copy of the second that is given the first's weights.
 
     Outputs are compared first and, if they agree, the gradients of inputs and parameters.
     `report.first_divergence` names the submodule at fault. Neither module is changed.
@@ -36,33 +45,39 @@ def compare_modules(
         '1'
 
     Args:
-        torch_module: The original.
-        flax_module: An `nnx.Module`; or a linen module, bound, as `(module, variables)`, or with
-            `variables=`.
-        args: As for `compare`, in torch's layout.
+        torch_module: The original: a torch module; an `nnx.Module`; or a linen module, bound, as
+            `(module, variables)`, or with `variables=`.
+        flax_module: The port, of any of these kinds. Across frameworks, the report uses the torch
+            model's names, whichever comes first.
+        args: As for `compare`, in the original's layout.
         layout: With "channels_last", floating inputs and outputs of three or more axes have their
             channels last on the Flax side. "same" moves nothing. "auto" finds out which.
-        torch_call: `torch_call(module, *args)`, where the plain call will not do.
-        jax_call: `jax_call(module, *args)`. A linen module comes bound.
-        rename: From torch's names to Flax's: a mapping of whole dotted segments, or a function.
+        torch_call: `torch_call(module, *args)` for a torch model, where the plain call will not do.
+        jax_call: The same for a Flax model. A linen module comes bound.
+        rename: From torch's names to Flax's or, in one framework, from the first's to the second's:
+            a mapping of whole dotted segments, or a function.
         train: Run in training mode, and compare the updated running statistics too.
-        variables: A linen module's variables.
+        variables: The variables of a linen module that comes without them.
+        accept: Differences to allow.
         seed: Chooses the random cotangents and probes.
 
     Raises:
         ValueError: Listing every weight that has no counterpart, or has another shape.
     """
     check_integer("seed", seed)
-    from parity._checks.module_stages import compare_pair  # these import both frameworks
-    from parity._models.flax_models import load_flax
-    from parity._models.pair import ModulePair
-    from parity._models.torch_model import TorchModel
-
-    torch_model = TorchModel(torch_module, torch_call, train)
-    flax_model = load_flax(
-        flax_module if variables is None else (flax_module, variables), jax_call, train
+    accept = checked_accept(accept)
+    first, second = torch_module, flax_module
+    if variables is not None:
+        first, second = _with_variables([first, second], variables)
+    if (framework_of(first), framework_of(second)) == ("jax", "torch"):
+        first, second, args = _torch_first(
+            first, second, args, layout, rename, (torch_call, jax_call)
+        )
+    left, right = (
+        load_model(model, torch_call if framework_of(model) == "torch" else jax_call, train)
+        for model in (first, second)
     )
-    return compare_pair(ModulePair(torch_model, flax_model, args, layout, rename), seed)
+    return compare_pair(ModulePair(left, right, args, layout, rename), seed, accept)
 
 
 def copy_weights(source: Any, target: Any, *example_args: Any, rename: Rename = None) -> Any:
@@ -81,3 +96,32 @@ def copy_weights(source: Any, target: Any, *example_args: Any, rename: Rename = 
     from parity._models.copying import copy_between
 
     return copy_between(source, target, example_args, rename)
+
+
+def _with_variables(models: list[Any], variables: Mapping[str, Any]) -> list[Any]:
+    unbound = [framework_of(m) == "jax" and getattr(m, "scope", 0) is None for m in models]
+    if not any(unbound):
+        raise TypeError("variables is given, but neither model is a linen module without them")
+    return [(m, variables) if lacks else m for m, lacks in zip(models, unbound, strict=True)]
+
+
+def _torch_first(
+    flax: Any, module: Any, args: tuple[Any, ...], layout: Layout, rename: Rename, calls: Any
+) -> tuple[Any, Any, tuple[Any, ...]]:
+    """A copy of the torch port with the Flax weights, the Flax model, and `args` as torch has them."""
+    from parity._models.copying import copy_to_torch
+
+    def channels_first(path: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Constant):
+            return Constant(map_leaves(channels_first, leaf.value, path))
+        return move_channels(to_numpy(leaf), -1, 1) if is_array(leaf) else leaf
+
+    source, moved = load_model(flax, calls[1]), map_leaves(channels_first, args, OUTPUT)
+    with preserve_rng():
+        can_run(source, args)  # a linen module shows its layers only by running
+        port = copy_to_torch(source, copy.deepcopy(module), rename)
+        model = load_model(port, calls[0])
+        moves = layout == "channels_last" or (
+            layout == "auto" and has_channels(model) and can_run(model, moved)
+        )
+    return port, flax, moved if moves else args

@@ -1,21 +1,25 @@
-"""Feeds a torch optimizer and an optax transformation the same gradients, step by step."""
+"""Feeds two optimizers the same gradients, step by step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from parity._backends import make_side
-from parity._core.arrays import Array, is_array, is_inexact, to_numpy, widened
+from parity._backends import make_sides
+from parity._checks.optimizer_report import Track, summarise
+from parity._core.accept import Accept, check_ignored, checked_accept, is_ignored
+from parity._core.arrays import Array, is_array, is_inexact, to_numpy
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
-from parity._core.mathematics import allowance
 from parity._core.pytrees import KeyPath, leaves, map_leaves
-from parity._core.tolerance import Gap, distance, worst_gap
-from parity._hints.functions import with_exception_hints
+from parity._core.side import Framework
+from parity._core.training_loop import MOST_STEPS, Plan, sample_steps
+from parity._hints.functions import with_exception_hints, with_hint
 from parity._hints.optimizers import Mismatch, from_steps
-from parity._report import Finding, Measurement, Report, merge_reports
+from parity._report import Report
 from twinspec.checks import check_integer
 
 # Each gets a run of its own: an epsilon shows under small gradients, and clipping under large ones.
@@ -24,15 +28,16 @@ _PARAMS = KeyPath((), "params")
 
 
 def compare_optimizers(
-    torch_optimizer: Callable[[list[Any]], Any],
+    torch_optimizer: Any,
     jax_optimizer: Any,
     params: Any = None,
     missing_grads: bool = False,
     *,
     steps: int = 100,
+    accept: Accept | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check that two optimizers move the same parameters alike, in float64.
+    """Check that two optimizers move the same parameters alike: in float64, then at their dtype.
 
     `report.first_step` is the first step that differs, counted from 1.
 
@@ -45,55 +50,163 @@ def compare_optimizers(
         'agree'
 
     Args:
-        torch_optimizer: Takes a list of parameters. Returns an optimizer, or
+        torch_optimizer: The first: an optax transformation, or a function that takes a list of
+            torch parameters. That returns an optimizer, or
             `(optimizer, scheduler, clip_fn)` with None for what is not used. Each step calls
             `clip_fn(parameters)` or `clip_fn()`, then the optimizer, then the scheduler.
-        jax_optimizer: An optax transformation.
+        jax_optimizer: The second, of either kind.
         params: A pytree of arrays, or a torch module for its named parameters. JAX gets the pytree and
             torch its leaves in order. By default a small matrix and a vector.
         missing_grads: On every third step one parameter has no gradient: None in torch, 0 in JAX.
-        steps: Make this at least as long as any schedule.
+        steps: Make this at least as long as any schedule. A run of over 2,000 is sampled.
+        accept: Differences to allow. Parameters have names such as "params['bias']".
         seed: Chooses the gradients.
     """
-    if not callable(torch_optimizer):
-        raise TypeError(
-            f"torch_optimizer is a {type(torch_optimizer).__name__}; pass a function of the "
-            "parameters, such as lambda params: torch.optim.AdamW(params, 1e-3)"
-        )
-    if not (hasattr(jax_optimizer, "init") and hasattr(jax_optimizer, "update")):
-        raise TypeError(
-            f"jax_optimizer is a {type(jax_optimizer).__name__}; pass an optax transformation"
-        )
+    optimizers = [
+        _Optimizer(torch_optimizer, "torch_optimizer"),
+        _Optimizer(jax_optimizer, "jax_optimizer"),
+    ]
     check_integer("steps", steps, 1)
     check_integer("seed", seed)
-    from parity._backends.optimizer_loops import TorchRun, jax_run  # imports both frameworks
-
-    rng = np.random.default_rng(seed)
+    allowed, rng = checked_accept(accept), np.random.default_rng(seed)
     pytree = _parameters(params, rng)
     start = leaves(pytree, _PARAMS)
-    absent = np.zeros((steps, len(start)), bool)
-    for turn, step in enumerate(range(2, steps, 3) if missing_grads else ()):
-        absent[step, turn % len(start)] = True
+    check_ignored(allowed, [path.name for path in start])
+    names = {i: p.name for i, p in enumerate(start) if not is_ignored(p.name, allowed.ignore)}
+    if not names:
+        raise ValueError("accept ignores every parameter, so there is nothing to compare")
+    by_index = replace(
+        allowed, ignore=[f"output[{i}]" for i in range(len(start)) if i not in names]
+    )
 
-    torch_run = TorchRun(torch_optimizer, absent)
-    sides = make_side(torch_run, "torch"), make_side(jax_run(jax_optimizer, pytree), "jax")
-    comparisons = {}
-    for magnitude in MAGNITUDES:
-        gradients = [magnitude * rng.normal(size=(steps, *array.shape)) for array in start.values()]
-        for gradient, gaps in zip(gradients, absent.T, strict=True):
-            gradient[gaps] = 0
-        inputs = Inputs.of((list(start.values()), gradients)).varying(())
-        comparison = compare_sides(*sides, inputs, seed=seed, accuracy=False)
-        if comparison.pair is None:
-            return with_exception_hints(comparison.report)
-        comparisons[magnitude] = comparison
     with preserve_rng():
-        report = _report(comparisons, list(start), absent, torch_run.optimizer)
-    if report.ok and torch_run.scheduler is not None:
-        report.notes.append(
-            f"Only the schedule's first {steps} steps were compared; steps= sets this."
-        )
+        plan = _plan(optimizers, pytree, steps, missing_grads)
+        first, second = (optimizer.loop(pytree, plan) for optimizer in optimizers)
+        sides = make_sides(first, second, [optimizer.framework for optimizer in optimizers])
+        comparisons = {}
+        for magnitude in MAGNITUDES:
+            gradients = [
+                (magnitude * rng.normal(size=(len(gaps), *array.shape))).astype(array.dtype)
+                for array, gaps in zip(start.values(), plan.absent.T, strict=True)
+            ]
+            for gradient, gaps in zip(gradients, plan.absent.T, strict=True):
+                gradient[gaps] = 0
+            inputs = Inputs.of((list(start.values()), gradients)).varying(())
+            comparison = compare_sides(*sides, inputs, seed=seed, accept=by_index)
+            if comparison.judgement is None:
+                return with_exception_hints(comparison.report)
+            comparisons[magnitude] = comparison
+        report, failed = summarise(comparisons, names, plan)
+        if failed:
+            with_hint(report, from_steps(_mismatch(optimizers, comparisons, failed, plan)))
+    report.notes = allowed.notes() + [note for note in report.notes if note not in by_index.notes()]
+    report.notes += _notes(optimizers, plan, steps, report.ok)
     return report
+
+
+class _Optimizer:
+    """A torch factory or an optax transformation. Each imports its own framework alone."""
+
+    def __init__(self, given: Any, argument: str) -> None:
+        is_optax = hasattr(given, "init") and hasattr(given, "update")
+        if not is_optax and (
+            not callable(given) or getattr(given, "__module__", "").startswith("optax.")
+        ):
+            raise TypeError(
+                f"{argument} is a {type(given).__name__}; pass a function of the parameters, such "
+                "as lambda params: torch.optim.AdamW(params, 1e-3), or pass an optax "
+                "transformation, such as optax.adamw(1e-3)"
+            )
+        self.framework: Framework = "jax" if is_optax else "torch"
+        self._given = given
+        self.built: Any = None  # a torch optimizer that has taken no step
+        self.schedule: Any = None
+
+    def needs_objective(self, pytree: Any) -> bool:
+        if self.framework == "jax":
+            from parity._backends import optax_loop
+
+            return optax_loop.needs_objective(self._given, pytree)
+        from parity._backends import torch_loop
+
+        with suppress(Exception):  # the comparison reports it
+            self.built = torch_loop.build_on_zeros(self._given, [*leaves(pytree, _PARAMS).values()])
+            return torch_loop.needs_objective(self.built)
+        return False
+
+    def record_schedule(self, steps: int) -> list[Any]:
+        """The learning rate of each group at every step, where that can be read."""
+        if self.built is None or self.built.scheduler is None:
+            return []
+        from parity._backends.torch_loop import Schedule, build
+
+        self.schedule = Schedule(build(self._given, self.built.params), steps)
+        return list(self.schedule.learning_rates)
+
+    def loop(self, pytree: Any, plan: Plan) -> Callable[..., Any]:
+        if self.framework == "jax":
+            from parity._backends.optax_loop import optax_loop
+
+            return optax_loop(self._given, pytree, plan)
+        from parity._backends.torch_loop import TorchLoop
+
+        return TorchLoop(self._given, plan, self.schedule)
+
+
+def _plan(optimizers: list[_Optimizer], pytree: Any, steps: int, missing_grads: bool) -> Plan:
+    uses_objective = max(optimizer.needs_objective(pytree) for optimizer in optimizers)
+    if uses_objective and missing_grads:
+        raise ValueError(
+            "missing_grads is set, but one optimizer takes its gradients from a closure"
+        )
+    taken = np.arange(min(steps, MOST_STEPS))
+    if steps > MOST_STEPS and not uses_objective:
+        schedules = [rates for one in optimizers for rates in one.record_schedule(steps)]
+        taken = sample_steps(steps, schedules)
+    absent = np.zeros((len(taken), len(leaves(pytree, _PARAMS))), bool)
+    for turn, row in enumerate(range(2, len(taken), 3) if missing_grads else ()):
+        absent[row, turn % absent.shape[1]] = True
+    return Plan(taken, absent, uses_objective)
+
+
+def _mismatch(
+    optimizers: list[_Optimizer],
+    comparisons: dict[float, Comparison],
+    failed: list[Track],
+    plan: Plan,
+) -> Mismatch:
+    ours = int([optimizer.framework for optimizer in optimizers] == ["jax", "torch"])
+    pairs = {
+        magnitude: (judgement.pair[ours], judgement.pair[1 - ours])
+        for magnitude, (_, judgement) in sorted(comparisons.items(), reverse=True)
+        if judgement is not None and judgement.failures
+    }
+    first, built = failed[0], optimizers[ours].built
+    return Mismatch(
+        pairs=list(pairs.values()),
+        first=pairs[first.magnitude],
+        plan=plan,
+        row=first.first_failure,
+        leaves=list(dict.fromkeys(track.leaf for track in failed)),
+        kind=type(built.optimizer).__name__ if built else "",
+        group=built.group_of(first.leaf) if built else {},
+    )
+
+
+def _notes(optimizers: list[_Optimizer], plan: Plan, steps: int, ok: bool) -> list[str]:
+    notes = []
+    if plan.uses_objective:
+        notes.append("One optimizer needs a closure, so both minimised the same convex loss.")
+    if plan.skipped.any():
+        notes.append(
+            f"{len(plan.steps)} of the {steps} steps were taken. Over the others, only schedules and "
+            "step counters were advanced; a difference may begin before the first step that shows it."
+        )
+    elif len(plan.steps) < steps:
+        notes.append(f"Only the first {len(plan.steps)} steps were compared.")
+    elif ok and any(one.built and one.built.scheduler is not None for one in optimizers):
+        notes.append(f"Only the schedule's first {steps} steps were compared; steps= sets this.")
+    return notes
 
 
 def _parameters(params: Any, rng: np.random.Generator) -> Any:
@@ -105,79 +218,9 @@ def _parameters(params: Any, rng: np.random.Generator) -> Any:
     def convert(path: KeyPath, leaf: Any) -> Array:
         if not (is_array(leaf) and is_inexact(array := to_numpy(leaf))):
             raise TypeError(f"{path.name} is not a floating array; every parameter must be one")
-        return widened(array)
+        return array
 
     pytree = map_leaves(convert, params, _PARAMS)
     if not leaves(pytree, _PARAMS):
         raise ValueError("params holds no arrays")
     return pytree
-
-
-class _Track(NamedTuple):
-    """One parameter's gap after each step, under one size of gradient."""
-
-    name: str
-    magnitude: float
-    leaf: int
-    gaps: list[Gap]
-    failed: bool
-
-    @property
-    def first_failure(self) -> int:
-        return next(step for step, gap in enumerate(self.gaps) if gap.exceeded)
-
-    def finding(self, hint: str) -> Finding:
-        gap = self.gaps[self.first_failure]
-        return Finding(
-            kind="output",
-            where=f"step {self.first_failure + 1}",
-            message=f"the first difference in {self.name}",
-            error=gap.error,
-            tolerance=gap.tolerance,
-            index=gap.at,
-            hint=hint,
-        )
-
-
-def _tracks(magnitude: float, comparison: Comparison, paths: Iterable[KeyPath]) -> Iterator[_Track]:
-    _, pair, judgement = comparison
-    if pair is None or judgement is None:
-        return
-    for side in pair:
-        side.sensitivity(judgement.precision, judgement.gaps)
-    for leaf, (path, quantity) in enumerate(zip(paths, judgement.gaps, strict=True)):
-        error = distance(*(side.results[quantity] for side in pair))
-        allowed = allowance(pair, quantity, judgement.precision)
-        name = f"{path.name} under gradients of size {magnitude:g}"
-        gaps = [
-            worst_gap(np.asarray(e), np.asarray(a)) for e, a in zip(error, allowed, strict=True)
-        ]
-        yield _Track(name, magnitude, leaf, gaps, quantity in judgement.failures)
-
-
-def _report(
-    comparisons: Mapping[float, Comparison], paths: list[KeyPath], absent: Array, optimizer: Any
-) -> Report:
-    def worst(where: str, gaps: Iterable[Gap]) -> Measurement:
-        return max((gap.measurement("output", where) for gap in gaps), key=lambda m: m.excess)
-
-    tracks = [track for item in comparisons.items() for track in _tracks(*item, paths)]
-    report = merge_reports("torch against jax", (c.report for c in comparisons.values()))
-    report.findings = [finding for finding in report.findings if finding.kind == "nan"]
-    report.measurements = [worst(track.name, track.gaps) for track in tracks]
-    by_step = zip(*(track.gaps for track in tracks), strict=True)
-    report.steps = [worst(f"step {step}", gaps) for step, gaps in enumerate(by_step, 1)]
-    failed = sorted((track for track in tracks if track.failed), key=lambda t: t.first_failure)
-    if not failed:
-        return report
-
-    first, step = failed[0], failed[0].first_failure
-    runs = {size: comparison.pair for size, comparison in comparisons.items() if comparison.pair}
-    missing = bool(absent[step, first.leaf])
-    everywhere = len({track.leaf for track in failed}) == len(paths)
-    hint = from_steps(
-        Mismatch(runs, optimizer, step, first.magnitude, first.leaf, missing, everywhere)
-    )
-    report.first_step = step + 1
-    report.findings = [track.finding(hint) for track in failed]
-    return report

@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._backends import make_side
+from parity._backends import make_sides
+from parity._core.accept import Accept, checked_accept
 from parity._core.arrays import Array, is_inexact, widened
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import KeyPath
+from parity._core.side import Framework
 from parity._hints.functions import explained, with_exception_hints
 from parity._report import Report
 from twinspec.checks import check_integer
@@ -36,10 +38,25 @@ _MUTATIONS: dict[str, Mutation] = {
 }
 
 
+class _Candidate(NamedTuple):
+    """Inputs to try. It is not known what the function's arguments mean, so they may be invalid.
+
+    Attributes:
+        as_cut: The inputs before their integers were made to fit; a failure must show in both.
+        may_misfit: An axis was cut that other arrays may share, so an exception proves nothing.
+    """
+
+    inputs: Inputs
+    as_cut: Inputs | None = None
+    may_misfit: bool = False
+
+
 def search(
     torch_fn: Callable[..., Any],
     jax_fn: Callable[..., Any],
     *example_args: Any,
+    frameworks: tuple[Framework, Framework] = ("torch", "jax"),
+    accept: Accept | None = None,
     trials: int = 80,
     seed: int = 0,
 ) -> Report:
@@ -56,33 +73,45 @@ def search(
     Args:
         torch_fn: As for `compare`.
         jax_fn: As for `compare`.
-        example_args: Valid arguments. Integer arrays and a `Constant` keep their values.
+        example_args: Valid arguments. A `Constant` keeps its values. So does an integer array, but
+            where an axis that it may index is shortened.
+        frameworks: As for `compare`.
+        accept: As for `compare`.
         trials: How many inputs to try. Those that both sides refuse are passed over.
         seed: Chooses the inputs.
     """
     check_integer("trials", trials, 1)
     check_integer("seed", seed)
-    sides = make_side(torch_fn, "torch"), make_side(jax_fn, "jax")
+    sides = make_sides(torch_fn, jax_fn, frameworks)
+    allowed = checked_accept(accept)
     example = Inputs.of(example_args, torch_fn)
 
     def attempt(inputs: Inputs) -> Comparison:
-        return compare_sides(*sides, inputs, seed=seed)
+        return compare_sides(*sides, inputs, seed=seed, accept=allowed)
+
+    def failure(candidate: _Candidate) -> str | None:
+        symptom = _symptom(attempt(candidate.inputs).report)
+        if symptom is None or (symptom == "exception" and candidate.may_misfit):
+            return None
+        is_confirmed = candidate.as_cut is None or _symptom(attempt(candidate.as_cut).report)
+        return symptom if is_confirmed else None
 
     first = attempt(example).report
     if _refused_by_both(first):
         return with_exception_hints(first)
     candidates = itertools.islice(_candidates(example, seed), trials)
-    for number, (kind, inputs) in enumerate(candidates, 1):
-        if symptom := _symptom(attempt(inputs).report):
-            inputs = _shrink(inputs, lambda smaller: _symptom(attempt(smaller).report) == symptom)
+    for number, (kind, candidate) in enumerate(candidates, 1):
+        if symptom := failure(candidate):
+            inputs = _shrink(candidate.inputs, lambda smaller: failure(smaller) == symptom)
             report = explained(attempt(inputs))
             report.notes.append(f"Found at trial {number}, with {kind}, and then shrunk.")
+            arrays = inputs.arrays()
             constants = {
                 p: Constant(a)
-                for p, a in inputs.arrays.items()
+                for p, a in arrays.items()
                 if is_inexact(a) and p not in inputs.variables
             }
-            report.counterexample = inputs.arguments({**inputs.arrays, **constants})
+            report.counterexample = inputs.arguments({**arrays, **constants})
             return report
     first.notes.append(f"No mismatch in {trials} trials.")
     return first
@@ -98,18 +127,18 @@ def _symptom(report: Report) -> str | None:
     return None if not kinds or _refused_by_both(report) else kinds[0]
 
 
-def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
+def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
     rng = np.random.default_rng(seed)
-    yield "the example itself", example
+    yield "the example itself", _Candidate(example)
     cuts = [cut(example, slice(1)) for _, cut in _axes(example)]
     for round_ in itertools.count():
         for kind, mutate in _MUTATIONS.items():
             # At first every array changes; later a random few, since the rest may have to stay valid.
             chosen = [path for path in example.variables if round_ == 0 or rng.random() < 0.6]
             changed = {
-                p: _like(example.arrays[p], mutate(widened(example.arrays[p]), rng)) for p in chosen
+                p: _like(example.stored[p], mutate(widened(example.stored[p]), rng)) for p in chosen
             }
-            yield kind, example.updated(changed)
+            yield kind, _Candidate(example.updated(changed))
             if cuts:
                 yield "an axis of size 1", cuts.pop(0)
 
@@ -120,14 +149,14 @@ def _like(original: Array, values: Any) -> Array:
     return np.where(np.isfinite(array), array, original)
 
 
-Cut = Callable[[Inputs, slice], Inputs]
+Cut = Callable[[Inputs, slice], _Candidate]
 
 
 def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
     """Each way to shorten the inputs, with the length: all axes of one length, then each alone."""
     axes = [
         (p, axis, size)
-        for p, array in inputs.arrays.items()
+        for p, array in inputs.stored.items()
         for axis, size in enumerate(array.shape)
         if size > 1
     ]
@@ -136,19 +165,40 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
     groups += [[entry] for group in groups if len(group) > 1 for entry in group]
 
     def cutter(group: list[tuple[KeyPath, int, int]]) -> Cut:
-        def cut(inputs: Inputs, keep: slice) -> Inputs:
+        def cut(inputs: Inputs, keep: slice) -> _Candidate:
+            arrays = dict(inputs.stored)
             for path, axis, _ in group:
-                inputs = inputs.updated(
-                    {path: inputs.arrays[path][(slice(None),) * axis + (keep,)]}
-                )
-            return inputs
+                arrays[path] = arrays[path][(slice(None),) * axis + (keep,)]
+            old = group[0][2]
+            new = len(range(old)[keep])
+            valid = {
+                path: _within(array, inputs.stored[path], old, new)
+                for path, array in arrays.items()
+            }
+            changed = any(valid[path] is not array for path, array in arrays.items())
+            holders = {path for path, _, size in axes if size == old}
+            return _Candidate(
+                inputs.updated(valid),
+                inputs.updated(arrays) if changed else None,
+                may_misfit=len(group) == 1 < len(holders),
+            )
 
         return cut
 
     return [(group[0][2], cutter(group)) for group in groups]
 
 
-def _shrink(inputs: Inputs, still_fails: Callable[[Inputs], bool]) -> Inputs:
+def _within(array: Array, whole: Array, old: int, new: int) -> Array:
+    """If `whole` could be indices or lengths for an axis of length `old`: `array`, valid for `new`."""
+    if array.dtype.kind not in "iu" or not array.size or int(whole.max()) > old:
+        return array
+    most = new if int(whole.max()) == old else new - 1
+    wide = array.astype(np.int64)
+    valid = np.where(wide < -old, wide, wide.clip(-new, most))  # a marker such as -100 stays
+    return array if (valid == wide).all() else valid.astype(array.dtype)
+
+
+def _shrink(inputs: Inputs, still_fails: Callable[[_Candidate], bool]) -> Inputs:
     """Take the first simpler inputs that still fail, until there are none or the budget is spent."""
     budget = iter(range(_MOST_SHRINKS))
     while True:
@@ -156,10 +206,10 @@ def _shrink(inputs: Inputs, still_fails: Callable[[Inputs], bool]) -> Inputs:
         smaller = next(filter(still_fails, options), None)
         if smaller is None:
             return inputs
-        inputs = smaller
+        inputs = smaller.inputs
 
 
-def _simpler(inputs: Inputs) -> Iterator[Inputs]:
+def _simpler(inputs: Inputs) -> Iterator[_Candidate]:
     for size, cut in _axes(inputs):
         yield cut(inputs, slice(size // 2))
         yield cut(inputs, slice(size // 2, None))
@@ -167,10 +217,10 @@ def _simpler(inputs: Inputs) -> Iterator[Inputs]:
             yield cut(inputs, slice(size - 1))
             yield cut(inputs, slice(1, None))
     for path in inputs.variables:
-        array = inputs.arrays[path]
+        array = inputs.stored[path]
         wide = widened(array)
         if np.isin(wide, (0, 1)).all():
             continue
         for values in (np.ones_like(wide), wide.round(), wide.round(1)):
             if not np.array_equal(simple := _like(array, values), array, equal_nan=True):
-                yield inputs.updated({path: simple})
+                yield _Candidate(inputs.updated({path: simple}))

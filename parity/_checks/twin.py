@@ -6,12 +6,14 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
-from parity._backends import Framework, make_side
-from parity._checks.functions import compare
-from parity._checks.gradients import check_gradients
-from parity._core.comparison import compare_sides
+from parity._backends import check_frameworks, make_side, make_sides
+from parity._checks.gradients import Modes, check_gradients, check_modes
+from parity._core.accept import Accept, checked_accept
+from parity._core.comparison import compare_runs, start_runs
 from parity._core.inputs import Inputs
-from parity._hints.functions import with_exception_hints
+from parity._core.isolation import preserve_rng
+from parity._core.side import Framework
+from parity._hints.functions import explained, with_exception_hints
 from parity._report import Report, merge_reports
 
 Case = Any  # a tuple of arguments, one lone argument, or a function that returns either
@@ -30,7 +32,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Twin:
-    """A torch function, its JAX mirror, and the inputs on which they must agree.
+    """Two functions, by default in torch and in JAX, and the inputs on which they must agree.
 
     Example:
         >>> import jax, numpy as np, torch
@@ -43,7 +45,10 @@ class Twin:
             argument, or a function that builds either when the case is run.
         reference: A third, slow and obvious version that both sides must match in float64.
         reference_framework: The framework that the reference is written in.
-        finite_differences: Also run `check_gradients` on each side.
+        finite_differences: Also run `check_gradients` on each side that has gradients.
+        frameworks: As for `compare`.
+        accept: As for `compare`.
+        modes: As for `check_gradients`, which "forward" switches on.
     """
 
     name: str
@@ -54,6 +59,9 @@ class Twin:
     _: KW_ONLY
     reference_framework: Framework = "torch"
     finite_differences: bool = False
+    frameworks: tuple[Framework, Framework] = ("torch", "jax")
+    accept: Accept | None = None
+    modes: Modes = ("reverse",)
 
     def __post_init__(self) -> None:
         if not isinstance(self.cases, Mapping | Sequence):
@@ -63,6 +71,9 @@ class Twin:
             )
         if not self.cases:
             raise ValueError(f"twin {self.name!r} has no cases; give it at least one")
+        check_frameworks(self.frameworks)
+        checked_accept(self.accept)
+        check_modes(self.modes)
 
     def checks(self, *, seed: int = 0) -> list[Check]:
         """One check for each case."""
@@ -79,23 +90,38 @@ class Twin:
     def _run_case(self, name: str, case: Case, seed: int) -> Report:
         built = case() if callable(case) else case
         args = built if type(built) is tuple else (built,)
-        return merge_reports(name, self._reports(args, seed))
+        with preserve_rng():
+            reports = [*self._comparisons(args, seed), *self._gradient_checks(args, seed)]
+        return merge_reports(name, reports)
 
-    def _reports(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
-        yield compare(self.torch_fn, self.jax_fn, *args, seed=seed)
-        sides: dict[Framework, Callable[..., Any]] = {"torch": self.torch_fn, "jax": self.jax_fn}
-        for framework, fn in sides.items():
-            if self.reference is not None:
-                reference = make_side(
-                    self.reference, self.reference_framework, "the reference", "cpu"
+    def _comparisons(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
+        """Each function is run once, however many others it is compared with."""
+        accept = checked_accept(self.accept)
+        sides = list(make_sides(self.torch_fn, self.jax_fn, self.frameworks))
+        report = Report(title=f"{sides[0].name} against {sides[1].name}")
+        if self.reference is not None:
+            sides.append(
+                make_side(self.reference, self.reference_framework, "the reference", "cpu")
+            )
+        runs, inputs = start_runs(
+            sides, Inputs.of(args, self.torch_fn), report, seed=seed, accept=accept
+        )
+        if not runs:
+            yield with_exception_hints(report)
+            return
+        yield explained(
+            compare_runs((runs[0], runs[1]), inputs, report, accept=accept, accuracy=True)
+        )
+        for pair in itertools.product(runs[:2], runs[2:]):
+            report = Report(title=f"{pair[0].name} against the reference")
+            yield compare_runs(pair, inputs, report, accept=accept, accuracy=False).report
+
+    def _gradient_checks(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
+        for fn, framework in zip((self.torch_fn, self.jax_fn), self.frameworks, strict=True):
+            if (self.finite_differences or "forward" in self.modes) and framework != "numpy":
+                yield check_gradients(
+                    fn, *args, framework=framework, modes=self.modes, accept=self.accept, seed=seed
                 )
-                inputs = Inputs.of(args, self.torch_fn)
-                side = make_side(fn, framework)
-                yield with_exception_hints(
-                    compare_sides(side, reference, inputs, seed=seed, accuracy=False).report
-                )
-            if self.finite_differences:
-                yield check_gradients(fn, *args, framework=framework, seed=seed)
 
 
 def gather_checks(items: Iterable[Twin | Check], seed: int = 0) -> list[Check]:

@@ -6,14 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import tyro
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from parity._backends.device import on_device
 from parity._cli.commands import Compare, Run
 from parity._cli.loading import UsageError
+from parity._cli.output import show
 from parity._report import FORMAT_VERSION, Report
 from parity._report.html import save_page
 from twinspec.files import write_json
@@ -32,8 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 stack.enter_context(on_device(command.device))
             except ValueError as error:
                 raise UsageError(str(error)) from None
-            reports = command.reports()
-        _print(reports)
+            reports = show(command.reports())
         if command.json is not None:
             _save_json(command.json, reports)
         if command.html is not None:
@@ -49,23 +45,6 @@ def _check_writable(path: Path | None) -> None:
         if path.is_dir():
             raise UsageError(f"{path} is a folder; give the name of a file to write")
         path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def _print(reports: Sequence[Report]) -> None:
-    numbers = (Column(name, justify="right") for name in ("worst error", "tolerance"))
-    table = Table(
-        Column("check", overflow="fold"), *numbers, "judged at", "verdict", box=box.SIMPLE_HEAD
-    )
-    for report in reports:
-        worst = report.worst
-        metrics = (f"{worst.error:.1e}", f"{worst.tolerance:.1e}") if worst else ("-", "-")
-        verdict = Text(report.verdict, "green" if report.ok else "bold red")
-        table.add_row(Text(report.title), *metrics, report.judged_at, verdict)
-    Console(width=None if sys.stdout.isatty() else 160).print(table)
-    for report in reports:
-        if report.findings or report.notes:
-            print(report, end="\n\n")
-    print(f"{sum(report.ok for report in reports)} of {len(reports)} checks agree")
 
 
 def _save_json(path: Path, reports: Sequence[Report]) -> None:

@@ -1,24 +1,31 @@
 """The subcommands of `gradtwin`: their flags, and the reports that each makes."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
-from rich.console import Console
-from rich.progress import track
 
 from parity._backends.device import Device
 from parity._checks.functions import compare
 from parity._checks.modules import compare_modules
 from parity._checks.search import search
-from parity._checks.twin import Check
-from parity._cli.loading import UsageError, components, load_checks, load_object
+from parity._cli.loading import UsageError, components, load_object
+from parity._cli.workers import (
+    Selection,
+    available_cores,
+    quick_compilation,
+    run_here,
+    run_in_workers,
+)
+from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
 from parity._core.inputs import parameter_names
-from parity._models import Layout
-from parity._report import Finding, Report
+from parity._core.side import Framework
+from parity._models import Layout, framework_of
+from parity._report import Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,29 +51,29 @@ class Run(_Command):
     match: str = ""
     """Run only the checks whose name contains this text."""
 
-    def reports(self) -> list[Report]:
-        targets = self.targets or components()
-        checks = [check for target in targets for check in load_checks(target, self.seed)]
-        chosen = [check for check in checks if self.match in check.name]
-        if not chosen:
-            raise UsageError(
-                f"no check's name contains {self.match!r}; the first is {checks[0].name!r}"
-            )
-        console = Console(stderr=True)
-        steps = track(
-            chosen, "Checking", console=console, transient=True, disable=not console.is_terminal
-        )
-        return [_run(check) for check in steps]
+    jobs: int | None = None
+    """How many processes. By default one for each core for whole components on a CPU, else 1."""
+
+    def reports(self) -> Iterator[tuple[int, Report]]:
+        targets = self.targets or tuple(components())
+        is_built_in = set(targets) <= set(components()) and self.device == "cpu"
+        if self.jobs is not None and self.jobs < 1:
+            raise UsageError(f"--jobs is {self.jobs}; it must be 1 or more")
+        selection = Selection(targets, self.match, self.seed, self.device)
+        if self.jobs == 1 or (self.jobs is None and (self.match or not is_built_in)):
+            return run_here(selection)
+        flags = quick_compilation() if is_built_in else []
+        return run_in_workers(selection, self.jobs or available_cores(), flags)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compare(_Command):
-    """Compare a torch function or module with its JAX port."""
+    """Compare two functions, or two models."""
 
-    torch: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="TORCH_FILE:NAME")]
-    """A function, or an instance of a torch module."""
-    jax: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="JAX_FILE:NAME")]
-    """A function, an nnx module, or a bound linen module."""
+    torch: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE:NAME")]
+    """The original: a function, a torch or nnx module, or a bound linen module."""
+    jax: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE:NAME")]
+    """The port."""
     inputs: Path
     """The arguments: an .npz or .npy file."""
     rename: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TORCH=FLAX ...")] = ()
@@ -77,49 +84,64 @@ class Compare(_Command):
     """For modules: compare in training mode."""
     search: Path | None = None
     """For functions: hunt for failing inputs, and save the smallest to this .npz file."""
+    frameworks: tuple[Framework, Framework] | None = None
+    """For functions: their frameworks, if not torch and jax."""
+    accept_rtol: float | None = None
+    """Allow this relative difference, such as a solver's own tolerance."""
+    accept_precision: str | None = None
+    """Allow a coarser precision, such as bfloat16."""
+    accept_ignore: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME ...")] = ()
+    """Leave out these outputs and gradients, named as in a report."""
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> Iterator[tuple[int, Report]]:
         self.inputs.stat()  # before the user's code takes its time to load
-        original, port = load_object(self.torch), load_object(self.jax)
         try:
-            report = self._compare(original, port)
+            accept = Accept(self.accept_rtol, self.accept_precision, self.accept_ignore)
+            original, port = load_object(self.torch), load_object(self.jax)
+            are_models = framework_of(original) and framework_of(port)
+            report = (self._models if are_models else self._functions)(original, port, accept)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from error
         report.title = f"{self.torch} against {self.jax}"
-        return [report]
+        yield 0, report
 
-    def _compare(self, original: Any, port: Any) -> Report:
-        if _is_torch_module(port) or _is_flax_module(original):
-            raise UsageError("the torch side comes first, and the JAX side second")
-        args = self._arguments(original.forward if _is_torch_module(original) else original)
-        if _is_torch_module(original) and _is_flax_module(port):
-            if self.search is not None:
-                raise UsageError("--search takes two functions, not modules")
-            if malformed := [item for item in self.rename if "=" not in item]:
-                raise UsageError(
-                    f"--rename has {malformed[0]!r}; write TORCH=FLAX, as in fc1=Dense_0"
-                )
-            rename = dict(item.split("=", 1) for item in self.rename)
-            return compare_modules(
-                original,
-                port,
-                *args,
-                layout=self.layout,
-                rename=rename,
-                train=self.train,
-                seed=self.seed,
-            )
+    def _models(self, original: Any, port: Any, accept: Accept) -> Report:
+        if self.search is not None:
+            raise UsageError("--search takes two functions, not modules")
+        if malformed := [item for item in self.rename if "=" not in item]:
+            raise UsageError(f"--rename has {malformed[0]!r}; write TORCH=FLAX, as in fc1=Dense_0")
+        self._frameworks(original, port)
+        return compare_modules(
+            original,
+            port,
+            *self._arguments(original),
+            layout=self.layout,
+            rename=dict(item.split("=", 1) for item in self.rename),
+            train=self.train,
+            accept=accept,
+            seed=self.seed,
+        )
+
+    def _functions(self, original: Any, port: Any, accept: Accept) -> Report:
         if self.rename or self.train or self.layout != "auto":
             raise UsageError("--rename, --layout and --train need a module on both sides")
-        if self.search is None:
-            return compare(original, port, *args, seed=self.seed)
-        report = search(original, port, *args, seed=self.seed)
-        if report.counterexample is not None:
+        args, frameworks = self._arguments(original), self._frameworks(original, port)
+        check = compare if self.search is None else search
+        report = check(original, port, *args, frameworks=frameworks, accept=accept, seed=self.seed)
+        if self.search is not None and report.counterexample is not None:
             save_inputs(self.search, *report.counterexample)
             report.notes.append(f"Replay it with --inputs {self.search}")
         return report
 
+    def _frameworks(self, original: Any, port: Any) -> tuple[Framework, Framework]:
+        first, second = self.frameworks or ("torch", "jax")
+        known = framework_of(original) or first, framework_of(port) or second
+        if self.frameworks not in (None, known):
+            raise UsageError(f"--frameworks is {first} {second}, but these are {' '.join(known)}")
+        return known
+
     def _arguments(self, fn: Any) -> tuple[Any, ...]:
+        fn = fn.forward if framework_of(fn) == "torch" else fn
         args = load_inputs(self.inputs, parameter_names(fn))
         try:
             signature = inspect.signature(fn)
@@ -132,24 +154,3 @@ class Compare(_Command):
                 f"{self.inputs} holds {len(args)} arguments, which {self.torch} cannot take: {error}"
             ) from None
         return args
-
-
-def _run(check: Check) -> Report:
-    try:
-        report = check.run()
-    except Exception as error:  # one broken case must not cost the results of the others
-        message = f"{type(error).__name__}: {error}"
-        report = Report(
-            title="", findings=[Finding(kind="exception", where="the case", message=message)]
-        )
-    report.title = check.name
-    return report
-
-
-def _is_torch_module(value: Any) -> bool:
-    return any(kind.__module__.startswith("torch.nn") for kind in type(value).__mro__)
-
-
-def _is_flax_module(value: Any) -> bool:
-    module = value[0] if isinstance(value, tuple) and value else value
-    return any(kind.__module__.startswith("flax.") for kind in type(module).__mro__)

@@ -1,5 +1,6 @@
 """NumPy is the harness's common ground. This is how arrays and precisions are spelled there."""
 
+import functools
 import sys
 from typing import Any, TypeAlias
 
@@ -12,23 +13,25 @@ Precision: TypeAlias = np.dtype[Any]
 
 FLOAT64: Precision = np.dtype(np.float64)
 FLOAT32: Precision = np.dtype(np.float32)
+FLOAT16: Precision = np.dtype(np.float16)
 BFLOAT16: Precision = np.dtype(ml_dtypes.bfloat16)
 
 
-def is_array(value: object) -> bool:
-    """Whether `value` is a NumPy, torch or JAX array. Imports neither framework."""
-    return hasattr(value, "__array__") and hasattr(value, "dtype") and not isinstance(value, type)
+def is_array(value: Any) -> bool:
+    """Whether `value` is a NumPy, torch or JAX array, other than one of JAX's random keys."""
+    has_values = hasattr(value, "__array__") and hasattr(value, "dtype")
+    return has_values and not isinstance(value, type) and not str(value.dtype).startswith("key<")
 
 
-def to_numpy(value: Any) -> Array:
-    """A NumPy copy of any array or number."""
+def to_numpy(value: Any, *, copy: bool = True) -> Array:
+    """Any array or number in NumPy. Without `copy`, the two may share their memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         tensor = value.detach().to_dense()
         if tensor.dtype == torch.bfloat16:
             return np.array(tensor.float().numpy(force=True), dtype=BFLOAT16)
         value = tensor.numpy(force=True)
-    array = np.array(value)
+    array = np.array(value, copy=copy or None)
     return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
 
 
@@ -41,6 +44,16 @@ def precision_of(array: Array) -> Precision:
     return np.dtype(ml_dtypes.finfo(array.dtype).dtype)
 
 
+def precision_named(name: str) -> Precision:
+    """The real dtype behind a floating or complex one, by the name that all frameworks share."""
+    return np.dtype(ml_dtypes.finfo(getattr(ml_dtypes, name, name)).dtype)
+
+
+def is_coarser(precision: Precision, other: Precision) -> bool:
+    return epsilon(precision) > epsilon(other)
+
+
+@functools.cache
 def epsilon(precision: Precision) -> float:
     return float(ml_dtypes.finfo(precision).eps)
 
@@ -66,11 +79,6 @@ def widened(array: Array) -> Array:
 
 def finite_or_zero(array: Array) -> Array:
     return np.where(np.isfinite(array), array, 0)
-
-
-def has_fractions(array: Array) -> bool:
-    """Whether any element could have been rounded. Masks and counts are exact in any float."""
-    return is_inexact(array) and bool((finite_or_zero(widened(array)).real % 1).any())
 
 
 def largest(array: Array) -> float:

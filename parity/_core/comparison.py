@@ -1,136 +1,283 @@
 """Compares two sides: their structure, their mathematics, then their accuracy."""
 
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from parity._core.accuracy import find_inaccuracies, precision_finding
-from parity._core.arrays import FLOAT64, is_inexact, narrowest, widened
+from parity._core.accept import NOTHING, Accept, accepted_precision, check_ignored, is_ignored
+from parity._core.accuracy import find_inaccuracies, precision_findings
+from parity._core.arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    epsilon,
+    is_coarser,
+    is_inexact,
+    narrowest,
+    to_numpy,
+    widened,
+)
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
-from parity._core.mathematics import Judgement, judge
+from parity._core.limits import state_limits
+from parity._core.mathematics import Judgement
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, SideError
+from parity._core.rounding import RoundedConstant
+from parity._core.runs import Quantity, Run, SideError, inputs_for
 from parity._core.side import Side
 from parity._report import Finding, Report, at_element
 
 
 class Comparison(NamedTuple):
-    """A report with the runs behind it. These are None if the results could not be lined up."""
+    """A report with the runs behind it. There is no judgement if their results do not line up."""
 
     report: Report
-    pair: tuple[Run, Run] | None = None
     judgement: Judgement | None = None
 
 
 def compare_sides(
-    left: Side, right: Side, inputs: Inputs, *, seed: int, accuracy: bool = True
+    left: Side,
+    right: Side,
+    inputs: Inputs,
+    *,
+    seed: int,
+    accept: Accept = NOTHING,
+    accuracy: bool = True,
+    gradients: bool = True,
+    frozen: Collection[str] = (),
 ) -> Comparison:
-    """Run both sides and ask both questions. The mismatches come without hints."""
+    """Run both sides and ask both questions. The mismatches come without hints.
+
+    Args:
+        accuracy: Whether to ask the second question.
+        gradients: Without them, the second question is not asked either.
+        frozen: The variables whose gradient either side may give as 0.
+    """
     report = Report(title=f"{left.name} against {right.name}")
     with preserve_rng():
-        try:
-            if pair := _run_both(left, right, inputs, seed, report):
-                return Comparison(report, pair, _examine(pair, inputs, report, accuracy=accuracy))
-        except SideError as error:
-            report.findings.append(error.finding)
-    return Comparison(report)
+        runs, inputs = start_runs(
+            [left, right], inputs, report, seed=seed, accept=accept, gradients=gradients
+        )
+        if not runs:
+            return Comparison(report)
+        pair = runs[0], runs[1]
+        return compare_runs(
+            pair, inputs, report, accept=accept, accuracy=accuracy and gradients, frozen=frozen
+        )
 
 
-def _run_both(
-    left: Side, right: Side, inputs: Inputs, seed: int, report: Report
-) -> tuple[Run, Run] | None:
-    """Run both sides, or report why their results cannot be compared."""
+def start_runs(
+    sides: list[Side],
+    inputs: Inputs,
+    report: Report,
+    *,
+    seed: int,
+    accept: Accept,
+    gradients: bool = True,
+) -> tuple[list[Run], Inputs]:
+    """A run of each side, or none if `report` says why not; and the inputs that they vary.
+
+    Raises:
+        ValueError: If `accept` ignores something that is not there.
+    """
+    names = [path.name for path in inputs.variables]
+    report.notes += [*inputs.notes, *accept.notes()]
+    inputs = inputs.varying(p for p in inputs.variables if not is_ignored(p.name, accept.ignore))
+    if inputs.variables and (plain := [side for side in sides if side.framework == "numpy"]):
+        report.notes.append(f"{plain[0].name} has no gradients, so only its outputs were compared.")
+        gradients &= len(sides) - len(plain) > 1
+    inputs = inputs if gradients else inputs.varying(())
     runs = []
-    for side in (left, right):
+    for side in sides:
+        side.ignore = accept.ignore
         try:
             runs.append(Run(side, inputs, seed))
         except SideError as error:
             report.findings.append(error.finding)
-    if report.findings:
-        return None
-    common = narrowest(*(run.inputs.precision for run in runs))
-    if common != FLOAT64:  # the wider side must see the same rounded numbers
-        runs = [
-            w if w.inputs.precision == common else Run(w.side, inputs.at(common), seed)
-            for w in runs
-        ]
-    first, second = runs
-    report.findings += filter(None, (run.self_disagreement() for run in runs))
-    report.findings = report.findings or _structure_findings(first, second)
-    return None if report.findings else (first, second)
+    if len(runs) < len(sides):
+        return [], inputs
+    check_ignored(accept, [*{n: None for side in sides for n in side.output_names}, *names])
+
+    marked = frozenset(path for run in runs for path in run.inspection.non_differentiable)
+    try:
+        if marked:
+            listed = ", ".join(sorted(path.name for path in marked))
+            report.notes.append(f"No gradient was taken of {listed}: marked non-differentiable.")
+            runs = [Run(replace(side, non_differentiable=marked), inputs, seed) for side in sides]
+        report.findings += filter(None, (run.self_disagreement() for run in runs))
+    except SideError as error:
+        report.findings.append(error.finding)
+    return [] if report.findings else runs, inputs
 
 
-def _examine(pair: tuple[Run, Run], inputs: Inputs, report: Report, *, accuracy: bool) -> Judgement:
-    """Ask both questions of two sides whose results line up, and fill in the report."""
-    judgement = judge(*pair)
-    report.judged_at = judgement.precision.name
-    if judgement.precision != FLOAT64:
-        report.notes += [
-            note for side in pair for note in side.precision_notes(judgement.precision)
-        ]
+def compare_runs(
+    pair: tuple[Run, Run],
+    inputs: Inputs,
+    report: Report,
+    *,
+    accept: Accept,
+    accuracy: bool,
+    frozen: Collection[str] = (),
+) -> Comparison:
+    """Ask both questions of two runs from `start_runs`, and fill in the report."""
+    try:
+        # The wider side must see the same rounded numbers.
+        common = narrowest(*(run.inputs.precision for run in pair))
+        left, right = (
+            run if run.inputs.precision == common else Run(run.side, inputs.at(common), run.seed)
+            for run in pair
+        )
+    except SideError as error:
+        report.findings.append(error.finding)
+        return Comparison(report)
+    if findings := _structure_findings(left, right):
+        report.findings += findings
+        return Comparison(report)
+
+    held_still = _held_still((left, right), frozen, report)
+    quantities = [q for q in left.results if q in right.results and q not in held_still]
+    judgement = Judgement(left, right, quantities, accept)
     report.measurements += [
         gap.measurement(quantity.kind, quantity.path.name)
         for quantity, gap in judgement.gaps.items()
     ]
-    report.conclusive = any(np.isfinite(widened(array)).any() for array in pair[0].outputs.values())
-    if not report.conclusive:
+    if not any(np.isfinite(widened(array)).any() for array in left.outputs.values()):
+        report.conclusive = False
         report.notes.append("No output holds a finite number.")
-
+    _state_precision(judgement, report, accept)
     if judgement.failures:
-        report.findings += [_mismatch(pair, q, judgement) for q in judgement.failures]
-    elif accuracy:
-        try:
-            narrow = inputs.precision != FLOAT64
-            culprits = find_inaccuracies(*pair, inputs) if narrow else judgement.unstable
-            report.findings += [
-                precision_finding(quantity, run, gap, inputs.precision)
-                for quantity, (run, gap) in culprits.items()
-            ]
-        except SideError as error:
-            side = error.finding.where
-            report.notes.append(f"Accuracy at {inputs.precision} is unknown: {side} raised {error}")
-    report.findings += _shared_nans(*pair)
-    return judgement
+        report.findings += _mismatches(judgement)
+    elif accuracy and report.conclusive:
+        _examine_accuracy(judgement, inputs, report, accept)
+    report.findings += _shared_nans(judgement)
+    return Comparison(report, judgement)
+
+
+def _held_still(pair: tuple[Run, Run], frozen: Collection[str], report: Report) -> list[Quantity]:
+    """The gradients of frozen parameters that a side gives as 0."""
+    held = []
+    for path in (path for path in pair[0].inputs.variables if path.name in frozen):
+        quantity = Quantity("gradient", path)
+        if still := [run.name for run in pair if not run.results[quantity].any()]:
+            held.append(quantity)
+            outcome = f"{' and '.join(still)} holds it still: its gradient there is 0"
+        else:
+            outcome = "neither side's code stops its gradient, so the optimizer must leave it out"
+        report.notes.append(f"{path.name} is frozen (requires_grad=False), and {outcome}.")
+    return held
+
+
+def _state_precision(judgement: Judgement, report: Report, accept: Accept) -> None:
+    for run, constant in dict(judgement.constants).items():  # each side's coarsest
+        name = _name_of(constant, run.side.tables)
+        report.notes.append(
+            f"{run.name} uses a constant that was rounded to {constant.precision} beforehand "
+            f"({name}). The results that depend on it were allowed that rounding error."
+        )
+        if not judgement.failures and is_coarser(
+            constant.precision, narrowest(FLOAT32, accepted_precision(accept))
+        ):
+            report.findings.append(
+                Finding(
+                    kind="precision",
+                    where=name,
+                    message=f"{run.name} holds this constant rounded to {constant.precision}",
+                    hint="Keep the constant in float32, so that smaller faults can be seen too.",
+                )
+            )
+    # Two sides that round alike can hide a fault from any tolerance; one alone would show a gap.
+    is_clean = any(not (r.inspection.opaque or r.inspection.roundings) for r in judgement.pair)
+    finer = FLOAT64 if is_clean else min((run.precision for run in judgement.pair), key=epsilon)
+    rounded = (constant.precision for _, constant in judgement.constants)
+    state_limits(report, judgement.pair, narrowest(judgement.precision, finer, *rounded), accept)
+
+
+def _name_of(constant: RoundedConstant, tables: Mapping[str, Array]) -> str:
+    alike = (name for name, table in tables.items() if tuple(table.shape) == constant.values.shape)
+    return next((n for n in alike if (to_numpy(tables[n]) == constant.values).all()), constant.name)
+
+
+def _examine_accuracy(judgement: Judgement, inputs: Inputs, report: Report, accept: Accept) -> None:
+    is_wide = inputs.precision == judgement.precision and accept.precision is None
+    culprits = dict(judgement.unstable) if is_wide else {}
+    try:
+        culprits |= find_inaccuracies(judgement.pair, inputs, judgement.gaps, accept)
+    except SideError as error:
+        side = error.finding.where
+        report.notes.append(
+            f"Accuracy at {inputs.precision} is unknown: {side} raised {error.summary}"
+        )
+    report.findings += precision_findings(culprits, inputs)
 
 
 def _structure_findings(left: Run, right: Run) -> list[Finding]:
-    def describe(run: Run, path: KeyPath) -> str:
-        array = run.outputs.get(path)
+    def describe(array: Array | None) -> str:
         if array is None:
             return "no array here"
         return f"{'complex, ' if array.dtype.kind == 'c' else ''}shape {list(array.shape)}"
 
     findings = []
-    for path in left.outputs | right.outputs:
-        ours, theirs = describe(left, path), describe(right, path)
+    outputs = left.outputs, right.outputs
+    for path in outputs[0] | outputs[1]:
+        ours, theirs = (describe(arrays.get(path)) for arrays in outputs)
         if ours != theirs:
             message = f"{left.name} has {ours}, {right.name} has {theirs}"
             findings.append(Finding(kind="structure", where=path.name, message=message))
     return findings
 
 
-def _mismatch(pair: tuple[Run, Run], quantity: Quantity, judgement: Judgement) -> Finding:
-    gap = judgement.gaps[quantity]
-    values = ", ".join(f"{w.name} gives {widened(w.results[quantity])[gap.at]:.12g}" for w in pair)
-    index = quantity.element(gap.at)
-    return Finding(
-        kind=quantity.kind,
-        where=quantity.path.name,
-        message=at_element(index) + values,
-        error=gap.error,
-        tolerance=gap.tolerance,
-        index=index,
-    )
+def _mismatches(judgement: Judgement) -> Iterator[Finding]:
+    """One finding for each failure, in numbers that the user can reproduce."""
+    left, right = judgement.pair
+    of_the_sum = [_gradients_of_the_sum(run, judgement) for run in judgement.pair]
+    for quantity in judgement.failures:
+        error, tolerance, at = judgement.gaps[quantity]
+        values = [widened(run.results[quantity][at]) for run in judgement.pair]
+        message = f"{left.name} gives {values[0]:.12g}, {right.name} gives {values[1]:.12g}"
+        if quantity.kind == "gradient":
+            ours, theirs = (gradients.get(quantity, 0.0) for gradients in of_the_sum)
+            if abs(ours - theirs) > tolerance or np.isnan(ours) != np.isnan(theirs):
+                message = f"{left.name} gives {ours:.12g}, {right.name} gives {theirs:.12g}"
+                message += " for the sum of the outputs"
+                error = abs(ours - theirs) if np.isfinite(error) else error
+            else:
+                share = error / max(map(abs, values)) if np.isfinite(error) else 1.0
+                message = (
+                    f"the two differ by {share:.2g} of their size under a random upstream gradient, "
+                    "though not for the plain sum of the outputs"
+                )
+        index = quantity.element(at)
+        yield Finding(
+            kind=quantity.kind,
+            where=quantity.path.name,
+            message=at_element(index) + message,
+            error=float(error),
+            tolerance=tolerance,
+            index=index,
+        )
 
 
-def _shared_nans(left: Run, right: Run) -> list[Finding]:
+def _gradients_of_the_sum(run: Run, judgement: Judgement) -> dict[Quantity, complex]:
+    """The worst element of each failing gradient, as `output.sum().backward()` would give it."""
+
+    def ones(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
+        return [{path: np.ones_like(widened(array)) for path, array in outputs.items()}]
+
+    failing = [quantity for quantity in judgement.failures if quantity.kind == "gradient"]
+    with suppress(SideError):
+        results = run.evaluate(inputs_for(run.inputs, failing), cotangents=ones) if failing else {}
+        return {q: widened(results[q][0][judgement.gaps[q].at[1:]]).item() for q in failing}
+    return {}
+
+
+def _shared_nans(judgement: Judgement) -> list[Finding]:
     findings = []
-    for quantity, values in left.results.items():
-        if (
-            is_inexact(values)
-            and (shared := np.isnan(values) & np.isnan(right.results[quantity])).any()
-        ):
+    for quantity in judgement.gaps:
+        ours, theirs = judgement.values(quantity)
+        if is_inexact(ours) and (shared := np.isnan(ours) & np.isnan(theirs)).any():
             index = quantity.element(tuple(np.argwhere(shared)[0].tolist()))
             message = f"both sides have NaN in {shared.mean():.1%} of this {quantity.kind}"
             findings.append(

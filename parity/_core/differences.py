@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from parity._core.arrays import (
 )
 from parity._core.pytrees import KeyPath
 from parity._core.runs import Quantity, Run, SideError
+from parity._core.side import differentiable
 
 _FIRST_STEP = 2.0**-6
 _MOST_STEPS = 11
@@ -69,29 +71,68 @@ class Outcome(NamedTuple):
         return abs(self.residual) > self.tolerance
 
 
-class Projection:
-    """The scalar `cotangent . f(x)` near a run's inputs, and its gradient under test.
+class Projection(ABC):
+    """The scalar `cotangent . f(x)` near a run's inputs, and its derivative under test.
 
-    `noise` is the function's rounding error, where that is known to exceed the usual.
+    Args:
+        draw: Which of the run's cotangents.
+        noise: The function's rounding error, where that is known to exceed the usual.
+        rtol: The relative error to allow in the derivative.
+
+    Attributes:
+        gradient: With respect to each variable, or zeros where the mode does not give it.
     """
 
-    def __init__(self, run: Run, draw: int, precision: Precision, noise: float) -> None:
-        self._run, self._precision = run, precision
-        floating = {p: a for p, a in run.outputs.items() if a.dtype.kind not in "biu"}
-        self._centre = {path: widened(array) for path, array in floating.items()}
-        cotangents = run.cotangents(floating)
-        draw %= len(cotangents)
-        self._cotangent = cotangents[draw]
-        self.point = {p: widened(run.inputs.arrays[p]) for p in run.inputs.variables}
-        self.gradient = {
-            path: finite_or_zero(widened(run.results[Quantity("gradient", path)][draw]))
-            for path in self.point
-        }
-        self.size = math.hypot(*(norm(self._cotangent[p] * y) for p, y in self._centre.items()))
-        pull = math.hypot(*(norm(self.gradient[p] * x) for p, x in self.point.items()))
-        self._noise = max(noise, epsilon(precision) * (self.size + pull))
+    def __init__(
+        self, run: Run, draw: int, precision: Precision, noise: float, rtol: float
+    ) -> None:
+        self.run, self._precision, self._rtol = run, precision, rtol
+        self._centre = {p: widened(a) for p, a in differentiable(run.outputs, run.side).items()}
+        cotangents = run.cotangents(self._centre)
+        self._draw = draw % len(cotangents)
+        self.cotangent = cotangents[self._draw]
+        self.point = {path: widened(run.inputs.array(path)) for path in run.inputs.variables}
+        self.gradient = self._gradient()
+        self.size = math.hypot(*(norm(self.cotangent[p] * y) for p, y in self._centre.items()))
+        self._noise = max(noise, epsilon(precision) * (self.size + self._pull()))
+
+    @abstractmethod
+    def terms(self, direction: Direction, cotangent: Direction | None = None) -> list[Array]:
+        """What adds up to the derivative along `direction`, by default under its own cotangent."""
+
+    @abstractmethod
+    def _gradient(self) -> dict[KeyPath, Array]: ...
+
+    def slope(self, direction: Direction, cotangent: Direction | None = None) -> float:
+        return sum(float(terms.sum()) for terms in self.terms(direction, cotangent))
 
     def test(self, direction: Direction) -> Outcome:
+        """Judge the derivative along `direction`."""
+        outcome = self._settle(direction)
+        if not self._rtol:
+            return outcome
+        size = sum(float(np.abs(terms).sum()) for terms in self.terms(direction))
+        return outcome._replace(tolerance=outcome.tolerance + self._rtol * size)
+
+    def column(self, direction: Direction, steps: tuple[float, ...]) -> dict[KeyPath, Array]:
+        """Every output's derivative along `direction` by finite differences, or nothing."""
+        column = {path: np.zeros_like(centre) for path, centre in self._centre.items()}
+        basis = (np.array(steps)[:, None] / steps[-1]) ** np.array([0, 2, 4])
+        for step, weight in zip(steps, np.linalg.inv(basis)[0], strict=True):
+            up, down = (self._changes(self._moved(direction, way * step)) for way in (1, -1))
+            if up is None or down is None:
+                return {}
+            for path in column:
+                column[path] += weight * (up[path] - down[path]) / (2 * step)
+        return column
+
+    def _pull(self) -> float:
+        """How far the scalar moves when each input moves by its own size."""
+        signs = np.random.default_rng(0).choice
+        moves = {p: finite_or_zero(x) * signs((-1, 1), x.shape) for p, x in self.point.items()}
+        return math.hypot(*map(norm, self.terms(moves)))
+
+    def _settle(self, direction: Direction) -> Outcome:
         """Shrink the step until the derivative along `direction` is settled, and judge it."""
         samples: list[Sample] = []
         estimates: list[Estimate] = []
@@ -127,40 +168,39 @@ class Projection:
         """None if the function raises or stops being finite a step away."""
         changes = []
         for sign in (1, -1):
-            moved = {
-                path: at_precision(
-                    np.asarray(self.point[path] + sign * step * way), self._precision
-                )
-                for path, way in direction.items()
-            }
+            moved = self._moved(direction, sign * step)
+            if (outputs := self._changes(moved)) is None:
+                return None
             # The move as it was rounded, so that rounding the inputs adds no error.
-            predicted = sum(
-                _dot(self.gradient[p], finite_or_zero(widened(x) - self.point[p]))
-                for p, x in moved.items()
-            )
-            changes.append(self._change(moved) - predicted)
+            move = {p: finite_or_zero(widened(x) - self.point[p]) for p, x in moved.items()}
+            change = sum(float(products(self.cotangent[p], y).sum()) for p, y in outputs.items())
+            changes.append(change - self.slope(move))
         up, down = changes
         if not math.isfinite(up + down):
             return None
         return Sample(step, (up - down) / (2 * step), (up + down) / (2 * step))
 
-    def _change(self, moved: Direction) -> float:
-        inputs = self._run.inputs
-        arrays = {path: array.astype(inputs.arrays[path].dtype) for path, array in moved.items()}
+    def _moved(self, direction: Direction, step: float) -> Direction:
+        return {
+            path: at_precision(np.asarray(self.point[path] + step * way), self._precision)
+            for path, way in direction.items()
+        }
+
+    def _changes(self, moved: Direction) -> dict[KeyPath, Array] | None:
+        """Each output less its value at the centre. Summing first would lose digits."""
+        inputs = self.run.inputs
+        arrays = {path: at_precision(array, inputs.precision) for path, array in moved.items()}
         try:
-            results = self._run.evaluate(inputs.updated(arrays), gradients=False)
+            results = self.run.evaluate(inputs.updated(arrays), gradients=False)
         except SideError:
-            return math.nan
-        change = 0.0
+            return None
+        changes = {}
         for path, centre in self._centre.items():
             output = results.get(Quantity("output", path))
             if output is None or output.shape != centre.shape:
-                return math.nan
-            # Subtracting before summing keeps the digits that a sum of outputs would lose.
-            change += _dot(
-                self._cotangent[path], np.where(np.isfinite(centre), widened(output) - centre, 0)
-            )
-        return change
+                return None
+            changes[path] = np.where(np.isfinite(centre), widened(output) - centre, 0)
+        return changes
 
     def _weigh(
         self, estimates: list[Estimate], samples: list[Sample], direction: Direction
@@ -170,13 +210,17 @@ class Projection:
         jumps = [abs(b.residual - a.residual) * b.step for a, b in itertools.pairwise(samples[-4:])]
         measured = max(jumps, default=0.0)
         noise = max(self._noise, measured if measured < 1e-3 * self.size else 0.0)
-        slope = sum(_dot(self.gradient[p], way) for p, way in direction.items())
+        slope = self.slope(direction)
 
         def within(share: float, estimate: Estimate) -> bool:
             derivative = abs(slope + estimate.residual)
             return estimate.truncation <= max(share * derivative, 4 * estimate.rounding(noise))
 
-        settled = [estimate.outcome(noise) for estimate in estimates if within(1e-7, estimate)]
+        settled = [
+            estimate.outcome(noise)
+            for estimate in estimates
+            if within(max(1e-7, self._rtol), estimate)
+        ]
         if not settled:
             return Outcome(0.0, math.inf, (), settled=False)
         best = min(settled, key=lambda outcome: outcome.tolerance)
@@ -198,10 +242,10 @@ def _extrapolate(samples: list[Sample]) -> Estimate:
         return float(np.linalg.solve(basis, values[last])[0])
 
     residual = at_zero(residuals, (0, 2, 4))
-    # A smooth function's bend vanishes with the step; across a kink it does not.
+    # A smooth function's bend vanishes with the step; across a non-differentiable point it does not.
     truncation = abs(residual - at_zero(residuals, (0, 2))) + abs(at_zero(bends, (0, 1, 3)))
     return Estimate(residual, truncation, tuple(steps.tolist()))
 
 
-def _dot(left: Array, right: Array) -> float:
-    return float((left.conj() * right).real.sum())
+def products(left: Array, right: Array) -> Array:
+    return np.asarray((left.conj() * right).real)

@@ -1,10 +1,11 @@
 """The caller's arguments as private NumPy copies, and the nearby inputs that the harness tries."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from parity._core.arrays import (
     typical,
     widened,
 )
-from parity._core.pytrees import KeyPath, map_leaves
+from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
 
 
 class Constant:
@@ -30,68 +31,115 @@ class Constant:
         self.value = value
 
 
+class Strides(NamedTuple):
+    """How an argument lay in the caller's memory, in elements."""
+
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+    from_torch: bool
+
+
 @dataclass(frozen=True)
 class Inputs:
-    """The array leaves of a call, and the pytrees to put them back into."""
+    """The array leaves of a call, and the pytrees to put them back into.
 
-    arrays: Mapping[KeyPath, Array]
+    A change of precision or a jitter is applied when an array is asked for, so that a large model's
+    weights are held once.
+    """
+
+    stored: Mapping[KeyPath, Array]
     variables: tuple[KeyPath, ...]  # the leaves that are differentiated
-    skeleton: tuple[Any, ...]  # the arguments, with a `_Slot` where each array was
+    arguments_by_path: Mapping[KeyPath, Any]
+    strides: Mapping[KeyPath, Strides] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    cast_to: Precision | None = None
+    changes: tuple[Callable[[KeyPath, Array], Array], ...] = ()
 
     @classmethod
     def of(cls, args: Sequence[Any], fn: Callable[..., Any] | None = None) -> "Inputs":
         """Copy `args`, naming each after its parameter of `fn`, or else by its position."""
         arrays: dict[KeyPath, Array] = {}
+        strides: dict[KeyPath, Strides] = {}
         variables: list[KeyPath] = []
+        notes: list[str] = []
 
-        def take(path: KeyPath, leaf: Any, constant: bool = False) -> Any:
-            if isinstance(leaf, Constant):
-                return map_leaves(partial(take, constant=True), leaf.value, path)
-            if not is_array(leaf):
-                return leaf
-            arrays[path] = array = to_numpy(leaf)
-            if not (is_inexact(array) or array.dtype.kind in "biu"):
-                raise TypeError(f"{path.name} has dtype {array.dtype}; arrays must be numeric")
-            if is_inexact(array) and not constant:
-                variables.append(path)
-            return _Slot(path)
+        def take(pytree: Any, root: KeyPath, *, constant: bool) -> None:
+            for path, leaf in leaves(pytree, root).items():
+                if isinstance(leaf, Constant):
+                    take(leaf.value, path, constant=True)
+                elif is_array(leaf):
+                    arrays[path] = array = to_numpy(leaf)
+                    if not (is_inexact(array) or array.dtype.kind in "biu"):
+                        raise TypeError(
+                            f"{path.name} has dtype {array.dtype}; arrays must be numeric"
+                        )
+                    if is_inexact(array) and not constant:
+                        variables.append(path)
+                    if found := _strides_of(leaf):
+                        strides[path] = found
+                elif _holds_arrays(leaf):
+                    notes.append(
+                        f"{path.name} is a {type(leaf).__name__} that holds arrays. It was passed on "
+                        "as it is, and their gradients were not checked; register it as a pytree."
+                    )
 
-        roots = [
-            KeyPath((index,), name) for index, name in enumerate(argument_names(fn, len(args)))
-        ]
-        skeleton = tuple(map_leaves(take, arg, root) for arg, root in zip(args, roots, strict=True))
-        return cls(arrays, tuple(variables), skeleton)
+        names = argument_names(fn, len(args))
+        roots = {KeyPath((index,), names[index]): arg for index, arg in enumerate(args)}
+        for root, arg in roots.items():
+            take(arg, root, constant=False)
+        return cls(arrays, tuple(variables), roots, strides, tuple(notes))
 
     @classmethod
     def flat(cls, arrays: Mapping[KeyPath, Array], variables: Sequence[KeyPath]) -> "Inputs":
         """Inputs for a function of one argument: a dictionary with the keys of `arrays`."""
-        return cls(arrays, tuple(variables), ({path: _Slot(path) for path in arrays},))
+        return cls(arrays, tuple(variables), {OUTPUT: {path: _Slot(path) for path in arrays}})
 
     def arguments(self, arrays: Mapping[KeyPath, Any]) -> tuple[Any, ...]:
         """Fresh pytrees that hold `arrays`."""
 
-        def fill(_: KeyPath, leaf: Any) -> Any:
-            return arrays[leaf.path] if isinstance(leaf, _Slot) else leaf
+        def fill(path: KeyPath, leaf: Any) -> Any:
+            if isinstance(leaf, Constant):
+                return map_leaves(fill, leaf.value, path)
+            return arrays[leaf.path] if isinstance(leaf, _Slot) else arrays.get(path, leaf)
 
-        return tuple(map_leaves(fill, self.skeleton, KeyPath((), "args")))
+        return tuple(map_leaves(fill, arg, root) for root, arg in self.arguments_by_path.items())
+
+    def array(self, path: KeyPath) -> Array:
+        """A new array, which the caller may overwrite."""
+        array = stored = self.stored[path]
+        if is_inexact(array):
+            for change in self.changes:
+                array = change(path, array)
+        return array.copy() if array is stored else array
+
+    def arrays(self) -> dict[KeyPath, Array]:
+        return {path: self.array(path) for path in self.stored}
+
+    @property
+    def precisions(self) -> set[Precision]:
+        found = {precision_of(array) for array in self.stored.values() if is_inexact(array)}
+        return found if self.cast_to is None else {self.cast_to}
 
     @property
     def precision(self) -> Precision:
         """The narrowest precision among the arrays."""
-        return narrowest(*(precision_of(a) for a in self.arrays.values() if is_inexact(a)))
+        return narrowest(*self.precisions)
 
     def at(self, precision: Precision) -> "Inputs":
-        return self._map(lambda array: at_precision(array, precision))
+        changed = self._changed(lambda _, array: at_precision(array, precision))
+        return replace(changed, cast_to=precision)
 
     def varying(self, variables: Iterable[KeyPath]) -> "Inputs":
         return replace(self, variables=tuple(variables))
 
     def updated(self, arrays: Mapping[KeyPath, Array]) -> "Inputs":
-        return replace(self, arrays={**self.arrays, **arrays})
+        stored = {p: arrays[p] if p in arrays else self.array(p) for p in self.stored}
+        return replace(self, stored=stored, changes=())
 
     def jittered(self, size: float, rng: np.random.Generator) -> "Inputs":
         """Each element moved by up to `size` of itself. Zeros stay."""
-        return self._map(lambda array: jitter(array, size, rng))
+        seed = int(rng.integers(1 << 62))
+        return self._changed(lambda path, array: jitter(array, size, rng_for(path, seed)))
 
     def off_ties(self, size: float, rng: np.random.Generator) -> "Inputs":
         """The variables, or else all floats, moved by about `size`: off any tie, zero or edge."""
@@ -101,11 +149,16 @@ class Inputs:
             scale = np.where(wide == 0, typical(wide), np.where(np.isfinite(wide), wide, 0))
             return np.asarray(wide + size * scale * rng.uniform(0.5, 1.5, wide.shape), array.dtype)
 
-        movable = self.variables or [p for p, array in self.arrays.items() if is_inexact(array)]
-        return self.updated({path: move(self.arrays[path]) for path in movable})
+        movable = self.variables or [p for p, array in self.stored.items() if is_inexact(array)]
+        return self.updated({path: move(self.array(path)) for path in movable})
 
-    def _map(self, change: Callable[[Array], Array]) -> "Inputs":
-        return self.updated({path: change(a) for path, a in self.arrays.items() if is_inexact(a)})
+    def _changed(self, change: Callable[[KeyPath, Array], Array]) -> "Inputs":
+        return replace(self, changes=(*self.changes, change))
+
+
+def rng_for(path: KeyPath, *seeds: int) -> np.random.Generator:
+    """Seeded by the key path, so that the order of a side's leaves does not matter."""
+    return np.random.default_rng([*seeds, zlib.crc32(repr(path.keys).encode())])
 
 
 def jitter(array: Array, size: float, rng: np.random.Generator) -> Array:
@@ -116,11 +169,6 @@ def jitter(array: Array, size: float, rng: np.random.Generator) -> Array:
     moved = moved.astype(array.dtype, copy=False)
     np.copyto(moved, array, where=~np.isfinite(moved))  # the largest float must not overflow
     return moved
-
-
-class _Slot:
-    def __init__(self, path: KeyPath) -> None:
-        self.path = path
 
 
 def parameter_names(fn: Callable[..., Any]) -> list[str]:
@@ -135,3 +183,30 @@ def parameter_names(fn: Callable[..., Any]) -> list[str]:
 def argument_names(fn: Callable[..., Any] | None, count: int) -> list[str]:
     named = [] if fn is None else parameter_names(fn)
     return [named[index] if index < len(named) else f"args[{index}]" for index in range(count)]
+
+
+class _Slot:
+    def __init__(self, path: KeyPath) -> None:
+        self.path = path
+
+
+def _strides_of(array: Any) -> Strides | None:
+    """None for a contiguous array, and for one that torch could not describe."""
+    if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
+        steps = tuple(step // array.itemsize for step in array.strides)
+        return Strides(array.shape, steps, from_torch=False) if min(steps) >= 0 else None
+    if str(getattr(array, "layout", "")) == "torch.strided" and not array.is_contiguous():
+        return Strides(tuple(array.shape), tuple(array.stride()), from_torch=True)
+    return None
+
+
+def _holds_arrays(value: Any, depth: int = 4) -> bool:
+    """Whether an object that is no pytree has arrays among its attributes, or theirs."""
+    if depth == 0 or isinstance(value, type | ModuleType | FunctionType):
+        return False
+    slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+    try:
+        members = leaves([getattr(value, "__dict__", None), slots], OUTPUT).values()
+    except ValueError:  # a container that holds itself
+        return False
+    return any(is_array(member) or _holds_arrays(member, depth - 1) for member in members)

@@ -1,101 +1,181 @@
 """The first question: do two sides compute the same mathematics?"""
 
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from parity._core.accept import Accept, accepted_precision
 from parity._core.arrays import (
     FLOAT32,
     FLOAT64,
     Array,
     Precision,
+    epsilon,
     is_inexact,
     narrowest,
+    typical,
 )
-from parity._core.runs import Quantity, Run, SideError, inputs_for
-from parity._core.tolerance import Gap, cancellation, distance, strict_gap, tolerance, worst_gap
+from parity._core.rounding import RoundedConstant, has_own_values, perturb, values_of
+from parity._core.runs import Quantity, Results, Run, SideError, inputs_for
+from parity._core.tolerance import Allowance, Gap, cancellation, distance, relative_allowance
 
 _CANCELLATION_MARGIN = 64
+_CONSTANT_MARGIN = 3
 _LOPSIDED = 32
 
 
-@dataclass
 class Judgement:
-    """The worst gap in each quantity, at the precision that both sides can be held to.
+    """Compares every quantity. Each explanation for a gap is sought only while one remains.
 
-    `unstable` names, where only cancellation separates the two, the side that loses the digits.
+    Attributes:
+        gaps: The worst gap in each quantity.
+        precision: That of the tolerance.
+        unstable: Where only cancellation separates the two, the side that loses the digits.
+        constants: The rounded constants that explain a gap, each with its side.
     """
 
-    precision: Precision
-    gaps: dict[Quantity, Gap] = field(default_factory=dict)
-    unstable: dict[Quantity, tuple[Run, Gap]] = field(default_factory=dict)
+    def __init__(
+        self, left: Run, right: Run, quantities: Collection[Quantity], accept: Accept
+    ) -> None:
+        self.pair, self.accept = (left, right), accept
+        self.precision = narrowest(left.inputs.precision, right.inputs.precision)
+        self.gaps: dict[Quantity, Gap] = {}
+        self.unstable: dict[Quantity, tuple[Run, Gap]] = {}
+        self.constants: list[tuple[Run, RoundedConstant]] = []
+        self._extra: Results = {}
+        self._allowances: dict[Quantity, Allowance] = {}
+        for quantity in quantities:
+            if accept.rtol:
+                self._extra[quantity] = relative_allowance(self.values(quantity)[0], accept.rtol)
+            strict = Allowance(
+                self.values(quantity)[0], self.precision, (), self._extra.get(quantity)
+            )
+            self._judge(quantity, strict)
+
+        self._allow_for_conditioning()
+        if self.failures and self.precision == FLOAT64:
+            with suppress(SideError):
+                self._allow_for_cancellation()
+        self._allow_for_constants()
+        if self.failures:
+            # What cannot be seen into may round as coarsely as the user says.
+            is_opaque = left.inspection.opaque or right.inspection.opaque
+            stated = accepted_precision(accept) if is_opaque else FLOAT64
+            limit = narrowest(left.precision, right.precision, stated)
+            if limit != self.precision:
+                self.precision = limit
+                self._allow_for_conditioning()
 
     @property
     def failures(self) -> list[Quantity]:
         return [quantity for quantity, gap in self.gaps.items() if gap.exceeded]
 
+    def values(self, quantity: Quantity) -> tuple[Array, Array]:
+        """Both sides' results; a floating one first, if the other is of integers."""
+        ours, theirs = (run.results[quantity] for run in self.pair)
+        return (ours, theirs) if is_inexact(ours) else (theirs, ours)
 
-def judge(left: Run, right: Run) -> Judgement:
-    """Compare every quantity. Each explanation for a gap is sought only while one remains."""
-    pair = left, right
-    judgement = Judgement(narrowest(*(side.precision(look_inside=False) for side in pair)))
+    def allowed(self, quantity: Quantity) -> Array:
+        """The tolerance that each element was last held to."""
+        return self._allowances[quantity].array()
 
-    for quantity in left.results:
-        judgement.gaps[quantity] = strict_gap(*_values(pair, quantity), judgement.precision)
-    _allow_for_conditioning(pair, judgement)
-    if judgement.failures:
-        judgement.precision = narrowest(*(side.precision(look_inside=True) for side in pair))
-        if judgement.precision == FLOAT64:
-            with suppress(SideError):
-                _allow_for_cancellation(pair, judgement)
-        else:
-            _allow_for_conditioning(pair, judgement)
-    return judgement
+    def _with_sensitivity(self, quantity: Quantity) -> Allowance:
+        moved = [run.sensitivity(self.precision, [quantity])[quantity] for run in self.pair]
+        return Allowance(self.values(quantity)[0], self.precision, moved, self._extra.get(quantity))
 
+    def release(self) -> None:
+        """Free all but the results that failed. A large model's gradients take gigabytes."""
+        for run in self.pair:
+            run.keep_only(self.failures)
+        self._extra.clear()
+        self._allowances.clear()
 
-def allowance(pair: tuple[Run, Run], quantity: Quantity, precision: Precision) -> Array:
-    sensitivity = np.maximum(*(side.sensitivity(precision, [quantity])[quantity] for side in pair))
-    return tolerance(_values(pair, quantity)[0], precision, sensitivity)
+    def _judge(self, quantity: Quantity, allowance: Allowance) -> None:
+        self._allowances[quantity] = allowance
+        self.gaps[quantity] = allowance.worst_gap(*self.values(quantity))
 
+    def _allow(self, quantity: Quantity, extra: Array) -> None:
+        self._extra[quantity] = extra + self._extra.get(quantity, 0)
+        self._judge(quantity, self._with_sensitivity(quantity))
 
-def _values(pair: tuple[Run, Run], quantity: Quantity) -> tuple[Array, Array]:
-    """Both sides' results; a floating one first, if the other is of integers."""
-    ours, theirs = (side.results[quantity] for side in pair)
-    return (ours, theirs) if is_inexact(ours) else (theirs, ours)
+    def _allow_for_conditioning(self) -> None:
+        for run in self.pair:
+            run.sensitivity(self.precision, self.failures)  # one set of probes for all
+        for quantity in self.failures:
+            self._judge(quantity, self._with_sensitivity(quantity))
 
+    def _allow_for_cancellation(self) -> None:
+        """Excuse what a formula such as `log(1 + x)` loses, which no small change of `x` reveals.
 
-def _allow_for_conditioning(pair: tuple[Run, Run], judgement: Judgement) -> None:
-    for side in pair:
-        side.sensitivity(judgement.precision, judgement.failures)  # one set of runs for all
-    for quantity in judgement.failures:
-        allowed = allowance(pair, quantity, judgement.precision)
-        judgement.gaps[quantity] = worst_gap(distance(*_values(pair, quantity)), allowed)
-
-
-def _allow_for_cancellation(pair: tuple[Run, Run], judgement: Judgement) -> None:
-    """Excuse what a formula such as `log(1 + x)` loses, which no small change of `x` reveals.
-
-    The evidence is the side's own float32 run: where it loses digits, float64 loses as many.
-    """
-    left, right = pair
-    narrow_runs = [
-        side.evaluate(inputs_for(side.inputs, judgement.failures).at(FLOAT32)) for side in pair
-    ]
-    for quantity in judgement.failures:
-        values = [side.results[quantity] for side in pair]
-        narrow = [run.get(quantity, np.empty(0)) for run in narrow_runs]
-        if not all(is_inexact(array) and array.shape == values[0].shape for array in narrow):
-            continue
-        losses = [
-            _CANCELLATION_MARGIN * cancellation(*both) for both in zip(values, narrow, strict=True)
+        The evidence is the side's own float32 run: where it loses digits, float64 loses as many.
+        """
+        narrow_results = [
+            run.evaluate(inputs_for(run.inputs, self.failures).at(FLOAT32)) for run in self.pair
         ]
-        error = distance(*values)
-        allowed = allowance(pair, quantity, FLOAT64)
-        gap = worst_gap(error, allowed + losses[0] + losses[1])
-        if not gap.exceeded:
-            left_loss, right_loss = (loss[error > allowed].max() for loss in losses)
-            if max(left_loss, right_loss) > _LOPSIDED * min(left_loss, right_loss):
-                culprit = left if left_loss > right_loss else right
-                judgement.unstable[quantity] = culprit, judgement.gaps[quantity]
-            judgement.gaps[quantity] = gap
+        for quantity in self.failures:
+            values = [run.results[quantity] for run in self.pair]
+            narrow = [results.pop(quantity, np.empty(0)) for results in narrow_results]
+            if not all(is_inexact(array) and array.shape == values[0].shape for array in narrow):
+                continue
+            error, allowed = distance(*values), self.allowed(quantity)
+            failing = error > allowed
+            losses = [
+                _CANCELLATION_MARGIN * cancellation(wide[failing], short[failing])
+                for wide, short in zip(values, narrow, strict=True)
+            ]
+            if (error[failing] > allowed[failing] + losses[0] + losses[1]).any():
+                continue
+            stable, unstable = sorted((0, 1), key=lambda side: losses[side].max())
+            # Where the true value is 0 there are no digits to lose.
+            if losses[unstable].max() > _LOPSIDED * losses[stable].max() and (
+                values[stable][failing].any()
+            ):
+                self.unstable[quantity] = self.pair[unstable], self.gaps[quantity]
+            extra = np.zeros(error.shape)
+            extra[failing] = losses[0] + losses[1]
+            self._allow(quantity, extra)
+
+    def _allow_for_constants(self) -> None:
+        """Excuse what follows from a constant that one side holds rounded, the finest first."""
+        held = [run.inspection.constants for run in self.pair]
+        if not (self.failures and any(held)):
+            return
+        shared = np.intersect1d(values_of(held[0]), values_of(held[1]))
+        own = [
+            (run, constant)
+            for run, constants in zip(self.pair, held, strict=True)
+            for constant in constants
+            if has_own_values(constant, shared)
+        ]
+        for precision in sorted({constant.precision for _, constant in own}, key=epsilon):
+            failures = self.failures
+            for run in self.pair:
+                mine = [c for holder, c in own if holder is run and c.precision == precision]
+                if not (failures and mine):
+                    continue
+                spread = _spread_of_constants(run, failures, precision, shared)
+                for quantity, moved in spread.items():
+                    # A table's small entries have the error of its large ones, as in sin(x).
+                    usual = np.where(moved > 0, typical(moved[moved > 0]), 0)
+                    self._allow(quantity, _CONSTANT_MARGIN * (moved + usual))
+            if self.failures != failures:
+                self.constants += [(run, c) for run, c in own if c.precision == precision]
+
+
+def _spread_of_constants(
+    run: Run, quantities: Collection[Quantity], precision: Precision, shared: Array
+) -> Results:
+    """How far each element moves when the constants of `precision` are rounded otherwise."""
+    inputs = inputs_for(run.inputs, quantities)
+
+    def evaluate(change: partial[Array]) -> Results:
+        return run.evaluate(inputs, mode=run.mode(inputs)._replace(perturb=change))
+
+    # The centre goes the same way as the probes, so that an element they leave alone shows 0.
+    return run.spread(
+        quantities,
+        lambda: evaluate(partial(np.asarray)),
+        lambda seed: evaluate(partial(perturb, precision=precision, shared=shared, seed=seed)),
+    )

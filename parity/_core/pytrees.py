@@ -1,10 +1,11 @@
-"""Walks pytrees of tuples, lists, mappings and dataclasses the same way for both frameworks."""
+"""Walks pytrees the same way for every framework, so that their key paths line up."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_DEPTH = 100
 
@@ -16,47 +17,116 @@ class KeyPath:
     keys: tuple[Hashable, ...]
     name: str = field(compare=False)
 
-    def child(self, key: Hashable, suffix: str) -> "KeyPath":
-        return KeyPath((*self.keys, key), self.name + suffix)
+
+OUTPUT = KeyPath((), "output")
 
 
 class Labelled(dict[str, Any]):
-    """A pytree whose keys are its children's whole names, such as a module's parameter names."""
+    """A node whose keys are its children's whole names, such as a module's parameter names."""
+
+
+class _Node(NamedTuple):
+    keys: Sequence[Hashable]
+    suffixes: Sequence[str]
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
 
 
 def map_leaves(visit: Callable[[KeyPath, Any], Any], pytree: Any, path: KeyPath) -> Any:
     """A new pytree with `visit(path, leaf)` for each leaf. None is an empty pytree."""
-    if len(path.keys) > MAX_DEPTH:
-        raise ValueError(f"{path.name[:40]}... is nested more than {MAX_DEPTH} deep")
-
-    def descend(key: Hashable, suffix: str, child: Any) -> Any:
-        return map_leaves(visit, child, path.child(key, suffix))
-
     if pytree is None:
         return None
-    if isinstance(pytree, Labelled):
-        paths = {key: KeyPath((*path.keys, key), key) for key in pytree}
-        return Labelled({key: map_leaves(visit, pytree[key], paths[key]) for key in pytree})
-    if isinstance(pytree, Mapping):
-        return {key: descend(key, f"[{key!r}]", child) for key, child in pytree.items()}
-    if isinstance(pytree, tuple) and hasattr(pytree, "_fields"):
-        named = enumerate(zip(pytree._fields, pytree, strict=True))
-        return type(pytree)(*(descend(index, f".{name}", child) for index, (name, child) in named))
-    if isinstance(pytree, tuple | list):
-        children = [descend(index, f"[{index}]", child) for index, child in enumerate(pytree)]
-        return children if isinstance(pytree, list) else tuple(children)
-    if dataclasses.is_dataclass(pytree) and not isinstance(pytree, type):
-        clone = copy.copy(pytree)
-        for name in (member.name for member in dataclasses.fields(pytree)):
-            object.__setattr__(clone, name, descend(name, f".{name}", getattr(pytree, name)))
-        return clone
-    return visit(path, pytree)
+    if (node := _open(pytree)) is None:
+        return visit(path, pytree)
+    below = zip(node.children, _paths(pytree, node, path), strict=True)
+    return node.rebuild([map_leaves(visit, child, child_path) for child, child_path in below])
 
 
 def leaves(pytree: Any, path: KeyPath) -> dict[KeyPath, Any]:
+    if pytree is None:
+        return {}
+    if (node := _open(pytree)) is None:
+        return {path: pytree}
     found: dict[KeyPath, Any] = {}
-    map_leaves(found.setdefault, pytree, path)
+    for child, child_path in zip(node.children, _paths(pytree, node, path), strict=True):
+        found |= leaves(child, child_path)
     return found
 
 
-OUTPUT = KeyPath((), "output")
+def _paths(pytree: Any, node: _Node, path: KeyPath) -> list[KeyPath]:
+    if len(path.keys) >= MAX_DEPTH and node.children:
+        raise ValueError(f"{path.name[:40]}... is nested more than {MAX_DEPTH} deep")
+    prefix = "" if isinstance(pytree, Labelled) else path.name
+    named = zip(node.keys, node.suffixes, strict=True)
+    return [KeyPath((*path.keys, key), prefix + suffix) for key, suffix in named]
+
+
+def _open(value: Any) -> _Node | None:
+    """One level of a pytree, or None for a leaf."""
+    if isinstance(value, Mapping):
+        return _open_mapping(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        suffixes = [f".{name}" for name in value._fields]
+        return _Node(range(len(value)), suffixes, value, lambda new: type(value)(*new))
+    if isinstance(value, tuple | list):
+        suffixes = [f"[{index}]" for index in range(len(value))]
+        return _Node(range(len(value)), suffixes, value, list if isinstance(value, list) else tuple)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _open_dataclass(value)
+    return None if hasattr(value, "__array__") else _open_registered(value)
+
+
+def _open_mapping(value: Mapping[Any, Any]) -> _Node:
+    keys, labelled = list(value), isinstance(value, Labelled)
+    if not (type(value) is dict or labelled):
+        registered = _open_registered(value)
+        if registered and set(registered.keys) == set(keys):  # it keeps its class
+            place = {key: index for index, key in enumerate(keys)}
+            return _open_mapping(dict(value))._replace(
+                rebuild=lambda new: registered.rebuild([new[place[key]] for key in registered.keys])
+            )
+    suffixes = keys if labelled else [f"[{key!r}]" for key in keys]
+    kind = Labelled if labelled else dict
+    return _Node(
+        keys, suffixes, list(value.values()), lambda new: kind(zip(keys, new, strict=True))
+    )
+
+
+def _open_dataclass(value: Any) -> _Node:
+    names = [member.name for member in dataclasses.fields(value)]
+
+    def rebuild(children: list[Any]) -> Any:
+        clone = copy.copy(value)
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(clone, name, child)
+        return clone
+
+    return _Node(names, [f".{name}" for name in names], [getattr(value, n) for n in names], rebuild)
+
+
+def _open_registered(value: Any) -> _Node | None:
+    """A class that was registered with JAX, torch or optree. That takes importing the library."""
+
+    def is_child(node: Any) -> bool:
+        return node is not value
+
+    if jax := sys.modules.get("jax"):
+        keyed, jax_spec = jax.tree.flatten_with_path(value, is_child)
+        if not keyed or keyed[0][0]:
+            keys = [_plain_key(path[0]) for path, _ in keyed]
+            return _keyed_node(keys, [child for _, child in keyed], jax_spec.unflatten)
+    for library in filter(None, map(sys.modules.get, ("torch.utils._pytree", "optree"))):
+        children, spec = library.tree_flatten(value, is_child)
+        if not spec.is_leaf():
+            return _keyed_node(range(len(children)), children, spec.unflatten)
+    return None
+
+
+def _keyed_node(keys: Sequence[Hashable], children: Sequence[Any], rebuild: Any) -> _Node:
+    suffixes = [f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in keys]
+    return _Node(keys, suffixes, children, rebuild)
+
+
+def _plain_key(entry: Any) -> Any:
+    """The name or index in one of JAX's key entries."""
+    return next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)

@@ -2,8 +2,8 @@
 
 import traceback
 import zlib
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -15,17 +15,15 @@ from parity._core.arrays import (
     Array,
     Precision,
     epsilon,
-    finite_or_zero,
-    has_fractions,
-    is_inexact,
+    is_coarser,
     narrowest,
-    precision_of,
     widened,
 )
-from parity._core.inputs import Inputs, jitter
+from parity._core.inputs import Inputs, jitter, rng_for
 from parity._core.pytrees import KeyPath
-from parity._core.side import Narrowing, Side
-from parity._core.tolerance import distance, strict_gap
+from parity._core.rounding import Rounding, rounded_to
+from parity._core.side import UNCHANGED, Cotangents, Evaluation, Inspection, Mode, Side
+from parity._core.tolerance import raise_to_distance, strict_gap
 from parity._report import Finding
 
 _DRAWS = (0, 1, 2)
@@ -52,29 +50,50 @@ class SideError(Exception):
 
     def __init__(self, side: Side, error: Exception) -> None:
         super().__init__("".join(traceback.format_exception_only(error)).strip())
-        message = str(self)[:2000]
-        self.finding = Finding(kind="exception", where=side.name, message=message)
+        self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
+
+    @property
+    def summary(self) -> str:
+        return str(self).splitlines()[0][:200]
+
+
+@contextmanager
+def blaming(side: Side) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise SideError(side, error) from error
 
 
 class Run:
-    """A side, run at the widest precision that it accepts.
+    """A side, run at the widest precision that it accepts, with its own casts widened to that.
+
+    Attributes:
+        inputs: As the side got them.
+        is_widened: False if there was nothing to widen, or if the side then raises.
+        casts: What the unchanged code rounds, if that was widened.
+        inspection: What is left in the code as it was run.
+        refusal: Why it did not run in float64, widened; or "".
 
     Raises:
-        SideError: If it runs at none.
+        SideError: If it runs at no precision.
     """
 
-    def __init__(self, side: Side, inputs: Inputs, seed: int) -> None:
-        self.side, self.seed = side, seed
+    def __init__(self, side: Side, inputs: Inputs, seed: int, widest: Precision = FLOAT64) -> None:
+        self.side, self.seed, self.inputs = side, seed, inputs
         self.refusal = ""
+        self.results: Results = {}
+        self._is_repeatable = False
         self._sensitivities: dict[Precision, Results] = {}
-        for precision in (FLOAT64, FLOAT32, None):
-            self.inputs = inputs if precision is None else inputs.at(precision)
+        first = None if side.has_run else self._warm_up(inputs)
+        ladder = [inputs.at(p) for p in (FLOAT64, FLOAT32) if not is_coarser(widest, p)]
+        for self.inputs in (*ladder, inputs):
             try:
-                self.results = self.evaluate(self.inputs)
+                self._start(first)
                 break
             except SideError as error:
-                self.refusal = self.refusal or str(error).splitlines()[0]
-                if precision is None:
+                first, self.refusal = None, self.refusal or error.summary
+                if self.inputs is inputs:
                     raise
 
     @property
@@ -85,95 +104,100 @@ class Run:
     def outputs(self) -> dict[KeyPath, Array]:
         return {path: array for (kind, path), array in self.results.items() if kind == "output"}
 
+    def mode(self, inputs: Inputs) -> Mode:
+        return Mode(widen=inputs.precision) if self.is_widened else UNCHANGED
+
     def evaluate(
-        self, inputs: Inputs, *, gradients: bool = True, perturbation: float = 0.0
+        self,
+        inputs: Inputs,
+        *,
+        gradients: bool = True,
+        cotangents: Cotangents | None = None,
+        mode: Mode | None = None,
     ) -> Results:
-        """Evaluate at `inputs`, with the cotangents moved by up to `perturbation` of themselves."""
-
-        def cotangents(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
-            drawn = self.cotangents(outputs)
-            if not perturbation:
-                return drawn
-            return [
-                {p: jitter(a, perturbation, self._rng) for p, a in one.items()} for one in drawn
-            ]
-
-        try:
-            evaluation = self.side.evaluate(inputs, cotangents if gradients else None)
-        except Exception as error:
-            raise SideError(self.side, error) from error
-        return {Quantity("output", path): a for path, a in evaluation.outputs.items()} | {
-            Quantity("gradient", path): a for path, a in evaluation.gradients.items()
-        }
+        """The results at other inputs; by default under this run's cotangents, and widened alike."""
+        with blaming(self.side):
+            drawn = (
+                (cotangents or self.cotangents) if gradients and self.side.has_backward else None
+            )
+            return _as_results(self.side.evaluate(inputs, drawn, mode or self.mode(inputs)))
 
     def cotangents(self, outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
-        """Seeded by each output's path, so the order of a side's outputs does not matter."""
-        large = sum(array.size for array in self.inputs.arrays.values()) > _LARGE
+        large = sum(array.size for array in self.inputs.stored.values()) > _LARGE
         return [
             {path: _cotangent(self.seed, draw, path, array) for path, array in outputs.items()}
             for draw in (_DRAWS[-1:] if large else _DRAWS)
         ]
 
+    def inspect(self, inputs: Inputs, mode: Mode) -> Inspection:
+        try:
+            return self.side.inspect(
+                inputs, self.cotangents if self.side.has_backward else None, mode
+            )
+        except Exception:  # a real run says whether the function itself is at fault
+            return Inspection(is_narrow=True, opaque="code that cannot be traced")
+
     def sensitivity(self, precision: Precision, quantities: Collection[Quantity]) -> Results:
         """How far each element moves when the inputs move by a rounding error of `precision`."""
         known = self._sensitivities.setdefault(precision, {})
-        moved = {q: np.zeros(self.results[q].shape) for q in quantities if q not in known}
-        if moved:
+        if missing := [quantity for quantity in quantities if quantity not in known]:
             eps = epsilon(precision)
             # Measured a hair away from the inputs: a jump at a tie is not ill-conditioning.
-            centre = inputs_for(self.inputs, moved).jittered(min(256 * eps, 2**-6), self._rng)
-            with suppress(SideError):  # inputs on the edge of the function's domain
-                start = self.evaluate(centre)
-                for _ in range(_PROBES):
-                    probe = self.evaluate(centre.jittered(2 * eps, self._rng), perturbation=2 * eps)
-                    for quantity, most in moved.items():
-                        ends = [run.get(quantity, np.empty(0)) for run in (start, probe)]
-                        if ends[0].shape == ends[1].shape == most.shape:
-                            np.maximum(most, finite_or_zero(distance(*ends)), out=most)
-                    del probe
-            known |= moved
+            centre = inputs_for(self.inputs, missing).jittered(min(256 * eps, 2**-6), self._rng)
+
+            def cotangents(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
+                drawn = self.cotangents(outputs)
+                return [{p: jitter(a, 2 * eps, self._rng) for p, a in d.items()} for d in drawn]
+
+            known |= self.spread(
+                missing,
+                lambda: self.evaluate(centre),
+                lambda _: self.evaluate(centre.jittered(2 * eps, self._rng), cotangents=cotangents),
+            )
         return known
 
+    def spread(
+        self,
+        quantities: Collection[Quantity],
+        centre: Callable[[], Results],
+        probe: Callable[[int], Results],
+    ) -> Results:
+        """The most that each element of a few probes lies from the centre's."""
+        spread = {quantity: np.zeros(self.results[quantity].shape) for quantity in quantities}
+        with suppress(SideError):  # inputs on the edge of the function's domain
+            start = centre()
+            for number in range(_PROBES):
+                moved = probe(number)
+                for quantity, most in spread.items():
+                    ends = [results.get(quantity, np.empty(0)) for results in (start, moved)]
+                    if ends[0].shape == ends[1].shape == most.shape:
+                        raise_to_distance(most, *ends)
+                del moved, ends
+        return spread
+
     @cached_property
-    def narrowing(self) -> Narrowing | None:
-        """The coarsest rounding inside the side, if it is coarser than its inputs."""
-        found = self.side.rounded_constants + self.narrow_outputs()
-        with suppress(Exception):  # a function that cannot be traced is judged by its outputs
-            found = self.side.narrowings(self.inputs, self.cotangents) + found
-        coarse = [n for n in found if epsilon(n.precision) > epsilon(self.inputs.precision)]
-        return max(coarse, key=lambda narrowing: epsilon(narrowing.precision), default=None)
+    def limit(self) -> Rounding | None:
+        """The coarsest rounding that could not be widened, if it is coarser than the inputs."""
+        found = self.inspection.roundings
+        if self.inspection.opaque:
+            # From inputs that use every digit, a result that does not was rounded on the way.
+            full = self.inputs.jittered(2**-20, self._rng)
+            found = self.inspect(full, self.mode(full)).roundings
+            with suppress(SideError):
+                for quantity, array in self.evaluate(full).items():
+                    if quantity.kind == "output" and (short := rounded_to(array, computed=True)):
+                        found.append(Rounding(short, self.inspection.opaque))
+        return coarsest(found, self.inputs.precision)
 
-    def narrow_outputs(self) -> list[Narrowing]:
-        """Outputs that hold fractions at less than the inputs' precision."""
-        return [
-            Narrowing(precision_of(array), path.name)
-            for path, array in self.outputs.items()
-            if is_inexact(array)
-            and epsilon(precision_of(array)) > epsilon(self.inputs.precision)
-            and has_fractions(array)
-        ]
-
-    def precision(self, *, look_inside: bool) -> Precision:
-        """The precision that the results can be held to. Looking inside costs a traced run."""
-        narrowing = self.narrowing if look_inside or self.narrow_outputs() else None
-        return narrowest(self.inputs.precision, narrowing.precision if narrowing else FLOAT64)
-
-    def precision_notes(self, judged_at: Precision) -> list[str]:
-        """Why this side could not be judged at float64, if it is a reason."""
-        notes = []
-        if self.refusal:
-            notes.append(
-                f"{self.name} cannot run in float64 ({self.refusal}), so faults under about 1e-5 "
-                "may pass. If it holds float32 weights, widen them or use compare_modules."
-            )
-        if judged_at != self.inputs.precision and (narrowing := self.narrowing):
-            notes.append(
-                f"{self.name} narrows to {narrowing.precision} inside ({narrowing.operation})."
-            )
-        return notes
+    @property
+    def precision(self) -> Precision:
+        """The precision that the results can be held to."""
+        return narrowest(self.inputs.precision, self.limit.precision if self.limit else FLOAT64)
 
     def self_disagreement(self) -> Finding | None:
         """A finding if a second run at the same inputs gives other results."""
+        if self._is_repeatable:
+            return None
         again = self.evaluate(self.inputs)
         for quantity, first in self.results.items():
             error, allowed = np.inf, 0.0
@@ -192,11 +216,73 @@ class Run:
                     hint="Likely dropout or other randomness left on, or state kept between calls. "
                     "Call .eval(), or pass the random numbers in as an input.",
                 )
+        self._is_repeatable = True
         return None
+
+    def keep_only(self, quantities: Collection[Quantity]) -> None:
+        self.results = {quantity: self.results[quantity] for quantity in quantities}
+        self._sensitivities.clear()
+
+    def _warm_up(self, inputs: Inputs) -> Results | None:
+        """Let the function fill any cache at its usual dtypes. The results, if they are of use."""
+        self.side.has_run, is_wide = True, inputs.precision == FLOAT64
+        with suppress(SideError):
+            results = self.evaluate(inputs, gradients=is_wide, mode=UNCHANGED)
+            return results if is_wide and results else None
+        return None
+
+    def _start(self, unchanged: Results | None) -> None:
+        """Evaluate at `self.inputs`: widened if the code has anything narrow, and can bear it."""
+        self.is_widened = False
+        self.casts: list[Rounding] = []
+        self.inspection = self.inspect(self.inputs, UNCHANGED)
+        watched = _take_results(self.inspection)
+        # An inspection that repeats the results saves a run.
+        self._is_repeatable = _equal(unchanged, watched)
+        if self.inspection.is_narrow and not is_coarser(self.inputs.precision, FLOAT32):
+            watched = None
+            self._widen()
+        if not self.is_widened:
+            self.results = unchanged or self.evaluate(self.inputs)
+            self._is_repeatable |= _equal(self.results, watched)
+
+    def _widen(self) -> None:
+        wide = Mode(widen=self.inputs.precision)
+        left_over = self.inspect(self.inputs, wide)
+        self.inspection.obstacle = left_over.obstacle
+        if left_over.obstacle:
+            return
+        try:
+            self.results = _take_results(left_over) or self.evaluate(self.inputs, mode=wide)
+        except SideError as error:
+            self.refusal = self.refusal or error.summary
+            if self.inputs.precision == FLOAT64 and self._widens_to_float32():
+                raise
+        else:
+            self.is_widened, self.casts, self.inspection = (
+                True,
+                self.inspection.roundings,
+                left_over,
+            )
+
+    def _widens_to_float32(self) -> bool:
+        """Whether that rids the code of 16-bit types, where float64 is refused."""
+        if coarsest(self.inspection.roundings, FLOAT32) is None:
+            return False
+        with suppress(SideError):
+            self.evaluate(self.inputs.at(FLOAT32), mode=Mode(widen=FLOAT32))
+            return True
+        return False
 
     @cached_property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(self.name.encode())])
+
+
+def coarsest(roundings: Iterable[Rounding], precision: Precision) -> Rounding | None:
+    """The first of the coarsest, if it is coarser than `precision`."""
+    coarse = [rounding for rounding in roundings if is_coarser(rounding.precision, precision)]
+    return max(coarse, key=lambda rounding: epsilon(rounding.precision), default=None)
 
 
 def inputs_for(inputs: Inputs, quantities: Iterable[Quantity]) -> Inputs:
@@ -204,11 +290,28 @@ def inputs_for(inputs: Inputs, quantities: Iterable[Quantity]) -> Inputs:
     return inputs.varying(path for kind, path in quantities if kind == "gradient")
 
 
+def _as_results(evaluation: Evaluation) -> Results:
+    return {Quantity("output", path): a for path, a in evaluation.outputs.items()} | {
+        Quantity("gradient", path): a for path, a in evaluation.gradients.items()
+    }
+
+
+def _take_results(inspection: Inspection) -> Results | None:
+    evaluation, inspection.evaluation = inspection.evaluation, None
+    return None if evaluation is None else _as_results(evaluation)
+
+
+def _equal(first: Results | None, second: Results | None) -> bool:
+    if first is None or second is None or first.keys() != second.keys():
+        return False
+    return all(np.array_equal(first[quantity], second[quantity]) for quantity in first)
+
+
 def _cotangent(seed: int, draw: int, path: KeyPath, output: Array) -> Array:
     """Values of either sign between 1/2 and 2, with so few bits that every dtype holds them."""
     if draw == 0 and output.ndim == 0:  # so a loss's gradient is reported as the user knows it
         return np.ones_like(widened(output))
-    rng = np.random.default_rng([seed, draw, zlib.crc32(repr(path.keys).encode())])
+    rng = rng_for(path, seed, draw)
 
     def sample() -> Array:
         return np.asarray(

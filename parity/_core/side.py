@@ -1,17 +1,32 @@
 """What the harness needs from a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from parity._core.accept import is_ignored
 from parity._core.arrays import Array, Precision, is_array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
-from parity._core.pytrees import KeyPath
+from parity._core.pytrees import OUTPUT, KeyPath, leaves
+from parity._core.rounding import RoundedConstant, Rounding
+
+Framework = Literal["torch", "jax", "numpy"]
 
 # Given the floating outputs, one set of cotangents for each backward pass.
 Cotangents = Callable[[Mapping[KeyPath, Array]], list[dict[KeyPath, Array]]]
+
+
+class Mode(NamedTuple):
+    """How a side's code is altered for one evaluation. By default it runs unchanged."""
+
+    widen: Precision | None = None  # every narrower floating dtype becomes this one
+    perturb: Callable[[Array], Array] | None = None  # applied to each constant
+
+
+UNCHANGED = Mode()
 
 
 class Evaluation(NamedTuple):
@@ -24,32 +39,98 @@ class Evaluation(NamedTuple):
     gradients: dict[KeyPath, Array]
 
 
-class Narrowing(NamedTuple):
-    """An operation that rounded to less than float64 although the inputs were float64."""
+@dataclass
+class Inspection:
+    """What the operations of a forward and a backward pass show.
 
-    precision: Precision
-    operation: str
+    Attributes:
+        is_narrow: Something has a narrower dtype than the inputs, so widening could matter.
+        roundings: The operations that round to such a dtype.
+        constants: The constants that were rounded beforehand.
+        opaque: A part that cannot be seen into, such as a callback; or "".
+        obstacle: Why nothing could be widened; or "".
+        iterates: A loop runs until a test of floating values is met.
+        non_differentiable: The outputs that the code marks so.
+        detached: The floating outputs from which no gradient flows, marked or not.
+        evaluation: The results, if looking took a real run.
+    """
+
+    is_narrow: bool = False
+    roundings: list[Rounding] = field(default_factory=list)
+    constants: list[RoundedConstant] = field(default_factory=list)
+    opaque: str = ""
+    obstacle: str = ""
+    iterates: bool = False
+    non_differentiable: frozenset[KeyPath] = frozenset()
+    detached: frozenset[KeyPath] = frozenset()
+    evaluation: Evaluation | None = None
 
 
+@dataclass
 class Side(ABC):
-    def __init__(self, fn: Callable[..., Any], name: str) -> None:
-        self.fn = fn
-        self.name = name
-        self.rounded_constants: list[Narrowing] = []  # tables that were computed before the call
+    """One function in one framework.
+
+    Attributes:
+        ignore: The names of outputs to drop.
+        non_differentiable: Outputs that get no cotangent.
+        tables: Names for the constants that the function may use.
+        contiguous: Make every input and upstream gradient contiguous.
+        has_backward: Without, no backward pass is ever run.
+        has_run: Any cache in the function has been filled, at its usual dtypes.
+        output_names: Those of every output so far, dropped or not.
+    """
+
+    framework: ClassVar[Framework]
+
+    fn: Callable[..., Any]
+    name: str
+    ignore: Sequence[str] = ()
+    non_differentiable: frozenset[KeyPath] = frozenset()
+    tables: Mapping[str, Any] = field(default_factory=dict)
+    contiguous: bool = False
+    has_backward: bool = True
+    has_run: bool = False
+    output_names: dict[str, None] = field(default_factory=dict)
 
     @abstractmethod
-    def evaluate(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation:
+    def evaluate(
+        self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
+    ) -> Evaluation:
         """Call the function once, with the framework's defaults set to suit the inputs' dtypes."""
 
     @abstractmethod
-    def narrowings(self, inputs: Inputs, cotangents: Cotangents) -> list[Narrowing]:
-        """The operations of the forward and backward pass that round below float64."""
+    def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
+        """Look at every operation of the evaluation with these arguments."""
 
+    def _outputs(self, result: Any) -> dict[KeyPath, Any]:
+        found = leaves(result, OUTPUT)
+        self.output_names.update(dict.fromkeys(path.name for path in found))
+        return {
+            path: leaf for path, leaf in found.items() if not is_ignored(path.name, self.ignore)
+        }
+
+
+class DifferentiableSide(Side):
     @abstractmethod
     def pullback(
         self, inputs: Inputs, arrays: Mapping[KeyPath, Any], cotangent: Mapping[KeyPath, Any]
     ) -> dict[KeyPath, Any]:
         """The variables' gradients as the framework's own arrays, themselves differentiable."""
+
+    @abstractmethod
+    def pushforward(
+        self, inputs: Inputs, tangents: Mapping[KeyPath, Array], mode: Mode
+    ) -> dict[KeyPath, Array]:
+        """The floating outputs' tangents, by forward-mode differentiation."""
+
+    def _draw(
+        self, outputs: Mapping[KeyPath, Array], cotangents: Cotangents
+    ) -> list[dict[KeyPath, Array]]:
+        return cotangents(differentiable(outputs, self))
+
+
+def differentiable(outputs: Mapping[KeyPath, Array], side: Side) -> dict[KeyPath, Array]:
+    return {p: a for p, a in outputs.items() if is_inexact(a) and p not in side.non_differentiable}
 
 
 def export_outputs(outputs: Mapping[KeyPath, Any]) -> dict[KeyPath, Array]:
@@ -57,16 +138,12 @@ def export_outputs(outputs: Mapping[KeyPath, Any]) -> dict[KeyPath, Array]:
         if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
             raise TypeError(
                 f"{path.name} is a {type(leaf).__name__}; return arrays or numbers, "
-                "in tuples, lists, dicts or dataclasses"
+                "in tuples, lists, dicts, dataclasses or registered pytrees"
             )
     return {path: to_numpy(leaf) for path, leaf in outputs.items()}
 
 
-def draw_for(
-    outputs: Mapping[KeyPath, Array], cotangents: Cotangents
-) -> list[dict[KeyPath, Array]]:
-    return cotangents({path: array for path, array in outputs.items() if is_inexact(array)})
-
-
 def stack_passes(passes: list[dict[KeyPath, Array]]) -> dict[KeyPath, Array]:
+    if len(passes) == 1:  # as for a large model, where a copy counts
+        return {path: gradient[None] for path, gradient in passes[0].items()}
     return {path: np.stack([one.pop(path) for one in passes]) for path in list(passes[0])}

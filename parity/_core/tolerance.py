@@ -1,5 +1,7 @@
 """How far two correct results may lie apart, element by element."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +14,8 @@ from parity._core.arrays import (
     epsilon,
     finite_or_zero,
     is_inexact,
-    largest,
     smallest_normal,
+    typical,
     widened,
 )
 from parity._report import Kind, Measurement
@@ -43,41 +45,93 @@ class Gap(NamedTuple):
     def exceeded(self) -> bool:
         return self.error > self.tolerance
 
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Past the tolerance the larger error is the worse one; within it, the nearer to it."""
+        return self.exceeded, self.error if self.exceeded else self.error / (self.tolerance or 1)
+
     def measurement(self, kind: Kind, where: str) -> Measurement:
         return Measurement(kind=kind, where=where, error=self.error, tolerance=self.tolerance)
 
 
-def tolerance(values: Array, precision: Precision, sensitivity: Array) -> Array:
-    """The difference that rounding at `precision` explains at each element of `values`."""
-    if not is_inexact(values):
-        return np.zeros(values.shape)
-    rounding = _rounding(values, precision)
-    moving = sensitivity[sensitivity > 0]
-    usual = float(np.median(moving if moving.size else rounding)) if values.size else 0.0
-    shared = _shared(float((rounding + sensitivity).max(initial=0)), usual, precision)
-    margins = _margins(precision)
-    return np.asarray(margins.magnitude * rounding + margins.sensitivity * sensitivity + shared)
+class Allowance:
+    """The difference that rounding explains at each element of `values`.
+
+    It is worked out in blocks that fit the cache: a large model's gradients would need gigabytes
+    of temporaries.
+
+    Args:
+        sensitivities: Each side's, of which the larger counts. Most checks pass without any.
+        extra: More that is allowed, for each element.
+    """
+
+    def __init__(
+        self,
+        values: Array,
+        precision: Precision,
+        sensitivities: Sequence[Array] = (),
+        extra: Array | None = None,
+    ) -> None:
+        self._shape, self._precision = values.shape, precision
+        self._values = values.ravel()
+        self._sensitivities = [sensitivity.ravel() for sensitivity in sensitivities]
+        self._extra = None if extra is None else extra.ravel()
+        errors = (sum(self._errors(span)) for span in _spans(values.size))
+        peak = max((float(np.max(error)) for error in errors), default=0.0)
+        usual = 0.0
+        if sensitivities and values.size:
+            rounding, moved = self._errors(slice(None, None, values.size // (16 * _BLOCK) | 1))
+            usual = float(np.median(moved[moved > 0] if moved.any() else rounding))
+        self._shared = _shared(peak, usual, precision)
+
+    def array(self) -> Array:
+        return self._allowed(slice(None)).reshape(self._shape)
+
+    def worst_gap(self, values: Array, other: Array) -> Gap:
+        """As the function `worst_gap`, between two arrays of this shape."""
+        flat, other_flat = values.ravel(), other.ravel()
+        gaps = []
+        for span in _spans(values.size):
+            gap = worst_gap(distance(flat[span], other_flat[span]), self._allowed(span))
+            at = np.unravel_index(span.start + gap.at[0], self._shape)
+            gaps.append(gap._replace(at=tuple(map(int, at))))
+        return max(gaps, key=lambda gap: gap.rank, default=Gap(0.0, 0.0, ()))
+
+    def _errors(self, span: slice) -> tuple[Array, Array]:
+        rounding = _rounding(self._values[span], self._precision)
+        moved = [sensitivity[span] for sensitivity in self._sensitivities]
+        return rounding, functools.reduce(np.maximum, moved, np.zeros(1))
+
+    def _allowed(self, span: slice) -> Array:
+        rounding, moved = self._errors(span)
+        if not is_inexact(self._values):
+            return np.zeros_like(rounding)
+        margins = _margins(self._precision)
+        allowed = margins.magnitude * rounding + margins.sensitivity * moved + self._shared
+        return np.asarray(allowed if self._extra is None else allowed + self._extra[span])
 
 
 def strict_gap(values: Array, other: Array, precision: Precision) -> Gap:
-    """The worst element by the tolerance without sensitivity, which most checks pass unprobed."""
-    worst, worst_ratio = Gap(0.0, 0.0, ()), -1.0
-    # In blocks that fit the cache: a large model's gradients would need gigabytes of temporaries.
-    spans = [slice(start, start + _BLOCK) for start in range(0, values.size, _BLOCK)]
-    flat, other_flat = values.ravel(), other.ravel()
-    peak = max((largest(widened(flat[span])) for span in spans), default=0.0)
-    shared = _shared(epsilon(precision) * peak, 0.0, precision)
-    for span in spans:
-        error = distance(flat[span], other_flat[span])
-        allowed = _margins(precision).magnitude * _rounding(flat[span], precision) + shared
-        allowed = allowed if is_inexact(values) else np.zeros_like(error)
-        ratio = np.where(error == 0, 0, error / allowed)
-        at = int(ratio.argmax())
-        if ratio[at] > worst_ratio:
-            index = tuple(map(int, np.unravel_index(span.start + at, values.shape)))
-            worst = Gap(float(error[at]), float(allowed[at]), index)
-            worst_ratio = ratio[at]
-    return worst
+    return Allowance(values, precision).worst_gap(values, other)
+
+
+def relative_allowance(values: Array, rtol: float) -> Array:
+    """`rtol` of each element or of a typical one, since a solver bounds the error of the whole."""
+    size = np.abs(finite_or_zero(widened(values) * 1.0))
+    # The median keeps a mask value from passing for typical.
+    usual = min(typical(size), 16 * float(np.median(size[size > 0]))) if size.any() else 0.0
+    return np.asarray(rtol * np.maximum(size, usual))
+
+
+def raise_to_distance(most: Array, left: Array, right: Array) -> None:
+    """Raise each element of the contiguous `most` to the finite distance between two arrays."""
+    flat, left, right = most.reshape(-1), left.ravel(), right.ravel()
+    for span in _spans(most.size):
+        np.maximum(flat[span], finite_or_zero(distance(left[span], right[span])), out=flat[span])
+
+
+def _spans(size: int) -> list[slice]:
+    return [slice(start, start + _BLOCK) for start in range(0, size, _BLOCK)]
 
 
 def _margins(precision: Precision) -> _Margins:

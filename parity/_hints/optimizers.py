@@ -1,128 +1,146 @@
-"""Hints for two optimizers, read from how their steps differ."""
+"""Hints for two optimizers. Each is given only if it accounts for the difference."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity._core.arrays import Array, norm
 from parity._core.runs import Run
+from parity._core.training_loop import EPS_IN_ROOT, LR_FACTOR, Plan
 from parity._hints.functions import from_rewrites
-from parity._hints.shapes import common_factor
+from parity._hints.shapes import digits
+from parity._hints.wording import NO_HINT, Hint
+
+_OPTAX_NAMES = {("betas", 0): "b1", ("betas", 1): "b2", ("alpha", None): "decay"}
+_SAME_IN_OPTAX = ("eps", "rho", "momentum", "initial_accumulator_value", "nesterov", "centered")
+_COUPLED_DECAY = ("SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax")
+_STEPS_IN_PROPORTION = 4
 
 
 class Mismatch(NamedTuple):
-    """Both sides' runs under each size of gradient, and where they first differ."""
+    """Where two optimizers part.
 
-    runs: Mapping[float, tuple[Run, Run]]
-    optimizer: Any
-    step: int
-    magnitude: float
-    leaf: int
-    gradient_was_missing: bool
-    all_leaves_differ: bool
+    Attributes:
+        pairs: The runs that differ, under the largest gradients first. Any torch run is the left one.
+        first: The pair that differs soonest.
+        row: The first step that differs there, as an index into the plan.
+        leaves: The parameters that differ at all, that of the first difference first.
+        kind: The class of the left optimizer, if that is torch's.
+        group: Its settings for the first of those parameters.
+    """
 
-    def updates(self, magnitude: float) -> list[Array]:
-        """Torch's and JAX's update of the leaf at the step."""
-        paths = map(self._path, self.runs[magnitude])
-        return [path[self.step + 1] - path[self.step] for path in paths]
-
-    def weights(self) -> Array:
-        """The leaf before the step."""
-        return np.asarray(self._path(self.runs[self.magnitude][0])[self.step])
-
-    def _path(self, side: Run) -> Array:
-        start, later = (
-            list(pytree.values())[self.leaf] for pytree in (side.inputs.arrays, side.outputs)
-        )
-        return np.vstack([start.ravel(), later.reshape(len(later), -1)])
+    pairs: Sequence[tuple[Run, Run]]
+    first: tuple[Run, Run]
+    plan: Plan
+    row: int
+    leaves: Sequence[int]
+    kind: str
+    group: Mapping[str, Any]
 
 
 def from_steps(mismatch: Mismatch) -> str:
-    return next(filter(None, (pattern(mismatch) for pattern in _PATTERNS)), "")
+    ours, theirs = mismatch.first
 
+    def worded(*hints: Hint) -> str:
+        return " ".join(hint.worded(ours.side, theirs.side) for hint in hints)
 
-def _missing_gradient(mismatch: Mismatch) -> str:
-    if not mismatch.gradient_was_missing or mismatch.updates(mismatch.magnitude)[0].any():
-        return ""
     return (
-        "Likely a parameter without a gradient: torch skips it, while optax takes the zeros as a "
-        "gradient and still applies decay and momentum. Give torch zeros too, with "
-        "`zero_grad(set_to_none=False)`; or in JAX keep that leaf's old value and state."
+        worded(_missing_gradient(mismatch))
+        or worded(*_fitted_settings(mismatch))
+        or from_rewrites(ours, theirs, lambda: ours.evaluate(ours.inputs), theirs.results)
+        or worded(_step_size(mismatch))
     )
 
 
-def _decay(mismatch: Mismatch) -> str:
-    ours, theirs = mismatch.updates(mismatch.magnitude)
-    weights = mismatch.weights()
-    slope = np.vdot(weights, theirs - ours) / np.vdot(weights, weights)
-    if weights.size < 3 or not norm(theirs - ours - slope * weights) < 1e-2 * norm(theirs - ours):
-        return ""
-    groups = mismatch.optimizer.param_groups
-    decay = max(group.get("weight_decay", 0) for group in groups)
-    if decay and groups[0].get("decoupled_weight_decay") is False:
-        return (
-            "The difference is in proportion to the weights, so likely weight decay: this optimizer "
-            f"adds it to the gradient. Chain `optax.add_decayed_weights({decay:g})` before plain Adam."
-        )
-    if len(groups) > 1 or not mismatch.all_leaves_differ:
-        return (
-            "The difference is in proportion to the weights, so likely weight decay. Check its "
-            "value, and that optax's `mask` picks the parameters that torch's groups decay."
-        )
-    return (
-        "The difference is in proportion to the weights, so likely weight decay: AdamW's default "
-        f"is 1e-2 in torch and 1e-4 in optax. Pass `weight_decay={decay:g}` to optax."
+def _updates(run: Run, leaf: int) -> Array:
+    """One row for each step."""
+    start, later = (list(arrays.values())[leaf] for arrays in (run.inputs.stored, run.outputs))
+    return np.diff(np.vstack([start.ravel(), later.reshape(len(later), -1)]), axis=0)
+
+
+def _missing_gradient(mismatch: Mismatch) -> Hint:
+    leaf, row = mismatch.leaves[0], mismatch.row
+    if not mismatch.plan.absent[row, leaf] or _updates(mismatch.first[0], leaf)[row].any():
+        return NO_HINT
+    return Hint(
+        "Likely a parameter without a gradient: $ours skips it, while $theirs still moves it.",
+        "optax takes the zeros as a gradient, and applies decay and momentum. Give torch zeros too, "
+        "with `zero_grad(set_to_none=False)`; or in JAX keep that leaf's old value and state.",
     )
 
 
-def _clipping(mismatch: Mismatch) -> str:
-    torch, jax = mismatch.runs[mismatch.magnitude]
-    return from_rewrites(lambda: torch.evaluate(torch.inputs, gradients=False), jax.results)
+def _fitted_settings(mismatch: Mismatch) -> list[Hint]:
+    if not mismatch.group:
+        return []
+    from parity._hints.fitting import FITTED_STEPS, fit_settings  # imports torch
+
+    if mismatch.row >= FITTED_STEPS:  # a constant setting shows at once
+        return []
+    found = fit_settings(mismatch.pairs, mismatch.group, mismatch.leaves)
+    return [_setting_hint(mismatch, *setting, value) for setting, value in found.items()]
 
 
-def _epsilon_and_rate(mismatch: Mismatch) -> str:
-    """Large gradients hide an epsilon and leave a plain factor; small ones show it."""
-    settings = mismatch.optimizer.param_groups[0]
-    is_rmsprop = "alpha" in settings and "centered" in settings
-    large, small = (mismatch.updates(pick(mismatch.runs)) for pick in (max, min))
-    factor = common_factor(*large)
-    if factor is not None and abs(factor - 1) < 1e-6:
-        factor = None
-    hints = []
-    if factor is not None:
-        hints.append(
-            f"JAX's update at this step is {factor:.6g} times torch's: likely "
-            + (
-                f"RMSprop's decay. Pass `decay={settings['alpha']:g}` to optax."
-                if is_rmsprop and mismatch.step == 0
-                else "the learning rate, or a schedule that is shaped otherwise or one step off."
-            )
+def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: Any) -> Hint:
+    group = mismatch.group
+    if key == LR_FACTOR:
+        cause = f"Likely the learning rate: $theirs acts as if it were {theirs:.9g} times $ours's."
+        return Hint(cause)
+    if key == EPS_IN_ROOT:
+        return Hint(
+            f"Likely epsilon: $ours adds {group['eps']:g} outside the root, and $theirs {theirs:g} "
+            "inside it.",
+            "Pass `eps_in_sqrt=False`." if "alpha" in group else "",
         )
-    left_over = [
-        norm((factor or 1) * ours - theirs) / (norm(ours) or 1) for ours, theirs in (large, small)
-    ]
-    # Inside the root, an epsilon of 1e-8 acts as 1e-4 and all but stops the smallest updates.
-    stalled = norm(small[1]) < 0.1 * (factor or 1) * norm(small[0])
-    if (
-        (stalled or factor is None)
-        and "eps" in settings
-        and left_over[1] > 1e3 * max(left_over[0], 1e-12)
-    ):
-        hints.append(
-            "The difference grows as the gradients shrink, so likely epsilon: "
-            + (
-                "RMSprop has it outside the root in torch and inside in optax. Pass `eps_in_sqrt=False`."
-                if is_rmsprop and stalled
-                else f"torch's is {settings['eps']}. Check its value, and that it is outside the root."
-            )
+    if key == "decoupled_weight_decay":
+        coupled, decoupled = ("$ours", "$theirs") if theirs else ("$theirs", "$ours")
+        return Hint(
+            f"Likely the kind of weight decay: {coupled} adds it to the gradient, and {decoupled} "
+            "takes it off the weights.",
+            _decay_fix(mismatch) if theirs else "Use `optax.adamw`.",
         )
-    return " ".join(hints)
+    if key == "momentum_decay" and theirs > 1e3:
+        return Hint(
+            "Likely NAdam's momentum schedule: $ours raises its momentum from half of beta1, as "
+            "`momentum_decay` says, and $theirs keeps it at beta1."
+        )
+    ours = group[key] if position is None else group[key][position]
+    name = f"`{key}`" if position is None else f"`{key}[{position}]`"
+    name = f"beta{position + 1} ({name})" if key == "betas" and position is not None else name
+    in_optax = _OPTAX_NAMES.get((key, position), key if key in _SAME_IN_OPTAX else "")
+    fix = f"Pass `{in_optax}={ours}` to optax." if in_optax else ""
+    return Hint(
+        f"Likely {name}: it is {ours} in $ours, and $theirs acts as if it were {theirs}.",
+        _decay_fix(mismatch) if key == "weight_decay" else fix,
+    )
 
 
-_PATTERNS: tuple[Callable[[Mismatch], str], ...] = (
-    _missing_gradient,
-    _decay,
-    _clipping,
-    _epsilon_and_rate,
-)
+def _decay_fix(mismatch: Mismatch) -> str:
+    decay = mismatch.group["weight_decay"]
+    if len(mismatch.leaves) < mismatch.plan.absent.shape[1]:
+        return (
+            "Only some parameters differ: check that optax's `mask` picks those that torch decays."
+        )
+    is_coupled = mismatch.kind in _COUPLED_DECAY
+    if decay and (is_coupled or mismatch.group.get("decoupled_weight_decay") is False):
+        return f"Chain `optax.add_decayed_weights({decay:g})` before an optimizer without decay."
+    return f"Pass `weight_decay={decay:g}` to optax."
+
+
+def _step_size(mismatch: Mismatch) -> Hint:
+    """Updates that keep their direction, step after step, differ only in the size of the step."""
+    ours, theirs = (
+        np.hstack([_updates(run, leaf) for leaf in mismatch.leaves]) for run in mismatch.first
+    )
+    # The first gap can be too near to rounding to show a direction.
+    gaps = np.abs(theirs - ours).max(1)
+    row = int(np.argmax(gaps >= min(1e-11, gaps.max())))
+    ours, theirs = (updates[row : row + _STEPS_IN_PROPORTION] for updates in (ours, theirs))
+    factors = (ours * theirs).sum(1) / np.maximum((ours * ours).sum(1), np.finfo(float).tiny)
+    if ours.shape[1] < 3 or not norm(theirs - factors[:, None] * ours) < 1e-2 * norm(theirs - ours):
+        return NO_HINT
+    return Hint(
+        f"$theirs's update at step {mismatch.plan.steps[row] + 1} is {digits(factors[0])} times "
+        "$ours's, in the same direction: likely the "
+        "learning rate or a factor of it, such as a schedule that is shaped otherwise or one step off."
+    )

@@ -1,39 +1,47 @@
-"""Hints read from the settings of a torch layer and its Flax counterpart."""
+"""Hints read from the settings of two layers that are counterparts."""
 
 import math
 from typing import Any
 
+from parity._hints.wording import Hint
 
-def epsilon_hint(ours: float, theirs: float) -> str:
-    return (
-        f"Likely the norm's epsilon: {ours:g} in torch and {theirs:g} in JAX. "
-        f"Pass `epsilon={ours:g}` to the Flax layer."
+
+def epsilon_hint(ours: float, theirs: float) -> Hint:
+    return Hint(
+        f"Likely the norm's epsilon: {ours:g} in $ours and {theirs:g} in $theirs.",
+        f"Pass `epsilon={ours:g}` to the Flax layer.",
     )
 
 
-def momentum_hint(ours: float, theirs: float) -> str:
-    return (
-        f"Likely BatchNorm's momentum: torch's {ours:g} weighs the new batch, and Flax's {theirs:g} "
-        f"the old average. Pass `momentum={1 - ours:g}` to the Flax layer."
+def momentum_hint(ours: float, theirs: float) -> Hint:
+    """`ours` is in torch's convention, and `theirs` in Flax's."""
+    return Hint(
+        f"Likely BatchNorm's momentum: $ours gives the new batch a weight of {ours:g}, and $theirs "
+        f"{1 - theirs:g}.",
+        f"Flax's momentum weighs the old average: pass `momentum={1 - ours:g}`.",
     )
 
 
-def from_settings(torch_layer: Any, flax_layer: Any, kind: str) -> str:
+def from_settings(ours: Any, theirs: Any, kind: str, *, train: bool) -> list[Hint]:
     """The settings of two counterparts that explain a mismatch in an "output" or a "gradient"."""
     if kind == "gradient":
-        if getattr(torch_layer, "padding_idx", None) is None:
-            return ""
-        return (
-            f"Likely `padding_idx={torch_layer.padding_idx}`: torch gives that row no gradient. "
-            "Use `jnp.where` to put `jax.lax.stop_gradient` on its lookups."
-        )
+        index = getattr(ours, "padding_idx", None)
+        if index is None or index == getattr(theirs, "padding_idx", None):
+            return []
+        cause = f"Likely `padding_idx={index}`: $ours gives that row no gradient."
+        return [Hint(cause, "Use `jnp.where` to put `jax.lax.stop_gradient` on its lookups.")]
     hints = []
-    ours = getattr(torch_layer, "eps", None)
-    theirs = getattr(flax_layer, "epsilon", None)
-    if isinstance(ours, float) and isinstance(theirs, float) and ours != theirs:
-        hints.append(epsilon_hint(ours, theirs))
-    ours = getattr(torch_layer, "momentum", None) if torch_layer.training else None
-    theirs = getattr(flax_layer, "momentum", None)
-    if isinstance(ours, float) and isinstance(theirs, float) and not math.isclose(ours + theirs, 1):
-        hints.append(momentum_hint(ours, theirs))
-    return " ".join(hints)
+    first, second = (getattr(one, "eps", getattr(one, "epsilon", None)) for one in (ours, theirs))
+    if isinstance(first, float) and isinstance(second, float) and first != second:
+        hints.append(epsilon_hint(first, second))
+    first, second = map(_weight_of_the_batch, (ours, theirs))
+    if train and first is not None and second is not None and not math.isclose(first, second):
+        hints.append(momentum_hint(first, 1 - second))
+    return hints
+
+
+def _weight_of_the_batch(layer: Any) -> float | None:
+    momentum = getattr(layer, "momentum", None)
+    if not isinstance(momentum, float):
+        return None
+    return 1 - momentum if hasattr(layer, "use_running_average") else momentum

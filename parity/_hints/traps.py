@@ -1,4 +1,4 @@
-"""The known traps, each as a rewrite of a torch call into what JAX does by default."""
+"""The known traps, each as a rewrite of a torch call into what a port often does instead."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from parity._hints.settings import epsilon_hint, momentum_hint
+from parity._hints.wording import Hint
 
 _USUAL_EPSILONS = (1e-6, 1e-5, 0.0, 1e-3, 1e-8, 1e-12)
 
@@ -32,19 +33,25 @@ class Call(NamedTuple):
 
 
 # Each yields, for a call, the hints that could apply to it, with the call as each would have it.
-Rewrites = Iterator[tuple[str, Callable[[Call], Call]]]
+Rewrites = Iterator[tuple[Hint, Callable[[Call], Call]]]
 
 
 def _setting(position: int, name: str, value: Any) -> Callable[[Call], Call]:
     return lambda call: call.set(position, name, value)
 
 
+def _gelu_hint(exact: bool) -> Hint:
+    ours, theirs = ("exact", "tanh") if exact else ("tanh", "exact")
+    return Hint(
+        f"Likely GELU: $ours uses the {ours} form and $theirs the {theirs} form.",
+        f"Call `jax.nn.gelu(x, approximate={not exact})`.",
+    )
+
+
 def _gelu(call: Call) -> Rewrites:
     exact = call.get(1, "approximate", "none") == "none"
-    ours, theirs = ("exact", "tanh") if exact else ("tanh", "exact")
     yield (
-        f"Likely GELU: torch uses the {ours} form and JAX the {theirs} form. "
-        f"Call `jax.nn.gelu(x, approximate={not exact})`.",
+        _gelu_hint(exact),
         _setting(1, "approximate", "tanh" if exact else "none"),
     )
 
@@ -59,8 +66,7 @@ def _tanh_form_of_gelu(_: Call) -> Rewrites:
         return torch.erf(x / math.sqrt(2))
 
     yield (
-        "Likely GELU: torch uses the tanh form and JAX the exact form. "
-        "Call `jax.nn.gelu(x, approximate=True)`.",
+        _gelu_hint(exact=False),
         lambda call: Call(exact, call.args[:1], {}),
     )
 
@@ -78,10 +84,12 @@ def _added_constant(call: Call) -> Rewrites:
     ours = call.get(1, "other")
     if isinstance(ours, float) and 0 < ours <= 1e-3:
         for theirs in _USUAL_EPSILONS:
-            hint = f"Likely an epsilon: torch adds {ours:g} where JAX adds about {theirs:g}."
+            hint = Hint(
+                f"Likely an epsilon: $ours adds {ours:g} where $theirs adds about {theirs:g}."
+            )
             if ours == 1e-6 and theirs <= 1e-12:
-                hint += (
-                    " Clipping by norm does so: to match `clip_grad_norm_`, scale the gradients by "
+                hint = hint._replace(
+                    fix="Clipping by norm does so: to match `clip_grad_norm_`, scale the gradients by "
                     "`jnp.minimum(1, max_norm / (optax.tree.norm(grads) + 1e-6))`."
                 )
             if theirs != ours:
@@ -98,8 +106,10 @@ def _variance(call: Call) -> Rewrites:
         rewrite = _setting(len(call.args), "correction", int(not unbiased))
     ours, theirs = ("n - 1", "n") if unbiased else ("n", "n - 1")
     yield (
-        f"Likely the variance: torch divides by {ours} and JAX by {theirs}. "
-        f"Pass `ddof={int(unbiased)}` to `jnp.var` or `jnp.std`.",
+        Hint(
+            f"Likely the variance: $ours divides by {ours} and $theirs by {theirs}.",
+            f"Pass `ddof={int(unbiased)}` to `jnp.var` or `jnp.std`.",
+        ),
         rewrite,
     )
 
@@ -113,9 +123,11 @@ def _batch_norm(call: Call) -> Rewrites:
         yield momentum_hint(ours, theirs), _setting(6, "momentum", 1 - theirs)
 
     yield (
-        "Likely BatchNorm's running variance: torch tracks the unbiased one and Flax the biased one. "
-        "After each update add `(1 - momentum) * batch_variance / (n - 1)` to Flax's `var`, "
-        "where n is the number of values in a channel.",
+        Hint(
+            "Likely BatchNorm's running variance: $ours tracks the unbiased one and $theirs the biased one.",
+            "After each update add `(1 - momentum) * batch_variance / (n - 1)` to Flax's `var`, "
+            "where n is the number of values in a channel.",
+        ),
         lambda call: call._replace(fn=partial(_with_biased_running_variance, call.fn)),
     )
 
@@ -160,8 +172,11 @@ def _same_padding(
         return call.set(0, "input", x).set(position, "padding", 0)
 
     yield (
-        'Likely the padding: with a stride, "SAME" pads the end more than the start, while '
-        f"torch pads both alike. Pass `padding={[(pad, pad) for pad in pads]}` in JAX.",
+        Hint(
+            'Likely the padding: with a stride, "SAME" pads the end more than the start, while '
+            "$ours pads both alike.",
+            f"Pass `padding={[(pad, pad) for pad in pads]}` in JAX.",
+        ),
         padded,
     )
 
@@ -184,9 +199,11 @@ def _ignored_label(call: Call) -> Rewrites:
         return call.set(1, "target", labels % classes)
 
     yield (
-        f"Likely the label {ignored}: torch ignores it, while optax takes it as an index from the "
-        f"end. Mask the losses with `jnp.where(labels == {ignored}, 0, losses)`, and divide by the "
-        "number of labels that are left.",
+        Hint(
+            f"Likely the label {ignored}: $ours ignores it, while $theirs takes it as an index from the end.",
+            f"Mask the losses with `jnp.where(labels == {ignored}, 0, losses)`, and divide by the "
+            "number of labels that are left.",
+        ),
         wrapped,
     )
 

@@ -1,4 +1,4 @@
-"""Tries the known traps on the torch side, and keeps those that bring it to JAX's results."""
+"""Tries the known traps on the torch side, and keeps those that bring it to the other's results."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from parity._core.arrays import Array, norm, widened
 from parity._core.tolerance import distance
 from parity._hints.traps import TRAPS, Call
+from parity._hints.wording import Hint
 
 _SITES_TRIED_ALONE = 6  # the last ones, which are nearest to the mismatch
 _MOST_TRAPS = 3
@@ -18,14 +19,14 @@ _ROUNDING = 1e-13  # a relative error that needs no explanation
 
 
 class _Choice(NamedTuple):
-    hint: str
+    hint: Hint
     site: int | None  # which of the suspect calls; None for all
 
 
 class _Rewriter(TorchFunctionMode):
     def __init__(self, chosen: list[_Choice]) -> None:
         self._chosen = chosen
-        self.sites: list[list[str]] = []
+        self.sites: list[list[Hint]] = []
 
     def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(fn, tuple(args), kwargs or {})
@@ -38,7 +39,7 @@ class _Rewriter(TorchFunctionMode):
         return call.run()
 
 
-def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]) -> list[str]:
+def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]) -> list[Hint]:
     """The hints of the fewest rewrites that remove most of the gap, the largest first."""
 
     def error_with(rewriter: _Rewriter) -> float:

@@ -6,38 +6,41 @@ import numpy as np
 
 
 class Arrangement(NamedTuple):
-    """Reorder torch's axes, reverse the leading `flipped` of them, then reshape. Invertible.
+    """Reorder the left array's axes, reverse the leading `flipped` of them, then reshape. Invertible.
 
-    It uses array methods alone, so it serves NumPy arrays and traced JAX arrays alike.
+    It serves NumPy arrays and traced JAX arrays alike and, with the axes in order, tensors too.
     """
 
-    torch_shape: tuple[int, ...]
+    left_shape: tuple[int, ...]
     axes: tuple[int, ...]
-    flax_shape: tuple[int, ...]
+    right_shape: tuple[int, ...]
     flipped: int = 0
 
     @property
     def reordered_shape(self) -> tuple[int, ...]:
-        return tuple(self.torch_shape[axis] for axis in self.axes)
+        return tuple(self.left_shape[axis] for axis in self.axes)
 
     @property
     def fits(self) -> bool:
         """Whether the reshape only splits or merges axes, as between a width and heads."""
         ours, theirs = (
-            np.cumprod([1, *shape]).tolist() for shape in (self.reordered_shape, self.flax_shape)
+            np.cumprod([1, *shape]).tolist() for shape in (self.reordered_shape, self.right_shape)
         )
         return ours[-1] == theirs[-1] and (set(ours) <= set(theirs) or set(theirs) <= set(ours))
 
-    def to_flax(self, array: Any) -> Any:
-        return self._flip(array.transpose(self.axes)).reshape(self.flax_shape)
+    def to_right(self, array: Any) -> Any:
+        return self._flip(_transposed(array, self.axes)).reshape(self.right_shape)
 
-    def to_torch(self, array: Any) -> Any:
-        return self._flip(array.reshape(self.reordered_shape)).transpose(
-            np.argsort(self.axes).tolist()
-        )
+    def to_left(self, array: Any) -> Any:
+        reordered = self._flip(array.reshape(self.reordered_shape))
+        return _transposed(reordered, tuple(np.argsort(self.axes).tolist()))
 
     def _flip(self, array: Any) -> Any:
         return array[(slice(None, None, -1),) * self.flipped] if self.flipped else array
+
+
+def _transposed(array: Any, axes: tuple[int, ...]) -> Any:
+    return array if axes == in_order(len(axes)) else array.transpose(axes)
 
 
 def in_order(ndim: int) -> tuple[int, ...]:

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
-from parity._backends.torch_side import to_torch
+from parity._backends.torch_tensors import to_torch
 from parity._core.arrays import to_numpy
-from parity._models.flax_models import load_flax
+from parity._models.flax_models import FlaxModel, load_flax
+from parity._models.model import Model
 from parity._models.names import Rename, renamer
-from parity._models.weights import link_weights, torch_names
+from parity._models.torch_model import TorchModel
+from parity._models.weights import Link, link_weights
 
 
 def copy_between(source: Any, target: Any, example_args: tuple[Any, ...], rename: Rename) -> Any:
@@ -18,22 +20,35 @@ def copy_between(source: Any, target: Any, example_args: tuple[Any, ...], rename
             f"source is a {type(source).__name__} and target a {type(target).__name__}; "
             "exactly one must be a torch module"
         )
-    module, flax = (source, load_flax(target)) if from_torch else (target, load_flax(source))
+    flax = load_flax(target if from_torch else source)
     if example_args:
         flax.run({}, example_args)
-    links = link_weights(module, flax, renamer(rename, torch_names(module)))
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    if from_torch:
-        return flax.assign(
-            {
-                link.flax_name: link.arrangement.to_flax(
-                    to_numpy(tensors[link.torch_name][link.rows])
-                )
-                for link in links
-            }
-        )
+    return (
+        _copy_to_flax(source, flax, rename) if from_torch else copy_to_torch(flax, target, rename)
+    )
+
+
+def copy_to_torch(flax: Model, module: torch.nn.Module, rename: Rename) -> torch.nn.Module:
+    tensors, links = _link(module, flax, rename)
     with torch.no_grad():
         for link in links:
-            array = link.arrangement.to_torch(to_numpy(flax.arrays[link.flax_name]))
-            tensors[link.torch_name][link.rows].copy_(to_torch(array))
-    return target
+            array = link.arrangement.to_left(to_numpy(flax.arrays[link.right_name]))
+            tensors[link.left_name][link.rows].copy_(to_torch(array))
+    return module
+
+
+def _copy_to_flax(module: torch.nn.Module, flax: FlaxModel, rename: Rename) -> Any:
+    tensors, links = _link(module, flax, rename)
+    arrays = {
+        link.right_name: link.arrangement.to_right(to_numpy(tensors[link.left_name][link.rows]))
+        for link in links
+    }
+    return flax.assign(arrays)
+
+
+def _link(
+    module: torch.nn.Module, flax: Model, rename: Rename
+) -> tuple[dict[str, Any], list[Link]]:
+    """The module's own tensors, and their links."""
+    model = TorchModel(module, None, None)
+    return model.arrays, link_weights(model, flax, renamer(rename, [*model.aliases, *model.layers]))

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,41 +13,46 @@ import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 from jax.extend.core import get_opaque_trace_state
 
+from parity._models.model import Call, Model, dropout_stand_in
 from parity._models.taps import Tap
 
-Call = Callable[..., Any] | None
+_ATTENTIONS = (nnx.MultiHeadAttention, linen.MultiHeadDotProductAttention)
 
 
-class FlaxModel(ABC):
-    """Each run draws new random keys, so that dropout left on shows as it does in torch.
+class FlaxModel(Model):
+    """Each run draws new random keys, so that dropout left on shows as it does in torch."""
 
-    Attributes:
-        arrays: Every array that the module holds, random state aside.
-        weight_names: The parameters and running statistics among them.
-        layers: The submodules. Those of a linen module are known once it has run.
-    """
+    framework = "jax"
 
-    arrays: dict[str, Any]
-    weight_names: list[str]
-    layers: dict[str, Any]
-
-    def __init__(self, call: Call, train: bool) -> None:
-        self._call = call
-        self._train = train
+    def __init__(self, module: Any, call: Call, train: bool | None) -> None:
+        super().__init__(call, train)
+        self._module = module
         self._runs = itertools.count()
-
-    @abstractmethod
-    def run(
-        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """The output with `arrays` in place of its own, and those arrays as the call leaves them."""
+        self.signature = (
+            (module.__call__ if callable(module) else None)
+            if call is None
+            else functools.partial(call, None)
+        )
 
     @abstractmethod
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         """The caller's module with these values, in its own dtypes."""
 
+    def dropout_rates(self) -> dict[str, float]:
+        return {
+            name: layer.dropout_rate if isinstance(layer, _ATTENTIONS) else layer.rate
+            for name, layer in self.layers.items()
+            if isinstance(layer, (nnx.Dropout, linen.Dropout, *_ATTENTIONS))
+        }
 
-def load_flax(module: Any, call: Call = None, train: bool = False) -> FlaxModel:
+    def _buffers(self, names: Iterable[str], value: Callable[[str], Any]) -> dict[str, Any]:
+        parameters = set(self.parameters)
+        return {
+            name: jax.lax.stop_gradient(value(name)) for name in names if name not in parameters
+        }
+
+
+def load_flax(module: Any, call: Call = None, train: bool | None = False) -> FlaxModel:
     if isinstance(module, nnx.Module):
         return _NnxModel(module, call, train)
     if isinstance(module, linen.Module) and module.scope is not None:
@@ -99,26 +104,38 @@ def _tapped(layer_type: type) -> type:
     return type(layer_type)(layer_type.__name__, (layer_type,), {"__call__": call})
 
 
+class _NnxDropoutStandIn(nnx.Dropout):
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        return _instead_of_dropout(super().__call__, self.rate, inputs, **options)
+
+
+def _instead_of_dropout(
+    call: Callable[..., Any], rate: float, inputs: Any, *args: Any, **options: Any
+) -> Any:
+    """A layer that is switched off, by an attribute or an argument, returns its very input."""
+    return inputs if call(inputs, *args, **options) is inputs else dropout_stand_in(inputs, rate)
+
+
 class _NnxModel(FlaxModel):
-    def __init__(self, module: nnx.Module, call: Call, train: bool) -> None:
-        super().__init__(call, train)
-        self._module = module
+    def __init__(self, module: nnx.Module, call: Call, train: bool | None) -> None:
+        super().__init__(module, call, train)
         variables = self._variables(module)
         held = {name: v for name, v in variables.items() if not isinstance(v, nnx.RngState)}
         self.arrays = {
             name: v.get_value() for name, v in held.items() if hasattr(v.get_value(), "shape")
         }
-        self.weight_names = [
-            n for n in self.arrays if isinstance(held[n], nnx.Param | nnx.BatchStat)
-        ]
+        self.aliases = {name: name for name in self.arrays}
+        self.parameters = [name for name in self.arrays if isinstance(held[name], nnx.Param)]
+        self.statistics = [name for name in self.arrays if isinstance(held[name], nnx.BatchStat)]
         self.layers = {_dotted(path): layer for path, layer in nnx.iter_modules(module)}
 
     def run(
         self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
     ) -> tuple[Any, dict[str, Any]]:
         module = nnx.clone(self._module)
-        set_mode: Any = module.train if self._train else module.eval
-        set_mode()
+        if self.train is not None:
+            set_mode: Any = module.train if self.train else module.eval
+            set_mode()
         variables, run = self._variables(module), next(self._runs)
         for name, variable in variables.items():
             if name in arrays:
@@ -130,6 +147,10 @@ class _NnxModel(FlaxModel):
             # Embed alone fixes its dtype to its table's when built, and so would narrow every run.
             if isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype:
                 layer.dtype = layer.embedding.dtype
+            if self.replaces_dropout and isinstance(layer, nnx.Dropout):
+                object.__setattr__(layer, "__class__", _NnxDropoutStandIn)
+            elif self.replaces_dropout and isinstance(layer, _ATTENTIONS):
+                layer.dropout_rate = 0.0
             if tap and path and callable(layer):
                 names[id(layer)] = _dotted(path)
                 object.__setattr__(layer, "__class__", _tapped(type(layer)))
@@ -140,9 +161,9 @@ class _NnxModel(FlaxModel):
             output = tap("", whole, args, {})
         finally:
             _NNX_TAP.reset(token)
-        return output, {name: variables[name].get_value() for name in arrays}
+        return output, self._buffers(arrays, lambda name: variables[name].get_value())
 
-    def assign(self, arrays: Mapping[str, Any]) -> nnx.Module:
+    def assign(self, arrays: Mapping[str, Any]) -> Any:
         variables = self._variables(self._module)
         for name, array in arrays.items():
             variables[name].set_value(jnp.asarray(array, self.arrays[name].dtype))
@@ -160,26 +181,26 @@ class _LinenModel(FlaxModel):
         module: linen.Module,
         variables: Mapping[str, Any],
         call: Call,
-        train: bool,
+        train: bool | None,
         *,
         bound: bool,
     ) -> None:
-        super().__init__(call, train)
+        super().__init__(module, call, train)
         if not isinstance(variables, Mapping) or not all(
             isinstance(v, Mapping) for v in variables.values()
         ):
             raise TypeError(
                 "a linen module's variables must be what its init returned: {'params': ...}"
             )
-        self._module, self._boxed, self._bound = module, variables, bound
+        self._boxed, self._bound = variables, bound
         self._flat = traverse_util.flatten_dict(linen.unbox(linen.FrozenDict(variables).unfreeze()))
         self._paths = {
             _dotted(path[1:]): path for path, leaf in self._flat.items() if hasattr(leaf, "shape")
         }
         self.arrays = {name: self._flat[path] for name, path in self._paths.items()}
-        self.weight_names = [
-            n for n, path in self._paths.items() if path[0] in ("params", "batch_stats")
-        ]
+        self.aliases = {name: name for name in self.arrays}
+        self.parameters = [name for name, path in self._paths.items() if path[0] == "params"]
+        self.statistics = [name for name, path in self._paths.items() if path[0] == "batch_stats"]
         self.layers = {}
 
     def run(
@@ -192,6 +213,10 @@ class _LinenModel(FlaxModel):
                 return call(*args, **kwargs)
             name = _dotted(context.module.path)
             self.layers.setdefault(name, context.module.clone(parent=None))
+            if self.replaces_dropout and isinstance(context.module, linen.Dropout):
+                call = functools.partial(_instead_of_dropout, call, context.module.rate)
+            elif self.replaces_dropout and isinstance(context.module, _ATTENTIONS):
+                object.__setattr__(context.module, "dropout_rate", 0.0)
             return tap(name, call, args, kwargs) if name else call(*args, **kwargs)
 
         def whole(module: linen.Module, *args: Any) -> Any:
@@ -210,7 +235,7 @@ class _LinenModel(FlaxModel):
                 rngs=jax.random.key(next(self._runs)),
             )
         after = traverse_util.flatten_dict(variables | dict(changed))
-        return output, {name: after[self._paths[name]] for name in arrays}
+        return output, self._buffers(arrays, lambda name: after[self._paths[name]])
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         plain = self._with(
@@ -225,8 +250,8 @@ class _LinenModel(FlaxModel):
 
     def _mode_arguments(self, given: int) -> dict[str, bool]:
         """Linen has no `.train()`: the mode is an argument, by one of these names."""
-        modes = {"train": self._train, "training": self._train}
-        modes |= dict.fromkeys(("deterministic", "use_running_average"), not self._train)
+        modes = dict.fromkeys(("train", "training"), bool(self.train))
+        modes |= dict.fromkeys(("deterministic", "use_running_average"), not self.train)
         free = list(inspect.signature(self._module.__call__).parameters)[given:]
         return {
             name: mode

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
 
-def renamer(rename: Rename, torch_names: Collection[str]) -> Callable[[str], str]:
+def renamer(rename: Rename, known: Collection[str]) -> Callable[[str], str]:
     """`rename` as a function. A mapping replaces runs of whole segments, the longest first."""
     if callable(rename):
         return rename
@@ -14,10 +14,10 @@ def renamer(rename: Rename, torch_names: Collection[str]) -> Callable[[str], str
         raise TypeError(f"rename is a {type(rename).__name__}; pass a dict or a function of a name")
     table = {old.strip("."): new.strip(".") for old, new in (rename or {}).items()}
     for old in table:
-        if not any(f".{old}." in f".{name}." for name in torch_names):
+        if not any(f".{old}." in f".{name}." for name in known):
             raise ValueError(
-                f"rename has the key {old!r}, which is in no torch name; "
-                f"keys are torch's names, such as {next(iter(torch_names), '')!r}"
+                f"rename has the key {old!r}, which is in none of the original's names; "
+                f"keys are names of the torch model, or else of the first, such as {next(iter(known), '')!r}"
             )
     if not table:
         return lambda name: name
@@ -52,4 +52,5 @@ def owner(name: str) -> str:
 
 def _loosely(name: str) -> str:
     """Linen writes `blocks.0` as `blocks_0`, and Flax's `Sequential` writes `0` as `layers.0`."""
+    name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")  # from `torch.compile`
     return re.sub(r"(?<![^.])layers\.(?=\d)", "", re.sub(r"_(\d+)(?![^.])", r".\1", name))

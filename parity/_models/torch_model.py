@@ -9,56 +9,110 @@ import torch
 from torch import Tensor, nn
 
 from parity._backends.device import current_device
+from parity._models.model import Call, Model, dropout_stand_in
+from parity._models.names import join
 from parity._models.taps import Tap
 
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_WITH_DROPOUT = (nn.MultiheadAttention, nn.RNNBase)
 
-class TorchModel:
-    def __init__(self, module: nn.Module, call: Callable[..., Any] | None, train: bool) -> None:
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"torch_module is a {type(module).__name__}; pass a torch.nn.Module")
-        self.module = copy.deepcopy(module).cpu().train(train)
+
+class TorchModel(Model):
+    framework = "torch"
+
+    def __init__(self, module: nn.Module, call: Call, train: bool | None) -> None:
+        super().__init__(call, train)
+        # Every run puts other tensors in their place, so the copy can share these.
+        shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        self.module = copy.deepcopy(module, shared)
+        if train is not None:
+            self.module.train(train)
         self.signature = self.module.forward if call is None else partial(call, None)
+        self.layers = dict(self.module.named_modules())
+        parameters = dict(self.module.named_parameters())
+        self.arrays = parameters | dict(self.module.named_buffers())
+        self.parameters = list(parameters)
+        self.frozen = [name for name, tensor in parameters.items() if not tensor.requires_grad]
+        self.statistics = [n for n in self.arrays if n.endswith(("running_mean", "running_var"))]
+        first_names = {id(tensor): name for name, tensor in self.arrays.items()}
+        self.aliases = {n: first_names[id(t)] for n, t in _named_tensors(self.module, recurse=True)}
+        # A layer under two names has one slot for each tensor. Swapped twice, it is never restored.
+        self._slots = [
+            join(owner, name)
+            for owner, layer in self.layers.items()
+            for name, _ in _named_tensors(layer, recurse=False)
+        ]
+        self._rates = {name: _rate(layer) for name, layer in self.layers.items()}
         self._caller = _Caller(self.module, call)
         self._tap: Tap | None = None
-        for name, layer in self.module.named_modules():
+        for name, layer in self.layers.items():
+            if isinstance(layer, _DROPOUTS):
+                layer.forward = partial(self._dropout, layer, layer.forward)  # type: ignore[method-assign]
             if name and not isinstance(layer, torch.jit.ScriptModule):
                 layer.forward = partial(self._visit, name, layer.forward)
+            if getattr(module.get_submodule(name), "_compiled_call_impl", None) is not None:
+                layer.compile()  # a copy loses that
+                self.notes.append(
+                    f"{name or 'The top module'} was compiled in place, and its copy with default "
+                    "options. To keep yours, pass `torch.compile(module, ...)`."
+                )
 
     def run(
-        self, weights: Mapping[str, Tensor], args: tuple[Any, ...], tap: Tap | None = None
-    ) -> tuple[Any, dict[str, Tensor]]:
-        """The output, and the weights as the call leaves them. Buffers follow the weights' dtype."""
-        dtypes = [tensor.dtype for tensor in weights.values() if tensor.is_floating_point()]
-        dtype = dtypes[0] if dtypes else torch.get_default_dtype()
-        tensors = {
-            name: buffer.to(
-                current_device(), dtype if buffer.is_floating_point() else buffer.dtype, copy=True
-            )
-            for name, buffer in self.module.named_buffers()
-        } | dict(weights)
-        prefixed = {f"module.{name}": tensor for name, tensor in tensors.items()}
+        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        is_wide = torch.get_default_dtype() == torch.float64
+        tensors = dict(arrays)
+        for name, own in self.arrays.items():
+            if name not in tensors:
+                dtype = torch.float64 if is_wide and own.is_floating_point() else own.dtype
+                tensors[name] = own.detach().to(current_device(), dtype, copy=True)
+        for name, layer in self.layers.items():
+            if isinstance(layer, _WITH_DROPOUT):
+                layer.dropout = 0.0 if self.replaces_dropout else self._rates[name] or 0.0
+        slots = {f"module.{slot}": tensors[self.aliases[slot]] for slot in self._slots}
+        call = partial(torch.func.functional_call, self._caller, slots, tie_weights=False)
         fused = torch.backends.mha.get_fastpath_enabled()
         self._tap = tap
         torch.backends.mha.set_fastpath_enabled(False)  # it would pass the submodules by
         try:
-            output = self._visit(
-                "", lambda *a: torch.func.functional_call(self._caller, prefixed, a), *args
-            )
+            output = self._visit("", lambda *args: call(args), *args)
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
             self._tap = None
-        return output, {name: prefixed[f"module.{name}"] for name in weights}
+        return output, {
+            name: slots[f"module.{name}"].detach() for name in arrays.keys() - self.parameters
+        }
+
+    def dropout_rates(self) -> dict[str, float]:
+        return {name: rate for name, rate in self._rates.items() if rate is not None}
 
     def _visit(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs) if self._tap is None else self._tap(name, call, args, kwargs)
+
+    def _dropout(self, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Any:
+        is_replaced = self.replaces_dropout and layer.training
+        return dropout_stand_in(input, layer.p) if is_replaced else forward(input)
 
 
 class _Caller(nn.Module):
     """Puts the user's calling convention inside `functional_call`."""
 
-    def __init__(self, module: nn.Module, call: Callable[..., Any] | None) -> None:
+    def __init__(self, module: nn.Module, call: Call) -> None:
         super().__init__()
         self.module, self._call = module, call
 
     def forward(self, *args: Any) -> Any:
         return self.module(*args) if self._call is None else self._call(self.module, *args)
+
+
+def _named_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, Tensor]]:
+    return [
+        *module.named_parameters(recurse=recurse, remove_duplicate=False),
+        *module.named_buffers(recurse=recurse, remove_duplicate=False),
+    ]
+
+
+def _rate(layer: nn.Module) -> float | None:
+    if isinstance(layer, _DROPOUTS):
+        return layer.p
+    return layer.dropout if isinstance(layer, _WITH_DROPOUT) else None

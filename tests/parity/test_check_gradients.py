@@ -117,11 +117,11 @@ def test_a_nan_gradient_is_a_finding():
     assert "NaN" in report.findings[0].message
 
 
-def test_a_function_that_narrows_is_judged_at_float32():
+def test_a_function_that_narrows_is_widened():
     report = parity.check_gradients(lambda x: x.float().sin().double(), normal(30))
-    assert (report.verdict, report.judged_at) == ("agree", "float32")
+    assert (report.verdict, report.judged_at) == ("agree", "float64")
     assert not parity.check_gradients(
-        lambda x: skewed(x, 1.01).float().sin().double(), normal(30)
+        lambda x: skewed(x, 1 + 1e-6).float().sin().double(), normal(30)
     ).ok
 
 

@@ -123,7 +123,7 @@ def test_what_a_search_finds_can_be_replayed():
         ("ports.py:original ports.py:port --inputs x.npy", "missing a required argument: 'scale'"),
         ("ports.py:layer ports.py:ported --inputs x.npy", "left over in torch: 0.weight, 0.bias"),
         ("ports.py:layer ports.py:Port --inputs x.npy", "is a class"),
-        ("ports.py:ported ports.py:layer --inputs x.npy", "torch side comes first"),
+        ("ports.py:ported ports.py:layer --inputs x.npy", "left over in torch: 0.weight"),
     ],
 )
 def test_a_wrong_compare_exits_2_with_one_message(capsys, command, message):

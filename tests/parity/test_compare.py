@@ -174,13 +174,13 @@ def test_narrowing_inside_is_no_mismatch_but_a_fault_beside_it_is():
         return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + eps)
 
     report = parity.compare(torch_rms, jax_rms, normal(4, 16))
-    assert (report.verdict, report.judged_at) == ("agree", "float32")
+    assert (report.verdict, report.judged_at) == ("agree", "float64")
     assert "torch narrows to float32" in str(report)
-    assert parity.compare(torch_rms, lambda x: jax_rms(x, 1e-4), normal(4, 16)).verdict == "differ"
+    assert parity.compare(torch_rms, lambda x: jax_rms(x, 1e-9), normal(4, 16)).verdict == "differ"
     mirrored = parity.compare(
         torch.sin, lambda x: jnp.sin(x.astype(jnp.float32)).astype(x.dtype), normal(9)
     )
-    assert (mirrored.verdict, mirrored.judged_at) == ("agree", "float32")
+    assert (mirrored.verdict, mirrored.judged_at) == ("agree", "float64")
 
 
 def test_a_float32_mask_is_no_narrowing():
@@ -193,10 +193,11 @@ def test_a_float32_mask_is_no_narrowing():
 
 
 def test_a_side_that_cannot_run_in_float64_is_judged_at_float32():
-    weight = normal(8, 8, seed=1)
-    report = parity.compare(
-        lambda x: x @ torch.tensor(weight), lambda x: x @ weight, normal(3, 8, dtype=np.float64)
-    )
+    def kernel(x):
+        assert x.dtype == torch.float32
+        return x.sin()
+
+    report = parity.compare(kernel, jnp.sin, normal(3, 8, dtype=np.float64))
     assert (report.verdict, report.judged_at) == ("agree", "float32")
     assert "torch cannot run in float64" in str(report)
 

@@ -215,14 +215,6 @@ def test_same_padding_is_named_in_pooling():
     assert "padding=[(1, 1), (1, 1)]" in report.hints[0]
 
 
-def test_a_table_rounded_to_float32_is_named():
-    table = np.linspace(0.1, 0.9, 16)
-    report = parity.compare(
-        lambda x: x * torch.tensor(table), lambda x: x * table.astype("float32"), X
-    )
-    assert "float32 rounding" in report.hints[0]
-
-
 def test_common_exceptions_get_a_hint():
     assert 'framework="jax"' in parity.check_gradients(jnp.tanh, X).hints[0]
     assert (

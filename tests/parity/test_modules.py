@@ -149,7 +149,7 @@ def test_a_wrong_backward_is_traced_to_its_own_layer_by_the_backward_pass_alone(
 
     port = NnxNet()
     port.blocks[1].down = Leaky(8, 8, rngs=nnx.Rngs(0))
-    monkeypatch.delattr("parity._models.divergence.LayerTrace.forward")
+    monkeypatch.delattr("parity._checks.divergence.LayerTrace.forward")
     assert parity.compare_modules(TorchNet(), port, X).first_divergence == "blocks.1.down"
 
 

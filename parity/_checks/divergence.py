@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._backends import Framework, make_side
+from parity._backends import make_side
+from parity._core.accept import Accept
 from parity._core.accuracy import find_inaccuracies
-from parity._core.arrays import Array, norm, to_numpy
+from parity._core.arrays import Array, norm
 from parity._core.comparison import compare_sides
 from parity._core.inputs import Inputs
-from parity._core.pytrees import Labelled
+from parity._core.pytrees import OUTPUT, Labelled
 from parity._core.runs import Quantity, Run
+from parity._core.side import Framework
 from parity._core.tolerance import distance
 from parity._models.arrangement import Arrangement, batch_first, channels_last, in_order
 from parity._models.pair import ModulePair
@@ -24,7 +27,7 @@ _ENDS: dict[bool, tuple[End, End]] = {False: ("input", "output"), True: ("output
 
 
 class Divergence(NamedTuple):
-    """The torch submodule at fault, and the first point that differs, with each side's values."""
+    """The left model's submodule at fault, and the first point that differs, with each side's values."""
 
     name: str
     point: Point | None = None
@@ -39,15 +42,15 @@ class _ReachedError(Exception):
 class LayerTrace:
     """One tapped run of both modules: which points they share, and how these are laid out."""
 
-    def __init__(self, pair: ModulePair, seed: int) -> None:
+    def __init__(self, pair: ModulePair, seed: int, accept: Accept) -> None:
+        self._accept = replace(accept, ignore=())
         self._pair, self._seed = pair, seed
         self._names = pair.layer_names()
-        self._tree, self._torch_values, self._inputs = self._record("torch", pair.run_torch, None)
-        _, flax_values, _ = self._record("jax", pair.run_flax, self._names)
-        shared = [point for point in self._torch_values if point in flax_values]
+        self._tree, self._left_values = self._record(pair.left.framework, pair.run_left, None)
+        _, right_values = self._record(pair.right.framework, pair.run_right, self._names)
+        shared = [point for point in self._left_values if point in right_values]
         arrangements = {
-            p: _arrangement(self._torch_values[p], flax_values[p], pair.moves_inputs)
-            for p in shared
+            p: _arrangement(self._left_values[p], right_values[p], pair) for p in shared
         }
         self._arrangements = {p: found for p, found in arrangements.items() if found is not None}
         self._misshapen = {point for point in shared if point not in self._arrangements}
@@ -56,48 +59,46 @@ class LayerTrace:
     def forward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
         """Compare the values at every point or, with `accuracy`, each side's loss of digits there."""
 
-        def torch_fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
-            self._pair.run_torch(args, weights, recorder := Recorder())
+        def left_fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
+            self._pair.run_left(args, weights, recorder := Recorder())
             return {point: recorder.values[point] for point in self._arrangements}
 
-        def jax_fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
-            self._pair.run_flax(args, weights, recorder := Recorder(self._names))
+        def right_fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
+            self._pair.run_right(args, weights, recorder := Recorder(self._names))
             return {
-                p: layout.to_torch(recorder.values[p]) for p, layout in self._arrangements.items()
+                p: layout.to_left(recorder.values[p]) for p, layout in self._arrangements.items()
             }
 
         return self._trace(
-            torch_fn, jax_fn, self._pair.inputs.varying(()), backward=False, accuracy=accuracy
+            left_fn, right_fn, self._pair.inputs.varying(()), backward=False, accuracy=accuracy
         )
 
     def backward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
         """Compare the gradient at every point, by adding a zero there and differentiating in it."""
 
-        def torch_fn(args: Labelled, weights: Labelled, shifts: dict[Point, Any]) -> Labelled:
-            return self._pair.run_torch(args, weights, Recorder(shifts=shifts))
+        def left_fn(args: Labelled, weights: Labelled, shifts: dict[Point, Any]) -> Labelled:
+            return self._pair.run_left(args, weights, Recorder(shifts=shifts))
 
-        def jax_fn(args: Labelled, weights: Labelled, shifts: dict[Point, Any]) -> Labelled:
+        def right_fn(args: Labelled, weights: Labelled, shifts: dict[Point, Any]) -> Labelled:
             shifts = {
-                point: self._arrangements[point].to_flax(zero) for point, zero in shifts.items()
+                point: self._arrangements[point].to_right(zero) for point, zero in shifts.items()
             }
-            return self._pair.run_flax(args, weights, Recorder(self._names, shifts))
+            return self._pair.run_right(args, weights, Recorder(self._names, shifts))
 
         precision = self._pair.inputs.precision
         zeros = {
-            p: np.zeros(layout.torch_shape, precision) for p, layout in self._arrangements.items()
+            p: np.zeros(layout.left_shape, precision) for p, layout in self._arrangements.items()
         }
         inputs = self._pair.inputs_with(zeros)
         inputs = inputs.varying(
             path for path in inputs.variables if isinstance(path.keys[-1], Point)
         )
-        return self._trace(torch_fn, jax_fn, inputs, backward=True, accuracy=accuracy)
+        return self._trace(left_fn, right_fn, inputs, backward=True, accuracy=accuracy)
 
-    def torch_value_at(self, point: Point) -> Callable[[], dict[Point, Array]]:
-        """A call that runs the torch module as far as `point`, with its tensors made only once."""
-        arguments: list[Any] = []
-        make_side(lambda *args: arguments.extend(args), "torch").evaluate(self._inputs)
+    def value_at(self, point: Point, run: Run) -> Callable[[], dict[Point, Array]]:
+        """A call that runs the left model as far as `point`, in the way of its `run`."""
 
-        def run() -> dict[Point, Array]:
+        def up_to_point(args: Labelled, weights: Labelled) -> Any:
             recorder = Recorder()
 
             def tap(*call: Any) -> Any:
@@ -106,14 +107,16 @@ class LayerTrace:
                 return recorder(*call)
 
             with suppress(_ReachedError):
-                self._pair.run_torch(arguments[0], arguments[1], tap)
-            return {point: to_numpy(recorder.values[point])}
+                self._pair.run_left(args, weights, tap)
+            return recorder.values[point]
 
-        return run
+        side = make_side(up_to_point, run.side.framework)
+        inputs = run.inputs.varying(())
+        return lambda: {point: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]}
 
     def _record(
         self, framework: Framework, call: Callable[..., Any], names: Mapping[str, str] | None
-    ) -> tuple[dict[Visit, Visit], dict[Point, Array], Inputs]:
+    ) -> tuple[dict[Visit, Visit], dict[Point, Array]]:
         tree: dict[Visit, Visit] = {}
 
         def fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
@@ -121,27 +124,34 @@ class LayerTrace:
             tree.update(recorder.parents)
             return recorder.values
 
-        run = Run(make_side(fn, framework), self._pair.inputs.varying(()), self._seed)
+        side = replace(make_side(fn, framework), has_run=True)
+        run = Run(side, self._pair.inputs.varying(()), self._seed)
         values: dict[Any, Array] = {path.keys[0]: array for path, array in run.outputs.items()}
-        return tree, values, run.inputs
+        return tree, values
 
     def _trace(
-        self, torch_fn: Any, jax_fn: Any, inputs: Inputs, *, backward: bool, accuracy: bool
+        self, left_fn: Any, right_fn: Any, inputs: Inputs, *, backward: bool, accuracy: bool
     ) -> tuple[Divergence | None, list[Measurement]]:
-        sides = self._pair.sides(torch_fn, jax_fn)
-        _, runs, judgement = compare_sides(*sides, inputs, seed=self._seed, accuracy=False)
-        if runs is None or judgement is None:
+        sides = self._pair.sides(left_fn, right_fn)
+        judgement = compare_sides(
+            *sides, inputs, seed=self._seed, accept=self._accept, accuracy=False
+        ).judgement
+        if judgement is None:
             return None, []
         quantities: dict[Any, Quantity] = {
             q.path.keys[-1]: q for q in judgement.gaps if isinstance(q.path.keys[-1], Point)
         }
-        failures = find_inaccuracies(*runs, inputs) if accuracy else judgement.failures
+        failures = (
+            find_inaccuracies(judgement.pair, inputs, judgement.gaps, self._accept)
+            if accuracy
+            else judgement.failures
+        )
         differing = {point for point, quantity in quantities.items() if quantity in failures}
         divergence = self._descend(
             ROOT, differing if backward else differing | self._misshapen, backward
         )
         if divergence and divergence.point in quantities:
-            left, right = (run.results[quantities[divergence.point]] for run in runs)
+            left, right = (run.results[quantities[divergence.point]] for run in judgement.pair)
             divergence = divergence._replace(values=(left, right))
 
         points = [p for p in quantities if p.end == _ENDS[backward][1]]
@@ -190,8 +200,8 @@ class LayerTrace:
         return parent if parent in self._paired else self._parent(parent)
 
     def _bridge(self, point: Point, differing: Collection[Point], backward: bool) -> Visit | None:
-        """A torch layer that Flax has as a plain function, if it alone leads from a good point here."""
-        values = self._torch_values
+        """A layer that the right model has as a plain function, if it alone leads from a good point here."""
+        values = self._left_values
         good = [values[p] for p in self._arrangements if p not in differing]
         for visit in self._tree.keys() - self._paired - set(self._tree.values()):
             start, end = (values.get(Point(visit, end)) for end in _ENDS[backward])
@@ -210,13 +220,16 @@ def _label(visit: Visit) -> str:
     )
 
 
-def _arrangement(ours: Array, theirs: Array, last: bool) -> Arrangement | None:
-    """The layout of Flax's values, if any has the right shape: the model's, or a clearly closer one."""
-    usual = channels_last(ours.ndim) if last else in_order(ours.ndim)
-    orders = (usual, in_order(ours.ndim), channels_last(ours.ndim), batch_first(ours.ndim))
+def _arrangement(ours: Array, theirs: Array, pair: ModulePair) -> Arrangement | None:
+    """The layout of their values, if any has the right shape: the model's, or a clearly closer one."""
+    usual = channels_last(ours.ndim) if pair.moves_inputs else in_order(ours.ndim)
+    orders = [usual, in_order(ours.ndim), channels_last(ours.ndim), batch_first(ours.ndim)]
+
+    if pair.left.framework == pair.right.framework:
+        orders = orders[:1]
 
     def misfit(option: Arrangement) -> float:
-        return norm(distance(ours, option.to_torch(theirs))) * (1 if option.axes == usual else 2)
+        return norm(distance(ours, option.to_left(theirs))) * (1 if option.axes == usual else 2)
 
     options = [Arrangement(ours.shape, axes, theirs.shape) for axes in orders]
     return min((option for option in options if option.fits), key=misfit, default=None)

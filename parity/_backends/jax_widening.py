@@ -1,0 +1,60 @@
+"""Makes JAX use a wide dtype wherever code asks for a narrow one. All private API is in this file.
+
+It has to happen while tracing: in a finished jaxpr the constants are already rounded.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+
+from parity._core.arrays import Precision, is_coarser
+
+_MODULE = "jax._src.dtypes"
+# The dtype that code names; that which an integer becomes; and that of arithmetic on narrow arrays.
+_HOOKS = ("check_and_canonicalize_user_dtype", "to_inexact_dtype", "lattice_result_type")
+
+# Part of every cache's key, so that no widened trace serves a later call of the user's.
+_TARGET = jax.make_user_context(None)
+
+
+@contextmanager
+def widening(target: Precision | None) -> Iterator[None]:
+    """Widen to `target` in this thread, as far as this JAX has the hooks for it."""
+    with ExitStack() as stack:
+        for name in _HOOKS if target is not None else ():
+            with suppress(ImportError, AttributeError):
+                module = import_module(_MODULE)
+                stack.enter_context(patch.object(module, name, _hooked(getattr(module, name))))
+        stack.enter_context(_TARGET(target))
+        yield
+
+
+def casts_are_widened() -> bool:
+    """Whether the hooks have any effect, tried out inside `widening`."""
+    return bool(jax.eval_shape(lambda: jnp.ones(1).astype(jnp.bfloat16)).dtype != jnp.bfloat16)
+
+
+def _hooked(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if any(isinstance(arg, str) and arg in ("view", "bitcast_convert_type") for arg in args):
+            return result  # these name a pattern of bits, and round nothing
+        return (_wide(result[0]), *result[1:]) if isinstance(result, tuple) else _wide(result)
+
+    return hook
+
+
+def _wide(dtype: Any) -> Any:
+    target = _TARGET.value
+    if target is None or not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    if not is_coarser(jnp.finfo(dtype).dtype, target):
+        return dtype
+    return jnp.dtype(complex) if jnp.issubdtype(dtype, jnp.complexfloating) else target

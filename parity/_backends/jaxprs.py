@@ -1,0 +1,157 @@
+"""Reads a traced JAX program for roundings and constants, and runs it with other constants."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
+
+from parity._core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, Precision, is_coarser
+from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
+from parity._core.side import Inspection
+
+# Primitives that move values about and so cannot round them.
+_EXACT = {
+    *("broadcast_in_dim", "concatenate", "copy", "device_put", "dynamic_slice", "gather", "iota"),
+    *("dynamic_update_slice", "max", "min", "neg", "pad", "reshape", "rev", "select_n", "slice"),
+    *("split", "squeeze", "stack", "stage", "stop_gradient", "tile", "transpose", "unstack"),
+}
+_OPAQUE = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "buffer_callback"}
+
+
+def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) -> Inspection:
+    """What a closed jaxpr does below `precision`, the precision of its inputs."""
+    found = Inspection()
+    roundings: dict[Precision, Rounding] = {}
+    for equation in _equations(closed.jaxpr):
+        name = equation.primitive.name
+        used = _precisions([*equation.invars, *equation.outvars])
+        found.is_narrow |= any(is_coarser(one, precision) for one in used)
+        result = _rounds_to(equation)
+        if result is not None and is_coarser(result, precision) and result not in roundings:
+            label = "a cast" if name == "convert_element_type" else name
+            roundings[result] = Rounding(result, label + _location(equation))
+        if name in _OPAQUE:
+            found.opaque = name + _location(equation)
+        elif name == "while":
+            found.iterates |= bool(_precisions(_inputs(equation.params["cond_jaxpr"].jaxpr)))
+        elif name == "bitcast_convert_type" and _splits_a_float(equation):
+            found.obstacle = f"it reads the bits of a float{_location(equation)}"
+    found.roundings = list(roundings.values())
+
+    def note(value: Array) -> Array:
+        # A cast of a number leaves no trace but the number, so it is worth widening.
+        found.is_narrow |= value.size == 1 and rounded_to(value, computed=True) is not None
+        if (short := rounded_to(value)) is not None and is_coarser(short, precision):
+            name = f"a table of shape {list(value.shape)}" if value.ndim else f"{value.item():.9g}"
+            found.constants.append(RoundedConstant(short, value, name))
+            found.is_narrow = True
+        return value
+
+    if constants:
+        _map_constants(closed, note)
+    return found
+
+
+def call_with_constants(
+    change: Callable[[Array], Array], fn: Callable[..., Any], *args: Any
+) -> Any:
+    """`fn(*args)`, with `change` applied to every floating constant in its trace."""
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    results = jaxpr_as_fun(_map_constants(closed, change))(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
+    """A jaxpr, open or closed, with other values in its literals and constants at any depth."""
+
+    def constant(value: Any) -> Any:
+        if isinstance(value, jax.core.Tracer) or not _is_inexact(jax.typeof(value)):
+            return value
+        old = np.asarray(value)
+        new = change(old)
+        return value if new is old else new
+
+    def atom(variable: Any) -> Any:
+        is_literal = isinstance(variable, Literal)
+        if is_literal and (value := constant(variable.val)) is not variable.val:
+            return Literal(value.astype(variable.aval.dtype), variable.aval)
+        return variable
+
+    def parameter(value: Any) -> Any:
+        if type(value) is tuple:
+            return _keep(value, tuple(map(parameter, value)))
+        return _map_constants(value, change) if hasattr(value, "eqns") else value
+
+    def equation(old: Any) -> Any:
+        invars = _keep(old.invars, [*map(atom, old.invars)])
+        values = _keep([*old.params.values()], changed := [*map(parameter, old.params.values())])
+        if invars is old.invars and values is not changed:
+            return old
+        return old.replace(invars=invars, params=dict(zip(old.params, values, strict=True)))
+
+    jaxpr = body = getattr(program, "jaxpr", program)
+    eqns = _keep(jaxpr.eqns, [*map(equation, jaxpr.eqns)])
+    outvars = _keep(jaxpr.outvars, [*map(atom, jaxpr.outvars)])
+    if eqns is not jaxpr.eqns or outvars is not jaxpr.outvars:
+        body = jaxpr.replace(eqns=eqns, outvars=outvars)
+    if not hasattr(program, "consts"):
+        return body
+    consts = _keep(program.consts, [*map(constant, program.consts)])
+    unchanged = body is jaxpr and consts is program.consts
+    return program if unchanged else program.replace(jaxpr=body, consts=consts)
+
+
+def _keep(old: Any, new: Any) -> Any:
+    """`old` if no item changed, so that what JAX has compiled for it is used again."""
+    return old if all(a is b for a, b in zip(old, new, strict=True)) else new
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for body in jaxprs_in_params(equation.params):
+            yield from _equations(body)
+
+
+def _inputs(jaxpr: Any) -> list[Any]:
+    return [variable for equation in jaxpr.eqns for variable in equation.invars]
+
+
+def _rounds_to(equation: Any) -> Precision | None:
+    name = equation.primitive.name
+    if name == "reduce_precision":
+        bits = equation.params["mantissa_bits"]
+        return next((p for p in (BFLOAT16, FLOAT16, FLOAT32) if bits <= jnp.finfo(p).nmant), None)
+    results = _precisions(equation.outvars)
+    if not results or name in _EXACT or any(jaxprs_in_params(equation.params)):
+        return None
+    result = max(results, key=lambda precision: float(jnp.finfo(precision).eps))
+    if name == "convert_element_type":
+        return result if any(is_coarser(result, p) for p in _precisions(equation.invars)) else None
+    return result
+
+
+def _splits_a_float(equation: Any) -> bool:
+    source, result = (v.aval for v in (equation.invars[0], equation.outvars[0]))
+    return _is_inexact(source) and source.dtype.itemsize != result.dtype.itemsize
+
+
+def _precisions(variables: Iterable[Any]) -> list[Precision]:
+    return [jnp.finfo(v.aval.dtype).dtype for v in variables if _is_inexact(v.aval)]
+
+
+def _is_inexact(aval: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact))
+
+
+def _location(equation: Any) -> str:
+    found = re.match(r"(.+?):(\d+)", source_info_util.summarize(equation.source_info))
+    if found is None or Path(__file__).parent == Path(found[1]).parent:
+        return ""
+    return f" at {short_path(found[1])}:{found[2]}"

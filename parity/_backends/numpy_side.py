@@ -1,0 +1,25 @@
+"""Runs a NumPy function for the harness. It has no gradients, and only its outputs can be seen."""
+
+from parity._core.inputs import Inputs
+from parity._core.side import (
+    UNCHANGED,
+    Cotangents,
+    Evaluation,
+    Inspection,
+    Mode,
+    Side,
+    export_outputs,
+)
+
+
+class NumpySide(Side):
+    framework = "numpy"
+
+    def evaluate(
+        self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
+    ) -> Evaluation:
+        result = self.fn(*inputs.arguments(inputs.arrays()))
+        return Evaluation(export_outputs(self._outputs(result)), {})
+
+    def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
+        return Inspection(opaque="NumPy code")

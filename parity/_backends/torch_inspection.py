@@ -1,0 +1,158 @@
+"""Watches the operators of a torch run for roundings, rounded constants and opaque code."""
+
+import inspect
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from parity._backends.torch_widening import (
+    Widening,
+    is_built_in,
+    is_narrower,
+    memory_of,
+    tensors_in,
+)
+from parity._core.arrays import Array, Precision, is_coarser, precision_named, to_numpy
+from parity._core.pytrees import KeyPath
+from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
+from parity._core.side import Inspection, Mode
+
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_READ = torch.ops.aten._local_scalar_dense.default
+_TESTS_OF_A_LOOP = 3
+
+
+class Inspector(Widening):
+    """Runs the code as `mode` says, and notes in `found` what is coarser than `precision`."""
+
+    def __init__(self, mode: Mode, precision: Precision) -> None:
+        super().__init__(mode)
+        self.found = Inspection()
+        self._precision = precision
+        self._seen: set[Any] = set()
+        self._marks = False
+        self._tests: list[str] = []
+
+    @contextmanager
+    def active(self, given: Iterable[Tensor]) -> Iterator[None]:
+        mark = FunctionCtx.mark_non_differentiable
+
+        def noting(ctx: FunctionCtx, *outputs: Tensor) -> None:
+            self._marks |= any(t.is_floating_point() or t.is_complex() for t in outputs)
+            mark(ctx, *outputs)
+
+        # Afterwards nothing tells a marked output from one that was detached by mistake.
+        with patch.object(FunctionCtx, "mark_non_differentiable", noting), super().active(given):
+            yield
+
+    def finish(self, results: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
+        self.found.detached = frozenset(
+            path
+            for path, leaf in results.items()
+            if isinstance(leaf, Tensor)
+            and (leaf.is_floating_point() or leaf.is_complex())
+            and not leaf.requires_grad
+        )
+        if self._marks:
+            self.found.non_differentiable = self.found.detached
+        return super().finish(results)
+
+    def on_export(self, name: str) -> None:
+        self.found.opaque = self.found.opaque or f"code outside torch, after {name}(){_location()}"
+
+    def on_constant(self, constant: Tensor | float) -> None:
+        is_tensor = isinstance(constant, Tensor)
+        if isinstance(constant, float) and math.frexp(constant)[0] * 2**24 % 1:
+            return  # it has more digits than float32
+        key = (memory_of(constant), constant.shape) if isinstance(constant, Tensor) else constant
+        if key in self._seen and not self._is_import:
+            return
+        self._seen.add(key)
+        values = _values(constant) if isinstance(constant, Tensor) else np.array(constant)
+        # What comes back from outside torch is no constant, and may hide more than one rounding.
+        if self._is_import and self.found.opaque:
+            self._note_opaque_result(values, self.found.opaque)
+        elif (short := rounded_to(values)) is not None and is_coarser(short, self._precision):
+            name = f"a table of shape {list(values.shape)}" if is_tensor else f"{constant:.9g}"
+            self.found.constants.append(RoundedConstant(short, values, name + _location()))
+            self.found.is_narrow |= is_tensor
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is _READ and args[0].dtype == torch.bool and not self.found.iterates:
+            self._tests.append(where := _location())
+            self.found.iterates = self._tests[-16:].count(where) >= _TESTS_OF_A_LOOP
+        operands = tensors_in(args)
+        narrow = self._narrow(operands)
+        before = [tensor.clone() for tensor in narrow if self._is_suspect(tensor)]
+        result = super()._run(op, args, kwargs)
+        results = tensors_in([result])
+        if narrow or self._narrow(results):
+            self.found.is_narrow = True
+            if is_built_in(op) and not (op.is_view or "empty" in op.__name__):
+                for tensor in filter(self._is_suspect, results):
+                    self._note_rounding(op.overloadpacket.__name__, tensor, before, operands)
+        if not is_built_in(op):
+            self.found.opaque = self.found.opaque or f"{op}{_location()}"
+            for tensor in filter(memory_of, results):
+                self._note_opaque_result(_values(tensor), f"{op}{_location()}")
+        return result
+
+    def _narrow(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [tensor for tensor in tensors if is_narrower(tensor.dtype, self._precision)]
+
+    def _is_suspect(self, tensor: Tensor) -> bool:
+        is_new = tensor.dtype not in self._seen and bool(memory_of(tensor))
+        return is_new and is_narrower(tensor.dtype, self._precision)
+
+    def _note_rounding(
+        self, name: str, result: Tensor, before: list[Tensor], operands: list[Tensor]
+    ) -> None:
+        """Whole numbers and copied values are exact, so a float32 mask or table is no rounding."""
+        values = _values(result).astype(complex)
+        if is_cast := name in ("_to_copy", "copy_"):
+            source = _values(operands[-1]).astype(complex)
+            rounds = (np.isfinite(source) & (values != source)).any()
+            rounds |= bool((values != values.round()).any()) and not before
+        else:
+            fractions = values[np.isfinite(values) & (values != values.round())]
+            for operand in before:
+                fractions = fractions[~np.isin(fractions, _values(operand).astype(complex))]
+            rounds = fractions.size > 0
+        if rounds:
+            self._seen.add(result.dtype)
+            precision = precision_named(str(result.dtype).removeprefix("torch."))
+            self.found.roundings.append(
+                Rounding(precision, ("a cast" if is_cast else name) + _location())
+            )
+
+    def _note_opaque_result(self, values: Array, operation: str) -> None:
+        if (short := rounded_to(values, computed=True)) is not None:
+            self.found.roundings.append(Rounding(short, operation))
+
+
+def _values(tensor: Tensor) -> Array:
+    return to_numpy(
+        tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+    )
+
+
+def _location() -> str:
+    """The innermost line of the code under test."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if frame.f_code.co_name == "_evaluate" and file.startswith(_LIBRARIES[1]):
+            break
+        if not file.startswith(_LIBRARIES):
+            return f" at {short_path(file)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,206 @@
+"""Makes torch use a wide dtype wherever code asks for a narrow one, forward and backward."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
+
+from parity._backends.torch_tensors import to_torch
+from parity._core.arrays import Precision, epsilon, to_numpy
+from parity._core.pytrees import KeyPath
+from parity._core.side import Mode
+
+# These round their data before any operator is dispatched.
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_IMPORT = torch.ops.aten.lift_fresh.default  # of `torch.tensor` and `torch.from_numpy`
+_REINTERPRET = torch.ops.aten.view.dtype
+_PLAIN = (Tensor, torch.nn.Parameter)
+_BUILT_IN = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
+
+
+@functools.cache
+def is_narrower(dtype: torch.dtype, precision: Precision) -> bool:
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return is_inexact and torch.finfo(dtype).eps > epsilon(precision)
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The address of a plain tensor's storage; 0 for any other kind, which is left alone."""
+    if type(tensor) not in _PLAIN:
+        return 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # a sparse tensor has none, nor have autograd's symbolic zeros
+        return 0
+
+
+class Widening(TorchDispatchMode):
+    """Replaces the narrow dtypes and tensors among each operator's arguments.
+
+    A tensor that the code brings along gets a wide copy of its whole storage. So its views still
+    alias each other, and what is written in place keeps every digit.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, mode: Mode) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._mode = mode
+        self._is_import = False
+        self._computed: set[int] = set()  # the storages of the inputs and of all results
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a whole storage, and its stand-in
+
+    @contextmanager
+    def active(self, given: Iterable[Tensor]) -> Iterator[None]:
+        self._computed.update(map(memory_of, given))
+        # Under a dispatch mode `torch.compile` would skip a function, and go on skipping it.
+        with torch.compiler.set_stance("force_eager"), _FunctionHooks(self), self:
+            yield
+
+    def finish(self, results: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
+        """The outputs, with each that the code brought along read from its stand-in."""
+        return {
+            path: leaf.clone() if isinstance(leaf, Tensor) else leaf
+            for path, leaf in results.items()
+        }
+
+    def wide(self, dtype: torch.dtype) -> torch.dtype:
+        target = self._mode.widen
+        if target is None or not is_narrower(dtype, target):
+            return dtype
+        return torch.complex128 if dtype.is_complex else getattr(torch, target.name)
+
+    def on_export(self, name: str) -> None:
+        """A tensor's memory is handed to code that torch does not see."""
+
+    def on_constant(self, constant: Tensor | float) -> None:
+        """An operator is given a number, or a tensor that no operator made."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, self._is_import = kwargs or {}, op is _IMPORT
+        if self._is_import:  # its address may be that of a freed result
+            self._computed.discard(memory_of(args[0]))
+            self._copies.pop(memory_of(args[0]), None)
+        elif op is _REINTERPRET and self._mode.widen is not None:
+            if args[0].is_floating_point() and args[0].dtype.itemsize != args[1].itemsize:
+                raise TypeError("it reads the bits of a float")
+            return op(*args)
+        options = kwargs and {name: self._replace(value) for name, value in kwargs.items()}
+        result = self._run(op, [self._replace(arg) for arg in args], options)
+        for tensor in tensors_in([result]):
+            self._computed.add(memory_of(tensor))
+        if (
+            self._copies
+            and self._mode.perturb is None
+            and hasattr(op, "_schema")
+            and op._schema.is_mutable
+        ):
+            self._write_back(op, args, kwargs)
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_built_in(op) or not (kernel := _kernel_of(op, args)):
+            return op(*args, **kwargs)
+        with _FunctionHooks(self), self:  # a custom operator is often written in torch itself
+            return kernel[0].call_boxed(kernel[1], *args, **kwargs)
+
+    def _replace(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is int:
+            return value
+        if isinstance(value, Tensor):
+            return self._stand_in(value)
+        if kind is list or kind is tuple:
+            return kind(map(self._replace, value))
+        if kind is torch.dtype:
+            return self.wide(value)
+        if kind is float and not value.is_integer():
+            self.on_constant(value)
+            return float(self._mode.perturb(np.array(value))) if self._mode.perturb else value
+        return value
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        dtype = tensor.dtype
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return tensor
+        memory = memory_of(tensor)
+        if not memory or tensor.is_conj():
+            return tensor.to(self.wide(dtype))
+        if memory not in self._copies:
+            is_constant = memory not in self._computed
+            if is_constant:
+                self.on_constant(tensor)
+            perturb = self._mode.perturb if is_constant else None
+            if self.wide(dtype) == dtype and perturb is None:
+                return tensor
+            whole = tensor.detach().as_strided(
+                (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0
+            )
+            values = whole if perturb is None else to_torch(perturb(to_numpy(whole)))
+            self._copies[memory] = whole, values.to(whole.device, self.wide(dtype), copy=True)
+            self._computed.add(memory_of(self._copies[memory][1]))
+        whole, stand_in = self._copies[memory]
+        if whole.dtype != dtype:  # the same memory, viewed as another type
+            return tensor.to(self.wide(dtype))
+        return stand_in.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _write_back(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Let code outside torch, and the next call, see what was written to a stand-in."""
+        written = [
+            args[index] if index < len(args) else kwargs.get(argument.name)
+            for index, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+        changed = set(map(memory_of, tensors_in(written)))
+        for memory, (whole, stand_in) in self._copies.items():
+            if memory in changed or memory_of(stand_in) in changed:
+                whole.copy_(stand_in)
+
+
+class _FunctionHooks(TorchFunctionMode):
+    """The calls that never reach the dispatcher."""
+
+    def __init__(self, widening: Widening) -> None:
+        self._widening = widening
+
+    def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if fn in _EXPORTS:
+            self._widening.on_export(fn.__name__)
+        elif fn in _CONSTRUCTORS and kwargs.get("dtype") is not None:
+            kwargs = kwargs | {"dtype": self._widening.wide(kwargs["dtype"])}
+        return fn(*args, **kwargs)
+
+
+@functools.cache
+def is_built_in(op: Any) -> bool:
+    return getattr(op, "namespace", None) in _BUILT_IN
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if type(value) in (tuple, list):
+            found += tensors_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
+
+
+def _kernel_of(op: Any, args: Any) -> tuple[Any, Any] | None:
+    """A custom operator's code for the device of its arguments, and the keys to call it with."""
+    first = next(tensors_in(args), None)
+    key = first is not None and getattr(torch.DispatchKey, first.device.type.upper(), None)
+    if not key or not hasattr(op, "overloadpacket"):
+        return None
+    try:
+        return torch.library.get_kernel(op, key), torch.DispatchKeySet(key)
+    except RuntimeError:  # it has none of its own
+        return None

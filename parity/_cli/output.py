@@ -1,0 +1,30 @@
+"""Shows reports in the terminal: one row as each arrives, and the details at the end."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+from parity._report import Report
+
+_ROW = "{:<56} {:>11} {:>9}  {:<9} "
+
+
+def show(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
+    """Returns the reports by their numbers."""
+    console = Console(soft_wrap=True, highlight=False)  # it flushes each line, to a pipe too
+    reports: dict[int, Report] = {}
+    for number, report in arrivals:
+        if not reports:
+            header = _ROW.format("check", "worst error", "tolerance", "judged at") + "verdict"
+            console.print(Text(header, "bold"))
+        reports[number], worst = report, report.worst
+        numbers = (f"{worst.error:.1e}", f"{worst.tolerance:.1e}") if worst else ("-", "-")
+        row = _ROW.format(report.title, *numbers, report.judged_at)
+        console.print(Text.assemble(row, (report.verdict, "green" if report.ok else "bold red")))
+    ordered = [reports[number] for number in sorted(reports)]
+    for report in ordered:
+        if report.findings or report.notes:
+            print(f"\n{report}")
+    print(f"\n{sum(report.ok for report in ordered)} of {len(ordered)} checks agree")
+    return ordered

@@ -1,0 +1,105 @@
+"""Runs checks, in this process or in several, and gives each report as soon as it is there."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+
+from parity._backends.device import Device, on_device
+from parity._checks.twin import Check
+from parity._cli.loading import UsageError, load_checks
+from parity._report import Finding, Report
+
+_MOST_JOBS = 16  # each takes a gigabyte, and some seconds to start
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which checks to run. A check cannot be sent to another process, so each loads its own."""
+
+    targets: tuple[str, ...]
+    match: str
+    seed: int
+    device: Device
+
+    def checks(self) -> list[Check]:
+        checks = [check for target in self.targets for check in load_checks(target, self.seed)]
+        chosen = [check for check in checks if self.match in check.name]
+        if not chosen:
+            raise UsageError(
+                f"no check's name contains {self.match!r}; the first is {checks[0].name!r}"
+            )
+        return chosen
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_JOBS)
+
+
+def run_here(selection: Selection) -> Iterator[tuple[int, Report]]:
+    yield from enumerate(map(_run, selection.checks()))
+
+
+def run_in_workers(
+    selection: Selection, jobs: int, xla_flags: Sequence[str]
+) -> Iterator[tuple[int, Report]]:
+    """Each check's number and report, in the order of finishing."""
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(jobs, context, _start_worker, (jobs, xla_flags))
+    try:
+        # Asked once for each worker, so that they all start at once.
+        counts = [pool.submit(_count, selection) for _ in range(jobs)]
+        numbers = range(counts[0].result())
+        futures = {pool.submit(_run_number, selection, number): number for number in numbers}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    except BrokenProcessPool:
+        raise UsageError("a worker died, perhaps for lack of memory; try --jobs 1") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def quick_compilation() -> list[str]:
+    """XLA's flags for checks so small that compiling is most of their work."""
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if metadata.version("jaxlib").startswith("0.10."):  # a later one aborts at this flag
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    return flags
+
+
+def _start_worker(jobs: int, xla_flags: Sequence[str]) -> None:
+    # The last of a flag's values holds, so the user's own come last.
+    os.environ["XLA_FLAGS"] = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")]).strip()
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(available_cores() // jobs, 1)))
+
+
+@cache
+def _loaded(selection: Selection) -> list[Check]:
+    with on_device(selection.device):
+        return selection.checks()
+
+
+def _count(selection: Selection) -> int:
+    return len(_loaded(selection))
+
+
+def _run_number(selection: Selection, number: int) -> Report:
+    with on_device(selection.device):
+        return _run(_loaded(selection)[number])
+
+
+def _run(check: Check) -> Report:
+    try:
+        report = check.run()
+    except Exception as error:  # one broken case must not cost the results of the others
+        message = f"{type(error).__name__}: {error}"
+        report = Report(
+            title="", findings=[Finding(kind="exception", where="the case", message=message)]
+        )
+    report.title = check.name
+    return report

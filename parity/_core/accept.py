@@ -1,0 +1,85 @@
+"""What the user knowingly allows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from parity._core.arrays import FLOAT64, Precision, precision_named
+from twinspec.checks import check_number
+
+_PRECISIONS = ("float64", "float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Accept:
+    """Differences that a check is to allow. Each one that is given appears in the report's notes.
+
+    Example:
+        >>> Accept(rtol=1e-4, ignore=["output[1]"]).notes()
+        ['Accepted: a relative difference of 0.0001.', 'Accepted without comparing: output[1].']
+
+    Attributes:
+        rtol: A relative difference, such as an iterative solver's own tolerance. An element that
+            is small for its tensor may differ by as much as a typical one.
+        precision: A coarser precision, such as "bfloat16". A side may then be that inaccurate, or
+            hold a kernel that cannot be widened. What can be widened is still compared in float64.
+        ignore: Outputs and gradients to leave out, by their names in a report, such as
+            "output[1]", "x" or "head.weight". A name also covers everything inside it.
+    """
+
+    rtol: float | None = None
+    precision: str | None = None
+    ignore: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.rtol is not None:
+            check_number("rtol", self.rtol)
+            if self.rtol >= 1:
+                raise ValueError(
+                    f"rtol is {self.rtol}, which would accept anything; keep it under 1"
+                )
+        if self.precision is not None and not (
+            isinstance(self.precision, str) and self.precision in _PRECISIONS
+        ):
+            raise ValueError(f"precision is {self.precision!r}; choose from {_PRECISIONS}")
+        names = (self.ignore,) if isinstance(self.ignore, str) else tuple(self.ignore)
+        if not all(isinstance(name, str) and name for name in names):
+            raise TypeError(f"ignore is {self.ignore!r}; pass names, such as ['output[1]', 'x']")
+        object.__setattr__(self, "ignore", names)
+
+    def notes(self) -> list[str]:
+        """One sentence for each thing that is allowed."""
+        notes = []
+        if self.rtol is not None:
+            notes.append(f"Accepted: a relative difference of {self.rtol:g}.")
+        if self.precision is not None:
+            notes.append(f"Accepted: the precision of {self.precision}.")
+        if self.ignore:
+            notes.append(f"Accepted without comparing: {', '.join(self.ignore)}.")
+        return notes
+
+
+NOTHING = Accept()
+
+
+def checked_accept(accept: Accept | None) -> Accept:
+    if not isinstance(accept, Accept | None):
+        raise TypeError(f"accept is a {type(accept).__name__}; pass a parity.Accept")
+    return accept or NOTHING
+
+
+def accepted_precision(accept: Accept) -> Precision:
+    return FLOAT64 if accept.precision is None else precision_named(accept.precision)
+
+
+def is_ignored(name: str, ignore: Iterable[str]) -> bool:
+    return any(name == one or name.startswith((f"{one}[", f"{one}.")) for one in ignore)
+
+
+def check_ignored(accept: Accept, names: Sequence[str]) -> None:
+    """Raise if `accept` ignores something that is not among `names`."""
+    unknown = [one for one in accept.ignore if not any(is_ignored(n, [one]) for n in names)]
+    if unknown:
+        raise ValueError(
+            f"ignore has {unknown[0]!r}, which is no output or gradient; "
+            f"there are {', '.join(names[:10])}{' and more' if len(names) > 10 else ''}"
+        )

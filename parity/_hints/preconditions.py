@@ -1,0 +1,80 @@
+"""Hints for a mismatch that comes of what the code assumes: of its inputs, or of its accuracy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from parity._core.arrays import Array, largest, widened
+from parity._core.pytrees import KeyPath, map_leaves
+from parity._core.runs import Run
+from parity._core.side import Side
+
+_MOST_SOLVER_ERROR = 1e-2
+
+# Repeats the check that failed with these sides, and says whether it then passes.
+Passes = Callable[[list[Side]], bool]
+
+
+def from_preconditions(runs: Sequence[Run], passes: Passes, relative_error: float) -> str:
+    return _strides(runs, passes) or _symmetry(runs, passes) or _solver(runs, relative_error)
+
+
+def _strides(runs: Sequence[Run], passes: Passes) -> str:
+    if any(run.side.framework == "torch" for run in runs):
+        return strides_hint([run.side for run in runs], passes)
+    return ""
+
+
+def strides_hint(sides: Sequence[Side], passes: Passes) -> str:
+    if not passes([replace(side, contiguous=True) for side in sides]):
+        return ""
+    return (
+        "It passes when every tensor is contiguous, so the torch code likely assumes that of an "
+        "input or of the upstream gradient. That gradient is strided after `cat`, `transpose` or "
+        "`sum`. Call `.contiguous()` before a kernel or a `view` reads it."
+    )
+
+
+def _symmetry(runs: Sequence[Run], passes: Passes) -> str:
+    inputs = runs[0].inputs
+    symmetric = [path for path in inputs.variables if _is_symmetric(inputs.stored[path])]
+
+    def symmetrise(path: KeyPath, leaf: Any) -> Any:
+        return (leaf + leaf.swapaxes(-1, -2).conj()) / 2 if path in symmetric else leaf
+
+    def on_symmetric(side: Side) -> Side:
+        def fn(*args: Any) -> Any:
+            rooted = zip(args, inputs.arguments_by_path, strict=True)
+            return side.fn(*(map_leaves(symmetrise, arg, root) for arg, root in rooted))
+
+        return replace(side, fn=fn)
+
+    if not (symmetric and passes([on_symmetric(run.side) for run in runs])):
+        return ""
+    name = symmetric[0].name
+    return (
+        f"It passes once {name} is symmetrised, so the function likely reads one triangle of that "
+        "symmetric matrix, as `eigh` and `cholesky` do, and its derivative holds along symmetric "
+        "changes alone. Check `lambda a: fn((a + a.mT) / 2)`."
+    )
+
+
+def _is_symmetric(array: Array) -> bool:
+    if array.ndim < 2 or not array.shape[-1] == array.shape[-2] > 1:
+        return False
+    wide = widened(array)
+    return largest(wide - wide.swapaxes(-1, -2).conj()) <= 1e-6 * largest(wide)
+
+
+def _solver(runs: Sequence[Run], relative_error: float) -> str:
+    iterating = [run.name for run in runs if run.inspection.iterates]
+    if not (iterating and 0 < relative_error < _MOST_SOLVER_ERROR):
+        return ""
+    rtol = 10 ** np.ceil(np.log10(3 * relative_error))
+    return (
+        f"{iterating[0]} loops until a test of its values is met, and the relative error is "
+        f"{relative_error:.0e}: likely an iterative solver's tolerance. Tighten that tolerance for "
+        f"the check, or pass `accept=parity.Accept(rtol={rtol:g})`."
+    )

@@ -1,0 +1,24 @@
+"""A hint, before it is known what the two sides are called."""
+
+from string import Template
+from typing import NamedTuple
+
+from parity._core.side import Side
+
+
+class Hint(NamedTuple):
+    """`cause` calls the sides `$ours` and `$theirs`. `fix` holds where theirs is in JAX."""
+
+    cause: str
+    fix: str = ""
+
+    def worded(self, ours: Side, theirs: Side) -> str:
+        names = {"jax": "JAX", "numpy": "NumPy"}
+        cause = Template(self.cause).safe_substitute(
+            ours=names.get(ours.name, ours.name), theirs=names.get(theirs.name, theirs.name)
+        )
+        is_port = (ours.framework, theirs.framework) == ("torch", "jax")
+        return f"{cause} {self.fix}".strip() if is_port else cause
+
+
+NO_HINT = Hint("")

@@ -1,0 +1,102 @@
+"""Where Flax keeps each weight of a stock torch layer, and in what layout."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from parity._models.arrangement import Arrangement, in_order
+from parity._models.model import Model
+from parity._models.names import NameIndex, join, owner
+
+_FLAX_LEAVES = {
+    "weight": ("kernel", "scale", "embedding"),
+    "running_mean": ("mean",),
+    "running_var": ("var",),
+}
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class _Piece(NamedTuple):
+    rows: Any
+    flax_names: list[str]
+    is_matrix: bool = False
+
+
+def flax_counterparts(
+    torch: Model, flax: Model, index: NameIndex, name: str, rename: Callable[[str], str]
+) -> list[tuple[Any, str, Arrangement]]:
+    """For each Flax array that holds rows of the torch tensor `name`: the rows, its name, and how."""
+    module, tensor = torch.layers[""], torch.arrays[torch.aliases[name]]
+    found = []
+    for piece in _pieces(module, name, tensor, rename):
+        if flax_name := next(filter(None, map(index.find, piece.flax_names)), None):
+            layer, flax_layer = module.get_submodule(owner(name)), flax.layers.get(owner(flax_name))
+            shapes = tuple(tensor[piece.rows].shape), flax.arrays[flax_name].shape
+            found.append(
+                (piece.rows, flax_name, _arrange(layer, piece, flax_name, flax_layer, *shapes))
+            )
+    return found
+
+
+def _pieces(
+    module: nn.Module, name: str, tensor: Tensor, rename: Callable[[str], str]
+) -> list[_Piece]:
+    path, _, leaf = name.rpartition(".")
+    renamed = rename(name)
+    flax_path, _, flax_leaf = renamed.rpartition(".")
+    layer = module.get_submodule(path)
+    if isinstance(layer, nn.MultiheadAttention) and "proj" in leaf:
+        kind = "kernel" if leaf.endswith("weight") else "bias"
+        size = layer.embed_dim
+        roles = ("query", "key", "value")
+        if leaf.startswith("in_proj"):
+            parts = {role: slice(i * size, (i + 1) * size) for i, role in enumerate(roles)}
+        else:
+            parts = {role: slice(None) for role in roles if role[0] == leaf[0]}
+        return [
+            _Piece(rows, [join(flax_path, role, kind)], tensor.ndim == 2)
+            for role, rows in parts.items()
+        ]
+    paths = [flax_path]
+    if path.endswith("out_proj") and isinstance(
+        module.get_submodule(owner(path)), nn.MultiheadAttention
+    ):
+        paths.append(join(owner(flax_path), "out"))
+    leaves = (flax_leaf, *_FLAX_LEAVES.get(flax_leaf, ()))
+    is_matrix = isinstance(layer, nn.Linear) and leaf == "weight"
+    return [_Piece(..., [join(path, leaf) for path in paths for leaf in leaves], is_matrix)]
+
+
+def _arrange(
+    layer: nn.Module,
+    piece: _Piece,
+    flax_name: str,
+    flax_layer: Any,
+    torch_shape: tuple[int, ...],
+    flax_shape: tuple[int, ...],
+) -> Arrangement:
+    def ordered(*axes: int, flipped: int = 0) -> Arrangement:
+        return Arrangement(torch_shape, axes, flax_shape, flipped)
+
+    as_it_is = ordered(*in_order(len(torch_shape)))
+    # A parameter that the port still calls "weight", in torch's shape, is in torch's layout.
+    if len(torch_shape) < 2 or (torch_shape == flax_shape and flax_name.endswith("weight")):
+        return as_it_is
+    spatial = range(2, len(torch_shape))
+    if piece.is_matrix:
+        return as_it_is if flax_name.endswith("embedding") else ordered(1, 0)
+    if isinstance(layer, _CONVOLUTIONS):
+        return ordered(*spatial, 1, 0)
+    if isinstance(layer, _TRANSPOSED):
+        like_torch = getattr(flax_layer, "transpose_kernel", None)
+        if like_torch is None and torch_shape[0] == torch_shape[1]:
+            raise ValueError(
+                f"{flax_name} has as many channels in as out, so its layout depends on "
+                "transpose_kernel; pass example inputs so that the layer can be seen"
+            )
+        if like_torch or (like_torch is None and flax_shape[-1] == torch_shape[0]):
+            return ordered(*spatial, 1, 0)
+        return ordered(*spatial, 0, 1, flipped=len(spatial))
+    return as_it_is
