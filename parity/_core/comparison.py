@@ -17,6 +17,7 @@ from parity._core.arrays import (
     is_coarser,
     is_inexact,
     narrowest,
+    precision_named,
     to_numpy,
     widened,
 )
@@ -29,6 +30,8 @@ from parity._core.rounding import RoundedConstant
 from parity._core.runs import Quantity, Run, SideError, inputs_for
 from parity._core.side import Side
 from parity._report import Finding, Report, at_element
+
+_GROUP_SIZE = 1 << 24
 
 
 class Comparison(NamedTuple):
@@ -56,17 +59,59 @@ def compare_sides(
         gradients: Without them, the second question is not asked either.
         frozen: The variables whose gradient either side may give as 0.
     """
-    report = Report(title=f"{left.name} against {right.name}")
-    with preserve_rng():
-        runs, inputs = start_runs(
-            [left, right], inputs, report, seed=seed, accept=accept, gradients=gradients
+
+    def compare_group(group: Collection[KeyPath]) -> Comparison:
+        report = Report(title=f"{left.name} against {right.name}")
+        runs, varied = start_runs(
+            [left, right], inputs, report, seed=seed, accept=accept, only=group
         )
         if not runs:
             return Comparison(report)
-        pair = runs[0], runs[1]
-        return compare_runs(
-            pair, inputs, report, accept=accept, accuracy=accuracy and gradients, frozen=frozen
-        )
+        pair, ask = (runs[0], runs[1]), accuracy and gradients
+        return compare_runs(pair, varied, report, accept=accept, accuracy=ask, frozen=frozen)
+
+    *earlier, last = _groups(inputs) if gradients else [[]]
+    reports = []
+    with preserve_rng():
+        for group in earlier:
+            comparison = compare_group(group)
+            if comparison.report.verdict == "differ":
+                comparison.report.notes.append(
+                    "The gradients were compared in groups, from the last, up to one that differs."
+                )
+                return comparison
+            reports.append(comparison.report)
+            del comparison
+        report, judgement = compare_group(last)
+    return Comparison(_joined(report, reports[::-1]), judgement)
+
+
+def _groups(inputs: Inputs) -> list[list[KeyPath]]:
+    """The variables, a bounded number of elements at a time, since each is held six times over."""
+    groups: list[list[KeyPath]] = [[]]
+    size = 0
+    for path in reversed(inputs.variables):
+        size += inputs.stored[path].size
+        if size > _GROUP_SIZE and groups[-1]:
+            groups.append([])
+            size = inputs.stored[path].size
+        groups[-1].append(path)
+    return groups
+
+
+def _joined(report: Report, others: list[Report]) -> Report:
+    """`report`, with what the other groups add to the outputs that they all have."""
+    for other in others:
+        known = {(entry.kind, entry.where) for entry in report.measurements}
+        report.measurements += [m for m in other.measurements if (m.kind, m.where) not in known]
+        known = {(entry.kind, entry.where) for entry in report.findings}
+        report.findings += [f for f in other.findings if (f.kind, f.where) not in known]
+        report.notes += [note for note in other.notes if note not in report.notes]
+        report.judged_at = narrowest(
+            *map(precision_named, (report.judged_at, other.judged_at))
+        ).name
+        report.conclusive &= other.conclusive
+    return report
 
 
 def start_runs(
@@ -76,9 +121,12 @@ def start_runs(
     *,
     seed: int,
     accept: Accept,
-    gradients: bool = True,
+    only: Collection[KeyPath] | None = None,
 ) -> tuple[list[Run], Inputs]:
     """A run of each side, or none if `report` says why not; and the inputs that they vary.
+
+    Args:
+        only: The variables to differentiate, if not all.
 
     Raises:
         ValueError: If `accept` ignores something that is not there.
@@ -88,8 +136,9 @@ def start_runs(
     inputs = inputs.varying(p for p in inputs.variables if not is_ignored(p.name, accept.ignore))
     if inputs.variables and (plain := [side for side in sides if side.framework == "numpy"]):
         report.notes.append(f"{plain[0].name} has no gradients, so only its outputs were compared.")
-        gradients &= len(sides) - len(plain) > 1
-    inputs = inputs if gradients else inputs.varying(())
+        only = only if len(sides) - len(plain) > 1 else ()
+    if only is not None:
+        inputs = inputs.varying(filter(set(only).__contains__, inputs.variables))
     runs = []
     for side in sides:
         side.ignore = accept.ignore

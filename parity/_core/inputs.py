@@ -1,9 +1,11 @@
-"""The caller's arguments as private NumPy copies, and the nearby inputs that the harness tries."""
+"""The caller's arguments as NumPy arrays, and the nearby inputs that the harness tries."""
 
 import inspect
+import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +24,8 @@ from parity._core.arrays import (
     widened,
 )
 from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
+
+_SHARED_SIZE = 1 << 18  # a larger array is not copied until a side is given it
 
 
 class Constant:
@@ -57,7 +61,7 @@ class Inputs:
 
     @classmethod
     def of(cls, args: Sequence[Any], fn: Callable[..., Any] | None = None) -> "Inputs":
-        """Copy `args`, naming each after its parameter of `fn`, or else by its position."""
+        """Take `args`, naming each after its parameter of `fn`, or else by its position."""
         arrays: dict[KeyPath, Array] = {}
         strides: dict[KeyPath, Strides] = {}
         variables: list[KeyPath] = []
@@ -68,7 +72,7 @@ class Inputs:
                 if isinstance(leaf, Constant):
                     take(leaf.value, path, constant=True)
                 elif is_array(leaf):
-                    arrays[path] = array = to_numpy(leaf)
+                    arrays[path] = array = to_numpy(leaf, copy=math.prod(leaf.shape) < _SHARED_SIZE)
                     if not (is_inexact(array) or array.dtype.kind in "biu"):
                         raise TypeError(
                             f"{path.name} has dtype {array.dtype}; arrays must be numeric"
@@ -96,12 +100,7 @@ class Inputs:
 
     def arguments(self, arrays: Mapping[KeyPath, Any]) -> tuple[Any, ...]:
         """Fresh pytrees that hold `arrays`."""
-
-        def fill(path: KeyPath, leaf: Any) -> Any:
-            if isinstance(leaf, Constant):
-                return map_leaves(fill, leaf.value, path)
-            return arrays[leaf.path] if isinstance(leaf, _Slot) else arrays.get(path, leaf)
-
+        fill = partial(_fill, arrays)
         return tuple(map_leaves(fill, arg, root) for root, arg in self.arguments_by_path.items())
 
     def array(self, path: KeyPath) -> Array:
@@ -188,6 +187,13 @@ def argument_names(fn: Callable[..., Any] | None, count: int) -> list[str]:
 class _Slot:
     def __init__(self, path: KeyPath) -> None:
         self.path = path
+
+
+def _fill(arrays: Mapping[KeyPath, Any], path: KeyPath, leaf: Any) -> Any:
+    # As a closure this would refer to itself, and keep the arrays until the next garbage collection.
+    if isinstance(leaf, Constant):
+        return map_leaves(partial(_fill, arrays), leaf.value, path)
+    return arrays[leaf.path] if isinstance(leaf, _Slot) else arrays.get(path, leaf)
 
 
 def _strides_of(array: Any) -> Strides | None:

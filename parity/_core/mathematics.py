@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -45,14 +46,12 @@ class Judgement:
         self.unstable: dict[Quantity, tuple[Run, Gap]] = {}
         self.constants: list[tuple[Run, RoundedConstant]] = []
         self._extra: Results = {}
+        self._probed: tuple[Run, ...] = ()
         self._allowances: dict[Quantity, Allowance] = {}
         for quantity in quantities:
             if accept.rtol:
                 self._extra[quantity] = relative_allowance(self.values(quantity)[0], accept.rtol)
-            strict = Allowance(
-                self.values(quantity)[0], self.precision, (), self._extra.get(quantity)
-            )
-            self._judge(quantity, strict)
+            self._judge(quantity)
 
         self._allow_for_conditioning()
         if self.failures and self.precision == FLOAT64:
@@ -81,10 +80,6 @@ class Judgement:
         """The tolerance that each element was last held to."""
         return self._allowances[quantity].array()
 
-    def _with_sensitivity(self, quantity: Quantity) -> Allowance:
-        moved = [run.sensitivity(self.precision, [quantity])[quantity] for run in self.pair]
-        return Allowance(self.values(quantity)[0], self.precision, moved, self._extra.get(quantity))
-
     def release(self) -> None:
         """Free all but the results that failed. A large model's gradients take gigabytes."""
         for run in self.pair:
@@ -92,19 +87,23 @@ class Judgement:
         self._extra.clear()
         self._allowances.clear()
 
-    def _judge(self, quantity: Quantity, allowance: Allowance) -> None:
+    def _judge(self, quantity: Quantity) -> None:
+        values = self.values(quantity)
+        moved = [run.sensitivity(self.precision, [quantity])[quantity] for run in self._probed]
+        allowance = Allowance(values[0], self.precision, moved, self._extra.get(quantity))
         self._allowances[quantity] = allowance
-        self.gaps[quantity] = allowance.worst_gap(*self.values(quantity))
+        self.gaps[quantity] = allowance.worst_gap(*values)
 
     def _allow(self, quantity: Quantity, extra: Array) -> None:
         self._extra[quantity] = extra + self._extra.get(quantity, 0)
-        self._judge(quantity, self._with_sensitivity(quantity))
+        self._judge(quantity)
 
     def _allow_for_conditioning(self) -> None:
-        for run in self.pair:
-            run.sensitivity(self.precision, self.failures)  # one set of probes for all
-        for quantity in self.failures:
-            self._judge(quantity, self._with_sensitivity(quantity))
+        for count in (1, 2):
+            self._probed = self.pair[:count]
+            self._probed[-1].sensitivity(self.precision, self.failures)  # one set of probes for all
+            for quantity in self.failures:
+                self._judge(quantity)
 
     def _allow_for_cancellation(self) -> None:
         """Excuse what a formula such as `log(1 + x)` loses, which no small change of `x` reveals.
@@ -119,12 +118,12 @@ class Judgement:
             narrow = [results.pop(quantity, np.empty(0)) for results in narrow_results]
             if not all(is_inexact(array) and array.shape == values[0].shape for array in narrow):
                 continue
+            gap = self.gaps[quantity]
+            if gap.error > gap.tolerance + sum(_losses(values, narrow, gap.at)):
+                continue  # a real fault ends here, before any pass over a large array
             error, allowed = distance(*values), self.allowed(quantity)
             failing = error > allowed
-            losses = [
-                _CANCELLATION_MARGIN * cancellation(wide[failing], short[failing])
-                for wide, short in zip(values, narrow, strict=True)
-            ]
+            losses = _losses(values, narrow, failing)
             if (error[failing] > allowed[failing] + losses[0] + losses[1]).any():
                 continue
             stable, unstable = sorted((0, 1), key=lambda side: losses[side].max())
@@ -132,7 +131,7 @@ class Judgement:
             if losses[unstable].max() > _LOPSIDED * losses[stable].max() and (
                 values[stable][failing].any()
             ):
-                self.unstable[quantity] = self.pair[unstable], self.gaps[quantity]
+                self.unstable[quantity] = self.pair[unstable], gap
             extra = np.zeros(error.shape)
             extra[failing] = losses[0] + losses[1]
             self._allow(quantity, extra)
@@ -162,6 +161,12 @@ class Judgement:
                     self._allow(quantity, _CONSTANT_MARGIN * (moved + usual))
             if self.failures != failures:
                 self.constants += [(run, c) for run, c in own if c.precision == precision]
+
+
+def _losses(wide: list[Array], narrow: list[Array], elements: Any) -> list[Array]:
+    """What each side may lose to cancellation at these elements."""
+    pairs = zip(wide, narrow, strict=True)
+    return [_CANCELLATION_MARGIN * cancellation(w[elements], n[elements]) for w, n in pairs]
 
 
 def _spread_of_constants(

@@ -108,6 +108,7 @@ def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: An
     name = f"`{key}`" if position is None else f"`{key}[{position}]`"
     name = f"beta{position + 1} ({name})" if key == "betas" and position is not None else name
     in_optax = _OPTAX_NAMES.get((key, position), key if key in _SAME_IN_OPTAX else "")
+    in_optax = "beta" if (mismatch.kind, key) == ("Muon", "momentum") else in_optax
     fix = f"Pass `{in_optax}={ours}` to optax." if in_optax else ""
     return Hint(
         f"Likely {name}: it is {ours} in $ours, and $theirs acts as if it were {theirs}.",

@@ -1,6 +1,8 @@
 """Hints for a mismatch that comes of what the code assumes: of its inputs, or of its accuracy."""
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +10,12 @@ import numpy as np
 
 from parity._core.arrays import Array, largest, widened
 from parity._core.pytrees import KeyPath, map_leaves
-from parity._core.runs import Run
+from parity._core.runs import Run, SideError, inputs_for
 from parity._core.side import Side
+from parity._core.tolerance import distance
 
 _MOST_SOLVER_ERROR = 1e-2
+_ROUNDING = 1e-9
 
 # Repeats the check that failed with these sides, and says whether it then passes.
 Passes = Callable[[list[Side]], bool]
@@ -22,19 +26,29 @@ def from_preconditions(runs: Sequence[Run], passes: Passes, relative_error: floa
 
 
 def _strides(runs: Sequence[Run], passes: Passes) -> str:
-    if any(run.side.framework == "torch" for run in runs):
-        return strides_hint([run.side for run in runs], passes)
-    return ""
-
-
-def strides_hint(sides: Sequence[Side], passes: Passes) -> str:
-    if not passes([replace(side, contiguous=True) for side in sides]):
+    contiguous = [replace(run.side, contiguous=True) for run in runs]
+    if not (any(map(_depends_on_strides, runs)) and passes(contiguous)):
         return ""
     return (
         "It passes when every tensor is contiguous, so the torch code likely assumes that of an "
         "input or of the upstream gradient. That gradient is strided after `cat`, `transpose` or "
         "`sum`. Call `.contiguous()` before a kernel or a `view` reads it."
     )
+
+
+def _depends_on_strides(run: Run) -> bool:
+    """One evaluation, where repeating the whole check takes many."""
+    if run.side.framework != "torch":
+        return False
+    inputs, contiguous = inputs_for(run.inputs, run.results), copy.copy(run)
+    contiguous.side = replace(run.side, contiguous=True)
+    with suppress(SideError):
+        again = contiguous.evaluate(inputs)
+        return any(
+            largest(distance(array, again[quantity])) > _ROUNDING * largest(widened(array) * 1.0)
+            for quantity, array in run.results.items()
+        )
+    return False
 
 
 def _symmetry(runs: Sequence[Run], passes: Passes) -> str:
