@@ -9,12 +9,16 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from experiments._run import RunFolder, print_table, progress, require_positive, run_script
-from experiments.gradcheck_study import _development_pairs, _later_pairs
+from experiments.gradcheck_study import _cast_pairs, _development_pairs, _later_pairs
 from experiments.gradcheck_study._methods import METHODS
 from experiments.gradcheck_study._problems import Pair
 from experiments.gradcheck_study._sweep import EXTENTS, FAULT_SIZES, faulty_pairs
 
-_SETS = {"development": _development_pairs.PAIRS, "later": _later_pairs.PAIRS}
+_SETS = {
+    "development": _development_pairs.PAIRS,
+    "later": _later_pairs.PAIRS,
+    "cast": _cast_pairs.PAIRS,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

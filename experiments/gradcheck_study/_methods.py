@@ -110,6 +110,10 @@ METHODS = {
     "allclose float32, both 1e-3": Method(None, partial(_allclose, np.float32, 1e-3, 1e-3)),
     "allclose float64, defaults": Method(None, partial(_allclose, np.float64, 1e-5, 1e-8)),
     "allclose float64, both 1e-7": Method(None, partial(_allclose, np.float64, 1e-7, 1e-7)),
+    "allclose float64, rtol 1e-10": Method(None, partial(_allclose, np.float64, 1e-10, 0)),
+    "allclose float64, rtol 1e-10, atol 1e-12": Method(
+        None, partial(_allclose, np.float64, 1e-10, 1e-12)
+    ),
     "parity.check_gradients, torch": Method("torch", partial(_check_gradients, "torch")),
     "parity.check_gradients, jax": Method("jax", partial(_check_gradients, "jax")),
     "torch gradcheck, slow": Method("torch", partial(_gradcheck, False)),

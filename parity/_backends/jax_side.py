@@ -68,6 +68,7 @@ class JaxSide(DifferentiableSide):
                 found.obstacle = ""
             elif not casts_are_widened():
                 found.obstacle = f"JAX {jax.__version__} lacks the hook that widens casts"
+                found.lacks_hook = True
         return found
 
     def pullback(

@@ -19,7 +19,8 @@ _MODULE = "jax._src.dtypes"
 # The dtype that code names; that which an integer becomes; and that of arithmetic on narrow arrays.
 _HOOKS = ("check_and_canonicalize_user_dtype", "to_inexact_dtype", "lattice_result_type")
 
-# Part of every cache's key, so that no widened trace serves a later call of the user's.
+# Part of every cache's key, so that no widened trace serves a later call of the user's. It holds
+# a dtype's name, since NumPy's float64 compares equal to None.
 _TARGET = jax.make_user_context(None)
 
 
@@ -31,7 +32,7 @@ def widening(target: Precision | None) -> Iterator[None]:
             with suppress(ImportError, AttributeError):
                 module = import_module(_MODULE)
                 stack.enter_context(patch.object(module, name, _hooked(getattr(module, name))))
-        stack.enter_context(_TARGET(target))
+        stack.enter_context(_TARGET(None if target is None else target.name))
         yield
 
 
@@ -52,9 +53,9 @@ def _hooked(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _wide(dtype: Any) -> Any:
-    target = _TARGET.value
-    if target is None or not jnp.issubdtype(dtype, jnp.inexact):
+    if _TARGET.value is None or not jnp.issubdtype(dtype, jnp.inexact):
         return dtype
+    target = jnp.dtype(_TARGET.value)
     if not is_coarser(jnp.finfo(dtype).dtype, target):
         return dtype
     return jnp.dtype(complex) if jnp.issubdtype(dtype, jnp.complexfloating) else target

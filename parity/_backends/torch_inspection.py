@@ -29,6 +29,7 @@ from parity._core.side import Inspection, Mode
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 _READ = torch.ops.aten._local_scalar_dense.default
 _TESTS_OF_A_LOOP = 3
+_CASTS = ("_to_copy", "copy_", "to", "type_as")
 
 
 class Inspector(Widening):
@@ -97,7 +98,7 @@ class Inspector(Widening):
         results = tensors_in([result])
         if narrow or self._narrow(results):
             self.found.is_narrow = True
-            if is_built_in(op) and not (op.is_view or "empty" in op.__name__):
+            if is_built_in(op) and _may_round(op):
                 for tensor in filter(self._is_suspect, results):
                     self._note_rounding(op.overloadpacket.__name__, tensor, before, operands)
         if not is_built_in(op):
@@ -118,8 +119,8 @@ class Inspector(Widening):
     ) -> None:
         """Whole numbers and copied values are exact, so a float32 mask or table is no rounding."""
         values = _values(result).astype(complex)
-        if is_cast := name in ("_to_copy", "copy_"):
-            source = _values(operands[-1]).astype(complex)
+        if is_cast := name in _CASTS:
+            source = _values(operands[name == "copy_"]).astype(complex)
             rounds = (np.isfinite(source) & (values != source)).any()
             rounds |= bool((values != values.round()).any()) and not before
         else:
@@ -137,6 +138,11 @@ class Inspector(Widening):
     def _note_opaque_result(self, values: Array, operation: str) -> None:
         if (short := rounded_to(values, computed=True)) is not None:
             self.found.roundings.append(Rounding(short, operation))
+
+
+def _may_round(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return name in _CASTS or not (op.is_view or "empty" in name)
 
 
 def _values(tensor: Tensor) -> Array:

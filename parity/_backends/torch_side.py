@@ -53,7 +53,9 @@ class TorchSide(DifferentiableSide):
         self, inputs: Inputs, arrays: Tensors, cotangent: Tensors
     ) -> dict[KeyPath, Tensor]:
         variables = {path: arrays[path] for path in inputs.variables}
-        results = self._call(inputs, {path: tensor.clone() for path, tensor in arrays.items()})
+        results = self._call(
+            inputs, {path: tensor.clone() for path, tensor in arrays.items()}, None
+        )
         return _gradients(results, variables, cotangent, create_graph=True)
 
     def pushforward(
@@ -69,8 +71,7 @@ class TorchSide(DifferentiableSide):
                 path: forward_ad.make_dual(tensors[path], seed) for path, seed in seeds.items()
             }
             widening = None if mode is UNCHANGED else Widening(mode)
-            with _altered(widening, {**tensors, **seeds}):
-                results = self._call(inputs, tensors | duals)
+            results = self._call(inputs, tensors | duals, widening)
             pushed = {
                 path: forward_ad.unpack_dual(leaf).tangent
                 for path, leaf in results.items()
@@ -110,10 +111,7 @@ class TorchSide(DifferentiableSide):
         as_writable: Any = _Writable.apply
         writable = {path: as_writable(tensor) for path, tensor in variables.items()}
         try:
-            with _altered(widening, tensors):
-                results = self._call(inputs, tensors | writable)
-                if widening is not None:
-                    results = widening.finish(results)
+            results = self._call(inputs, tensors | writable, widening)
         except RuntimeError:
             # How a NumPy array happens to lie says nothing of the tensors that the code will get.
             kept = {path: strides for path, strides in inputs.strides.items() if strides.from_torch}
@@ -131,11 +129,15 @@ class TorchSide(DifferentiableSide):
     def _tensor(self, array: Array) -> Tensor:
         return to_torch(array).to(self.device)
 
-    def _call(self, inputs: Inputs, tensors: Tensors) -> dict[KeyPath, Any]:
+    def _call(
+        self, inputs: Inputs, tensors: Tensors, widening: Widening | None
+    ) -> dict[KeyPath, Any]:
         fn = self.fn
         if isinstance(fn, torch.nn.Module):  # a copy keeps its running statistics still
             fn = copy.deepcopy(fn).to(self.device)
-        return self._outputs(fn(*inputs.arguments(tensors)))
+        with _altered(widening, tensors):
+            results = self._outputs(fn(*inputs.arguments(tensors)))
+            return results if widening is None else widening.finish(results)
 
 
 class _Writable(torch.autograd.Function):

@@ -54,6 +54,7 @@ class Widening(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode = mode
         self._is_import = False
+        self.in_operator = False  # what is called then is not the code under test
         self._computed: set[int] = set()  # the storages of the inputs and of all results
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a whole storage, and its stand-in
 
@@ -84,7 +85,13 @@ class Widening(TorchDispatchMode):
         """An operator is given a number, or a tensor that no operator made."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, self._is_import = kwargs or {}, op is _IMPORT
+        self.in_operator, self._is_import = True, op is _IMPORT
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        finally:
+            self.in_operator = False
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._is_import:  # its address may be that of a freed result
             self._computed.discard(memory_of(args[0]))
             self._copies.pop(memory_of(args[0]), None)
@@ -109,7 +116,10 @@ class Widening(TorchDispatchMode):
         if is_built_in(op) or not (kernel := _kernel_of(op, args)):
             return op(*args, **kwargs)
         with _FunctionHooks(self), self:  # a custom operator is often written in torch itself
-            return kernel[0].call_boxed(kernel[1], *args, **kwargs)
+            self.in_operator = False
+            result = kernel[0].call_boxed(kernel[1], *args, **kwargs)
+        self.in_operator = True
+        return result
 
     def _replace(self, value: Any) -> Any:
         kind = type(value)
@@ -172,7 +182,7 @@ class _FunctionHooks(TorchFunctionMode):
 
     def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if fn in _EXPORTS:
+        if fn in _EXPORTS and not self._widening.in_operator:
             self._widening.on_export(fn.__name__)
         elif fn in _CONSTRUCTORS and kwargs.get("dtype") is not None:
             kwargs = kwargs | {"dtype": self._widening.wide(kwargs["dtype"])}
@@ -196,7 +206,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 def _kernel_of(op: Any, args: Any) -> tuple[Any, Any] | None:
     """A custom operator's code for the device of its arguments, and the keys to call it with."""
-    first = next(tensors_in(args), None)
+    first = next(iter(tensors_in(args)), None)
     key = first is not None and getattr(torch.DispatchKey, first.device.type.upper(), None)
     if not key or not hasattr(op, "overloadpacket"):
         return None

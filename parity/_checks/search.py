@@ -153,7 +153,11 @@ Cut = Callable[[Inputs, slice], _Candidate]
 
 
 def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
-    """Each way to shorten the inputs, with the length: all axes of one length, then each alone."""
+    """Each way to shorten the inputs, with the length.
+
+    All axes of one length go first, and then those of them at one position. These last stay
+    together, since a kernel given two batch sizes may write out of bounds.
+    """
     axes = [
         (p, axis, size)
         for p, array in inputs.stored.items()
@@ -162,7 +166,9 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
     ]
     sizes = sorted({size for *_, size in axes}, reverse=True)
     groups = [[entry for entry in axes if entry[2] == size] for size in sizes]
-    groups += [[entry] for group in groups if len(group) > 1 for entry in group]
+    for entry in axes:
+        if (aligned := [other for other in axes if other[1:] == entry[1:]]) not in groups:
+            groups.append(aligned)
 
     def cutter(group: list[tuple[KeyPath, int, int]]) -> Cut:
         def cut(inputs: Inputs, keep: slice) -> _Candidate:
@@ -176,11 +182,11 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
                 for path, array in arrays.items()
             }
             changed = any(valid[path] is not array for path, array in arrays.items())
-            holders = {path for path, _, size in axes if size == old}
+            alike = [entry for entry in axes if entry[2] == old]
             return _Candidate(
                 inputs.updated(valid),
                 inputs.updated(arrays) if changed else None,
-                may_misfit=len(group) == 1 < len(holders),
+                may_misfit=len(group) < len(alike) and len({path for path, *_ in alike}) > 1,
             )
 
         return cut

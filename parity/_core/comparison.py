@@ -226,7 +226,8 @@ def _state_precision(judgement: Judgement, report: Report, accept: Accept) -> No
             f"{run.name} uses a constant that was rounded to {constant.precision} beforehand "
             f"({name}). The results that depend on it were allowed that rounding error."
         )
-        if not judgement.failures and is_coarser(
+        is_alone = not (judgement.failures or any(one.limit for one in judgement.pair))
+        if is_alone and is_coarser(
             constant.precision, narrowest(FLOAT32, accepted_precision(accept))
         ):
             report.findings.append(

@@ -13,7 +13,7 @@ def state_limits(report: Report, runs: Sequence[Run], judged_at: Precision, acce
     report.judged_at = judged_at.name
     report.notes += [note for run in runs for note in _notes(run, judged_at)]
     # Without widening, the everyday casts to float32 would each hide a fault such as an epsilon.
-    unwidened = any(run.inspection.obstacle and run.limit for run in runs)
+    unwidened = any(run.inspection.lacks_hook and run.limit for run in runs)
     enough = narrowest(FLOAT64 if unwidened else FLOAT32, accepted_precision(accept))
     if is_coarser(judged_at, enough):
         report.conclusive = False

@@ -249,8 +249,9 @@ class Run:
     def _widen(self) -> None:
         wide = Mode(widen=self.inputs.precision)
         left_over = self.inspect(self.inputs, wide)
-        self.inspection.obstacle = left_over.obstacle
         if left_over.obstacle:
+            self.inspection.obstacle = left_over.obstacle
+            self.inspection.lacks_hook = left_over.lacks_hook
             return
         try:
             self.results = _take_results(left_over) or self.evaluate(self.inputs, mode=wide)

@@ -49,6 +49,7 @@ class Inspection:
         constants: The constants that were rounded beforehand.
         opaque: A part that cannot be seen into, such as a callback; or "".
         obstacle: Why nothing could be widened; or "".
+        lacks_hook: That is so for every function in this framework.
         iterates: A loop runs until a test of floating values is met.
         non_differentiable: The outputs that the code marks so.
         detached: The floating outputs from which no gradient flows, marked or not.
@@ -60,6 +61,7 @@ class Inspection:
     constants: list[RoundedConstant] = field(default_factory=list)
     opaque: str = ""
     obstacle: str = ""
+    lacks_hook: bool = False
     iterates: bool = False
     non_differentiable: frozenset[KeyPath] = frozenset()
     detached: frozenset[KeyPath] = frozenset()

@@ -142,3 +142,37 @@ def test_twins_become_pytest_cases():
     )
     assert "3 failed, 1 passed" in run.stdout
     assert "test_twins[wrong port/0]" in run.stdout
+
+
+@pytest.mark.usefixtures("ports")
+def test_compare_takes_frameworks_and_what_to_accept():
+    Path("near.py").write_text("def near(x, scale): return (1 + 1e-6) * scale.detach() * x.abs()")
+    command = "compare ports.py:original near.py:near --inputs pair.npz --frameworks torch torch"
+    assert main([*command.split(), "--accept-rtol", "1e-5"]) == 1
+    assert main([*command.split(), "--accept-rtol", "1e-5", "--accept-ignore", "scale"]) == 0
+    assert main([*command.split(), "--accept-precision", "half"]) == 2
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_reports_in_the_same_order():
+    for jobs in "12":
+        assert main(["run", "twins.py", "--jobs", jobs, "--json", f"{jobs}.json"]) == 1
+    assert Path("1.json").read_text() == Path("2.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_a_row_reaches_a_pipe_while_later_checks_still_run(jobs):
+    Path("waiting.py").write_text(
+        "import os, time, parity\n"
+        "def wait():\n"
+        "    for _ in range(600):\n"
+        "        if os.path.exists('seen'): return parity.Report(title='')\n"
+        "        time.sleep(0.1)\n"
+        "CHECKS = [parity.Check('first', lambda: parity.Report(title='')), parity.Check('last', wait)]"
+    )
+    command = [sys.executable, "-m", "parity", "run", "waiting.py", "--jobs", jobs]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("first"))
+        Path("seen").touch()
+        assert "2 of 2 checks agree" in process.stdout.read()

@@ -80,3 +80,108 @@ def test_an_optimizer_that_raises_is_a_finding():
 def test_a_wrong_call_is_refused(arguments, message):
     with pytest.raises(TypeError, match=message):
         parity.compare_optimizers(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "wrong"),
+    [
+        (optax.adam(1e-3), optim.Adam, lambda p: optim.Adam(p, eps=1e-7)),
+        (optim.Adam, lambda p: optim.Adam(p, foreach=True), lambda p: optim.Adam(p, eps=1e-7)),
+        (optax.adam(1e-3), optax.adamw(1e-3, weight_decay=0), optax.adam(1e-3, eps=1e-7)),
+    ],
+    ids=["optax-torch", "torch-torch", "optax-optax"],
+)
+def test_any_two_optimizers_are_compared(first, second, wrong):
+    assert parity.compare_optimizers(first, second, steps=20).ok
+    assert parity.compare_optimizers(first, wrong, steps=20).first_step == 1
+
+
+MUON = {"weight_decay": 0.1, "nesterov": False, "eps": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("change", "hint"),
+    [
+        ({}, "bfloat16"),
+        ({"learning_rate": 2e-3}, "2 times"),
+        ({"weight_decay": 0.0}, "weight_decay"),
+        ({"beta": 0.5}, "beta=0.95"),
+    ],
+)
+def test_muons_bfloat16_hides_no_wrong_setting(change, hint):
+    port = optax.contrib.muon(**{"learning_rate": 1e-3} | MUON | change)
+    params = {"w": np.random.default_rng(0).normal(size=(8, 8))}
+    report = parity.compare_optimizers(
+        lambda p: optim.Muon(p, 1e-3, **MUON), port, params, steps=12
+    )
+    assert report.verdict == ("differ" if change else "precision")
+    assert hint in report.hints[0]
+
+
+def test_optimizers_are_also_judged_at_the_parameters_own_dtype():
+    weights = np.random.default_rng(0).normal(size=(4, 3))
+    pair = lambda p: optim.Adafactor(p, 1e-2), optax.adafactor(1e-2, min_dim_size_to_factor=2)
+    assert parity.compare_optimizers(*pair, weights).ok
+    report = parity.compare_optimizers(*pair, weights.astype(np.float32))
+    assert report.verdict == "precision"
+    assert "in float32" in report.findings[0].message
+
+
+def test_optimizers_that_need_a_closure_minimise_the_same_loss():
+    def lbfgs(history):
+        return lambda p: optim.LBFGS(p, max_iter=2, history_size=history)
+
+    assert parity.compare_optimizers(lbfgs(5), lbfgs(5), steps=8).ok
+    assert parity.compare_optimizers(lbfgs(5), lbfgs(2), steps=8).verdict == "differ"
+    assert parity.compare_optimizers(optax.lbfgs(), optax.lbfgs(), steps=8).ok
+
+    def descent(params):
+        optimizer = optim.SGD(params, 1e-4)
+        step = optimizer.step
+        optimizer.step = lambda closure: step(closure)
+        return optimizer
+
+    assert parity.compare_optimizers(descent, optax.sgd(1e-4), steps=8).ok
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_long_schedule_is_sampled_and_its_bends_are_not_missed(late):
+    taken = []
+
+    def original(params):
+        optimizer = optim.AdamW(params, 1e-3, weight_decay=0)
+        return (
+            optimizer,
+            optim.lr_scheduler.MultiStepLR(optimizer, [31_234]),
+            lambda: taken.append(1),
+        )
+
+    port = optax.adam(optax.piecewise_constant_schedule(1e-3, {31_234 + late: 0.1}))
+    report = parity.compare_optimizers(original, port, steps=50_000)
+    assert (report.ok, report.first_step) == ((False, 31_235) if late else (True, None))
+    assert len(taken) < 50_000
+    assert "of the 50000 steps were taken" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("original", "port", "words"),
+    [
+        (lambda p: optim.Adagrad(p, 0.1), optax.adagrad(0.1), "initial_accumulator_value=0"),
+        (lambda p: optim.NAdam(p, 2e-3), optax.nadam(2e-3), "momentum schedule"),
+        (lambda p: optim.Adam(p, betas=(0.9, 0.95)), optax.adam(1e-3), "as if it were 0.999"),
+        (lambda p: optim.SGD(p, 0.1, 0.9), optax.sgd(0.1, 0.9, nesterov=True), "nesterov=False"),
+        (lambda p: optim.SGD(p, 0.1, 0.9), optax.sgd(0.1, 0.85), "as if it were 0.85."),
+        (optim.Adam, optax.lion(1e-3), None),
+        (optim.Adam, optax.adabelief(1e-3), None),
+    ],
+)
+def test_a_hint_names_the_setting_that_accounts_for_the_gap_or_is_absent(original, port, words):
+    hints = parity.compare_optimizers(original, port, steps=20).hints
+    assert words in hints[0] if words else not hints
+
+
+def test_a_parameter_can_be_ignored():
+    port = optax.adamw(1e-3, weight_decay=1e-2, mask={"weight": True, "bias": False})
+    accept = parity.Accept(ignore=["params['bias']"])
+    report = parity.compare_optimizers(optim.AdamW, port, steps=5, accept=accept)
+    assert (report.ok, report.notes) == (True, accept.notes())

@@ -1,6 +1,9 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 
@@ -50,3 +53,38 @@ def test_a_right_port_survives(original, port, args):
 def test_shared_axes_shrink_together():
     report = parity.search(lambda x, w: (x @ w).abs(), lambda x, w: abs(x @ w), X, X.T[:, :3])
     assert [array.shape for array in report.counterexample] == [(1, 1), (1, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("labels", [[1, 2, 3, 0], [5, 4, 4, 5]])
+def test_labels_stay_valid_while_their_axis_shrinks(labels):
+    def original(logits, labels):
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+    port = optax.softmax_cross_entropy_with_integer_labels
+    parity.search(original, port, X, np.array(labels), trials=30).raise_if_failed()
+    report = parity.search(
+        lambda x, y: original(x.abs(), y), lambda x, y: port(abs(x), y), X, np.array(labels)
+    )
+    logits, labels = report.counterexample
+    assert logits.size <= 2
+    assert labels.max() < logits.shape[1]
+
+
+@pytest.mark.slow
+def test_rounding_noise_around_0_is_not_called_unstable():
+    def original(*qkv):
+        heads_first = (x.transpose(1, 2) for x in qkv)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*heads_first, is_causal=True).transpose(1, 2)
+
+    qkv = np.random.default_rng(0).normal(size=(3, 2, 4, 2, 8)).astype(np.float32)
+    port = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    parity.search(original, port, *qkv, trials=30).raise_if_failed()
+
+
+def test_a_search_takes_any_two_frameworks():
+    report = parity.search(
+        torch.round, lambda x: np.floor(x + 0.5), X, frameworks=("torch", "numpy")
+    )
+    assert report.counterexample[0].item() % 1 == 0.5
