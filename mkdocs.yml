@@ -30,6 +30,7 @@ nav:
       - porting.md
       - parity.md
       - parity-method.md
+      - real-ports.md
       - gradcheck-study.md
   - benchmarks.md
   - api.md

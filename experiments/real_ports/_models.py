@@ -104,7 +104,7 @@ FAMILIES = {
 }
 
 # Settings that both sides are given, and under which the published Flax code is wrong.
-_REAL_FAULTS = {
+_REAL_FAULTS: dict[str, tuple[dict[str, Any], str]] = {
     "Llama": ({"rope_theta": 500_000.0}, "Flax's rotary table always has the base 10,000"),
     "Mistral": ({"sliding_window": 3}, "Flax's window is one token too wide"),
 }

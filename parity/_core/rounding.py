@@ -93,7 +93,7 @@ def perturb(constant: Array, precision: Precision, shared: Array, seed: int) -> 
     signs = np.where(mixed >> np.uint64(63), 1, -1)
     moved = parts * (1 + signs * epsilon(precision) * _is_rounded(parts, shared))
     wide = moved.view(complex) if constant.dtype.kind == "c" else moved
-    return wide.reshape(constant.shape).astype(constant.dtype)
+    return np.asarray(wide.reshape(constant.shape), constant.dtype)
 
 
 def _is_rounded(values: Array, shared: Array) -> Array:
