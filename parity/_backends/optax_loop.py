@@ -6,8 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jaxtyping import Float
 
+from parity._backends.jax_widening import widening
+from parity._core.arrays import FLOAT64, widened
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
 from parity._core.training_loop import Plan, objective
 
@@ -19,6 +23,23 @@ def needs_objective(transformation: Any, params: Any) -> bool:
     except Exception as error:  # any other error is for the comparison to report
         return isinstance(error, TypeError) and "'value" in str(error)
     return False
+
+
+def step_sizes(transformation: Any, params: Any, steps: int) -> Float[np.ndarray, " steps"]:
+    """The length of the update to one fixed gradient, as the step counters alone advance."""
+
+    @jax.jit
+    def run(params: Any) -> jax.Array:
+        gradients = jax.tree.map(jnp.ones_like, params)
+
+        def step(state: Any, _: None) -> Any:
+            updates, stepped = transformation.update(gradients, state, params)
+            return _counted(state, stepped), optax.tree.norm(updates)
+
+        return jax.lax.scan(step, transformation.init(params), length=steps)[1]
+
+    with jax.enable_x64(True), widening(FLOAT64):
+        return np.asarray(run(jax.tree.map(widened, params)))
 
 
 def optax_loop(transformation: Any, pytree: Any, plan: Plan) -> Callable[..., Any]:
@@ -37,8 +58,7 @@ def optax_loop(transformation: Any, pytree: Any, plan: Plan) -> Callable[..., An
         (params, state), (gradients, skipped), extra = carry, given, {}
 
         def count(_: Any, state: Any) -> Any:
-            stepped = update(gradients, state, params)[1]
-            return jax.tree.map(lambda old, new: new if _is_counter(old) else old, state, stepped)
+            return _counted(state, update(gradients, state, params)[1])
 
         if plan.uses_objective:
             value, gradients = jax.value_and_grad(loss)(params)
@@ -57,6 +77,11 @@ def optax_loop(transformation: Any, pytree: Any, plan: Plan) -> Callable[..., An
         return as_list(jax.lax.scan(body, (params, transformation.init(params)), given)[1])
 
     return run
+
+
+def _counted(state: Any, stepped: Any) -> Any:
+    """`state`, with the step counters of `stepped`."""
+    return jax.tree.map(lambda old, new: new if _is_counter(old) else old, state, stepped)
 
 
 def _is_counter(leaf: jax.Array) -> bool:

@@ -40,7 +40,7 @@ class Inspector(Widening):
         self.found = Inspection()
         self._precision = precision
         self._seen: set[Any] = set()
-        self._marks = False
+        self._marked: set[int] = set()  # storages
         self._tests: list[str] = []
 
     @contextmanager
@@ -48,7 +48,7 @@ class Inspector(Widening):
         mark = FunctionCtx.mark_non_differentiable
 
         def noting(ctx: FunctionCtx, *outputs: Tensor) -> None:
-            self._marks |= any(t.is_floating_point() or t.is_complex() for t in outputs)
+            self._marked.update(filter(None, map(memory_of, outputs)))
             mark(ctx, *outputs)
 
         # Afterwards nothing tells a marked output from one that was detached by mistake.
@@ -63,8 +63,9 @@ class Inspector(Widening):
             and (leaf.is_floating_point() or leaf.is_complex())
             and not leaf.requires_grad
         )
-        if self._marks:
-            self.found.non_differentiable = self.found.detached
+        self.found.non_differentiable = frozenset(
+            path for path in self.found.detached if memory_of(results[path]) in self._marked
+        )
         return super().finish(results)
 
     def on_export(self, name: str) -> None:
@@ -91,11 +92,14 @@ class Inspector(Widening):
         if op is _READ and args[0].dtype == torch.bool and not self.found.iterates:
             self._tests.append(where := _location())
             self.found.iterates = self._tests[-16:].count(where) >= _TESTS_OF_A_LOOP
+        self.found.is_compiled = self.found.is_compiled or _is_under_compile()
         operands = tensors_in(args)
         narrow = self._narrow(operands)
         before = [tensor.clone() for tensor in narrow if self._is_suspect(tensor)]
         result = super()._run(op, args, kwargs)
         results = tensors_in([result])
+        if self._marked:
+            self._pass_marks_on(operands, results)
         if narrow or self._narrow(results):
             self.found.is_narrow = True
             if is_built_in(op) and _may_round(op):
@@ -106,6 +110,15 @@ class Inspector(Widening):
             for tensor in filter(memory_of, results):
                 self._note_opaque_result(_values(tensor), f"{op}{_location()}")
         return result
+
+    def _pass_marks_on(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        """What is worked out from marked tensors alone is as good as marked."""
+        sources = {memory_of(t) for t in operands if t.is_floating_point() or t.is_complex()}
+        memories = set(filter(None, map(memory_of, results)))
+        if sources and sources <= self._marked:
+            self._marked |= memories
+        else:
+            self._marked -= memories
 
     def _narrow(self, tensors: list[Tensor]) -> list[Tensor]:
         return [tensor for tensor in tensors if is_narrower(tensor.dtype, self._precision)]
@@ -149,6 +162,13 @@ def _values(tensor: Tensor) -> Array:
     return to_numpy(
         tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
     )
+
+
+def _is_under_compile() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in ("compile_wrapper", "_evaluate"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "compile_wrapper"
 
 
 def _location() -> str:

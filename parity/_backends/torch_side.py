@@ -1,7 +1,7 @@
 """Runs a torch function for the harness."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from parity._backends.torch_inspection import Inspector
@@ -48,6 +49,13 @@ class TorchSide(DifferentiableSide):
         if not inputs.variables:  # then no output has a gradient
             inspector.found.detached = inspector.found.non_differentiable = frozenset()
         return inspector.found
+
+    def eager(self) -> "TorchSide":
+        def fn(*args: Any) -> Any:
+            with torch.compiler.set_stance("force_eager"):
+                return self._private_fn()(*args)
+
+        return replace(self, fn=fn, name=f"{self.name} run eagerly")
 
     def pullback(
         self, inputs: Inputs, arrays: Tensors, cotangent: Tensors
@@ -91,7 +99,10 @@ class TorchSide(DifferentiableSide):
                 return Evaluation(outputs, {})
             passes = []
             drawn = self._draw(outputs, cotangents)
+            is_single_use = len(drawn) > 1 and _has_written_backward(results)
             for number, cotangent in enumerate(drawn, 1):
+                if is_single_use and number > 1:
+                    _, variables, results = self._forward(inputs, widening)
                 seeds = {p: self._tensor(array.copy()) for p, array in cotangent.items()}
                 # The first of several is contiguous, and the others are not.
                 if (number > 1 or len(drawn) == 1) and not self.contiguous:
@@ -129,12 +140,15 @@ class TorchSide(DifferentiableSide):
     def _tensor(self, array: Array) -> Tensor:
         return to_torch(array).to(self.device)
 
+    def _private_fn(self) -> Callable[..., Any]:
+        """A module's copy keeps its running statistics still."""
+        is_module = isinstance(self.fn, torch.nn.Module)
+        return copy.deepcopy(self.fn).to(self.device) if is_module else self.fn  # type: ignore[attr-defined]
+
     def _call(
         self, inputs: Inputs, tensors: Tensors, widening: Widening | None
     ) -> dict[KeyPath, Any]:
-        fn = self.fn
-        if isinstance(fn, torch.nn.Module):  # a copy keeps its running statistics still
-            fn = copy.deepcopy(fn).to(self.device)
+        fn = self._private_fn()
         with _altered(widening, tensors):
             results = self._outputs(fn(*inputs.arguments(tensors)))
             return results if widening is None else widening.finish(results)
@@ -150,6 +164,20 @@ class _Writable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Tensor:
         return upstream[0]
+
+
+def _has_written_backward(results: Mapping[KeyPath, Any]) -> bool:
+    """Such a backward pass may use up what it has saved, as fused kernels do to spare memory."""
+    waiting = [getattr(leaf, "grad_fn", None) for leaf in results.values()]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if isinstance(node, BackwardCFunction) and node.name() != "_WritableBackward":
+            return True
+        seen.add(node)
+        waiting += [below for below, _ in node.next_functions]
+    return False
 
 
 def _altered(widening: Widening | None, given: Tensors) -> AbstractContextManager[None]:

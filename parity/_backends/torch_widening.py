@@ -153,7 +153,12 @@ class Widening(TorchDispatchMode):
             whole = tensor.detach().as_strided(
                 (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0
             )
-            values = whole if perturb is None else to_torch(perturb(to_numpy(whole)))
+            shaped = (
+                whole.view(tensor.shape)
+                if tensor.numel() == len(whole) and tensor.is_contiguous()
+                else whole
+            )
+            values = whole if perturb is None else to_torch(perturb(to_numpy(shaped))).flatten()
             self._copies[memory] = whole, values.to(whole.device, self.wide(dtype), copy=True)
             self._computed.add(memory_of(self._copies[memory][1]))
         whole, stand_in = self._copies[memory]

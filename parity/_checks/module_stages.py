@@ -35,6 +35,11 @@ def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
                 report.notes.append(f"The layers could not be watched: {error}")
     report.findings += [f for f in _untied(pair) if not is_ignored(f.where, accept.ignore)]
     report.notes += pair.left.notes + pair.right.notes
+    if overwritten := pair.overwritten_buffers():
+        report.notes.append(
+            f"The port's own {', '.join(overwritten[:5])} held other values, and got the original's "
+            "as a checkpoint would give them. If the port works them out for itself, they are wrong."
+        )
     _compare_dropout(pair, report)
     return with_exception_hints(report)
 
@@ -118,7 +123,8 @@ def _compare_dropout(pair: ModulePair, report: Report) -> None:
     names = model_names(pair.left, pair.right)
     ours, theirs = pair.left.dropout_rates(), pair.right.dropout_rates()
     unequal = [
-        f"{name} has a dropout rate of {ours[name]:g} in {names[0]} and {theirs[other]:g} in {names[1]}"
+        f"{name or 'the top module'} has a dropout rate of {ours[name]:g} in {names[0]} "
+        f"and {theirs[other]:g} in {names[1]}"
         for other, name in pair.layer_names().items()
         if name in ours and other in theirs and ours[name] != theirs[other]
     ]

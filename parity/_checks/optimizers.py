@@ -134,8 +134,12 @@ class _Optimizer:
             return torch_loop.needs_objective(self.built)
         return False
 
-    def record_schedule(self, steps: int) -> list[Any]:
-        """The learning rate of each group at every step, where that can be read."""
+    def record_schedule(self, pytree: Any, steps: int) -> list[Any]:
+        """The learning rate of each group at every step, or something in proportion to it."""
+        if self.framework == "jax":
+            from parity._backends.optax_loop import step_sizes
+
+            return [step_sizes(self._given, pytree, steps)]
         if self.built is None or self.built.scheduler is None:
             return []
         from parity._backends.torch_loop import Schedule, build
@@ -161,7 +165,7 @@ def _plan(optimizers: list[_Optimizer], pytree: Any, steps: int, missing_grads: 
         )
     taken = np.arange(min(steps, MOST_STEPS))
     if steps > MOST_STEPS and not uses_objective:
-        schedules = [rates for one in optimizers for rates in one.record_schedule(steps)]
+        schedules = [rates for one in optimizers for rates in one.record_schedule(pytree, steps)]
         taken = sample_steps(steps, schedules)
     absent = np.zeros((len(taken), len(leaves(pytree, _PARAMS))), bool)
     for turn, row in enumerate(range(2, len(taken), 3) if missing_grads else ()):
@@ -179,11 +183,13 @@ def _mismatch(
     pairs = {
         magnitude: (judgement.pair[ours], judgement.pair[1 - ours])
         for magnitude, (_, judgement) in sorted(comparisons.items(), reverse=True)
-        if judgement is not None and judgement.failures
+        if judgement is not None
     }
+    failing = {track.magnitude for track in failed}
     first, built = failed[0], optimizers[ours].built
     return Mismatch(
-        pairs=list(pairs.values()),
+        pairs=[pair for magnitude, pair in pairs.items() if magnitude in failing],
+        passing=[pair for magnitude, pair in pairs.items() if magnitude not in failing],
         first=pairs[first.magnitude],
         plan=plan,
         row=first.first_failure,

@@ -44,11 +44,13 @@ class _Candidate(NamedTuple):
     Attributes:
         as_cut: The inputs before their integers were made to fit; a failure must show in both.
         may_misfit: An axis was cut that other arrays may share, so an exception proves nothing.
+        control: That axis cut by one element. If this raises too, the code has its length built in.
     """
 
     inputs: Inputs
     as_cut: Inputs | None = None
     may_misfit: bool = False
+    control: Inputs | None = None
 
 
 def search(
@@ -93,6 +95,12 @@ def search(
         symptom = _symptom(attempt(candidate.inputs).report)
         if symptom is None or (symptom == "exception" and candidate.may_misfit):
             return None
+        if (
+            symptom == "exception"
+            and candidate.control
+            and _symptom(attempt(candidate.control).report) == symptom
+        ):
+            return None
         is_confirmed = candidate.as_cut is None or _symptom(attempt(candidate.as_cut).report)
         return symptom if is_confirmed else None
 
@@ -130,7 +138,12 @@ def _symptom(report: Report) -> str | None:
 def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
     rng = np.random.default_rng(seed)
     yield "the example itself", _Candidate(example)
-    cuts = [cut(example, slice(1)) for _, cut in _axes(example)]
+    cuts = [
+        cut(example, slice(1))._replace(
+            control=cut(example, slice(-1)).inputs if size > 2 else None
+        )
+        for size, cut in _axes(example)
+    ]
     for round_ in itertools.count():
         for kind, mutate in _MUTATIONS.items():
             # At first every array changes; later a random few, since the rest may have to stay valid.

@@ -10,8 +10,8 @@ import tyro
 from parity._backends.device import on_device
 from parity._cli.commands import Compare, Run
 from parity._cli.loading import UsageError
-from parity._cli.output import show
-from parity._report import FORMAT_VERSION, Report
+from parity._cli.output import show_details, show_rows
+from parity._report import FORMAT_VERSION, Report, printable
 from parity._report.html import save_page
 from twinspec.files import write_json
 
@@ -29,13 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
                 stack.enter_context(on_device(command.device))
             except ValueError as error:
                 raise UsageError(str(error)) from None
-            reports = show(command.reports())
+            reports = show_rows(command.reports())
         if command.json is not None:
             _save_json(command.json, reports)
         if command.html is not None:
             save_page(command.html, reports)
+        show_details(reports)
     except (UsageError, OSError) as error:
-        print(f"gradtwin: {error}", file=sys.stderr)
+        print(printable(f"gradtwin: {error}"), file=sys.stderr)
         return 2
     return 0 if all(report.ok for report in reports) else 1
 

@@ -1,16 +1,17 @@
 """Shows reports in the terminal: one row as each arrives, and the details at the end."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
-from parity._report import Report
+from parity._report import Report, printable
 
 _ROW = "{:<56} {:>11} {:>9}  {:<9} "
 
 
-def show(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
+def show_rows(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
     """Returns the reports by their numbers."""
     console = Console(soft_wrap=True, highlight=False)  # it flushes each line, to a pipe too
     reports: dict[int, Report] = {}
@@ -20,11 +21,18 @@ def show(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
             console.print(Text(header, "bold"))
         reports[number], worst = report, report.worst
         numbers = (f"{worst.error:.1e}", f"{worst.tolerance:.1e}") if worst else ("-", "-")
-        row = _ROW.format(report.title, *numbers, report.judged_at)
+        row = _ROW.format(_for_stdout(report.title), *numbers, report.judged_at)
         console.print(Text.assemble(row, (report.verdict, "green" if report.ok else "bold red")))
-    ordered = [reports[number] for number in sorted(reports)]
-    for report in ordered:
+    return [reports[number] for number in sorted(reports)]
+
+
+def show_details(reports: Sequence[Report]) -> None:
+    for report in reports:
         if report.findings or report.notes:
-            print(f"\n{report}")
-    print(f"\n{sum(report.ok for report in ordered)} of {len(ordered)} checks agree")
-    return ordered
+            print(f"\n{_for_stdout(str(report))}")
+    print(f"\n{sum(report.ok for report in reports)} of {len(reports)} checks agree")
+
+
+def _for_stdout(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

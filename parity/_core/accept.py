@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from parity._core.arrays import FLOAT64, Precision, precision_named
 from twinspec.checks import check_number
 
-_PRECISIONS = ("float64", "float32", "float16", "bfloat16")
+_PRECISIONS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,8 @@ from parity._core.mathematics import Judgement
 from parity._core.pytrees import KeyPath
 from parity._core.rounding import RoundedConstant
 from parity._core.runs import Quantity, Run, SideError, inputs_for
-from parity._core.side import Side
+from parity._core.side import UNCHANGED, Side
+from parity._core.tolerance import strict_gap
 from parity._report import Finding, Report, at_element
 
 _GROUP_SIZE = 1 << 24
@@ -159,7 +160,28 @@ def start_runs(
         report.findings += filter(None, (run.self_disagreement() for run in runs))
     except SideError as error:
         report.findings.append(error.finding)
+    for run in runs:
+        if run.is_widened and run.inspection.is_compiled and not report.findings:
+            _compare_with_eager(run, inputs, report, accept)
     return [] if report.findings else runs, inputs
+
+
+def _compare_with_eager(run: Run, inputs: Inputs, report: Report, accept: Accept) -> None:
+    """Compiled code cannot be widened. Its eager form is, so the two are compared as written."""
+    side = replace(run.side, may_widen=False)
+    own = [name for name in side.output_names if is_ignored(name, accept.ignore)]
+    allowed = replace(accept, ignore=own)
+    found = compare_sides(
+        side, side.eager(), inputs, seed=run.seed, accept=allowed, accuracy=False
+    ).report
+    report.findings += [finding for finding in found.findings if finding.kind != "nan"]
+    report.judged_at = narrowest(*map(precision_named, (report.judged_at, found.judged_at))).name
+    report.conclusive &= found.conclusive
+    report.notes.append(
+        f"{run.name} is compiled, which cannot be widened. It was widened in eager mode, and the "
+        f"compiled code compared with that at {found.judged_at}."
+        + ("" if found.conclusive else f' To allow that, accept the precision "{found.judged_at}".')
+    )
 
 
 def compare_runs(
@@ -195,7 +217,7 @@ def compare_runs(
     ]
     if not any(np.isfinite(widened(array)).any() for array in left.outputs.values()):
         report.conclusive = False
-        report.notes.append("No output holds a finite number.")
+        report.notes.append("There is no output with a finite number to compare.")
     _state_precision(judgement, report, accept)
     if judgement.failures:
         report.findings += _mismatches(judgement)
@@ -254,6 +276,7 @@ def _examine_accuracy(judgement: Judgement, inputs: Inputs, report: Report, acce
     is_wide = inputs.precision == judgement.precision and accept.precision is None
     culprits = dict(judgement.unstable) if is_wide else {}
     try:
+        report.findings += _erased_differences(judgement)
         culprits |= find_inaccuracies(judgement.pair, inputs, judgement.gaps, accept)
     except SideError as error:
         side = error.finding.where
@@ -261,6 +284,33 @@ def _examine_accuracy(judgement: Judgement, inputs: Inputs, report: Report, acce
             f"Accuracy at {inputs.precision} is unknown: {side} raised {error.summary}"
         )
     report.findings += precision_findings(culprits, inputs)
+
+
+def _erased_differences(judgement: Judgement) -> list[Finding]:
+    """An output such as `x - x.bfloat16()` is 0 once widened, so it is compared as written."""
+    erased = [
+        quantity
+        for quantity in judgement.gaps
+        if quantity.kind == "output" and not any(map(np.any, judgement.values(quantity)))
+    ]
+    if not (erased and all(run.casts for run in judgement.pair)):
+        return []
+    left, right = (
+        run.evaluate(run.inputs, gradients=False, mode=UNCHANGED) for run in judgement.pair
+    )
+    gaps = {quantity: strict_gap(left[quantity], right[quantity], FLOAT32) for quantity in erased}
+    return [
+        Finding(
+            kind="output",
+            where=quantity.path.name,
+            message=f"{at_element(gap.at)}this is rounding error on both sides, but not the same",
+            error=gap.error,
+            tolerance=gap.tolerance,
+            index=gap.at,
+        )
+        for quantity, gap in gaps.items()
+        if gap.exceeded and np.any(left[quantity]) and np.any(right[quantity])
+    ]
 
 
 def _structure_findings(left: Run, right: Run) -> list[Finding]:

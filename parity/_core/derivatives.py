@@ -17,7 +17,6 @@ from parity._core.arrays import (
     is_inexact,
     narrowest,
     norm,
-    precision_named,
     typical,
     widened,
 )
@@ -71,7 +70,7 @@ def examine(run: Run, derivative: Derivative, report: Report, accept: Accept) ->
             f"These inputs are a non-differentiable point (a kink or a jump), so the {what} was "
             "checked beside them."
         )
-    state_limits(report, [run], narrowest(precision, precision_named(report.judged_at)), accept)
+    state_limits(report, [run], precision, accept)
 
     _record(trials, report, what)
     errors = [trial.relative_error for trial in trials if trial.outcome.failed]

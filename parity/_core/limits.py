@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from parity._core.accept import Accept, accepted_precision
-from parity._core.arrays import FLOAT32, FLOAT64, Precision, is_coarser, narrowest
+from parity._core.arrays import FLOAT32, FLOAT64, Precision, is_coarser, narrowest, precision_named
 from parity._core.runs import Run, coarsest
 from parity._report import Report
 
 
 def state_limits(report: Report, runs: Sequence[Run], judged_at: Precision, accept: Accept) -> None:
     """Fill in `judged_at`, the notes on precision, and whether `agree` could be believed."""
-    report.judged_at = judged_at.name
+    report.judged_at = narrowest(judged_at, precision_named(report.judged_at)).name
     report.notes += [note for run in runs for note in _notes(run, judged_at)]
     # Without widening, the everyday casts to float32 would each hide a fault such as an epsilon.
     unwidened = any(run.inspection.lacks_hook and run.limit for run in runs)

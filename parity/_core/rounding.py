@@ -14,6 +14,7 @@ from parity._core.arrays import (
     Array,
     Precision,
     epsilon,
+    finite_or_zero,
     is_coarser,
     is_inexact,
     precision_of,
@@ -88,12 +89,26 @@ def perturb(constant: Array, precision: Precision, shared: Array, seed: int) -> 
     if (found := rounded_to(constant)) is None or found != precision:
         return constant
     parts = _real_parts(constant)
+    if not _is_rounded(parts, shared).any():
+        return constant
     mixed = np.abs(parts).view(np.uint64) >> np.uint64(29)
     mixed = mixed * (np.random.default_rng(seed).bit_generator.random_raw() | np.uint64(1))
-    signs = np.where(mixed >> np.uint64(63), 1, -1)
-    moved = parts * (1 + signs * epsilon(precision) * _is_rounded(parts, shared))
+    signs = np.where(mixed >> np.uint64(63), 1, -1) * (np.isfinite(parts) & ~np.isin(parts, shared))
+    moved = parts + signs * epsilon(precision) * _error_scale(constant, finite_or_zero(parts))
     wide = moved.view(complex) if constant.dtype.kind == "c" else moved
     return np.asarray(wide.reshape(constant.shape), constant.dtype)
+
+
+def _error_scale(constant: Array, parts: Array) -> Array:
+    """What each value's rounding error is in proportion to: as a rule, the value itself.
+
+    A table of sines and cosines by position, known by its first row, has the error of its angles.
+    """
+    shape = constant.squeeze().shape
+    rows = parts.reshape(shape[0] if len(shape) > 1 else 1, -1)
+    if len(rows) == 1 or np.abs(rows).max() > 1 or not np.isin(rows[0], (0, 1)).all():
+        return np.abs(parts)
+    return np.repeat(np.maximum(np.arange(len(rows)) / 4, 1), rows.shape[1])
 
 
 def _is_rounded(values: Array, shared: Array) -> Array:

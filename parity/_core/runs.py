@@ -80,7 +80,8 @@ class Run:
     """
 
     def __init__(self, side: Side, inputs: Inputs, seed: int, widest: Precision = FLOAT64) -> None:
-        self.side, self.seed, self.inputs = side, seed, inputs
+        self.side, self.seed = side, seed
+        self.inputs = self._given = inputs
         self.refusal = ""
         self.results: Results = {}
         self._is_repeatable = False
@@ -135,7 +136,7 @@ class Run:
                 inputs, self.cotangents if self.side.has_backward else None, mode
             )
         except Exception:  # a real run says whether the function itself is at fault
-            return Inspection(is_narrow=True, opaque="code that cannot be traced")
+            return Inspection(is_narrow=True, opaque="code that cannot be traced", failed=True)
 
     def sensitivity(self, precision: Precision, quantities: Collection[Quantity]) -> Results:
         """How far each element moves when the inputs move by a rounding error of `precision`."""
@@ -239,12 +240,23 @@ class Run:
         watched = _take_results(self.inspection)
         # An inspection that repeats the results saves a run.
         self._is_repeatable = _equal(unchanged, watched)
-        if self.inspection.is_narrow and not is_coarser(self.inputs.precision, FLOAT32):
+        if self.inspection.failed and unchanged is None:
+            self._require_that_it_runs()
+        can_widen = self.side.may_widen and not is_coarser(self.inputs.precision, FLOAT32)
+        if self.inspection.is_narrow and can_widen:
             watched = None
             self._widen()
         if not self.is_widened:
             self.results = unchanged or self.evaluate(self.inputs)
             self._is_repeatable |= _equal(self.results, watched)
+
+    def _require_that_it_runs(self) -> None:
+        """Widening would repair a mismatch of dtypes that stops the code in any real use."""
+        for precision in (FLOAT64, FLOAT32):
+            with suppress(SideError):
+                self.evaluate(self._given.at(precision), mode=UNCHANGED)
+                return
+        self.evaluate(self._given, mode=UNCHANGED)
 
     def _widen(self) -> None:
         wide = Mode(widen=self.inputs.precision)

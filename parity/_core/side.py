@@ -50,6 +50,8 @@ class Inspection:
         opaque: A part that cannot be seen into, such as a callback; or "".
         obstacle: Why nothing could be widened; or "".
         lacks_hook: That is so for every function in this framework.
+        failed: The inspection raised, perhaps because the code does.
+        is_compiled: Some of it is compiled, and runs eagerly whenever it is watched or widened.
         iterates: A loop runs until a test of floating values is met.
         non_differentiable: The outputs that the code marks so.
         detached: The floating outputs from which no gradient flows, marked or not.
@@ -62,6 +64,8 @@ class Inspection:
     opaque: str = ""
     obstacle: str = ""
     lacks_hook: bool = False
+    failed: bool = False
+    is_compiled: bool = False
     iterates: bool = False
     non_differentiable: frozenset[KeyPath] = frozenset()
     detached: frozenset[KeyPath] = frozenset()
@@ -77,6 +81,7 @@ class Side(ABC):
         non_differentiable: Outputs that get no cotangent.
         tables: Names for the constants that the function may use.
         contiguous: Make every input and upstream gradient contiguous.
+        may_widen: Without, the code always runs as it is written.
         has_backward: Without, no backward pass is ever run.
         has_run: Any cache in the function has been filled, at its usual dtypes.
         output_names: Those of every output so far, dropped or not.
@@ -90,6 +95,7 @@ class Side(ABC):
     non_differentiable: frozenset[KeyPath] = frozenset()
     tables: Mapping[str, Any] = field(default_factory=dict)
     contiguous: bool = False
+    may_widen: bool = True
     has_backward: bool = True
     has_run: bool = False
     output_names: dict[str, None] = field(default_factory=dict)
@@ -103,6 +109,10 @@ class Side(ABC):
     @abstractmethod
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         """Look at every operation of the evaluation with these arguments."""
+
+    def eager(self) -> "Side":
+        """The same side, with anything that it compiles run as written."""
+        return self
 
     def _outputs(self, result: Any) -> dict[KeyPath, Any]:
         found = leaves(result, OUTPUT)

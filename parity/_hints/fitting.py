@@ -44,13 +44,17 @@ class _Gap:
 
 
 def fit_settings(
-    pairs: Sequence[tuple[Run, Run]], group: Mapping[str, Any], leaves: Sequence[int]
+    pairs: Sequence[tuple[Run, Run]],
+    passing: Sequence[tuple[Run, Run]],
+    group: Mapping[str, Any],
+    leaves: Sequence[int],
 ) -> dict[Setting, Any]:
     """Each setting removes nearly all of the gap in one of the runs, over all its steps.
 
     Args:
         pairs: The torch run and the other one, under the largest gradients first. Those hide an
             epsilon, so that a second setting can be found beside it.
+        passing: The runs that agree, and must go on agreeing.
         group: The torch optimizer's settings.
         leaves: The parameters that differ.
     """
@@ -68,7 +72,8 @@ def fit_settings(
             if _explains(norm(gap(tried)), before) and _explains(norm(gap(tried, None)), whole):
                 found = tried
                 break
-    return found
+    spoils = found and any(norm(_Gap(*pair, leaves)(found)) > 1000 * _ROUNDING for pair in passing)
+    return {} if spoils else found
 
 
 def _explains(after: float, before: float) -> bool:

@@ -39,6 +39,8 @@ _EXCEPTION_HINTS = {
     '`frameworks=` or framework="jax".',
     "implement the jvp function": _NO_JVP,
     "(jvp) to a custom_vjp": _NO_JVP,
+    "use_reentrant=True": "A reentrant checkpoint hides its gradients from `autograd.grad`. "
+    "Check it with `use_reentrant=False`.",
     "view size is not compatible": "Likely a `view` of a tensor that is not contiguous, as an "
     "upstream gradient is after `cat`, `transpose` or `sum`. Use `reshape`.",
 }

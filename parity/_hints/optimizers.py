@@ -23,6 +23,7 @@ class Mismatch(NamedTuple):
 
     Attributes:
         pairs: The runs that differ, under the largest gradients first. Any torch run is the left one.
+        passing: Those that do not.
         first: The pair that differs soonest.
         row: The first step that differs there, as an index into the plan.
         leaves: The parameters that differ at all, that of the first difference first.
@@ -31,6 +32,7 @@ class Mismatch(NamedTuple):
     """
 
     pairs: Sequence[tuple[Run, Run]]
+    passing: Sequence[tuple[Run, Run]]
     first: tuple[Run, Run]
     plan: Plan
     row: int
@@ -77,7 +79,7 @@ def _fitted_settings(mismatch: Mismatch) -> list[Hint]:
 
     if mismatch.row >= FITTED_STEPS:  # a constant setting shows at once
         return []
-    found = fit_settings(mismatch.pairs, mismatch.group, mismatch.leaves)
+    found = fit_settings(mismatch.pairs, mismatch.passing, mismatch.group, mismatch.leaves)
     return [_setting_hint(mismatch, *setting, value) for setting, value in found.items()]
 
 
@@ -139,6 +141,8 @@ def _step_size(mismatch: Mismatch) -> Hint:
     ours, theirs = (updates[row : row + _STEPS_IN_PROPORTION] for updates in (ours, theirs))
     factors = (ours * theirs).sum(1) / np.maximum((ours * ours).sum(1), np.finfo(float).tiny)
     if ours.shape[1] < 3 or not norm(theirs - factors[:, None] * ours) < 1e-2 * norm(theirs - ours):
+        return NO_HINT
+    if mismatch.passing and abs(factors[0] - 1) > 1e-3:  # a learning rate would show in every run
         return NO_HINT
     return Hint(
         f"$theirs's update at step {mismatch.plan.steps[row] + 1} is {digits(factors[0])} times "

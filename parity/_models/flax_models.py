@@ -106,14 +106,16 @@ def _tapped(layer_type: type) -> type:
 
 class _NnxDropoutStandIn(nnx.Dropout):
     def __call__(self, inputs: Any, **options: Any) -> Any:
-        return _instead_of_dropout(super().__call__, self.rate, inputs, **options)
+        return _instead_of_dropout(super().__call__, self, inputs, **options)
 
 
 def _instead_of_dropout(
-    call: Callable[..., Any], rate: float, inputs: Any, *args: Any, **options: Any
+    call: Callable[..., Any], layer: Any, inputs: Any, *args: Any, **options: Any
 ) -> Any:
     """A layer that is switched off, by an attribute or an argument, returns its very input."""
-    return inputs if call(inputs, *args, **options) is inputs else dropout_stand_in(inputs, rate)
+    if call(inputs, *args, **options) is inputs:
+        return inputs
+    return dropout_stand_in(inputs, layer.rate, shares_mask=bool(layer.broadcast_dims))
 
 
 class _NnxModel(FlaxModel):
@@ -214,7 +216,7 @@ class _LinenModel(FlaxModel):
             name = _dotted(context.module.path)
             self.layers.setdefault(name, context.module.clone(parent=None))
             if self.replaces_dropout and isinstance(context.module, linen.Dropout):
-                call = functools.partial(_instead_of_dropout, call, context.module.rate)
+                call = functools.partial(_instead_of_dropout, call, context.module)
             elif self.replaces_dropout and isinstance(context.module, _ATTENTIONS):
                 object.__setattr__(context.module, "dropout_rate", 0.0)
             return tap(name, call, args, kwargs) if name else call(*args, **kwargs)

@@ -19,6 +19,7 @@ class Model(ABC):
         parameters: The names of the parameters among them.
         statistics: Those of the running statistics.
         frozen: Those of the parameters that are marked as not trained.
+        derived: Those of the buffers that the model works out for itself, and no checkpoint holds.
         layers: The submodules. Those of a linen module are known once it has run.
         signature: A function with the parameters of the call.
         notes: Where the copy that is run differs from the caller's model.
@@ -38,6 +39,7 @@ class Model(ABC):
         """With `train=None`, each layer stays in the mode that it is in."""
         self._call, self.train = call, train
         self.frozen: list[str] = []
+        self.derived: set[str] = set()
         self.notes: list[str] = []
         self.replaces_dropout = False
 
@@ -52,6 +54,6 @@ class Model(ABC):
         """By layer: those of the dropout layers, and of stock layers that have dropout inside."""
 
 
-def dropout_stand_in(x: Any, rate: float) -> Any:
-    """Deterministic, in any framework and layout, and yet it shows the rate and where it applies."""
-    return x * (1 - rate / (2 + x * x))
+def dropout_stand_in(x: Any, rate: float, *, shares_mask: bool) -> Any:
+    """Deterministic, in any framework and layout, and yet it shows the rate, kind and position."""
+    return x * (1 - rate / (2 + shares_mask + x * x))

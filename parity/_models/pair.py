@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from parity._backends import make_side, make_sides
-from parity._core.arrays import FLOAT64, Array, norm
+from parity._core.arrays import FLOAT64, Array, largest, norm, to_numpy, widened
 from parity._core.inputs import Constant, Inputs, argument_names
 from parity._core.isolation import preserve_rng
 from parity._core.pytrees import OUTPUT, KeyPath, Labelled, map_leaves
@@ -56,7 +56,13 @@ class ModulePair:
             if len(options) > 1 or not right.layers:
                 options = list(filter(self._runs_alone, options)) or options
             self._rename = renamer(rename, [*left.aliases, *left.layers])
-            self.links = link_weights(left, right, self._rename)
+            self.links = [
+                link
+                for link in link_weights(left, right, self._rename)
+                if link.right_name in (*right.parameters, *right.statistics)
+                or not (link.left_name in left.derived or link.right_name in right.derived)
+                or link.left_name in left.parameters
+            ]
             if left.train:
                 self._statistics = [
                     link for link in self.links if link.left_name in left.statistics
@@ -109,6 +115,16 @@ class ModulePair:
             side.tables = {n: a for n, a in model.arrays.items() if n not in model.parameters}
             side.has_run = model.framework == "jax"  # a Flax module keeps nothing between runs
         return sides
+
+    def overwritten_buffers(self) -> list[str]:
+        """The right model's other arrays that are copied over, although they held other values."""
+        weights = {*self.right.parameters, *self.right.statistics}
+        names = []
+        for link in (link for link in self.links if link.right_name not in weights):
+            ours = link.arrangement.to_right(to_numpy(self.left.arrays[link.left_name])[link.rows])
+            gap = distance(ours, to_numpy(self.right.arrays[link.right_name]))
+            names += [link.right_name] if (gap > 1e-5 * largest(widened(ours) * 1.0)).any() else []
+        return names
 
     def frozen(self) -> set[str]:
         """The left model's names for the parameters that either model does not train."""

@@ -34,6 +34,10 @@ class TorchModel(Model):
         self.parameters = list(parameters)
         self.frozen = [name for name, tensor in parameters.items() if not tensor.requires_grad]
         self.statistics = [n for n in self.arrays if n.endswith(("running_mean", "running_var"))]
+        saved = set(map(id, self.module.state_dict(keep_vars=True).values()))
+        self.derived = {
+            name for name, tensor in self.module.named_buffers() if id(tensor) not in saved
+        }
         first_names = {id(tensor): name for name, tensor in self.arrays.items()}
         self.aliases = {n: first_names[id(t)] for n, t in _named_tensors(self.module, recurse=True)}
         # A layer under two names has one slot for each tensor. Swapped twice, it is never restored.
@@ -91,7 +95,11 @@ class TorchModel(Model):
 
     def _dropout(self, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Any:
         is_replaced = self.replaces_dropout and layer.training
-        return dropout_stand_in(input, layer.p) if is_replaced else forward(input)
+        return (
+            dropout_stand_in(input, layer.p, shares_mask=not isinstance(layer, nn.Dropout))
+            if is_replaced
+            else forward(input)
+        )
 
 
 class _Caller(nn.Module):
@@ -113,6 +121,6 @@ def _named_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, Tenso
 
 
 def _rate(layer: nn.Module) -> float | None:
-    if isinstance(layer, _DROPOUTS):
+    if isinstance(layer, (*_DROPOUTS, nn.AlphaDropout)):
         return layer.p
     return layer.dropout if isinstance(layer, _WITH_DROPOUT) else None

@@ -1,6 +1,6 @@
 """What a check found: as data, text, JSON and HTML."""
 
-from parity._report.findings import Finding, Kind, Measurement, at_element
+from parity._report.findings import Finding, Kind, Measurement, at_element, printable
 from parity._report.report import FORMAT_VERSION, Report, merge_reports
 
 __all__ = [
@@ -11,4 +11,5 @@ __all__ = [
     "Report",
     "at_element",
     "merge_reports",
+    "printable",
 ]

@@ -1,6 +1,7 @@
 """The entries of a report."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,6 +54,11 @@ class Measurement:
         if self.error == 0:
             return 0.0
         return self.error / self.tolerance if self.tolerance else math.inf
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def at_element(index: tuple[int, ...]) -> str:

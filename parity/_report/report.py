@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import ml_dtypes
 
-from parity._report.findings import Finding, Measurement
+from parity._report.findings import Finding, Measurement, printable
 from parity._report.html import save_page
 
 FORMAT_VERSION = 1
@@ -113,7 +113,7 @@ class Report:
         if (more := len(self.findings) - _FINDINGS_SHOWN) > 0:
             lines.append(f"... and {more} more in report.findings")
         lines += [f"Hint: {hint}" for hint in self.hints]
-        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+        return printable("\n".join(lines + [f"Note: {note}" for note in self.notes]))
 
 
 def merge_reports(title: str, reports: Iterable[Report]) -> Report:

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -176,3 +177,14 @@ def test_a_row_reaches_a_pipe_while_later_checks_still_run(jobs):
         next(line for line in process.stdout if line.startswith("first"))
         Path("seen").touch()
         assert "2 of 2 checks agree" in process.stdout.read()
+
+
+def test_a_name_stays_text_on_any_terminal_and_the_files_are_written(monkeypatch):
+    Path("names.py").write_text(
+        "import parity\nC = parity.Check('\\u4e2d\\x1b[2J', lambda: parity.Report(title='', notes=['n']))"
+    )
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "cp1252"))
+    assert main(["run", "names.py", "--json", "r.json"]) == 0
+    sys.stdout.flush()
+    assert shown.getvalue().count(rb"\u4e2d\x1b[2J") == 2
+    assert json.loads(Path("r.json").read_text())["checks"][0]["title"] == "\u4e2d\x1b[2J"

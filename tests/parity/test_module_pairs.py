@@ -161,3 +161,19 @@ def test_a_bfloat16_model_is_judged_in_float64():
     assert not parity.compare_modules(
         in_torch().bfloat16(), in_nnx(1e-6), X.astype(jnp.bfloat16)
     ).ok
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_buffer_is_copied_only_if_a_checkpoint_would_hold_it(persistent):
+    class Scaled(nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.register_buffer("rates", base ** torch.arange(8.0), persistent)
+
+        def forward(self, x):
+            return x * self.rates
+
+    assert parity.compare_modules(Scaled(0.3), Scaled(0.3), X).verdict == "agree"
+    report = parity.compare_modules(Scaled(0.3), Scaled(0.4), X)
+    assert report.verdict == ("agree" if persistent else "differ")
+    assert ("own rates held other values" in str(report)) == persistent

@@ -185,3 +185,18 @@ def test_a_parameter_can_be_ignored():
     accept = parity.Accept(ignore=["params['bias']"])
     report = parity.compare_optimizers(optim.AdamW, port, steps=5, accept=accept)
     assert (report.ok, report.notes) == (True, accept.notes())
+
+
+def test_the_bends_of_an_optax_schedule_are_not_missed():
+    first, second = (
+        optax.sgd(optax.piecewise_constant_schedule(0.1, {at: 0.1})) for at in (31_234, 31_235)
+    )
+    assert parity.compare_optimizers(first, second, steps=50_000).first_step == 31_235
+
+
+def test_another_clipping_threshold_is_not_called_a_learning_rate():
+    def original(params):
+        return optim.SGD(params, 0.1), None, lambda: torch.nn.utils.clip_grad_norm_(params, 1.0)
+
+    port = optax.chain(optax.clip_by_global_norm(2.0), optax.sgd(0.1))
+    assert "learning rate" not in str(parity.compare_optimizers(original, port, steps=10))

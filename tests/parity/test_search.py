@@ -88,3 +88,8 @@ def test_a_search_takes_any_two_frameworks():
         torch.round, lambda x: np.floor(x + 0.5), X, frameworks=("torch", "numpy")
     )
     assert report.counterexample[0].item() % 1 == 0.5
+
+
+def test_a_length_that_the_code_has_built_in_is_not_cut():
+    pair = lambda x: x @ torch.ones(6), lambda x: x.sum(-1)
+    parity.search(*pair, X, trials=6).raise_if_failed()

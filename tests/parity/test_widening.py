@@ -296,7 +296,7 @@ def test_compiled_code_is_really_run_and_stays_compiled(cast):
     torch.compiler.reset()
     compiled = torch.compile(fn, backend=miscompiling)
     report = parity.compare(fn, compiled, X, frameworks=("torch", "torch"))
-    assert report.verdict == ("precision" if cast else "differ")
+    assert report.verdict == "differ"
     assert not torch.equal(compiled(torch.ones(3)), fn(torch.ones(3)))
     right = torch.compile(fn, backend="aot_eager", fullgraph=True)
     parity.compare(fn, right, X, frameworks=("torch", "torch")).raise_if_failed()
@@ -307,3 +307,49 @@ def test_a_float32_module_given_as_a_function_is_widened():
     module.running_var.fill_(3)
     report = parity.compare(module, lambda x: x / (3 + 1e-5) ** 0.5, X)
     assert (report.verdict, report.judged_at) == ("agree", "float64")
+
+
+def test_compiled_code_with_a_bfloat16_cast_is_inconclusive():
+    def fn(x):
+        return x.bfloat16().sin()
+
+    pair = fn, torch.compile(fn, backend="aot_eager")
+    assert parity.compare(*pair, X, frameworks=("torch", "torch")).verdict == "inconclusive"
+    assert parity.compare(*pair, X, frameworks=("torch", "torch"), accept=BFLOAT16).ok
+
+
+def test_widening_does_not_repair_code_that_never_runs():
+    def broken(x, w):
+        return x.bfloat16() @ w.half()
+
+    for report in parity.compare(broken, jnp.matmul, X, W), parity.check_gradients(broken, X, W):
+        assert [finding.kind for finding in report.findings] == ["exception"]
+
+
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "agree"), (-1, "differ")])
+def test_an_output_that_is_all_rounding_error_is_compared_as_written(sign, verdict):
+    report = parity.compare(
+        lambda x: x - x.bfloat16().to(x.dtype),
+        lambda x: sign * (x - x.astype(jnp.bfloat16).astype(x.dtype)),
+        X,
+    )
+    assert report.verdict == verdict
+
+
+@pytest.mark.parametrize("length", [16, 512])
+@pytest.mark.parametrize("holder", ["torch", "jax"])
+def test_a_table_of_sines_has_the_error_of_its_float32_angles(length, holder):
+    def table(dtype, base=1e4):
+        angles = np.arange(length, dtype=dtype)[:, None] * base ** -np.linspace(
+            0, 1, 16, dtype=dtype
+        )
+        return np.hstack([np.sin(angles), np.cos(angles)])
+
+    def check(base):
+        short, exact = table(np.float32), table(float, base)
+        ours, theirs = (short, exact) if holder == "torch" else (exact, short)
+        return parity.compare(lambda x: x * torch.tensor(ours), lambda x: x * theirs, x)
+
+    x = np.random.default_rng(0).normal(size=(length, 32))
+    check(1e4).raise_if_failed()
+    assert check(1.001e4).verdict == "differ"

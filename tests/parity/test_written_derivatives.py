@@ -184,3 +184,28 @@ def test_a_function_of_a_symmetric_matrix_gets_a_hint_only_if_it_is_right(fn):
     assert "symmetrised" in parity.check_gradients(fn, matrix).hints[0]
     wrong = parity.check_gradients(lambda a: fn(a + 0.1 * a.detach()), matrix)
     assert (wrong.verdict, wrong.hints) == ("differ", [])
+
+
+def test_a_mark_excuses_no_other_output():
+    def fn(x):
+        square, total = with_statistic(2)(x)
+        return square.detach(), 2 * total
+
+    report = parity.check_gradients(fn, X)
+    assert report.verdict == "differ"
+    assert "taken of output[1]:" in report.notes[0]
+
+
+def test_a_backward_pass_may_use_up_what_it_has_saved():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.exp()
+            return x.exp()
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return ctx.slope.mul_(upstream)
+
+    assert parity.check_gradients(Exp.apply, X).ok
+    assert parity.compare(Exp.apply, jnp.exp, X).ok
