@@ -4,25 +4,75 @@ import codecs
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 MAX_LINE_BYTES = 256 << 20
+PARTIAL = ".partial"  # the start of every temporary name
+_BLANK_SEAL = 64 * "0"
 
 
 @contextmanager
 def replace_atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` once the block has succeeded."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    """Yield a temporary path, which takes the place of `path` once the block has succeeded.
+
+    A symbolic link is followed, and a pipe or a device is written to.
+    """
+    is_stream = path.exists() and not path.is_file()
+    target = path if is_stream else path.resolve()
+    # A folder, since the file that `mkstemp` makes could be read by its owner alone.
+    with tempfile.TemporaryDirectory(
+        prefix=PARTIAL, dir=None if is_stream else target.parent
+    ) as folder:
+        partial = Path(folder) / target.name
         yield partial
         with partial.open("r+b") as file:
+            if is_stream:
+                with target.open("wb") as stream:
+                    shutil.copyfileobj(file, stream)
+                return
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, partial)
+        partial.replace(target)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear away what killed writers have left. The caller must hold the folder's lock."""
+    for partial in folder.glob(f"{PARTIAL}*"):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_sealed(
+    path: Path, serialise: Callable[[dict[str, str]], bytes], notes: dict[str, str]
+) -> None:
+    """Write the safetensors file that `serialise` makes of some metadata, with a checksum in that."""
+    data = serialise(notes | {"sha256": _BLANK_SEAL})
+    at = data.index(_seal_entry(_BLANK_SEAL))
+    with replace_atomically(path) as partial, partial.open("wb") as file:
+        file.write(data)
+        file.seek(at)
+        file.write(_seal_entry(hashlib.sha256(data).hexdigest()))
+
+
+def check_seal(path: Path, notes: Mapping[str, str]) -> None:
+    """Raise if a safetensors file with this metadata has changed. Older files have no checksum."""
+    if (seal := notes.get("sha256")) is None:
+        return
+    with path.open("rb") as file:
+        length = file.read(8)
+        header = file.read(int.from_bytes(length, "little"))
+        blank = length + header.replace(_seal_entry(seal), _seal_entry(_BLANK_SEAL), 1)
+        if hashlib.file_digest(file, lambda: hashlib.sha256(blank)).hexdigest() != seal:
+            raise ValueError("it is damaged: its checksum does not match")
+
+
+def _seal_entry(seal: str) -> bytes:
+    return f'"sha256":"{seal}"'.encode()
 
 
 def checksum(path: Path) -> str:

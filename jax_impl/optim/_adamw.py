@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool
 
 from jax_impl.optim._groups import group_parameters, named_leaves, with_leaves
-from jax_impl.optim._state import SlabAdamWState, shapes_by_group
+from jax_impl.optim._state import SlabAdamWState, shapes_by_group, wide_moments
 from twinspec.optim import (
     AUTO_RULES,
     BETAS,
@@ -86,7 +86,10 @@ def slab_adamw(
 
     def init(params: Any) -> SlabAdamWState:
         leaves = checked(params)
-        moments = {g.name: {name: adam.init(leaves[name]) for name in g.param_names} for g in plan}
+        moments = {
+            g.name: {name: wide_moments(adam.init(leaves[name])) for name in g.param_names}
+            for g in plan
+        }
         return SlabAdamWState(jnp.zeros((), jnp.int32), moments)
 
     def update(
@@ -101,7 +104,8 @@ def slab_adamw(
         gradients = named_leaves(grads)
         flags = named_leaves(has_grad)
         check_same_groups(expected, shapes_by_group(state))
-        for name in (gradients.keys() | flags.keys()) - weights.keys():
+        if strays := (gradients.keys() | flags.keys()) - weights.keys():
+            name = min(strays)
             raise ValueError(
                 f"grads or has_grad names {name!r}, which is no parameter{suggestion(name, weights)}"
             )
@@ -121,7 +125,7 @@ def slab_adamw(
             for name, thaw_step in zip(group.param_names, group.thaw_steps, strict=True):
                 if name not in gradients:
                     continue
-                old = moments[group.name][name]
+                old = wide_moments(moments[group.name][name])
                 moved = _adamw_step(adam, gradients[name], old, weights[name], rate, decay)
                 if thaw_step or name in flags:
                     moves = jnp.logical_and(step >= thaw_step, flags.get(name, True))
@@ -143,10 +147,8 @@ def _is_none(leaf: Any) -> bool:
 def _adamw_step(
     adam: Any, grad: Array, moments: Any, weight: Array, rate: Any, decay: float
 ) -> tuple[Array, Any]:
-    """In float32 or wider: in bfloat16 a decay of 0.999 is 1. The results keep their dtypes."""
-    wide = jnp.promote_types(weight.dtype, jnp.float32)
-    widened = moments._replace(mu=moments.mu.astype(wide), nu=moments.nu.astype(wide))
-    direction, stepped = adam.update(jnp.asarray(grad, wide), widened)
+    """In the moments' dtype. The update has that of the weight."""
+    wide = moments.mu.dtype
+    direction, stepped = adam.update(jnp.asarray(grad, wide), moments)
     update = -jnp.asarray(rate, wide) * (direction + decay * weight.astype(wide))
-    narrowed = jax.tree.map(lambda new, old: new.astype(old.dtype), stepped, moments)
-    return update.astype(weight.dtype), narrowed
+    return update.astype(weight.dtype), stepped

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jaxtyping import Array, Int
 from safetensors import SafetensorError, safe_open
 
 from twinspec.checks import check_format
-from twinspec.files import replace_atomically
+from twinspec.files import check_seal, write_sealed
 
 FORMAT = "gradtwin slab_adamw"
 FORMAT_VERSION = 1
@@ -23,6 +24,13 @@ class SlabAdamWState(NamedTuple):
 
     step: Int[Array, ""]
     moments: dict[str, dict[str, optax.ScaleByAdamState]]
+
+
+def wide_moments(adam: optax.ScaleByAdamState) -> optax.ScaleByAdamState:
+    """A squared gradient underflows in float16, and a decay of 0.999 changes no bfloat16."""
+    if adam.mu.dtype.itemsize >= 4:
+        return adam
+    return adam._replace(mu=adam.mu.astype(jnp.float32), nu=adam.nu.astype(jnp.float32))
 
 
 def shapes_by_group(state: SlabAdamWState) -> dict[str, dict[str, Any]]:
@@ -40,10 +48,8 @@ def save_state(path: str | os.PathLike[str], state: SlabAdamWState) -> None:
         for name, adam in members.items()
         for field, array in adam._asdict().items()
     }
-    with replace_atomically(Path(path)) as partial:
-        safetensors.flax.save_file(
-            arrays, partial, {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
-        )
+    notes = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+    write_sealed(Path(path), partial(safetensors.flax.save, arrays), notes)
 
 
 def load_state(path: str | os.PathLike[str]) -> SlabAdamWState:
@@ -51,15 +57,19 @@ def load_state(path: str | os.PathLike[str]) -> SlabAdamWState:
     fields: dict[str, dict[str, dict[str, Array]]] = {}
     try:
         with safe_open(path, "flax") as file:
-            check_format(file.metadata(), FORMAT, FORMAT_VERSION)
+            check_format(notes := file.metadata(), FORMAT, FORMAT_VERSION)
             step = file.get_tensor("step")
             for key in set(file.keys()) - {"step"}:
                 group, name, field = json.loads(key)
                 fields.setdefault(group, {}).setdefault(name, {})[field] = file.get_tensor(key)
         moments = {
-            group: {name: optax.ScaleByAdamState(**arrays) for name, arrays in members.items()}
+            group: {
+                name: wide_moments(optax.ScaleByAdamState(**arrays))
+                for name, arrays in members.items()
+            }
             for group, members in fields.items()
         }
+        check_seal(Path(path), notes)
     except (SafetensorError, TypeError, ValueError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
     return SlabAdamWState(jnp.asarray(step), moments)

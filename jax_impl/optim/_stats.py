@@ -13,7 +13,7 @@ from jax_impl.optim._groups import group_parameters, named_leaves
 from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
 
 _RUN = 128  # elements added up at a time; the fastest of 8 to 128 on a CPU
-_LONGEST_AXIS = 1 << 16  # an axis is added up in order, which over more would lose float32 digits
+_LONGEST_AXIS = 1 << 10  # an axis is added up in order, which over more would lose float32 digits
 
 jax.tree_util.register_dataclass(StepStats, data_fields=["table"], meta_fields=["plan"])
 

@@ -1,10 +1,13 @@
 """A checkpoint's arrays, through orbax."""
 
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import keystr
 
 
@@ -37,7 +40,28 @@ class Arrays(NamedTuple):
 
     def _named(self) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(self.tree)
-        return {keystr(path, simple=True, separator=".").replace("/", "."): x for path, x in leaves}
+        # A NumPy array or a number in a variable becomes a JAX array at the first step.
+        return {
+            keystr(path, simple=True, separator=".").replace("/", "."): x
+            if isinstance(x, jax.Array)
+            else jnp.asarray(x)
+            for path, x in leaves
+        }
+
+
+def as_read(saved: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
+    """A checkpoint's description, with the dtypes that its arrays are to be read in.
+
+    Release 0.1 kept `slab_adamw`'s moments in the dtype of 16-bit weights, and a variable's NumPy
+    array in 64 bits.
+    """
+    converted = {}
+    for name, kind in saved.items():
+        if re.fullmatch(r"optimizer\..*moments\..*\.[mn]u", name):
+            converted[name] = re.sub(r"^b?float16", "float32", kind)
+        elif name.startswith("variables."):
+            converted[name] = kind.replace("64[", "32[")
+    return {**saved} | {name: kind for name, kind in converted.items() if ours.get(name) == kind}
 
 
 def check_path(folder: str | os.PathLike[str]) -> None:

@@ -17,7 +17,7 @@ from jax_impl.balance import Balancer
 from jax_impl.optim import SlabTransformation
 from jax_impl.training._base import VisionLanguageModel
 from jax_impl.training._batches import Batch
-from jax_impl.training._checkpoint import Arrays, check_path
+from jax_impl.training._checkpoint import Arrays, as_read, check_path
 from jax_impl.training._loader import SeededLoader
 from jax_impl.training._mesh import broadcast_batch, on_first, shard_micro_batches
 from jax_impl.training._step import RunState, Stepper, evaluate
@@ -28,6 +28,7 @@ from twinspec.training import (
     check_same_run,
     describe_run,
     drained,
+    interrupt_deferred,
     unsound_loss,
     unsound_step,
 )
@@ -126,9 +127,10 @@ class Learner:
         if self.loader:
             state["loader"] = self.loader.state_dict()
         checkpoints = CheckpointFolder(folder, settings, "jax", on_first)
-        self._checkpoint = checkpoints.save(
-            self.steps, state, self._arrays().write, keep, own=self._checkpoint
-        )
+        with interrupt_deferred():
+            self._checkpoint = checkpoints.save(
+                self.steps, state, self._arrays().write, keep, own=self._checkpoint
+            )
         return self._checkpoint
 
     def resume(
@@ -144,7 +146,8 @@ class Learner:
             return False
         path, manifest = found
         saved = manifest["state"]
-        check_same_run(saved["run"], self._describe())
+        ours = self._describe()
+        check_same_run(as_read(saved["run"], ours), ours)
         balanced = self._placed(self.balancer and self.balancer.load_state_dict(saved["balancer"]))
         if self.loader:
             self.loader.load_state_dict(saved["loader"])

@@ -102,25 +102,25 @@ def wait_for(condition, process):
 
 def test_killed_at_ten_random_moments_it_ends_where_an_uninterrupted_run_does(alone, tmp_path):
     draws = random.Random(0)
-    partial = tmp_path / "checkpoints/.partial/arrays"
+    partial = "checkpoints/.partial*/arrays"
     within_saves = 0
     for kill in range(10):
         began = time.time()
-        watched = partial if kill % 2 else tmp_path / ("metrics.jsonl" if kill else "teacher")
+        watched = partial if kill % 2 else "metrics.jsonl" if kill else "teacher"
         process = subprocess.Popen(command(tmp_path, "--save-every", "1"), cwd=ROOT, env=LOOPBACK)
         try:
-            wait_for(lambda path=watched, since=began: changed(path, since), process)
+            wait_for(lambda path=watched, since=began: changed(tmp_path, path, since), process)
             time.sleep(draws.uniform(0, 0.02 if kill % 2 else 0.5))
         finally:
             process.kill()
         assert process.wait() == -9
-        within_saves += changed(partial, began)
+        within_saves += changed(tmp_path, partial, began)
     assert within_saves >= 2
     assert finish(tmp_path) == alone[1:]
 
 
-def changed(path, since):
+def changed(folder, pattern, since):
     try:
-        return path.stat().st_mtime >= since
+        return any(path.stat().st_mtime >= since for path in folder.glob(pattern))
     except FileNotFoundError:
         return False

@@ -171,3 +171,11 @@ def test_a_bad_rules_file_is_explained(tmp_path, content, message):
     )
     with pytest.raises(ValueError, match=f"rules.toml: .*{message}"):
         GroupRules.from_toml(path)
+
+
+def test_spaces_in_a_choice_are_ignored_and_a_choice_that_matches_nothing_is_named():
+    shapes = {f"layers.0.attn.{name}_proj.weight": (2, 2) for name in "qkv"}
+    (group,) = plan_groups(shapes, AUTO_RULES, freeze={"{q_proj, k_proj }": None})
+    assert group.param_names == ("layers.0.attn.v_proj.weight",)
+    with pytest.warns(UserWarning, match="the choice 'kproj' matches no parameter"):
+        plan_groups(shapes, AUTO_RULES, freeze={"{q_proj,kproj}": None})

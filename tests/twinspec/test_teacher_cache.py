@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,13 +189,18 @@ def test_column_major_arrays_are_stored_as_they_read(tmp_path):
 
 
 @pytest.mark.parametrize("blocked", ["shard-00000.safetensors", "manifest.json"])
-def test_an_append_that_fails_to_write_can_be_repeated(tmp_path, blocked):
+def test_an_append_that_fails_to_write_can_be_repeated(tmp_path, blocked, monkeypatch):
+    def replace_but_for_one(source, target, replace=Path.replace):
+        if target.name == blocked:
+            raise OSError(f"{blocked} cannot be written")
+        return replace(source, target)
+
     with TeacherCacheWriter(tmp_path, INFO, shard_bytes=1) as writer:
         writer.append(*sequence(0))
-        (obstacle := tmp_path / f".{blocked}.partial").mkdir()
-        with pytest.raises(OSError, match=blocked):
-            writer.append(*sequence(1))
-        obstacle.rmdir()
+        with monkeypatch.context() as patched:
+            patched.setattr(Path, "replace", replace_but_for_one)
+            with pytest.raises(OSError, match=blocked):
+                writer.append(*sequence(1))
         writer.append(*sequence(1))
     assert_holds(TeacherCache(tmp_path), [0, 1])
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from twinspec.checks import check_format
-from twinspec.files import replace_atomically
+from twinspec.files import check_seal, write_sealed
 
 FORMAT = "gradtwin model memory"
 FORMAT_VERSION = 1
@@ -57,8 +58,7 @@ class Memory:
         arrays = {name: x.detach().cpu().contiguous().clone() for name, x in self._arrays().items()}
         notes = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
         notes |= {"model": self.model, "fingerprint": self.fingerprint}
-        with replace_atomically(Path(path)) as partial:
-            partial.write_bytes(safetensors.torch.save(arrays, notes))
+        write_sealed(Path(path), partial(safetensors.torch.save, arrays), notes)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Memory":
@@ -70,6 +70,7 @@ class Memory:
                     store, _, name = key.partition("/")
                     # A copy, since the file may be replaced while the memory is in use.
                     stores.setdefault(store, {})[name] = file.get_tensor(key).to(device, copy=True)
+            check_seal(Path(path), notes)
             return cls(stores, notes["model"], notes["fingerprint"])
         except (KeyError, SafetensorError, ValueError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None

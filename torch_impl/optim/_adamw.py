@@ -24,6 +24,8 @@ from twinspec.optim import (
     describe_groups,
 )
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class SlabAdamW(torch.optim.Optimizer):
     """AdamW (Loshchilov and Hutter, 2019) with a rate, a decay and statistics for each `slab/role`.
@@ -136,6 +138,12 @@ class SlabAdamW(torch.optim.Optimizer):
         """As in torch, the saved settings replace this optimizer's. Other groups are refused."""
         check_state(state_dict, self.param_groups)
         super().load_state_dict(state_dict)
+        # That has rounded the moments to their parameters' dtype.
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved["params"], strict=True):
+                if param.dtype != _moment_dtype(param) and (state := state_dict["state"].get(key)):
+                    wide = {m: state[m].to(param.device, _moment_dtype(param)) for m in _MOMENTS}
+                    self.state[param].update(wide)
         self._thaw()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -164,13 +172,28 @@ class SlabAdamW(torch.optim.Optimizer):
         return meter.summarise(self.plan)
 
     def _update(self, params: list[Any], settings: "_Settings") -> None:
-        if not params:
+        # A rank's own parts, since one call cannot take tensors of several meshes.
+        direct = []
+        for param in params:
+            own = local(param)
+            if _suits_the_kernel(own):
+                direct.append((param, own))
+            else:  # one at a time, so that only one has a copy
+                working = _working_like(own).copy_(own)
+                self._fused_step([(param, working)], settings)
+                own.copy_(working)
+        self._fused_step(direct, settings)
+        # The kernel does not, and a backward pass that still needs the old weights must raise.
+        torch.autograd.graph.increment_version(params)
+
+    def _fused_step(self, pairs: list[tuple[Any, Tensor]], settings: "_Settings") -> None:
+        """Each pair is a parameter, and the tensor that holds its values for the kernel."""
+        if not pairs:
             return
-        states = [self._state_of(param) for param in params]
+        states = [self._state_of(param, weights) for param, weights in pairs]
         adamw(
-            # A rank's own parts, since one call cannot take tensors of several meshes.
-            list(map(local, params)),
-            [_laid_out_like(local(param), local(param.grad, like=param)) for param in params],
+            [weights for _, weights in pairs],
+            [_laid_out_like(weights, local(param.grad, like=param)) for param, weights in pairs],
             [local(state["exp_avg"]) for state in states],
             [local(state["exp_avg_sq"]) for state in states],
             [],
@@ -181,20 +204,17 @@ class SlabAdamW(torch.optim.Optimizer):
             **settings._asdict(),
         )
 
-    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+    def _state_of(self, param: Tensor, weights: Tensor | None = None) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[param]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            state["exp_avg"] = torch.zeros_like(param)
-            state["exp_avg_sq"] = torch.zeros_like(param)
-        elif (
-            _laid_out_like(param, state["exp_avg"]) is not state["exp_avg"]
-            or state["step"].device != param.device
+            state.update({moment: _working_like(param).zero_() for moment in _MOMENTS})
+        elif weights is not None and not (
+            _is_alike(weights, local(state["exp_avg"])) and state["step"].device == param.device
         ):
             # The model has been moved or cast, or the state has been loaded.
             state["step"] = state["step"].to(param.device)
-            for moment in ("exp_avg", "exp_avg_sq"):
-                state[moment] = _laid_out_like(param, state[moment])
+            state.update({moment: _working_like(param).copy_(state[moment]) for moment in _MOMENTS})
         return state
 
     def _thaw(self) -> None:
@@ -230,8 +250,30 @@ def _moving(group: dict[str, Any]) -> Iterator[Tensor]:
             yield param
 
 
-def _laid_out_like(param: Tensor, tensor: Tensor) -> Tensor:
-    """The fused kernel walks its operands' memory in step, whatever their strides."""
-    same_kind = tensor.dtype == param.dtype and tensor.device == param.device
-    alike = same_kind and tensor.stride() == param.stride()
-    return tensor if alike else torch.empty_like(param).copy_(tensor)
+def _suits_the_kernel(tensor: Tensor) -> bool:
+    """The fused kernel walks its operands' memory in step, whatever their strides, in one dtype."""
+    if tensor.dtype != _moment_dtype(tensor):
+        return False
+    return (
+        tensor.is_contiguous()
+        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+    )
+
+
+def _moment_dtype(param: Tensor) -> torch.dtype:
+    """A squared gradient underflows in float16, and a decay of 0.999 changes no bfloat16."""
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def _working_like(param: Tensor) -> Tensor:
+    """Without gaps, and with the axes in the same order in memory."""
+    return torch.empty_like(param, dtype=_moment_dtype(param))
+
+
+def _is_alike(weights: Tensor, tensor: Tensor) -> bool:
+    same_kind = tensor.dtype == weights.dtype and tensor.device == weights.device
+    return same_kind and tensor.stride() == weights.stride()
+
+
+def _laid_out_like(weights: Tensor, tensor: Tensor) -> Tensor:
+    return tensor if _is_alike(weights, tensor) else torch.empty_like(weights).copy_(tensor)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_impl._sums import sum_of_squares
 from torch_impl.optim._groups import Model, group_parameters
 from torch_impl.optim._shards import Spread, local, spread
 from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
@@ -46,7 +47,7 @@ class Meter:
             grad = grad.coalesce().values()
         usable = grad.is_contiguous() and grad.dtype == _kind(grad)[1]
         flat = grad.view(-1) if usable else self.hold([grad]).flat
-        self._sums[spread(param)].append((torch.dot(flat, flat), group, 0))
+        self._sums[spread(param)].append((sum_of_squares(flat), group, 0))
 
     def hold(self, bundle: Sequence[Tensor]) -> "_Held":
         """A copy in float32 or wider, which lasts until the buffer's next use."""
@@ -63,17 +64,17 @@ class Meter:
         """Take a bundle's sums once it has stepped. `before` is used up."""
         flat = before.flat
         pairs = list(zip(before.parts, map(local, after), strict=True))
-        old_squares = torch.dot(flat, flat)
+        old_squares = sum_of_squares(flat)
         for part, param in pairs:
             part.sub_(param)
-        change_squares = torch.dot(flat, flat)
+        change_squares = sum_of_squares(flat)
         change_mass = flat.abs_().sum()
         for part, param in pairs:
             if part.dtype == param.dtype:
                 torch.abs(param, out=part)
             else:
                 part.copy_(param).abs_()
-        sums = old_squares, change_squares, torch.dot(flat, flat), change_mass, flat.sum()
+        sums = old_squares, change_squares, sum_of_squares(flat), change_mass, flat.sum()
         self._sums[spread(after[0])] += [(x, group, column) for column, x in enumerate(sums, 1)]
 
     def summarise(self, plan: tuple[Group, ...]) -> StepStats:

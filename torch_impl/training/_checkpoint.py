@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader  
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -56,29 +57,32 @@ class Arrays(NamedTuple):
         }
         plain = {place: x for place, x in entries.items() if not isinstance(x, Tensor)}
         rates = saved["param_groups"], plain, self.scheduler and self.scheduler.state_dict()
+        weights = get_model_state_dict(self.model)
         pickles = {
+            f"own/{world()[0]}": pickle.dumps({name: weights[name] for name in self._own(weights)}),
             "rates": pickle.dumps(rates),
             f"random/{world()[0]}": pickle.dumps(_random_state()),
         }
         with _engine():
-            save(
-                {"model": get_model_state_dict(self.model)} | moments | pickles, checkpoint_id=path
-            )
+            save({"model": weights} | moments | pickles, checkpoint_id=path)
 
     def read(self, path: Path) -> None:
-        """A rank that the saved run did not have keeps its own random state."""
+        """A rank that the saved run did not have keeps its random state, and gets the first's buffers."""
         stored = FileSystemReader(path).read_metadata().state_dict_metadata
         own_random = f"random/{world()[0]}"
         params = [param for group in self.optimizer.param_groups for param in group["params"]]
         places = {name: name.split("/", 2)[1:] for name in stored if name.startswith("moment/")}
         state: dict[str, Any] = {"model": get_model_state_dict(self.model)}
-        state |= {name: b"" for name in ("rates", own_random) if name in stored}
+        own = next((name for name in (f"own/{world()[0]}", "own/0") if name in stored), "")
+        for name in self._own(state["model"]) if own else ():
+            del state["model"][name]
+        state |= {name: b"" for name in ("rates", own_random, own) if name in stored}
         state |= {
             name: _room(stored[name], params[int(index)]) for name, (index, _) in places.items()
         }
         with _engine():
             load(state, checkpoint_id=path)
-        set_model_state_dict(self.model, state["model"])
+        set_model_state_dict(self.model, state["model"] | (pickle.loads(state[own]) if own else {}))
         groups, entries, schedule = pickle.loads(state["rates"])
         entries |= {(int(index), key): state[name] for name, (index, key) in places.items()}
         by_param: dict[int, dict[str, Any]] = {}
@@ -89,6 +93,19 @@ class Arrays(NamedTuple):
             self.scheduler.load_state_dict(schedule)
         if own_random in state:
             _set_random_state(*pickle.loads(state[own_random]))
+
+    def _own(self, weights: dict[str, Any]) -> list[str]:
+        """Buffers and extra state, which each rank saves whole.
+
+        The engine would take each buffer from any rank, and read only the keys of an extra state
+        that the new model already has.
+        """
+        parameters = {plain_name(n) for n, _ in self.model.named_parameters(remove_duplicate=False)}
+        return [
+            name
+            for name, value in weights.items()
+            if plain_name(name) not in parameters and not isinstance(value, DTensor)
+        ]
 
 
 def _room(stored: Any, param: Tensor) -> Tensor:
@@ -120,6 +137,8 @@ def _engine() -> Iterator[None]:
             yield
         except CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
-            while not isinstance(cause, OSError) and cause.__context__:
+            while not isinstance(cause, OSError | KeyboardInterrupt) and cause.__context__:
                 cause = cause.__context__
+            if isinstance(cause, KeyboardInterrupt):
+                raise KeyboardInterrupt from error
             raise OSError(f"{cause} (rank {rank})") from error

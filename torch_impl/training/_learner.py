@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torch_impl.balance import Balancer, BalanceReport
@@ -28,6 +30,7 @@ from twinspec.training import (
     check_same_run,
     describe_run,
     drained,
+    interrupt_deferred,
     micro_batches,
     unsound_loss,
     unsound_step,
@@ -127,9 +130,10 @@ class Learner:
         state = {name: part.state_dict() for name, part in self._plain_parts().items()}
         checkpoints = CheckpointFolder(folder, settings, "torch", on_first)
         state["run"] = self._describe()
-        self._checkpoint = checkpoints.save(
-            self.steps, state, self._arrays().write, keep, own=self._checkpoint
-        )
+        with interrupt_deferred():
+            self._checkpoint = checkpoints.save(
+                self.steps, state, self._arrays().write, keep, own=self._checkpoint
+            )
         return self._checkpoint
 
     def resume(
@@ -197,7 +201,8 @@ class Learner:
         balanced = self.balancer and self.balancer.state_dict()
         try:
             yield
-        except Exception:
+        except Exception as error:
+            _abandon_pass(self.model, error)
             self.model.zero_grad()
             for buffer, before in buffers:
                 buffer.detach().copy_(before)
@@ -213,6 +218,21 @@ class Learner:
             torch.distributed.all_reduce(faults)
         for index in faults.nonzero()[:1, 0].tolist():
             raise unsound_step(self.steps, f"the gradient of {list(named)[index]}")
+
+
+def _abandon_pass(model: torch.nn.Module, error: Exception) -> None:
+    """FSDP2 would take a backward pass that has raised to be going on, and spoil the next step."""
+    if not isinstance(model, FSDPModule):
+        return
+    if hasattr(model, "reset_iter_state"):
+        model.zero_grad()  # of the gathered parameters, which the reset hides but does not clear
+        model.reset_iter_state()
+    elif not isinstance(error, ValueError):  # ours are raised between the passes
+        warnings.warn(
+            f"FSDP2 in torch {torch.__version__} cannot recover from an error in a backward pass; "
+            "start again from a checkpoint, or upgrade torch",
+            stacklevel=4,
+        )
 
 
 def _has_faulty_gradient(param: Tensor) -> Bool[Tensor, ""]:

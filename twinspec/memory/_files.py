@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from twinspec.checks import check_format
-from twinspec.files import replace_atomically
+from twinspec.files import check_seal, write_sealed
 from twinspec.memory._records import MemoryState
 from twinspec.memory._shapes import check_state
 
@@ -56,15 +57,16 @@ def state_from_arrays(arrays: Mapping[str, Any]) -> MemoryState[Any]:
 def write_state(path: str | os.PathLike[str], state: MemoryState[np.ndarray]) -> None:
     check_state(state)
     arrays = {name: np.ascontiguousarray(x) for name, x in state_to_arrays(state).items()}
-    data = safetensors.numpy.save(arrays, {"format": FORMAT, "format_version": str(FORMAT_VERSION)})
-    with replace_atomically(Path(path)) as partial:
-        partial.write_bytes(data)
+    notes = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+    write_sealed(Path(path), partial(safetensors.numpy.save, arrays), notes)
 
 
 def read_state(path: str | os.PathLike[str]) -> MemoryState[np.ndarray]:
     try:
         with safe_open(path, "numpy") as file:
-            check_format(file.metadata(), FORMAT, FORMAT_VERSION)
-            return state_from_arrays({name: file.get_tensor(name) for name in list(file.keys())})
+            check_format(notes := file.metadata(), FORMAT, FORMAT_VERSION)
+            state = state_from_arrays({name: file.get_tensor(name) for name in list(file.keys())})
+        check_seal(Path(path), notes)
     except (SafetensorError, TypeError, ValueError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
+    return state

@@ -1,5 +1,6 @@
 """Plans an optimizer's groups from the parameters' names and shapes."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,14 @@ from numbers import Integral, Real
 from typing import Any
 
 from twinspec.optim._labels import Label, label_parameters
-from twinspec.optim._patterns import compile_pattern, natural_key, prefixes, suggestion
+from twinspec.optim._patterns import (
+    compile_pattern,
+    literal_of,
+    natural_key,
+    prefixes,
+    suggestion,
+    warn_of_unused_choices,
+)
 from twinspec.optim._rules import GroupRules
 
 
@@ -61,7 +69,8 @@ def plan_groups(
     keys = {name: _keys(labels[name], spellings[name]) for name in shapes}
     known = set().union(*keys.values())
     for argument, table in (("lr_scales", scales), ("warmup", warmups)):
-        for key in table.keys() - known:
+        if unknown := table.keys() - known:
+            key = min(unknown)
             raise ValueError(
                 f"{argument} has the key {key!r}, which is no role, slab, stack, group or prefix "
                 f"of a parameter's name{suggestion(key, known)}"
@@ -73,9 +82,9 @@ def plan_groups(
         members.setdefault(labels[name], []).append(name)
     if not members:
         raise ValueError("every parameter is frozen, so there is nothing to optimize")
-    groups = []
+    groups, given_keys = [], scales.keys() | warmups.keys()
     for label, names in sorted(members.items()):
-        given = {name: keys[name] & (scales.keys() | warmups.keys()) for name in names}
+        given = {name: keys[name] & given_keys for name in names}
         common = set.intersection(*given.values())
         parts: dict[str, list[str]] = {}
         for name in names:
@@ -125,18 +134,31 @@ def _thaw_steps(
 ) -> dict[str, int]:
     """For each parameter that is ever trained, the number of steps before it is."""
     holds: dict[str, list[float]] = {name: [] for name in spellings}
+    every_spelling = list(itertools.chain(*spellings.values()))
+    by_run = _by_run_of_segments(spellings) if freeze else {}
     for pattern, step in freeze.items():
-        matched = [
-            name for name in holds if any(map(compile_pattern(pattern).search, spellings[name]))
-        ]
+        search, literal = compile_pattern(pattern).search, literal_of(pattern)
+        candidates = holds if literal is None else by_run.get(literal, ())
+        matched = [name for name in candidates if any(map(search, spellings[name]))]
         if not matched:
             known = (part for name in holds for part in (*prefixes(name), *name.split(".")))
             raise ValueError(
                 f"freeze has the pattern {pattern!r}, which matches no parameter{suggestion(pattern, known)}"
             )
+        warn_of_unused_choices(pattern, every_spelling)
         for name in matched:
             holds[name].append(math.inf if step is None else step)
     steps = {
         name: max(held, default=math.inf if name in frozen else 0) for name, held in holds.items()
     }
     return {name: int(step) for name, step in steps.items() if step < math.inf}
+
+
+def _by_run_of_segments(spellings: Mapping[str, Sequence[str]]) -> dict[str, set[str]]:
+    """The parameters that hold each run, so that a long list of plain names takes linear time."""
+    index: dict[str, set[str]] = {}
+    for name, known_as in spellings.items():
+        for segments in (spelling.split(".") for spelling in known_as):
+            for start, stop in itertools.combinations(range(len(segments) + 1), 2):
+                index.setdefault(".".join(segments[start:stop]), set()).add(name)
+    return index

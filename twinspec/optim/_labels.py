@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from twinspec.optim._patterns import compile_pattern, natural_key
+from twinspec.optim._patterns import compile_pattern, natural_key, warn_of_unused_choices
 from twinspec.optim._rules import NUMBER_FIELD, GroupRules, Rule
 
 SHARED = "shared"
@@ -61,8 +61,10 @@ def label_parameters(ndims: Mapping[str, int], rules: GroupRules) -> dict[str, L
     if unused and not rules.allow_unused:
         raise ValueError(
             f"the pattern {unused[0]!r} matches no parameter; names look like {next(iter(ndims))!r}. "
-            "Mend it, or set allow_unused"
+            "Fix it, or set allow_unused"
         )
+    for rule in () if rules.allow_unused else rules.rules:
+        warn_of_unused_choices(rule.pattern, ndims, rules.ignore_case)
     return labels
 
 

@@ -3,7 +3,8 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 
 MAX_PATTERN_LENGTH = 500
 MAX_WILDCARDS = 8
@@ -18,8 +19,9 @@ def compile_pattern(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
     """A pattern matches a run of whole segments, anywhere in a name.
 
     `*` is any text within a segment, `**.` any number of segments, `#` a number and `{a,b}` a
-    choice. `^` ties it to the name's start, and `$` to its end.
+    choice. `^` ties it to the name's start, and `$` to its end. Spaces round a choice are ignored.
     """
+    pattern = _without_spaces(pattern)
     body = pattern.removeprefix("^").removesuffix("$")
     if (
         len(pattern) > MAX_PATTERN_LENGTH
@@ -38,6 +40,28 @@ def compile_pattern(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
     end = "$" if pattern.endswith("$") else "(?![^.])"
     middle = _TOKEN.sub(lambda token: _TOKENS.get(token[0], re.escape(token[0])), body)
     return re.compile(start + middle + end, re.IGNORECASE if ignore_case else 0)
+
+
+def literal_of(pattern: str) -> str | None:
+    """The run of whole segments that every match holds, if the pattern is no more than that."""
+    body = _without_spaces(pattern).removeprefix("^").removesuffix("$")
+    return None if re.search(r"[*#{]", body) else body
+
+
+def warn_of_unused_choices(pattern: str, names: Collection[str], ignore_case: bool = False) -> None:
+    """A choice in braces that matches nothing is likely misspelt, though the others match."""
+    pattern = _without_spaces(pattern)
+    for braces in re.finditer(r"\{([^{}]*)\}", pattern):
+        for choice in braces[1].split(","):
+            alone = f"{pattern[: braces.start()]}{{{choice}}}{pattern[braces.end() :]}"
+            if not any(map(compile_pattern(alone, ignore_case).search, names)):
+                message = f"in the pattern {pattern!r}, the choice {choice!r} matches no parameter"
+                warnings.warn(message, stacklevel=2)
+
+
+def _without_spaces(pattern: str) -> str:
+    pieces = re.split(r"([{},])", pattern)
+    return "".join(piece.strip() for piece in pieces)
 
 
 def plain_name(name: str) -> str:

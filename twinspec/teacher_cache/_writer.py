@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
 from twinspec.distill import TeacherTopK
-from twinspec.files import checksum, replace_atomically
+from twinspec.files import checksum, remove_partials, replace_atomically
 from twinspec.teacher_cache._manifest import (
     MANIFEST_NAME,
     Manifest,
@@ -64,6 +64,7 @@ class TeacherCacheWriter:
                 on_failure.enter_context(self._lock)
             except filelock.Timeout:
                 raise ValueError(f"another writer is at work in {self.folder}") from None
+            remove_partials(self.folder)
             if not (self.folder / MANIFEST_NAME).exists():
                 Manifest(teacher=self.info, complete=False, shards=[]).save(self.folder)
             self._manifest = Manifest.load(self.folder)

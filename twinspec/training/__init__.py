@@ -4,6 +4,7 @@ from twinspec.training._batches import TEACHER_KEYS, check_batch, drained, micro
 from twinspec.training._checkpoints import CheckpointFolder, check_same_run, describe_run
 from twinspec.training._examples import Ticket, make_batch, stack_examples
 from twinspec.training._fingerprint import RawArray, digest
+from twinspec.training._interrupts import interrupt_deferred
 from twinspec.training._order import BatchOrder
 from twinspec.training._records import (
     Decoded,
@@ -62,6 +63,7 @@ __all__ = [
     "describe_run",
     "digest",
     "drained",
+    "interrupt_deferred",
     "make_batch",
     "micro_batches",
     "stack_examples",

@@ -7,14 +7,17 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from twinspec.checks import check_format, check_integer
-from twinspec.files import checksum, read_json, write_json
+from twinspec.files import PARTIAL, checksum, read_json, remove_partials, write_json
 
 FORMAT = "gradtwin checkpoint"
 FORMAT_VERSION = 1
@@ -40,6 +43,7 @@ class CheckpointFolder:
         on_first: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self._path = Path(path).absolute()
+        self._lock = filelock.FileLock(self._path / ".lock", blocking=False)
         self._side = side
         self._on_first = on_first
         self._settings = json.loads(json.dumps(dict(settings or {}), default=_plain))
@@ -58,16 +62,18 @@ class CheckpointFolder:
         `own` is the checkpoint that this run last saved or resumed. A loop may end on that step.
         """
         check_integer("keep", keep, 1)
-        partial = self._path / ".partial"
         final = self._path / f"step-{step:08d}"
         if own == final and self._on_first(final.is_dir):
             warnings.warn(f"{final} holds this step already, and is left as it is", stacklevel=3)
             return final
-        with self._explained(step):
-            self._on_first(lambda: self._begin(partial, step))
-            write(partial / "arrays")
-            self._on_first(lambda: self._commit(partial, final, {"step": step, "state": state}))
-        self._on_first(lambda: self._prune(keep))
+        try:
+            with self._explained(step):
+                partial = self._on_first(lambda: self._begin(step, own))
+                write(partial / "arrays")
+                self._on_first(lambda: self._commit(partial, final, {"step": step, "state": state}))
+            self._on_first(lambda: self._prune(keep, partial))
+        finally:
+            self._unlock()
         return final
 
     def latest(self) -> tuple[Path, dict[str, Any]] | None:
@@ -123,15 +129,35 @@ class CheckpointFolder:
                 "Repeat those, or use another folder"
             )
 
-    def _begin(self, partial: Path, step: int) -> None:
-        for saved, folder in self._folders()[:1]:
-            if saved >= step:
+    def _begin(self, step: int, own: Path | None) -> Path:
+        """Take the lock, and make the temporary folder."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(
+                f"step {step} was not saved, since another run is saving in {self._path}; "
+                "give each run a folder of its own"
+            ) from None
+        if folders := self._folders():
+            newest_step, newest = folders[0]
+            is_foreign = own is not None and own.parent == self._path and own.name < newest.name
+            if newest_step >= step or is_foreign:
                 raise ValueError(
-                    f"step {step} was not saved, since {folder} is there already; "
+                    f"step {step} was not saved, since {newest} is there already; "
                     "resume from it, or use another folder"
                 )
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        remove_partials(self._path)
+        # Not `mkdtemp`, whose folder would let nobody else read the checkpoint.
+        partial = self._path / f"{PARTIAL}-{uuid.uuid4().hex}"
+        partial.mkdir()
+        return partial
+
+    def _unlock(self) -> None:
+        if self._lock.is_locked:
+            with suppress(OSError):  # Windows keeps an open file
+                Path(self._lock.lock_file).unlink()
+            self._lock.release()
 
     def _commit(self, partial: Path, final: Path, content: Mapping[str, Any]) -> None:
         paths = sorted(partial.rglob("*"))
@@ -146,12 +172,12 @@ class CheckpointFolder:
         partial.rename(final)
         _flush(self._path)
 
-    def _prune(self, keep: int) -> None:
+    def _prune(self, keep: int, partial: Path) -> None:
         for _, folder in self._folders()[keep:]:
             if folder.is_symlink():
                 folder.unlink()
             else:  # renamed first, so that a kill leaves no half of it under a checkpoint's name
-                shutil.rmtree(folder.replace(self._path / ".partial"))
+                shutil.rmtree(folder.replace(partial))
 
     @contextmanager
     def _explained(self, step: int) -> Iterator[None]:
@@ -166,7 +192,8 @@ class CheckpointFolder:
     def _give_up(self) -> str:
         existing = next(path for path in (self._path, *self._path.parents) if path.exists())
         free = shutil.disk_usage(existing).free
-        shutil.rmtree(self._path / ".partial", ignore_errors=True)
+        if self._lock.is_locked:
+            remove_partials(self._path)
         kept = [
             f" The last good checkpoint, {folder.name}, is kept."
             for _, folder in self._folders()[:1]

@@ -2,11 +2,16 @@
 
 import json
 import random
+import signal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
+from jax_impl import training as jax_training
 from tests.disk import full_disk
 from tests.vlm_in_jax import jax_learner
 from tests.vlm_problem import PLAIN, figures, make_batch, torch_learner
@@ -181,3 +186,107 @@ def test_a_resumed_run_equals_an_uninterrupted_one_with_its_random_state_and_dat
     expected, resumed = run(whole, 4), start()
     resumed.resume(tmp_path)
     assert run(resumed, 4) == expected
+
+
+def during_the_write(monkeypatch, learner, action):
+    arrays = type(learner._arrays())
+    write = arrays.write
+
+    def once(self, path):
+        monkeypatch.setattr(arrays, "write", write)
+        write(self, path)
+        action()
+
+    monkeypatch.setattr(arrays, "write", once)
+
+
+def test_a_second_writer_is_refused_during_a_save_and_between_saves(make, tmp_path, monkeypatch):
+    first, second = make(), make()
+
+    def intrude():
+        with pytest.raises(ValueError, match="another run is saving"):
+            save_steps(second, tmp_path, 5)
+
+    during_the_write(monkeypatch, first, intrude)
+    save_steps(first, tmp_path, 1)
+    assert second.resume(tmp_path, SETTINGS)
+    save_steps(second, tmp_path, 2)
+    with pytest.raises(ValueError, match="step-00000002 is there already"):
+        save_steps(first, tmp_path, 3)
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_for_the_save_unless_repeated_and_the_next_save_works(
+    make, tmp_path, monkeypatch, presses
+):
+    learner, before = make(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    during_the_write(
+        monkeypatch, learner, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(presses)]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        save_steps(learner, tmp_path, 1)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert (tmp_path / "step-00000001").exists() == (presses == 1)
+    save_steps(learner, tmp_path, 2)
+    assert not [name for name in names(tmp_path) if not name.startswith("step-")]
+    assert make().resume(tmp_path, SETTINGS)
+
+
+def test_a_modules_extra_state_resumes_with_keys_that_a_new_one_lacks(tmp_path):
+    class Counting(torch.nn.Linear):
+        seen = None
+
+        def get_extra_state(self):
+            return {"seen": self.seen or {}}
+
+        def set_extra_state(self, state):
+            self.seen = state["seen"]
+
+    def learner():
+        parts = torch.nn.Flatten(), torch.nn.Identity(), Counting(1, 1)
+        model = training.VisionLanguageModel(*parts, frame_shape=(1, 1, 1))
+        return training.Learner(model, model.configure_optimizer())
+
+    first, resumed = learner(), learner()
+    first.model.language_model.seen = {"n": 1}
+    first.save(tmp_path)
+    resumed.resume(tmp_path)
+    assert resumed.model.language_model.seen == {"n": 1}
+
+
+class Holder(nnx.Module):
+    def __init__(self, value, dtype=jnp.float32):
+        self.embed = nnx.Embed(4, 4, param_dtype=dtype, rngs=nnx.Rngs(0))
+        self.held = nnx.Variable(value)
+
+    def __call__(self, tokens, *_):
+        return self.embed(tokens)
+
+
+def holder_learner(value, dtype=jnp.float32):
+    parts = nnx.Sequential(), nnx.Sequential(), Holder(value, dtype)
+    model = jax_training.VisionLanguageModel(*parts, frame_shape=(1, 1, 4))
+    return jax_training.Learner(model, model.configure_optimizer())
+
+
+@pytest.mark.parametrize("value", [np.arange(1.0, 4), 3])
+def test_a_jax_variable_that_starts_on_the_host_resumes(tmp_path, value):
+    first, resumed = holder_learner(value), holder_learner(0 * value)
+    first.step({"tokens": np.ones((1, 3), int)})
+    first.save(tmp_path)
+    assert resumed.resume(tmp_path)
+    np.testing.assert_array_equal(resumed.model.language_model.held.get_value(), value)
+
+
+def test_a_jax_checkpoint_with_16_bit_moments_resumes_with_wide_ones(tmp_path):
+    def second_moment(learner):
+        return jax.tree.leaves(learner.optimizer_state)[-1]
+
+    old, resumed = holder_learner(0, jnp.bfloat16), holder_learner(0, jnp.bfloat16)
+    old.optimizer_state = jax.tree.map(
+        lambda x: (x + 0.5).astype(jnp.bfloat16) if x.ndim else x, old.optimizer_state
+    )
+    old.save(tmp_path)
+    assert resumed.resume(tmp_path)
+    np.testing.assert_array_equal(second_moment(resumed), np.full((4, 4), 0.5, "f4"), strict=True)
