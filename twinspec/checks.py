@@ -29,6 +29,20 @@ def check_number(name: str, value: Any, most: float = math.inf, *, zero: bool = 
         )
 
 
+def check_mask(name: str, mask: Any) -> None:
+    """Raise unless an array of any framework holds only 0 and 1."""
+    strays = (mask != 0) & (mask != 1)
+    if strays.any():
+        raise bad_mask(name, mask[strays].reshape(-1)[0].item())
+
+
+def bad_mask(name: str, value: Any) -> ValueError:
+    return ValueError(
+        f"{name} holds {value}; a mask must be 1 where a position counts and 0 elsewhere. "
+        "Segment ids and additive masks are not taken"
+    )
+
+
 def check_format(saved: Any, kind: str, version: int) -> None:
     """Raise unless a saved dictionary, or a file's metadata, has this format and version."""
     found = saved.get("format") if isinstance(saved, Mapping) else None

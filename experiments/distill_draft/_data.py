@@ -16,6 +16,7 @@ from torch_impl.distill import DRAFT_POSITION_WEIGHTS, TeacherTopK
 from torch_impl.hf import cache_teacher
 
 DRAFT_LENGTH = len(DRAFT_POSITION_WEIGHTS)
+_MOST_CHARACTERS_IN_A_TOKEN = 32  # on average over a window
 _FEWEST_WINDOWS = 10
 
 
@@ -72,9 +73,14 @@ def build_corpus(
     text: str, model_name: str, *, windows: int, length: int, k: int, caches: Path
 ) -> Corpus:
     """Run the teacher over up to `windows` windows, evenly spread through the text."""
-    ids = np.array(
-        AutoTokenizer.from_pretrained(model_name)(text, verbose=False).input_ids, np.int32
-    )
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    piece = _MOST_CHARACTERS_IN_A_TOKEN * length
+    if len(text) > windows * piece > 0:  # tokenizing all of it would take gigabytes
+        starts = np.linspace(0, len(text) - piece, windows).astype(int)
+        rows = (tokenizer(text[at : at + piece], verbose=False).input_ids for at in starts)
+        ids = np.array([row[-length:] for row in rows if len(row) >= length], np.int32).ravel()
+    else:
+        ids = np.array(tokenizer(text, verbose=False).input_ids, np.int32)
     available = len(ids) // length
     if min(available, windows) < _FEWEST_WINDOWS:
         raise ValueError(

@@ -27,6 +27,15 @@ def visiting_orders(seed: int, step: Int[ArrayLike, ""], count: int) -> Int[Arra
     return jnp.argsort(random_bits(seed, step, 1 + np.arange(count**2).reshape(count, count)))
 
 
+def padded_orders(
+    seed: int, step: Int[ArrayLike, ""], count: Int[Array, ""], size: int
+) -> Int[Array, "size size"]:
+    """`visiting_orders` for a traced count, with the terms from there up to `size` visited last."""
+    rows, columns = jnp.indices((size, size))
+    bits = random_bits(seed, step, 1 + rows * count + columns)
+    return jnp.lexsort((bits, columns >= count))
+
+
 def _mix(bits: UInt32[Array, "*n"]) -> UInt32[Array, "*n"]:
     bits += np.uint32(HASH_OFFSET)
     for shift, multiplier in zip((16, 13), HASH_MULTIPLIERS, strict=True):

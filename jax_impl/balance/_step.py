@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jax_impl.balance import _combiners
 from jax_impl.balance._branches import is_traced, when
-from jax_impl.balance._draws import visiting_orders
+from jax_impl.balance._draws import padded_orders, visiting_orders
 from jax_impl.balance._geometry import Geometry, all_finite, magnitudes, measure
 from jax_impl.balance._parameters import Objective
 from jax_impl.balance._weightings import Evidence, Vector, weigh
@@ -67,7 +67,7 @@ class Step(NamedTuple):
         return Outcome(gradient, weights, carried, geometry, finite)
 
     def _coefficients(self, norms: Vector, cosines: Float[Array, "terms terms"]) -> Vector:
-        """The combiner sees the active terms alone, so there is a branch for each count of them."""
+        """The combiner sees the active terms alone, however many those are at this step."""
         if self.recipe.combiner == "sum":
             return jnp.ones_like(norms)
         if not callable(self.recipe.combiner):
@@ -79,7 +79,30 @@ class Step(NamedTuple):
         branches = [partial(self._among_active, gram, count) for count in counts]
         if len(branches) == 1:
             return branches[0]()
+        if not callable(self.recipe.combiner):
+            return self._among_padded(gram)
         return jax.lax.switch((self.now.base > 0).sum() - certain, branches)  # type: ignore[no-any-return]
+
+    def _among_padded(self, gram: Float[Array, "terms terms"]) -> Vector:
+        """For a count that is traced. A branch for each count would compile the solver for each."""
+        recipe, size = self.recipe, len(gram)
+        count = (self.now.base > 0).sum()
+        members, is_active = jnp.argsort(self.now.base <= 0), jnp.arange(size) < count
+        gram = jnp.where(is_active[:, None] & is_active[None], gram[jnp.ix_(members, members)], 0)
+        if recipe.combiner == "protect_main":
+            found = _combiners.protect_main(gram, (members == recipe.main).argmax())
+        elif recipe.combiner == "pcgrad":
+            found = _combiners.pcgrad(gram, padded_orders(recipe.seed, self.now.step, count, size))
+        elif recipe.combiner == "upgrad":  # a mean over the active ones
+            found = _combiners.upgrad(gram) * size / jnp.maximum(count, 1).astype(gram.dtype)
+        elif recipe.combiner == "mgda":  # a gradient of 0 would be the shortest, so these are long
+            found = _combiners.mgda(
+                gram + jnp.diag(jnp.where(is_active, 0, 1e30).astype(gram.dtype))
+            )
+        else:
+            found = _combiners.config(gram)
+        found = jnp.where(is_active, found, 0).astype(self.now.base.dtype)
+        return jnp.zeros_like(found).at[members].set(found)
 
     def _among_active(self, gram: Float[Array, "terms terms"], count: int) -> Vector:
         recipe, everyone = self.recipe, jnp.zeros_like(self.now.base)

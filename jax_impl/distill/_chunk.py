@@ -41,7 +41,9 @@ def score_chunk(
     cross_entropy = jnp.where(targets.label_weight == 0, 0, (peak - label_logit) + log_total)
 
     divergence, d_divergence = _divergences.BY_NAME[settings.divergence](targets.log_p, log_q)
-    score = divergence + targets.label_weight * cross_entropy + settings.z_weight * log_sum_exp**2
+    score = divergence + targets.label_weight * cross_entropy
+    if settings.z_weight:  # else a square that overflows would give 0 * inf
+        score += settings.z_weight * log_sum_exp**2
 
     # The label's and the z term both pull on log_sum_exp, whose derivative in each bucket is q.
     pull = targets.label_weight + 2 * settings.z_weight * log_sum_exp

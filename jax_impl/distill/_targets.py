@@ -52,6 +52,9 @@ def build_targets(
         fallback_weight = jnp.asarray(settings.fallback_weight, dtype)
         label_weight = jnp.where(taught, settings.ce_weight, fallback_weight)
         ids, log_p, faults = _teacher_buckets(teacher, taught, vocabulary, dtype)
+        if (present := teacher.present) is not None:
+            is_stray = present != present.astype(bool).astype(present.dtype)
+            faults["present"] = Fault(unmasked & is_stray, present)
 
     label_in_range = (labels >= 0) & (labels < vocabulary)
     faults["mask"] = Fault(mask != unmasked.astype(mask.dtype), mask)

@@ -1,12 +1,14 @@
 """The memory's losses beside a supervised one."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jax_impl._masks import as_mask
 from jax_impl.memory._network import widen
 from twinspec.checks import check_array
 from twinspec.distill import NO_LABEL
-from twinspec.memory import LOSS_WEIGHT, check_joint
+from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
 
 
 def prompt_mask(
@@ -20,7 +22,7 @@ def prompt_mask(
     """
     check_array("labels", labels, "integer", ("B", "T"))
     check_array("attention_mask", attention_mask, "any", labels.shape)
-    attended = True if attention_mask is None else attention_mask != 0
+    attended = True if attention_mask is None else as_mask("attention_mask", attention_mask)
     first_label = jnp.argmax((labels != NO_LABEL) & attended, axis=1, keepdims=True)
     return (jnp.arange(labels.shape[1])[None] < first_label) & attended
 
@@ -40,4 +42,9 @@ def joint_loss(
     check_joint(supervised, memory, tokens, weight)
     total = tokens.sum() if num_items_in_batch is None else num_items_in_batch
     weighted = jnp.sum(widen(memory) * tokens, where=tokens > 0)
-    return supervised + weight * weighted / jnp.where(total > 0, total, 1)
+    is_usable = ((total > 0) & jnp.isfinite(total)) | ((total == 0) & jnp.all(tokens == 0))
+    if not (isinstance(is_usable, jax.core.Tracer) or is_usable):
+        raise bad_count(float(total))
+    return supervised + jnp.where(
+        is_usable, weight * weighted / jnp.where(total > 0, total, 1), jnp.nan
+    )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._network import unit, widen
 from jax_impl.memory._packing import pick, unmasked_first
 from jax_impl.memory._parameters import normal
@@ -73,8 +74,9 @@ class NeuralMemory(nnx.Module):
         if not x.size:
             return jnp.zeros_like(x), state
         if mask is not None:
+            x, mask = nan_if_bad(x, mask), as_mask("mask", mask)
             x = jnp.where(mask[..., None], x, 0)
-            mask = jnp.repeat(mask != 0, settings.heads, axis=0)
+            mask = jnp.repeat(mask, settings.heads, axis=0)
         mixed, recent = self._convolve(self._by_head(widen(self.qkv(x))), state.recent, mask)
         q, k, v = map(unit, jnp.split(mixed, 3, axis=-1))
         logits = self._by_head(widen(self.gates(x)) + self.gate_bias[...].reshape(1, 1, -1))

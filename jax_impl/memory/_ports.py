@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._network import Weights, gradient_factors, read, unit, widen
 from jax_impl.memory._packing import pick, unmasked_first
 from jax_impl.memory._parameters import normal
@@ -100,7 +101,12 @@ class PortMemory(nnx.Module):
         rows = check_features(self.ports, features, observed, pairs)
         state = self.init_state(rows) if state is None else state
         found = [
-            self._pairs(name, jax.lax.stop_gradient(x), observed[name] != 0, pairs)
+            self._pairs(
+                name,
+                nan_if_bad(jax.lax.stop_gradient(x), observed[name]),
+                as_mask(f"observed[{name!r}]", observed[name]),
+                pairs,
+            )
             for name, x in features.items()
         ]
         check_read(found[0].keys, state)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._chunk import Chunk, coefficients, run_chunk
 from jax_impl.memory._network import Weights, read
 from jax_impl.memory._packing import Packing
@@ -57,7 +58,8 @@ def memory_scan(
         if (began != chunk_size).any():
             raise chunk_size_error(int(began[began != chunk_size][0]), chunk_size)
         aligned = not began.size
-    mask = jnp.ones(q.shape[:2], bool) if mask is None else mask != 0
+    v = nan_if_bad(v, mask)
+    mask = jnp.ones(q.shape[:2], bool) if mask is None else as_mask("mask", mask)
     result: tuple[Array, MemoryState[Array]] = _scan(
         (q, k, v), (lr, momentum, decay), state, mask, chunk_size, aligned, recompute
     )

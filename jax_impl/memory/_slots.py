@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._network import unit, widen
 from twinspec.checks import check_integer
 from twinspec.memory import SHARPNESS, SLOTS, ReaderOutput, Slots, check_prompt, check_queries
@@ -42,7 +43,8 @@ class SlotReader(nnx.Module):
         observed: Shaped[Array, "B T"],
     ) -> Slots[Array]:
         check_prompt(keys, values, observed)
-        observed = jnp.asarray(observed) != 0
+        values = nan_if_bad(values, observed)
+        observed = jnp.asarray(as_mask("observed", observed))
         ranks = jnp.cumsum(observed, axis=1) - 1
         count = observed.sum(axis=1, keepdims=True)
         slot = jnp.where(observed, ranks * self.slots // jnp.maximum(count, 1), -1)
@@ -76,8 +78,9 @@ class SlotReader(nnx.Module):
         """The mean squared error of the answers' reads, against detached attention over the prompt."""
         slots = self.write(keys, values, observed)
         check_queries(queries, keys, len(self.sharpness[...]), answers)
-        observed = jnp.asarray(observed) != 0
-        answers = (answers != 0) & observed.any(axis=1, keepdims=True)
+        queries = nan_if_bad(queries, answers)
+        observed = jnp.asarray(as_mask("observed", observed))
+        answers = as_mask("answers", answers) & observed.any(axis=1, keepdims=True)
         queries = _only(queries, answers)
         target = _attend(
             queries / math.sqrt(queries.shape[-1]),

@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jax_impl._masks import nan_if_bad
 from jax_impl.optim import AUTO_RULES, GroupRules, SlabTransformation, slab_adamw
 from jax_impl.training._batches import Batch, completed
 from jax_impl.training._token_loss import next_token_targets, token_loss
@@ -46,8 +47,13 @@ class VisionLanguageModel(nnx.Module):
         self.language_model = language_model
         self.frame_shape = frame_shape
         self.training_settings = TrainingSettings(**options)
-        for part in (getattr(self, name) for name in self.training_settings.frozen):
-            getattr(part, "eval", lambda: None)()  # so that its running statistics stand still too
+        self._hold_frozen_parts()
+
+    def train(self, **attributes: Any) -> Any:
+        """A frozen part stays in evaluation mode, so that its running statistics stand still too."""
+        result = super().train(**attributes)  # type: ignore[no-untyped-call]
+        self._hold_frozen_parts()
+        return result
 
     def trainable(self, path: tuple[Any, ...], variable: Any) -> bool:
         """An nnx filter, as in `nnx.DiffState(0, model.trainable)`."""
@@ -87,6 +93,7 @@ class VisionLanguageModel(nnx.Module):
     def __call__(
         self, batch: Batch, normalizer: ArrayLike | None = None, *, accuracy: bool = False
     ) -> StepOutput[Array]:
+        masks = [batch.get(name) for name in ("attention_mask", "mask", "image_mask")]
         batch = completed(batch)
         decoded, settings = self.decode(batch), self.training_settings
         tokens, mask = batch["tokens"], batch["mask"]
@@ -101,7 +108,9 @@ class VisionLanguageModel(nnx.Module):
         )
         divisor = out.weight_sum if normalizer is None else jnp.asarray(normalizer, out.loss.dtype)
         divisor = jnp.where(divisor > 0, divisor, 1)
-        losses = {"tokens": out.loss} | self.extra_losses(batch, decoded, divisor)
+        losses = {"tokens": nan_if_bad(out.loss, *masks)} | self.extra_losses(
+            batch, decoded, divisor
+        )
         loss = jnp.stack(list(losses.values())).sum()
         metrics = {"loss": loss, **losses, "cross_entropy": out.cross_entropy, "z_loss": out.z_loss}
         metrics["aux_loss"] = out.aux_loss * out.weight_sum / divisor
@@ -138,6 +147,11 @@ class VisionLanguageModel(nnx.Module):
     def split_tensors(self, degree: int) -> Mapping[str, int]:
         """For subclasses with "tensor" in `mesh_axes`: by dotted name, the axis that it divides."""
         return {}
+
+    def _hold_frozen_parts(self) -> None:
+        for part in (getattr(self, name) for name in self.training_settings.frozen):
+            if isinstance(part, nnx.Module):
+                part.eval()
 
     def _prefix(self, batch: Batch) -> tuple[Float[Array, "B N D"], Bool[Array, "B N"]]:
         dtype = jax.tree.leaves(nnx.state(self, nnx.Param))[0].dtype

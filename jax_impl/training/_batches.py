@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jax_impl._masks import as_mask
 from jax_impl.training._token_loss import next_token_targets
 from twinspec.distill import NO_LABEL
 from twinspec.training import TokenCounts, check_batch, micro_batches
@@ -55,15 +56,19 @@ def completed(batch: Batch) -> dict[str, Any]:
     """
     check_batch(batch)
     found = {key: x for key, x in batch.items() if isinstance(x, jax.Array) or _is_numeric(x)}
+
+    def mask(name: str, default: Any) -> Any:
+        return as_mask(f"batch[{name!r}]", found.get(name, default))
+
     shape = batch["tokens"].shape
-    attended = found["attention_mask"] = found.get("attention_mask", np.ones(shape)) != 0
+    attended = found["attention_mask"] = mask("attention_mask", np.ones(shape, bool))
     follows = attended[:, np.arange(shape[1]) - 1] & (np.arange(shape[1]) > 0)[None]
-    found["mask"] = (found.get("mask", attended) != 0) & attended & follows
+    found["mask"] = mask("mask", attended) & attended & follows
     if "teacher_ids" in found:
-        found["teacher_present"] = found.get("teacher_present", np.ones(shape)) != 0
+        found["teacher_present"] = mask("teacher_present", np.ones(shape, bool))
     if "images" in found:
         images = found["images"]
-        shown = found.get("image_mask", np.ones(images.shape[:-3])) != 0
+        shown = mask("image_mask", np.ones(images.shape[:-3], bool))
         found["images"], found["image_mask"] = (
             (images, shown) if images.ndim == 5 else (images[:, None], shown[:, None])
         )

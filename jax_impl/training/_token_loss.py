@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
+from jax_impl._masks import as_mask, nan_if_bad
 from twinspec.distill import NO_LABEL
 from twinspec.training import (
     TokenLossOutput,
@@ -27,7 +28,7 @@ def next_token_targets(
     """
     check_tokens(tokens, mask)
     marked = jnp.where(
-        True if mask is None else mask != 0, jnp.asarray(tokens).astype(int), NO_LABEL
+        True if mask is None else as_mask("mask", mask), jnp.asarray(tokens).astype(int), NO_LABEL
     )
     return jnp.concatenate([marked[:, 1:], jnp.full_like(marked[:, :1], NO_LABEL)], axis=1)
 
@@ -87,5 +88,6 @@ def token_loss(
     scores = surprise + z_weight * squares if z_weight else surprise
     aux_loss = sum(extra, jnp.zeros((), dtype))
     loss = scale * scores.sum() + aux_weight * aux_loss * (1 if given is None else count * scale)
+    loss = nan_if_bad(loss, mask)
     parts = scale * surprise.sum(), scale * squares.sum(), aux_loss
     return TokenLossOutput(loss, jax.lax.stop_gradient(scores), count, *parts)

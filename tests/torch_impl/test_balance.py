@@ -184,3 +184,12 @@ def test_shared_may_not_change_within_a_step():
     balancer.backward(losses, params, step=0, last=False)
     with pytest.raises(ValueError, match="shared differs"):
         balancer.backward(losses, params, step=0, shared=params[1])
+
+
+def test_a_reentrant_checkpoint_is_refused():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    hidden = torch.utils.checkpoint.checkpoint(
+        model[0], torch.ones(2, requires_grad=True), use_reentrant=True
+    )
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        Balancer([LossTerm("a", main=True)]).backward({"a": model[1](hidden).sum()}, model, step=0)

@@ -6,12 +6,22 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
 from tests.disk import full_disk
 from tests.ranks import alone, run_on_ranks
-from tests.vlm_problem import MODEL, awkward_steps, figures, make_batch, torch_learner, torch_model
+from tests.vlm_problem import (
+    MODEL,
+    PLAIN,
+    awkward_steps,
+    figures,
+    make_batch,
+    torch_learner,
+    torch_model,
+)
 from torch_impl import training
 from torch_impl.distill import bucket_loss
 from torch_impl.optim import StatsRecorder
@@ -187,3 +197,54 @@ def clip_in_the_hook(rank, degrees):
 
 def test_ranks_clip_by_the_whole_norm_and_agree_on_a_faulty_gradient():
     run_on_ranks(clip_in_the_hook, 4, {"shard": 2, "tensor": 2})
+
+
+def survive_what_real_loops_do(rank, folder):
+    mesh = training.Parallelism(shard=2).build_mesh()
+    batches = [make_batch(10 * step + rank) for step in range(3)]
+
+    def losses(validate_first=False, fail=False):
+        model = training.parallelize(torch_model(PLAIN), mesh)
+        if validate_first:
+            model.validation_step(batches[0])
+        learner = training.Learner(model, model.configure_optimizer(0.01), mesh=mesh)
+        if fail:
+            layer = next(
+                x for x in model.language_model.slabs.modules() if isinstance(x, nn.Linear)
+            )
+            hook = layer.register_forward_hook(
+                lambda _, __, y: y.register_hook(lambda _: 1 / 0) and None
+            )
+            with pytest.raises(ZeroDivisionError):
+                learner.step(batches[0])
+            hook.remove()
+        return [learner.step(batch).metrics["loss"] for batch in batches]
+
+    assert losses(validate_first=True) == losses()
+    if hasattr(FSDPModule, "reset_iter_state"):
+        assert losses(fail=True) == losses()
+
+    def nested_with_buffers():
+        text = nn.Module()
+        text.layers = nn.ModuleList([nn.ModuleList([nn.Sequential(nn.Linear(2, 2))])])
+        for name in "abcd":
+            text.register_buffer(name, torch.zeros(2))
+        model = training.VisionLanguageModel(
+            nn.Flatten(), nn.Identity(), text, frame_shape=(1, 1, 1)
+        )
+        return training.Learner(
+            training.parallelize(model, mesh), model.configure_optimizer(), mesh=mesh
+        )
+
+    first, resumed = nested_with_buffers(), nested_with_buffers()
+    for buffer in first.model.buffers():
+        buffer.fill_(1 + rank)
+    first.save(folder)
+    resumed.resume(folder)
+    assert torch.cat(list(resumed.model.buffers())).tolist() == 8 * [1 + rank]
+
+
+def test_fsdp_takes_an_early_validation_a_caught_error_nested_lists_and_each_ranks_buffers(
+    tmp_path,
+):
+    run_on_ranks(survive_what_real_loops_do, 2, tmp_path)

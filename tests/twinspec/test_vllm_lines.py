@@ -123,3 +123,19 @@ def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE_BYTES", 100)
     with pytest.raises(ValueError, match="line 1: longer than the limit"):
         read(tmp_path, LINE)
+
+
+def test_a_chat_response_without_top_logprobs_is_refused(tmp_path):
+    choice = {"logprobs": {"content": [CHAT_ENTRY | {"top_logprobs": []}]}}
+    with pytest.raises(ValueError, match="request top_logprobs"):
+        read(tmp_path, json.dumps(CHAT | {"choices": [choice]}))
+
+
+@pytest.mark.parametrize("token", [6, 0])
+def test_a_prompt_row_that_was_filled_with_zeros_has_no_teacher(tmp_path, token):
+    zeros = {"prompt_token_ids": [5, token], "prompt_logprobs": [None, {"0": {"logprob": 0.0}}]}
+    assert read(tmp_path, json.dumps(CHAT | zeros))[0].teacher.present.tolist() == [
+        False,
+        False,
+        True,
+    ]

@@ -102,6 +102,8 @@ class Step:
             targets.append(self._target({index: weights[index] for index in self._active}))
         # The sum's graph is kept, so that a gradient that is not finite can be traced to its term.
         rows, reached = self._columns.differentiate(targets, keep_graph or together)
+        if not all(reached):
+            _refuse_reentrant_checkpoints(targets)
         if earlier:
             rows = rows.add_(earlier.rows)
             reached = list(map(max, reached, earlier.reached))
@@ -277,3 +279,19 @@ class Step:
         if recipe.combiner == "protect_main":
             projections = [(before, max(before, 0.0)) for before in angles[recipe.main]]
         return BalanceReport(recipe.terms, self._number, table, norms(gram), angles, projections)
+
+
+def _refuse_reentrant_checkpoints(targets: list[Tensor | None]) -> None:
+    """The parameters inside one are not in the graph, so `autograd.grad` passes them by in silence."""
+    waiting = [target.grad_fn for target in targets if target is not None]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if node.name() == "CheckpointFunctionBackward":
+            raise ValueError(
+                "a loss passes through a reentrant checkpoint, whose parameters would get no "
+                "gradient; checkpoint with use_reentrant=False"
+            )
+        seen.add(node)
+        waiting += [below for below, _ in node.next_functions]

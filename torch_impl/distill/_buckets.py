@@ -35,7 +35,9 @@ def score_rows(
     score = score + torch.where(targets.label_weight == 0, 0, targets.label_weight * cross_entropy)
     # log q = bucket - log_sum_exp, and the derivative of log_sum_exp in each bucket is q.
     d_log_sum_exp = targets.label_weight + 2 * z_weight * log_sum_exp - slope.sum(-1)
-    return score + z_weight * log_sum_exp.square(), slope + d_log_sum_exp[:, None] * log_q.exp()
+    if z_weight:  # else a square that overflows would give 0 * inf
+        score = score + z_weight * log_sum_exp.square()
+    return score, slope + d_log_sum_exp[:, None] * log_q.exp()
 
 
 def take_top_(

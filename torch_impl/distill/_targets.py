@@ -53,6 +53,8 @@ def build_targets(
             taught, label_weight * settings.ce_weight, label_weight * settings.fallback_weight
         )
         ids, log_p, faults = _teacher_buckets(teacher, taught, vocabulary, dtype)
+        if (present := teacher.present) is not None:
+            faults["present"] = Fault((mask != 0) & (present != 0) & (present != 1), present)
 
     faults["mask"] = Fault((mask != 0) & (mask != 1), mask)
     faults["labels"] = Fault(scored & has_label & ((labels < 0) | (labels >= vocabulary)), labels)

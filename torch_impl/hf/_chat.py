@@ -10,13 +10,14 @@ import jinja2
 import torch
 from PIL import Image, ImageOps
 
+from torch_impl.hf._conversations import Conversation, Message, read_conversations
 from torch_impl.hf._examples import Example
 from twinspec.checks import check_integer
-from twinspec.conversations import Conversation, Message, read_conversations
 from twinspec.distill import NO_LABEL
 from twinspec.files import blame_line
 
 _MOST_CHARACTERS_IN_A_TOKEN = 256  # to refuse a huge line without tokenizing it
+_MARK = "\ue000answer\ue000"  # of private-use characters, so that it stands in no real text
 
 
 class ChatDataset(torch.utils.data.Dataset[Example]):
@@ -26,7 +27,8 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
     its first answer.
 
     Args:
-        path: JSON Lines, with `messages`, or `prompt` and `completion`.
+        path: JSON Lines or a JSON array, with `messages`, `prompt` and `completion`, or records in
+            the form of ShareGPT or Alpaca.
         processor: The model's tokenizer, or for images its processor.
         max_length: A longer conversation is refused, not cut.
         max_source_length: The same for a source.
@@ -63,30 +65,22 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
 
     def __getitem__(self, index: int) -> Example:
         example, messages = self._rows[index]
-        return example if messages is None else replace(example, extras=self._encode(messages)[1])
+        if messages is None:
+            return example
+        return replace(example, extras=self._encode(messages, self._render(messages))[1])
 
     def _example(self, conversation: Conversation) -> Example:
         messages = conversation.messages
         text = self._render(messages)
         self._fit("max_length", len(text) // _MOST_CHARACTERS_IN_A_TOKEN)
-        ids, extras = self._encode(messages)
+        ids, extras = self._encode(messages, text)
         self._fit("max_length", len(ids))
         labels = [NO_LABEL] * len(ids)
-        answers = [
-            at
-            for at, message in enumerate(messages)
-            if at >= conversation.prompt_turns and message.role == "assistant"
-        ]
+        answers = [at for at, message in enumerate(messages) if message.is_label]
         for at in answers:
-            if not all(
-                text.startswith(self._render(*x))
-                for x in ((messages[:at], True), (messages[: at + 1],))
-            ):
-                raise ValueError(
-                    "the chat template rewrites earlier turns, so the answers cannot be marked"
-                )
-            start = _shared(ids, self._encode(messages[:at], True)[0])
-            end = _shared(ids, self._encode(messages[: at + 1])[0])
+            before, through = self._around_answer(messages, at, text)
+            start = _shared(ids, self._encode(messages[:at], before)[0])
+            end = _shared(ids, self._encode(messages[: at + 1], through)[0])
             labels[start:end] = ids[start:end]
         source = conversation.memory
         if source is None:
@@ -95,6 +89,24 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
         source_ids = self._tokenizer(source, add_special_tokens=False, verbose=False)["input_ids"]
         self._fit("max_source_length", len(source_ids))
         return Example(ids, labels, source_ids, extras)
+
+    def _around_answer(self, messages: list[Message], at: int, text: str) -> tuple[str, str]:
+        """The whole conversation's `text` up to the start of an answer, and up to its end."""
+        before, through = self._render(messages[:at], True), self._render(messages[: at + 1])
+        if messages[at].reasoning.strip() not in through:
+            raise ValueError(
+                "an answer has reasoning_content, which the chat template leaves out; "
+                "write it into the content, or remove it"
+            )
+        if text.startswith(before) and text.startswith(through):
+            return before, through
+        # The template rewrites earlier turns, as Qwen3's does. A mark shows where this one ends up.
+        marked = [*messages[:at], messages[at]._replace(parts=[_MARK]), *messages[at + 1 :]]
+        before, _, after = self._render(marked).partition(_MARK)
+        closing = self._render(marked[: at + 1]).partition(_MARK)[2]
+        if not (text.startswith(before) and text.endswith(after) and after.startswith(closing)):
+            raise ValueError("the chat template rewrites the answers, so they cannot be marked")
+        return before, text[: len(text) - len(after) + len(closing)]
 
     def _fit(self, limit: str, tokens: int) -> None:
         if tokens > (most := self._limits[limit]):
@@ -111,7 +123,11 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
         if not self._processor.chat_template:
             end = self._tokenizer.eos_token or ""
             return "".join(_text(x) + (end if x.role == "assistant" else "\n") for x in messages)
-        turns = [{"role": x.role, "content": _parts(x) if sees else _text(x)} for x in messages]
+        turns = [
+            {"role": x.role, "content": _parts(x) if sees else _text(x)}
+            | ({"reasoning_content": x.reasoning} if x.reasoning else {})
+            for x in messages
+        ]
         try:
             text = self._processor.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=asking
@@ -120,12 +136,11 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
             raise ValueError(f"the chat template refuses it: {error}") from None
         return str(text if asking else text.rstrip("\n"))
 
-    def _encode(
-        self, messages: Sequence[Message], asking: bool = False
-    ) -> tuple[list[int], dict[str, Any]]:
+    def _encode(self, messages: Sequence[Message], text: str) -> tuple[list[int], dict[str, Any]]:
+        """`text` is the rendering of `messages`, which give the images."""
         images = [_open(path) for path in _paths(messages)]
         encoded = self._processor(
-            text=[self._render(messages, asking)],
+            text=[text],
             add_special_tokens=not self._processor.chat_template,
             return_tensors="pt",
             verbose=False,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_impl._masks import as_mask
 from twinspec.distill import NO_LABEL
 
 
@@ -69,7 +70,9 @@ def _as_example(given: Any) -> Example:
 
     def unpadded(name: str, mask: str) -> list[int]:
         values = torch.as_tensor(given.get(name, ()), dtype=torch.long)
-        return (values[torch.as_tensor(given[mask]) != 0] if mask in given else values).tolist()
+        return (
+            values[as_mask(mask, torch.as_tensor(given[mask]))] if mask in given else values
+        ).tolist()
 
     masks = {"input_ids": "attention_mask", "labels": "attention_mask", "source_ids": "source_mask"}
     extras = {

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from transformers import Cache
 
+from torch_impl._masks import as_mask
 from torch_impl._modes import evaluating
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
@@ -53,7 +54,11 @@ class Source:
         )
         check_array("the source's mask", mask, "any", tuple(ids.shape))
         ids = ids.to(anatomy.embedding.weight.device, torch.long)
-        mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) != 0
+        mask = (
+            torch.ones_like(ids, dtype=torch.bool)
+            if mask is None
+            else as_mask("the source's mask", mask.to(ids.device))
+        )
         ids, mask = (torch.nn.functional.pad(x, (0, 2)) for x in (ids, mask))  # room for one pair
         counts = mask.sum(1, keepdim=True)
         vocabulary = len(anatomy.embedding.weight)
@@ -131,7 +136,7 @@ class Call:
                 f"memory needs an attention_mask of shape {[rows, past + length]}, over the cached and "
                 "the new tokens; masks of four axes, and so static caches, do not work with it"
             )
-        self.mask = mask != 0
+        self.mask = as_mask("attention_mask", mask)
         if kwargs.get("position_ids") is None and "position_ids" in self._names:
             counted = torch.arange(past + length, device=mask.device)
             positions = torch.where(self.mask, self.mask.cumsum(1) - 1, counted)

@@ -4,9 +4,10 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from torch_impl._masks import as_mask
 from twinspec.checks import check_array
 from twinspec.distill import NO_LABEL
-from twinspec.memory import LOSS_WEIGHT, check_joint
+from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
 
 
 def prompt_mask(
@@ -21,7 +22,9 @@ def prompt_mask(
     check_array("labels", labels, "integer", ("B", "T"))
     check_array("attention_mask", attention_mask, "any", tuple(labels.shape))
     attended = (
-        torch.ones_like(labels, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+        torch.ones_like(labels, dtype=torch.bool)
+        if attention_mask is None
+        else as_mask("attention_mask", attention_mask)
     )
     labelled = (labels != NO_LABEL) & attended
     return attended & (labelled.cumsum(1) == 0) & labelled.any(1, keepdim=True)
@@ -49,4 +52,10 @@ def joint_loss(
         dtype=memory.dtype,
         device=memory.device,
     )
-    return supervised + weight * (memory * tokens).sum() / torch.where(total > 0, total, 1)
+    is_usable = ((total > 0) & total.isfinite()) | ((total == 0) & (tokens == 0).all())
+    if num_items_in_batch is not None and not (
+        torch.compiler.is_compiling() or total.is_meta or is_usable
+    ):
+        raise bad_count(total.item())
+    divisor = torch.where(is_usable, torch.where(total > 0, total, 1), torch.nan)
+    return supervised + weight * (memory * tokens).sum() / divisor

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
+from torch_impl._masks import as_mask
 from torch_impl.memory._network import unit, widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
 from torch_impl.memory._scan import memory_scan
@@ -70,9 +71,9 @@ class NeuralMemory(nn.Module):
         check_layer(settings, x, state, mask)
         state = self.init_state(len(x)) if state is None else state
         if not x.numel():
-            return torch.zeros_like(x), state
+            return self.output(x), state  # as empty, but with a backward pass
         if mask is not None:
-            mask = mask != 0
+            mask = as_mask("mask", mask)
             x = torch.where(mask[..., None], x, 0)
         mixed, recent = self._convolve(widen(self.qkv(x)), self._joined(state.recent), mask)
         q, k, v = map(unit, self._by_head(mixed).chunk(3, -1))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
+from torch_impl._masks import as_mask
 from torch_impl.memory._network import gradient_factors, read, unit, widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
 from torch_impl.memory._state import init_state
@@ -107,7 +108,12 @@ class PortMemory(nn.Module):
         state = self.init_state(rows) if state is None else state
         with without_autocast(self.gates):
             found = [
-                self._pairs(name, features[name].detach(), observed[name] != 0, pairs)
+                self._pairs(
+                    name,
+                    features[name].detach(),
+                    as_mask(f"observed[{name!r}]", observed[name]),
+                    pairs,
+                )
                 for name in features
             ]
             counts = torch.stack([port.taken.sum(1) for port in found], 1)

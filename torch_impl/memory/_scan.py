@@ -9,6 +9,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torch_impl._masks import as_mask
 from torch_impl.memory._chunk import Chunk, coefficients, run_chunk
 from torch_impl.memory._network import Weights, read, without_autocast
 from torch_impl.memory._packing import Packing
@@ -53,9 +54,9 @@ def memory_scan(
     gates = {"lr": lr, "momentum": momentum, "decay": decay}
     check_scan(q, k, v, state, gates, mask, chunk_size)
     if not q.shape[:2].numel():
-        return torch.zeros_like(v), state
+        return v + (q.sum() + k.sum()).to(v.dtype), state  # as empty, but with a backward pass
     dtype, result_dtype = _widest(q, k, v, *state.weights), v.dtype
-    mask = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else mask != 0
+    mask = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else as_mask("mask", mask)
     ends = state.position + mask.sum(1)
     count, first_end = _plan(state, ends, q.shape[1], chunk_size)
     packing = Packing(mask, state.position, chunk_size, count)
@@ -70,7 +71,9 @@ def memory_scan(
         fields = q, k, v, -2 * lr[..., None], *coefficients(momentum, decay, packing.filled)
         chunks = [Chunk(*one) for one in zip(*(field.unbind() for field in fields), strict=True)]
         start = _select(state.position == 0, state.weights, state.chunk_start)
-        carry = [[x.to(dtype) for x in layers] for layers in (state.weights, state.momentum, start)]
+        # A second forward pass must not see what the caller has since written into the state.
+        given = state.weights, state.momentum, start
+        carry = [[x.to(dtype, copy=recompute) for x in layers] for layers in given]
         reads: list[Tensor] = []
         stride = math.isqrt(count) if recompute else count
         run = functools.partial(checkpoint, _run, use_reentrant=False) if recompute else _run
@@ -96,7 +99,7 @@ def _plan(
     state: MemoryState[Tensor], ends: Int[Tensor, "B"], length: int, chunk_size: int
 ) -> tuple[int, int]:
     """How many chunks it takes, and the first that some row may end in. The one visit to the host."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or ends.is_meta:
         return (length + 2 * chunk_size - 2) // chunk_size, 0
     began = (state.chunk_size * _interrupted(state, chunk_size)).max()
     other_size, least, most = torch.stack([began, *ends.aminmax()]).tolist()

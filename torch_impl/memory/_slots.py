@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
+from torch_impl._masks import as_mask
 from torch_impl.memory._network import unit, widen, without_autocast
 from twinspec.checks import check_integer
 from twinspec.memory import SHARPNESS, SLOTS, ReaderOutput, Slots, check_prompt, check_queries
@@ -44,7 +45,7 @@ class SlotReader(nn.Module):
         observed: Shaped[Tensor, "B T"],
     ) -> Slots[Tensor]:
         check_prompt(keys, values, observed)
-        observed = observed != 0
+        observed = as_mask("observed", observed)
         slot = (observed.cumsum(1) - 1) * self.slots // observed.sum(1, keepdim=True).clamp(min=1)
         members = (
             slot[:, None] == torch.arange(self.slots, device=keys.device)[:, None]
@@ -78,8 +79,8 @@ class SlotReader(nn.Module):
         """The mean squared error of the answers' reads, against detached attention over the prompt."""
         slots = self.write(keys, values, observed)
         check_queries(queries, keys, len(self.sharpness), answers)
-        observed = observed != 0
-        answers = (answers != 0) & observed.any(1, keepdim=True)
+        observed = as_mask("observed", observed)
+        answers = as_mask("answers", answers) & observed.any(1, keepdim=True)
         queries = _only(queries, answers).to(slots.keys.dtype)
         with torch.no_grad(), without_autocast(queries):
             keys, values = (_only(x, observed).to(queries.dtype) for x in (keys, values))

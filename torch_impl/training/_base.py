@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torch_impl._modes import evaluating
@@ -71,6 +72,9 @@ class VisionLanguageModel(nn.Module):
 
     def configure_optimizer(self, lr: float = LR, **options: Any) -> SlabAdamW:
         """With the parts' rates, and without the frozen ones. Call it after `parallelize`."""
+        for module in self.modules():
+            if isinstance(module, FSDPModule):  # after a forward pass, it may show gathered copies
+                module.reshard()
         present = [part for part in PARTS if list(self.get_submodule(part).parameters())]
         options = self.training_settings.optimizer_options(present, {"rules": self.rules} | options)
         return SlabAdamW(self, lr, **options)
@@ -141,7 +145,9 @@ class VisionLanguageModel(nn.Module):
     def shard_units(self) -> Iterable[nn.Module]:
         """What FSDP2 gathers one at a time, inner ones first. By default the blocks of `ModuleList`s."""
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
-        return [block for blocks in reversed(lists) for block in blocks if list(block.children())]
+        blocks = [block for blocks in reversed(lists) for block in blocks if list(block.children())]
+        # A list within a list is never called, so FSDP2 would never gather it.
+        return [block for block in blocks if type(block).forward is not nn.Module.forward]
 
     def split_tensors(self, mesh: DeviceMesh) -> None:
         """For subclasses with "tensor" in `mesh_axes`: apply tensor parallelism over that one axis."""

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from torch_impl._masks import as_mask
 from torch_impl.training._mesh import gather_over_data
 from torch_impl.training._token_loss import next_token_targets
 from twinspec.distill import NO_LABEL
@@ -65,12 +66,18 @@ def completed(batch: Batch, device: torch.device | None = None) -> dict[str, Any
     """
     check_batch(batch)
     found = {key: _placed(value, device) for key, value in batch.items() if value is not None}
+
+    def mask(name: str, default: Tensor) -> Tensor:
+        return as_mask(f"batch[{name!r}]", found.get(name, default))
+
     tokens = found["tokens"] = found["tokens"].long()
-    attended = found["attention_mask"] = found.get("attention_mask", torch.ones_like(tokens)) != 0
-    found["mask"] = (found.get("mask", attended) != 0) & attended & F.pad(attended, (1, 0))[:, :-1]
+    attended = found["attention_mask"] = mask(
+        "attention_mask", torch.ones_like(tokens, dtype=torch.bool)
+    )
+    found["mask"] = mask("mask", attended) & attended & F.pad(attended, (1, 0))[:, :-1]
     if "images" in found:
         images = found["images"]
-        shown = found.get("image_mask", images.new_ones(images.shape[:-3])) != 0
+        shown = mask("image_mask", images.new_ones(images.shape[:-3], dtype=torch.bool))
         found["images"], found["image_mask"] = (
             (images, shown) if images.ndim == 5 else (images[:, None], shown[:, None])
         )

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from torch_impl._masks import as_mask
 from twinspec.distill import NO_LABEL
 from twinspec.training import (
     TokenLossOutput,
@@ -32,7 +33,9 @@ def next_token_targets(
     check_tokens(tokens, mask)
     tokens = torch.as_tensor(tokens).long()
     if mask is not None:
-        tokens = tokens.masked_fill(torch.as_tensor(mask, device=tokens.device) == 0, NO_LABEL)
+        tokens = tokens.masked_fill(
+            ~as_mask("mask", torch.as_tensor(mask, device=tokens.device)), NO_LABEL
+        )
     return F.pad(tokens, (0, 1), value=NO_LABEL)[:, 1:].contiguous()
 
 

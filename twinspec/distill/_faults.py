@@ -12,6 +12,7 @@ from twinspec.distill._settings import EMPTY_SLOT, MASS_TOLERANCE, NO_LABEL
 # In the order of blame: a bad id also upsets the mass.
 _MESSAGES = {
     "mask": "mask is {value} at position {position}; it must be 0 or 1 (scale with weights=)",
+    "present": "teacher.present is {value} at position {position}; it must be 0 or 1",
     "ids": (
         "teacher.ids holds {value} at position {position}; an id must be in [0, {vocabulary}), "
         f"or {EMPTY_SLOT} for an empty slot"

@@ -21,6 +21,7 @@ from twinspec.memory._settings import (
     initial_layers,
 )
 from twinspec.memory._shapes import (
+    bad_count,
     check_features,
     check_joint,
     check_layer,
@@ -54,6 +55,7 @@ __all__ = [
     "ReaderOutput",
     "Slots",
     "WriteReadOutput",
+    "bad_count",
     "check_adapter",
     "check_features",
     "check_joint",

@@ -132,6 +132,12 @@ def check_source_losses(losses: Any, rows: int) -> None:
     check_array("what loss_fn returns", losses, "floating", (rows,), ", one loss for each example")
 
 
+def bad_count(count: float) -> ValueError:
+    return ValueError(
+        f"num_items_in_batch is {count:g}; it must be finite and above 0, or 0 if there is no token"
+    )
+
+
 def check_joint(supervised: Any, memory: Any, tokens: Any, weight: float) -> None:
     check_array("supervised", supervised, "floating", ())
     check_array("memory", memory, "floating", ("B",), ", one loss for each example")

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike, NDArray
 
+from twinspec.checks import check_mask
 from twinspec.distill import EMPTY_SLOT, MASS_TOLERANCE, TeacherTopK
 from twinspec.teacher_cache._manifest import TeacherInfo
 
@@ -28,9 +29,9 @@ def stored_teacher(
     """Rows of exactly `k` slots, with repeats and absent positions emptied."""
     ids, logp = np.asarray(teacher.ids), _float32(teacher.logp)
     tail_mass = _float32(teacher.tail_mass)
-    present = (
-        np.ones(length, bool) if teacher.present is None else np.asarray(teacher.present, bool)
-    )
+    present = np.ones(length, bool) if teacher.present is None else np.asarray(teacher.present)
+    check_mask("teacher.present", present)
+    present = present.astype(bool)
     if ids.ndim != 2 or len(ids) != length or ids.shape[1] > info.k or ids.dtype.kind not in "iu":
         raise ValueError(
             f"teacher.ids has shape {list(ids.shape)} and dtype {ids.dtype}; expected integers in "

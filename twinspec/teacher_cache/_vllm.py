@@ -33,12 +33,15 @@ def cache_jsonl(
 
     Args:
         path: One response of vLLM's server on each line, bare or as its batch runner wraps it.
-            Request them with `return_token_ids` and `return_tokens_as_token_ids`.
+            Request them with `return_token_ids`, `return_tokens_as_token_ids` and, for chat,
+            `top_logprobs`.
         folder: The cache to write.
         vocab_size: Rows of the teacher's output head.
         k: The likeliest `k` candidates at each position are kept; the rest join the tail.
         model: The teacher's name. By default the responses' own, which must then all be the same.
-        temperature: Recorded in the manifest; the numbers are stored as they come.
+        temperature: Recorded in the manifest; the numbers are stored as they come. vLLM gives them
+            at temperature 1 whatever a request samples at, unless it was started with
+            `--logprobs-mode processed_logprobs`.
         require_prompt: With False, a response without its prompt's ids is stored as the answer alone.
 
     Raises:
@@ -90,6 +93,7 @@ def _sequences(response: dict[str, Any], require_prompt: bool) -> Iterator[list[
         # With `echo`, the list starts at the prompt's first token, which has no distribution.
         echoed = ((choice.get("logprobs") or {}).get("top_logprobs") or [{}])[0] is None
         prompt = [] if echoed else _prompt(choice, response)
+        prompt, generated = _computed(prompt), _computed(generated) if echoed else generated
         if not any(candidates for _, candidates in prompt + generated):
             raise ValueError(
                 "a choice has no log-probabilities; request logprobs or prompt_logprobs"
@@ -103,6 +107,11 @@ def _sequences(response: dict[str, Any], require_prompt: bool) -> Iterator[list[
         if listed and not echoed and listed != [token for token, _ in generated]:
             raise ValueError("token_ids and logprobs list different tokens")
         yield prompt + generated
+
+
+def _computed(positions: list[Position]) -> list[Position]:
+    """A real row holds the prompt's own token. A server fills rows from its prefix cache with zeros."""
+    return [(token, row if token in row and row != {0: 0.0} else {}) for token, row in positions]
 
 
 def _prompt(choice: dict[str, Any], response: dict[str, Any]) -> list[Position]:
@@ -124,7 +133,13 @@ def _generated(choice: dict[str, Any]) -> list[Position]:
     if not logprobs:
         return [(_token_id(token), {}) for token in _optional(choice, "token_ids", list) or []]
     if "content" in logprobs:
-        return [_chat_position(entry) for entry in _optional(logprobs, "content", list) or []]
+        entries = _optional(logprobs, "content", list) or []
+        positions = [_chat_position(entry) for entry in entries]
+        if entries and not any(entry.get("top_logprobs") for entry in entries):
+            raise ValueError(
+                "a choice has the log-probabilities of its own tokens alone; request top_logprobs"
+            )
+        return positions
     tokens = _expect(logprobs.get("tokens"), list, "logprobs.tokens")
     rows = _expect(logprobs.get("top_logprobs"), list, "logprobs.top_logprobs")
     if len(rows) != len(tokens):

@@ -133,3 +133,75 @@ def test_a_bad_line_is_named(processor, save, line, message):
 def test_an_image_for_a_text_model_is_named(tokenizer, save):
     with pytest.raises(ValueError, match="line 1: it has an image"):
         ChatDataset(save(PLAIN | {"image": "data.jsonl"}), tokenizer)
+
+
+CHAT = turns("A?", "B.", "C?", "D.")
+SHAREGPT = [
+    {"from": ("human", "gpt")[i % 2], "value": x} for i, x in enumerate(["A?", "B.", "C?", "D."])
+]
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def with_turn(at, **changes):
+    return {"messages": [x | changes if i == at else x for i, x in enumerate(CHAT["messages"])]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(with_turn(3, role=" Assistant ") | {"System": "S"}),
+        json.dumps({"conversations": SHAREGPT, "system": "S"}),
+        json.dumps(
+            {
+                "instruction": "C?",
+                "input": "",
+                "output": "D.",
+                "history": [["A?", "B."]],
+                "system": "S",
+            }
+        ),
+        "\ufeff\r\n" + json.dumps([CHAT | {"system": "S", "id": 7}], indent=2),
+    ],
+    ids=["spaces and case", "ShareGPT", "Alpaca", "array"],
+)
+def test_each_form_of_record_gives_the_same_example(tokenizer, save, text):
+    (expected,) = ChatDataset(
+        save({"messages": [{"role": "system", "content": "S"}, *CHAT["messages"]]}), tokenizer
+    )
+    assert list(ChatDataset(save(text), tokenizer)) == [expected]
+
+
+def test_a_turn_of_weight_0_is_no_label_and_a_keys_case_does_not_count(tokenizer, save):
+    (example,) = ChatDataset(save(with_turn(1, weight=0) | {"Memory": "M"}), tokenizer)
+    assert (answers(tokenizer, example), tokenizer.decode(example.source_ids)) == (
+        "D.<|im_end|>",
+        "M",
+    )
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (with_turn(3, role="asistant"), "role 'asistant'"),
+        (with_turn(0, content=None), "text is None"),
+        (with_turn(1, weight=0.5), "weight 0.5"),
+        (with_turn(3, reasoning_content="Hm."), "template leaves out"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named_by_its_line(tokenizer, save, record, message, as_array):
+    lines = [f"[{json.dumps(CHAT)},", f"{json.dumps(record)}]"] if as_array else [CHAT, record]
+    with pytest.raises(ValueError, match=f"line 2: .*{message}"):
+        ChatDataset(save(*lines), tokenizer)
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_the_right_labels(
+    tokenizer, save, monkeypatch
+):
+    monkeypatch.setattr(tokenizer, "chat_template", THINKING)
+    (example,) = ChatDataset(save(with_turn(3, reasoning_content="Hm.")), tokenizer)
+    assert answers(tokenizer, example) == "B.<|im_end|><think>Hm.</think>D.<|im_end|>"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch_impl.distill import bucket_loss
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
+from torch_impl.hf._logits import logit_settings
 from torch_impl.hf._passes import Call, Source
 from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store
 from torch_impl.memory import EpisodicAdapter, LowRank
@@ -30,8 +31,11 @@ class AdapterStore(Store):
         widths = dict.fromkeys(map(str, self._indices), (anatomy.width, anatomy.width))
         self.adapter = EpisodicAdapter(widths, settings.rank)
         self.gate = nn.Parameter(torch.zeros(len(widths), anatomy.width))
+        self._logits: dict[str, Any] = {}  # found at the first write, when the model can run
 
     def write(self, source: Source) -> Arrays:
+        logits = self._logits = self._logits or logit_settings(source.anatomy)
+
         def source_losses(fast: dict[str, LowRank[Tensor]]) -> Float[Tensor, "B"]:
             def change(place: int, x: Tensor) -> Tensor:
                 # The gate scales the value but not the gradient, which a closed gate would stop.
@@ -43,7 +47,7 @@ class AdapterStore(Store):
                 # No gradient is wanted below the fast weights, so those layers keep no activations.
                 hooks.before(source.anatomy.decoder, _set_grad_mode(False))
                 hooks.before(source.anatomy.layers()[self._indices[0]], _set_grad_mode(True))
-                return _mean_losses(source, source.hidden())
+                return _mean_losses(source, source.hidden(), logits)
 
         return _flat(self.adapter.write(source_losses, len(source.ids)))
 
@@ -76,7 +80,9 @@ def _set_grad_mode(enabled: bool) -> Callable[..., None]:
     return hook
 
 
-def _mean_losses(source: Source, hidden: Float[Tensor, "B T D"]) -> Float[Tensor, "B"]:
+def _mean_losses(
+    source: Source, hidden: Float[Tensor, "B T D"], logits: dict[str, Any]
+) -> Float[Tensor, "B"]:
     """They sum to the sum of each text's mean loss, which is all that the gradient needs."""
     head, mask = source.anatomy.head, source.mask[:, 1:].clone()
     lengths = mask.sum(1, keepdim=True).clamp(min=1)
@@ -88,8 +94,8 @@ def _mean_losses(source: Source, hidden: Float[Tensor, "B T D"]) -> Float[Tensor
         mask=mask,
         weights=1 / lengths.to(torch.promote_types(hidden.dtype, torch.float32)),
         bias=None if getattr(head, "bias", None) is None else head.bias.detach(),
-        softcap=getattr(source.anatomy.config, "final_logit_softcapping", None),
         normalizer=len(mask),
+        **logits,
     )
     return total.loss.expand(len(mask))
 
