@@ -1,4 +1,4 @@
-"""Pairs that cast to a narrower type inside, as real layers do. Nothing was tuned on these."""
+"""Pairs that cast to a narrower type inside, as real layers do."""
 
 from typing import Any
 

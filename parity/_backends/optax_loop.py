@@ -29,7 +29,7 @@ def step_sizes(transformation: Any, params: Any, steps: int) -> Float[np.ndarray
     """The length of the update to one fixed gradient, as the step counters alone advance."""
 
     @jax.jit
-    def run(params: Any) -> jax.Array:
+    def run(params: Any) -> Any:
         gradients = jax.tree.map(jnp.ones_like, params)
 
         def step(state: Any, _: None) -> Any:

@@ -173,7 +173,7 @@ def _has_written_backward(results: Mapping[KeyPath, Any]) -> bool:
     while waiting:
         if (node := waiting.pop()) is None or node in seen:
             continue
-        if isinstance(node, BackwardCFunction) and node.name() != "_WritableBackward":
+        if isinstance(node, BackwardCFunction) and type(node).__name__ != "_WritableBackward":
             return True
         seen.add(node)
         waiting += [below for below, _ in node.next_functions]

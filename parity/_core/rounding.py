@@ -107,7 +107,7 @@ def _error_scale(constant: Array, parts: Array) -> Array:
     shape = constant.squeeze().shape
     rows = parts.reshape(shape[0] if len(shape) > 1 else 1, -1)
     if len(rows) == 1 or np.abs(rows).max() > 1 or not np.isin(rows[0], (0, 1)).all():
-        return np.abs(parts)
+        return np.asarray(np.abs(parts))
     return np.repeat(np.maximum(np.arange(len(rows)) / 4, 1), rows.shape[1])
 
 
