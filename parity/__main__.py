@@ -4,5 +4,4 @@ import sys
 
 from parity._cli import main
 
-if __name__ == "__main__":  # worker processes import this too
-    sys.exit(main())
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""Chooses the cases and runs them. A worker process cannot import this from `__main__`."""
+
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import parity
+from experiments.real_ports._case import Case
+
+_QUICK = {
+    ("Llama", "float32"),
+    ("Llama", "wrong epsilon, bfloat16"),
+    ("Llama", "rope_theta=500000"),
+    ("AdamW", "float32"),
+    ("NAdam", "float32"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Compare transformers' PyTorch models with its Flax ones, and torch.optim with optax."""
+
+    out: Path = Path("runs/real_ports")
+    """Folder for the results, with one HTML report for each case."""
+    packages: Path = Path("build/real_ports")
+    """Where `make real-ports` puts transformers 4.57. Not needed if that version is installed."""
+    only: tuple[str, ...] = ()
+    """The models and optimizers to run, such as Bert Muon. By default all."""
+    seed: int = 0
+    quick: bool = False
+    """A few cases of one model and two optimizers."""
+
+
+def run_subject(settings: Settings, subject: str) -> dict[str, Any]:
+    """The cases of one model share a process, and so what is compiled."""
+    results = {}
+    for case in (case for case in chosen_cases(settings) if case.subject == subject):
+        name, start = f"{case.subject}, {case.variant}", time.perf_counter()
+        report = case.run()
+        report.title = name
+        report.save_html(settings.out / f"{name.replace(', ', '-').replace(' ', '_')}.html")
+        results[name] = _result(case, report) | {"seconds": time.perf_counter() - start}
+        print(f"{name}: {report.verdict}", file=sys.stderr, flush=True)
+    return results
+
+
+def chosen_cases(settings: Settings) -> list[Case]:
+    from experiments.real_ports._models import FAMILIES, model_cases
+    from experiments.real_ports._optimizers import optimizer_cases
+
+    cases = [case for name in FAMILIES for case in model_cases(name, settings.seed)]
+    cases += optimizer_cases(settings.seed)
+    subjects = {case.subject.lower(): case.subject for case in cases}
+    if unknown := [name for name in settings.only if name.lower() not in subjects]:
+        raise ValueError(f"--only has {unknown[0]!r}; choose from {', '.join(subjects.values())}")
+    if settings.only:
+        return [case for case in cases if case.subject.lower() in map(str.lower, settings.only)]
+    return [case for case in cases if not settings.quick or case[:2] in _QUICK]
+
+
+def _result(case: Case, report: parity.Report) -> dict[str, Any]:
+    place = f"step {report.first_step}" if report.first_step else report.first_divergence
+    causes = [*report.hints, *([f"In the source: {case.reason}."] if case.reason else [])]
+    return {
+        "truth": case.truth,
+        "verdict": report.verdict,
+        "borne_out": case.is_borne_out_by(report),
+        "judged_at": report.judged_at,
+        "place": "the top module" if place == "" else place or "",
+        "cause": " ".join(causes),
+        "hints": report.hints,
+        "notes": report.notes,
+        "error": report.worst and report.worst.error,
+        "excess": report.worst and min(report.worst.excess, 1e20),
+    }
