@@ -31,7 +31,8 @@ class AdapterStore(Store):
         widths = dict.fromkeys(map(str, self._indices), (anatomy.width, anatomy.width))
         self.adapter = EpisodicAdapter(widths, settings.rank)
         self.gate = nn.Parameter(torch.zeros(len(widths), anatomy.width))
-        self._logits: dict[str, Any] = {}  # found at the first write, when the model can run
+        # A model on the meta device cannot be tried until its first write.
+        self._logits = {} if anatomy.head.weight.is_meta else logit_settings(anatomy)
 
     def write(self, source: Source) -> Arrays:
         logits = self._logits = self._logits or logit_settings(source.anatomy)
