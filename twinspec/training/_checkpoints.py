@@ -178,6 +178,7 @@ class CheckpointFolder:
                 folder.unlink()
             else:  # renamed first, so that a kill leaves no half of it under a checkpoint's name
                 shutil.rmtree(folder.replace(partial))
+        self._unlock()  # here, so that it is free by the time any rank returns
 
     @contextmanager
     def _explained(self, step: int) -> Iterator[None]:
@@ -194,6 +195,7 @@ class CheckpointFolder:
         free = shutil.disk_usage(existing).free
         if self._lock.is_locked:
             remove_partials(self._path)
+        self._unlock()
         kept = [
             f" The last good checkpoint, {folder.name}, is kept."
             for _, folder in self._folders()[:1]
