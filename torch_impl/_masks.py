@@ -1,10 +1,15 @@
-"""Reads a mask of any dtype."""
+"""Reads a mask of any dtype, where the host can see its values."""
 
 import torch
 from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from twinspec.checks import bad_mask, check_mask
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether the host can read it: not while compiling, and not on the meta device."""
+    return not (torch.compiler.is_compiling() or x.is_meta)
 
 
 def as_mask(name: str, mask: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:

@@ -11,6 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+from twinspec.checks import check_format
+
 MAX_LINE_BYTES = 256 << 20
 PARTIAL = ".partial"  # the start of every temporary name
 _BLANK_SEAL = 64 * "0"
@@ -59,8 +63,25 @@ def write_sealed(
         file.write(_seal_entry(hashlib.sha256(data).hexdigest()))
 
 
-def check_seal(path: Path, notes: Mapping[str, str]) -> None:
-    """Raise if a safetensors file with this metadata has changed. Older files have no checksum."""
+@contextmanager
+def read_sealed(
+    path: Path, framework: str, format_name: str, version: int
+) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
+    """Yield a safetensors file's arrays and metadata. An error in the block is blamed on the file."""
+    try:
+        with safe_open(path, framework) as file:
+            check_format(notes := file.metadata(), format_name, version)
+            _check_seal(path, notes)
+            arrays = {name: file.get_tensor(name) for name in list(file.keys())}
+        yield arrays, notes
+    except KeyError as error:
+        raise ValueError(f"{path} cannot be read: it lacks {error}") from None
+    except (SafetensorError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+def _check_seal(path: Path, notes: Mapping[str, str]) -> None:
+    """Older files have no checksum."""
     if (seal := notes.get("sha256")) is None:
         return
     with path.open("rb") as file:

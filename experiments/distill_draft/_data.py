@@ -69,11 +69,9 @@ class Corpus:
         return anchors[:, :1], anchors[:, 1:] + 2 + np.arange(DRAFT_LENGTH)
 
 
-def build_corpus(
-    text: str, model_name: str, *, windows: int, length: int, k: int, caches: Path
-) -> Corpus:
-    """Run the teacher over up to `windows` windows, evenly spread through the text."""
-    tokenizer = AutoTokenizer.from_pretrained(model_name)
+def spread_windows(
+    text: str, tokenizer: Any, windows: int, length: int
+) -> Int[np.ndarray, "windows length"]:
     piece = _MOST_CHARACTERS_IN_A_TOKEN * length
     if len(text) > windows * piece > 0:  # tokenizing all of it would take gigabytes
         starts = np.linspace(0, len(text) - piece, windows).astype(int)
@@ -88,8 +86,15 @@ def build_corpus(
             f"the text has {len(ids)} tokens and --windows is {windows}"
         )
     chosen = np.linspace(0, available - 1, min(windows, available)).round().astype(int)
-    tokens = ids[: available * length].reshape(available, length)[chosen]
+    return ids[: available * length].reshape(available, length)[chosen]
 
+
+def build_corpus(
+    text: str, model_name: str, *, windows: int, length: int, k: int, caches: Path
+) -> Corpus:
+    """Run the teacher over up to `windows` windows, evenly spread through the text."""
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    tokens = spread_windows(text, tokenizer, windows, length)
     model: Any = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_(False)
     head = model.get_output_embeddings().weight

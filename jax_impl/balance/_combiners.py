@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl.balance._nonnegative import minimise
 from twinspec.balance import NOISE_ROUNDINGS
 
@@ -41,7 +42,8 @@ def pcgrad(gram: Matrix, orders: Int[ArrayLike, "m m"] | None = None) -> Vector:
     visits = jnp.tile(everyone, (len(gram), 1)) if orders is None else jnp.asarray(orders)
 
     def meet(mixtures: Matrix, others: Int[Array, "m"]) -> tuple[Matrix, None]:
-        opposition = jnp.maximum(-(mixtures * gram[others]).sum(axis=1), 0) * (others != everyone)
+        dots = (mixtures * gram[others]).sum(axis=1)
+        opposition = jnp.where(others == everyone, 0, jnp.maximum(-dots, 0))
         return mixtures.at[everyone, others].add(_over(opposition, gram[others, others])), None
 
     return jax.lax.scan(meet, _identity(gram), visits.T)[0].sum(axis=0)
@@ -54,11 +56,12 @@ def upgrad(gram: Matrix) -> Vector:
     The projection of `u_i` is `u_i + sum_j w_j u_j`, with the `w >= 0` that make it shortest.
     """
     norms, cosines = _polar(gram)
-    curved = _curved(cosines)
+    curved = _curved(cosines, _noise(gram))
     added = jax.vmap(minimise, (None, 0))(curved, -curved)
     # A gradient that opposes none stays as it is, without the rounding of `curved`.
     opposed = (cosines < 0).any(axis=1)
-    return (1 + _over(_matmul(norms * opposed, added), norms)) / len(gram)
+    extra = _over(_matmul(jnp.where(opposed, norms, 0), added), norms)
+    return ((1 + extra) / len(gram)).astype(gram.dtype)
 
 
 @jax.jit
@@ -69,14 +72,13 @@ def config(gram: Matrix) -> Vector:
     """
     norms, cosines = _polar(gram)
     values, vectors = jnp.linalg.eigh(cosines)
-    real = values > _noise(gram)
+    real = (values > _noise(gram)).astype(values.dtype)
     along = real * _matmul(jnp.sign(norms), vectors)  # the wanted cosines, by eigenvector
     direction = _over(along, real * values)
     squared_length = (along * direction).sum()
     length = (_matmul(norms, vectors) * along).sum() / squared_length
-    return _over(
-        jnp.where(squared_length > _noise(gram), length, 0) * _matmul(vectors, direction), norms
-    )
+    length = jnp.where(squared_length > _noise(gram), length, 0)
+    return _over(length * _matmul(vectors, direction), norms).astype(gram.dtype)
 
 
 @jax.jit
@@ -87,14 +89,14 @@ def mgda(gram: Matrix) -> Vector:
     """
     norms, cosines = _polar(gram)
     shortness = _over(norms.min(), norms)
-    shares = jnp.where(
-        norms.min() > 0, minimise(_curved(cosines), shortness) * shortness, norms == 0
-    )
-    return shares / shares.sum()
+    solved = minimise(_curved(cosines, _noise(gram)), shortness) * shortness
+    shares = jnp.where(norms.min() > 0, solved, (norms == 0).astype(norms.dtype))
+    return (shares / shares.sum()).astype(gram.dtype)
 
 
 def _polar(gram: Matrix) -> tuple[Vector, Matrix]:
-    """Norms and cosines. A zero gradient is orthogonal to all."""
+    """Norms and cosines, in float32 or wider. A zero gradient is orthogonal to all."""
+    gram = gram.astype(wide_dtype(gram))
     norms = jnp.sqrt(jnp.diagonal(gram))
     return norms, jnp.where(
         _identity(gram) == 1, 1, _over(_over(gram, norms[None]), norms[:, None])
@@ -105,10 +107,10 @@ def _noise(gram: Matrix) -> float:
     return NOISE_ROUNDINGS * len(gram) * float(jnp.finfo(gram.dtype).eps)
 
 
-def _curved(cosines: Matrix) -> Matrix:
+def _curved(cosines: Matrix, noise: float) -> Matrix:
     """The cosines, but never so flat that rounding error passes for a direction."""
     values, vectors = jnp.linalg.eigh(cosines)
-    return cosines + _matmul(vectors * jnp.maximum(_noise(cosines) - values, 0)[None], vectors.T)
+    return cosines + _matmul(vectors * jnp.maximum(noise - values, 0)[None], vectors.T)
 
 
 def _identity(gram: Matrix) -> Matrix:

@@ -24,14 +24,14 @@ def minimise(matrix: Float[Array, "m m"], linear: Float[Array, "m"]) -> Float[Ar
     count, eps = len(linear), jnp.finfo(linear.dtype).eps
 
     def most_promising(point: Array, free: Array) -> tuple[Array, Array]:
-        products = matrix * point
+        products = matrix * point[None]
         descent = linear - products.sum(axis=1) - eps * (abs(linear) + abs(products).sum(axis=1))
         descent = jnp.where(free, 0, descent)
         return free.at[descent.argmax()].set(True), descent.max() <= 0
 
     def advance(search: _Search) -> _Search:
         point, free = search.point, search.free
-        system = jnp.where(free & free[:, None], matrix, jnp.eye(count, dtype=matrix.dtype))
+        system = jnp.where(jnp.outer(free, free), matrix, jnp.eye(count, dtype=matrix.dtype))
         optimum = jnp.linalg.solve(system, jnp.where(free, linear, 0))
         # How far toward the optimum each unknown can go before it turns negative.
         reach = jnp.where(optimum < 0, point / (point - optimum), jnp.inf)

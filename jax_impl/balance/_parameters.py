@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl.balance._branches import is_traced, when
 from twinspec.balance import LossTerm, check_losses
 
@@ -41,7 +42,7 @@ class Objective:
             raise TypeError(
                 "params must hold arrays of real floats alone, such as nnx.state(model, nnx.Param)"
             )
-        self.dtype = jnp.result_type(jnp.float32, *self.leaves)
+        self.dtype = wide_dtype(*self.leaves)
 
     def values(self) -> tuple[Float[Array, "terms"], Any]:
         """The raw losses, NaN where absent, and the function's auxiliary result."""

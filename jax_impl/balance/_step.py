@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl.balance import _combiners
 from jax_impl.balance._branches import is_traced, when
 from jax_impl.balance._draws import padded_orders, visiting_orders
@@ -43,7 +44,10 @@ class Step(NamedTuple):
             peaks, means = magnitudes(rows, self.marks)
             now = now._replace(peaks=peaks, means=means)
         weights, carried = weigh(self.recipe.weighting, self.state, now)
-        factors = weights * self._coefficients(weights * geometry.norms, geometry.cosines)
+        dtype = wide_dtype(weights, geometry.norms)
+        scales = weights.astype(dtype)
+        coefficients = self._coefficients(scales * geometry.norms.astype(dtype), geometry.cosines)
+        factors = scales * coefficients.astype(dtype)
         gradient = [
             jnp.tensordot(
                 (factors if mark else weights).astype(leaf.dtype), leaf, 1, precision="highest"
@@ -73,7 +77,7 @@ class Step(NamedTuple):
         if not callable(self.recipe.combiner):
             norms /= jnp.where(norms.max() > 0, norms.max(), 1)
         # The dtype tells a combiner how much of the matrix is rounding error.
-        gram = (jnp.outer(norms, norms) * cosines).astype(cosines.dtype)
+        gram = (jnp.outer(norms, norms) * cosines.astype(norms.dtype)).astype(cosines.dtype)
         certain = sum(bool(on) for on in self.active if not is_traced(on))
         counts = range(certain, certain + sum(map(is_traced, self.active)) + 1)
         branches = [partial(self._among_active, gram, count) for count in counts]

@@ -92,7 +92,7 @@ def _gradient_statistics(
     main_norm = now.norms[now.main]
     undefined = (now.base[now.main] == 0) | ((main_norm == 0) & (now.norms == 0))
     ratios = jnp.clip(jnp.where(undefined, 1, main_norm / now.norms), settings.low, settings.high)
-    return now.base * jnp.where(now.is_main, 1, ratios), state.carried
+    return now.base * jnp.where(now.is_main, 1, ratios.astype(now.base.dtype)), state.carried
 
 
 def _relobralo_style(
@@ -119,7 +119,8 @@ def _relobralo(settings: ReLoBRaLo, state: BalancerState, now: Evidence) -> tupl
 def _annealing(settings: Annealing, state: BalancerState, now: Evidence) -> tuple[Vector, Vector]:
     factors = state.carried
     if now.peaks is not None:
-        ratios = jnp.where(now.base[now.main] > 0, now.peaks[now.main] / (factors * now.means), 1)
+        peak, means = (jnp.asarray(x, factors.dtype) for x in (now.peaks[now.main], now.means))
+        ratios = jnp.where(now.base[now.main] > 0, peak / (factors * means), 1)
         moves = settings.reads_gradients(now.step) & (now.base > 0) & ~now.is_main
         moves &= jnp.isfinite(ratios)  # a zero gradient says nothing of its scale
         factors = jnp.where(moves, _blend(factors, ratios, settings.retention), factors)
@@ -130,7 +131,7 @@ def _balance(now: Evidence, reference: Vector, temperature: float) -> Vector:
     """`m * softmax(L / (T |ref|))` over the active terms, and 0 for the others."""
     active = now.base > 0
     logits = jnp.where(reference == 0, 1, now.losses / abs(reference)) / temperature
-    return active.sum() * jax.nn.softmax(jnp.nan_to_num(logits), where=active)
+    return active.sum(dtype=logits.dtype) * jax.nn.softmax(jnp.nan_to_num(logits), where=active)
 
 
 def _blend(old: Vector, new: Vector, retention: float) -> Vector:

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl._masks import as_mask
-from jax_impl.memory._network import widen
 from twinspec.checks import check_array
 from twinspec.distill import NO_LABEL
 from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
@@ -20,7 +20,7 @@ def prompt_mask(
         >>> prompt_mask(jnp.array([[-100, -100, 7, -100], [-100] * 4])).astype(int).tolist()
         [[1, 1, 0, 0], [0, 0, 0, 0]]
     """
-    check_array("labels", labels, "integer", ("B", "T"))
+    check_array("labels", labels, "integer", ("B", "T"), empty=True)
     check_array("attention_mask", attention_mask, "any", labels.shape)
     attended = True if attention_mask is None else as_mask("attention_mask", attention_mask)
     first_label = jnp.argmax((labels != NO_LABEL) & attended, axis=1, keepdims=True)
@@ -41,10 +41,12 @@ def joint_loss(
     """
     check_joint(supervised, memory, tokens, weight)
     total = tokens.sum() if num_items_in_batch is None else num_items_in_batch
-    weighted = jnp.sum(widen(memory) * tokens, where=tokens > 0)
+    dtype = wide_dtype(supervised, memory)
+    weighted = jnp.sum(jnp.asarray(memory, dtype) * tokens.astype(dtype), where=tokens > 0)
     is_usable = ((total > 0) & jnp.isfinite(total)) | ((total == 0) & jnp.all(tokens == 0))
     if not (isinstance(is_usable, jax.core.Tracer) or is_usable):
         raise bad_count(float(total))
-    return supervised + jnp.where(
-        is_usable, weight * weighted / jnp.where(total > 0, total, 1), jnp.nan
+    divisor = jnp.where(total > 0, total, 1).astype(dtype)
+    return jnp.asarray(supervised, dtype) + jnp.where(
+        is_usable, weight * weighted / divisor, jnp.nan
     )

@@ -78,11 +78,12 @@ class NeuralMemory(nnx.Module):
             x = jnp.where(mask[..., None], x, 0)
             mask = jnp.repeat(mask, settings.heads, axis=0)
         mixed, recent = self._convolve(self._by_head(widen(self.qkv(x))), state.recent, mask)
-        q, k, v = map(unit, jnp.split(mixed, 3, axis=-1))
-        logits = self._by_head(widen(self.gates(x)) + self.gate_bias[...].reshape(1, 1, -1))
+        q, k, v = jnp.split(jax.nn.silu(mixed) if settings.silu else mixed, 3, axis=-1)
+        q, k, v = unit(q), unit(k), v if settings.silu else unit(v)
+        logits = self._by_head(widen(self.gates(x)) + widen(self.gate_bias[...]).reshape(1, 1, -1))
         rate, momentum, decay = jnp.unstack(jax.nn.sigmoid(logits), axis=-1)
-        momentum = momentum * settings.momentum
-        decay = decay * settings.decay
+        momentum = momentum * float(settings.momentum)
+        decay = decay * float(settings.decay)
         lr = settings.max_rate * rate * (1 - momentum) / settings.chunk_size
         y, state = memory_scan(
             q,
@@ -99,7 +100,9 @@ class NeuralMemory(nnx.Module):
         y /= jnp.sqrt(jnp.mean(y * y, axis=-1, keepdims=True) + settings.read_epsilon)
         y = y.reshape(len(x), -1, *y.shape[1:]).swapaxes(1, 2).reshape(x.shape)
         opening = jax.nn.sigmoid(self.output_gate(x))
-        return self.output((y * opening).astype(opening.dtype)), state._replace(recent=recent)
+        return self.output((y * widen(opening)).astype(opening.dtype)), state._replace(
+            recent=recent
+        )
 
     def _by_head(self, x: Float[Array, "B T heads*D"]) -> Float[Array, "B*heads T D"]:
         return jax.lax.collapse(
@@ -114,7 +117,9 @@ class NeuralMemory(nnx.Module):
         if mask is not None:
             x = pick(x, unmasked_first(mask), jnp.ones_like(mask))
         line = jnp.concatenate([recent, x], axis=1)
-        taps = jnp.tile(self._by_head(self.taps[...][None]), (rows // self.settings.heads, 1, 1))
+        taps = jnp.tile(
+            self._by_head(widen(self.taps[...])[None]), (rows // self.settings.heads, 1, 1)
+        )
         first, *others = (
             taps[:, tap, None] * line[:, tap : tap + length] for tap in range(taps.shape[1])
         )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jax_impl._dtypes import wide_dtype
 from twinspec.memory import LENGTH_EPSILON
 
 Weights = Sequence[Float[Array, "B d_in d_out"]]
@@ -40,4 +41,4 @@ def unit(x: Float[Array, "*n D"]) -> Float[Array, "*n D"]:
 
 
 def widen(x: ArrayLike) -> Array:
-    return jnp.asarray(x, jnp.result_type(x, jnp.float32))
+    return jnp.asarray(x, wide_dtype(x))

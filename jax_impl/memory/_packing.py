@@ -33,7 +33,8 @@ class Packing:
     ) -> None:
         rows, length = mask.shape
         width = min(chunk_size, length)
-        chunk, place = jnp.divmod(position[:, None] + jnp.cumsum(mask, axis=1) - 1, chunk_size)
+        taken = jnp.cumsum(mask, axis=1, dtype=position.dtype)
+        chunk, place = jnp.divmod(position[:, None] + taken - 1, chunk_size)
         self._mask = mask
         self._places = chunk * width + place - jnp.where(chunk == 0, position[:, None], 0)
         targets = jnp.where(mask, self._places, chunks * width)

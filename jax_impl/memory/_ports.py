@@ -110,16 +110,17 @@ class PortMemory(nnx.Module):
             for name, x in features.items()
         ]
         check_read(found[0].keys, state)
-        ports = sum((port.taken.any(axis=1) for port in found), jnp.zeros(rows, jnp.int32))
+        is_seen = jnp.stack([port.taken.any(axis=1) for port in found])
+        ports = is_seen.sum(axis=0, dtype=jnp.int32)
 
         def errors(weights: Weights) -> Float[Array, "B"]:
             by_port = jnp.stack([port.error(weights) for port in found])
-            return by_port.sum(axis=0) / jnp.maximum(ports, 1)
+            return by_port.sum(axis=0) / jnp.maximum(ports, 1).astype(by_port.dtype)
 
         before = errors(state.weights)
         state = self._write(found, state, ports)
         after = errors(state.weights)
-        examples = jnp.maximum(jnp.count_nonzero(ports), 1)
+        examples = jnp.maximum(jnp.count_nonzero(ports), 1).astype(after.dtype)
         loss = after.sum() / examples
         count = jnp.stack([port.taken.sum() for port in found]).sum()
         reported = jax.lax.stop_gradient((before.sum() / examples, loss))
@@ -150,7 +151,7 @@ class PortMemory(nnx.Module):
         self, found: list["_Pairs"], state: MemoryState[Array], ports: Shaped[Array, "B"]
     ) -> MemoryState[Array]:
         log_rate, momentum, decay = widen(self.gates[...])
-        rate = (jnp.exp(log_rate) / jnp.maximum(ports, 1))[:, None, None]
+        rate = (jnp.exp(log_rate) / jnp.maximum(ports, 1).astype(log_rate.dtype))[:, None, None]
         moving = [jax.nn.sigmoid(momentum) * old for old in state.momentum]
         for port in found:
             factors = zip(
@@ -196,7 +197,7 @@ class _Pairs(NamedTuple):
         return self._over_count(2 * (reads @ self.output - self.values)) @ self.output.T
 
     def _over_count(self, x: Float[Array, "B pairs D"]) -> Float[Array, "B pairs D"]:
-        count = jnp.maximum(self.taken.sum(axis=1), 1) * x.shape[-1]
+        count = jnp.maximum(self.taken.sum(axis=1, dtype=x.dtype), 1) * x.shape[-1]
         return jnp.where(self.taken[..., None], x, 0) / count[:, None, None]
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._chunk import Chunk, coefficients, run_chunk
 from jax_impl.memory._network import Weights, read
@@ -69,7 +70,7 @@ def memory_scan(
 def memory_read(q: Float[Array, "B T Dk"], state: MemoryState[Array]) -> Float[Array, "B T Dv"]:
     """`M(q; W)`, without a write."""
     check_read(q, state)
-    dtype = jnp.result_type(q, *state.weights, jnp.float32)
+    dtype = wide_dtype(q, *state.weights)
     weights = [layer.astype(dtype) for layer in state.weights]
     return read(jnp.asarray(q, dtype), weights).astype(jnp.result_type(q))
 
@@ -85,7 +86,7 @@ def _scan(
     recompute: bool,
 ) -> tuple[Array, MemoryState[Array]]:
     """`aligned` says that every row is known to be at the start of a chunk."""
-    dtype = jnp.result_type(*tokens, *state.weights, jnp.float32)
+    dtype = wide_dtype(*tokens, *state.weights)
     count = math.ceil((mask.shape[1] + (0 if aligned else chunk_size - 1)) / chunk_size)
     stride = math.isqrt(count) if recompute else 1
     count = stride * math.ceil(count / stride)
@@ -97,8 +98,10 @@ def _scan(
     lr = jnp.where(
         ((state.position == 0) | (state.chunk_size == chunk_size))[None, :, None], lr, jnp.nan
     )
-    end_chunk, position = jnp.divmod(state.position + mask.sum(axis=1), chunk_size)
-    steps = Chunk(q, k, v, lr, *coefficients(momentum, decay, packing.filled)), jnp.arange(count)
+    taken = mask.sum(axis=1, dtype=state.position.dtype)
+    end_chunk, position = jnp.divmod(state.position + taken, chunk_size)
+    chunks = Chunk(q, k, v, lr, *coefficients(momentum, decay, packing.filled))
+    steps = chunks, jnp.arange(count, dtype=end_chunk.dtype)
 
     # Storing a chunk's activations costs more time than working them out again.
     lean_chunk = jax.checkpoint(run_chunk, prevent_cse=False)

@@ -90,10 +90,9 @@ class SlotReader(nnx.Module):
         )
         misses = _only(self.read(queries, slots) - jax.lax.stop_gradient(target), answers)
         per_answer = (misses**2).mean(axis=(1, 3))
-        per_example = per_answer.sum(axis=1) / jnp.maximum(answers.sum(axis=1), 1)
-        return ReaderOutput(
-            per_example.sum() / jnp.maximum(answers.any(axis=1).sum(), 1), per_example
-        )
+        counts = answers.sum(axis=1, dtype=per_answer.dtype)
+        per_example = per_answer.sum(axis=1) / jnp.maximum(counts, 1)
+        return ReaderOutput(per_example.sum() / jnp.maximum(jnp.sign(counts).sum(), 1), per_example)
 
 
 def _only(x: Float[Array, "B heads T D"], mask: Bool[Array, "B T"]) -> Float[Array, "B heads T D"]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl.memory import NeuralMemory
 from jax_impl.models._layers import Layers
 from twinspec.models import ROTARY_BASE, VLMSettings
@@ -49,9 +50,10 @@ class Attention(nnx.Module):
     ) -> Float[Array, "B T D"]:
         # Written out, since `jax.nn.dot_product_attention` narrows a float64 softmax.
         q, k, v = (
-            layer(x).reshape(*x.shape[:2], self.heads, -1) for layer in (self.q, self.k, self.v)
+            layer(x).reshape(*x.shape[:2], self.heads, x.shape[2] // self.heads)
+            for layer in (self.q, self.k, self.v)
         )
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        wide = wide_dtype(x)
         place = jnp.arange(x.shape[1])
         q, k = (_rotated(part.astype(wide), jnp.cumsum(present, axis=1)) for part in (q, k))
         scores = jnp.einsum("bqhe,bkhe->bhqk", q, k) * q.shape[-1] ** -0.5

@@ -1,5 +1,6 @@
 """AdamW over slab groups, as an optax transformation."""
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,7 +56,8 @@ def slab_adamw(
 
     Unlike `optax.adamw`, each parameter counts its own steps, as in torch. One that has no gradient
     is left alone: make its leaf None or, if that is decided under `jit`, pass
-    `update(..., has_grad={name: flag})`.
+    `update(..., has_grad={name: flag})`. `optax.MultiSteps` hands on only the last flag, so under it
+    a parameter also moves if its accumulated gradient is not zero.
 
     Example:
         >>> params = {"attn": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}}
@@ -77,6 +79,11 @@ def slab_adamw(
                 "params is None; weight decay needs them: update(grads, state, params)"
             )
         leaves = named_leaves(params)
+        if shapes and not leaves:
+            raise ValueError(
+                "params has no arrays. If it is the stand-in of optax.tree_map_params: slab_adamw "
+                "keeps its moments by group and name, so map over state.moments instead"
+            )
         if strays := sorted(leaves.keys() ^ shapes.keys()):
             raise ValueError(
                 f"params differ from those that slab_adamw was built for, first at {strays[0]!r}; "
@@ -114,6 +121,11 @@ def slab_adamw(
             raise ValueError(
                 f"grads lacks parameters, such as {missing!r}; give None for each that has no gradient"
             )
+        if flags and _is_under_multi_steps():
+            flags = {
+                name: jnp.logical_or(flag, jnp.any(gradients[name] != 0))
+                for name, flag in flags.items()
+            }
         step = state.step.astype(int)  # under x64, an int32 would make the schedule float32
         base_rate = lr(step) if callable(lr) else lr
         updates = {name: jnp.zeros_like(weight) for name, weight in weights.items()}
@@ -140,6 +152,12 @@ def slab_adamw(
     return transformation
 
 
+def _is_under_multi_steps() -> bool:
+    """Nothing that optax passes to an inner transformation says so."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(isinstance(frame.f_locals.get("self"), optax.MultiSteps) for frame in frames)
+
+
 def _is_none(leaf: Any) -> bool:
     return leaf is None
 
@@ -149,6 +167,7 @@ def _adamw_step(
 ) -> tuple[Array, Any]:
     """In the moments' dtype. The update has that of the weight."""
     wide = moments.mu.dtype
-    direction, stepped = adam.update(jnp.asarray(grad, wide), moments)
+    with jax.numpy_dtype_promotion("standard"):  # optax raises a float to an integer count
+        direction, stepped = adam.update(jnp.asarray(grad, wide), moments)
     update = -jnp.asarray(rate, wide) * (direction + decay * weight.astype(wide))
     return update.astype(weight.dtype), stepped

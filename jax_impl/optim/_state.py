@@ -10,10 +10,8 @@ import jax.numpy as jnp
 import optax
 import safetensors.flax
 from jaxtyping import Array, Int
-from safetensors import SafetensorError, safe_open
 
-from twinspec.checks import check_format
-from twinspec.files import check_seal, write_sealed
+from twinspec.files import read_sealed, write_sealed
 
 FORMAT = "gradtwin slab_adamw"
 FORMAT_VERSION = 1
@@ -55,21 +53,15 @@ def save_state(path: str | os.PathLike[str], state: SlabAdamWState) -> None:
 def load_state(path: str | os.PathLike[str]) -> SlabAdamWState:
     """If it is from other groups, the first `update` names the difference."""
     fields: dict[str, dict[str, dict[str, Array]]] = {}
-    try:
-        with safe_open(path, "flax") as file:
-            check_format(notes := file.metadata(), FORMAT, FORMAT_VERSION)
-            step = file.get_tensor("step")
-            for key in set(file.keys()) - {"step"}:
-                group, name, field = json.loads(key)
-                fields.setdefault(group, {}).setdefault(name, {})[field] = file.get_tensor(key)
+    with read_sealed(Path(path), "flax", FORMAT, FORMAT_VERSION) as (arrays, _):
+        step = arrays.pop("step")
+        for key, array in arrays.items():
+            group, name, field = json.loads(key)
+            fields.setdefault(group, {}).setdefault(name, {})[field] = array
         moments = {
             group: {
-                name: wide_moments(optax.ScaleByAdamState(**arrays))
-                for name, arrays in members.items()
+                name: wide_moments(optax.ScaleByAdamState(**adam)) for name, adam in members.items()
             }
             for group, members in fields.items()
         }
-        check_seal(Path(path), notes)
-    except (SafetensorError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
     return SlabAdamWState(jnp.asarray(step), moments)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl.optim._groups import group_parameters, named_leaves
 from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
 
@@ -61,10 +62,13 @@ def step_stats(
 
 def _sums(param: Array, grad: Array | None, update: Array | None) -> Float[Array, "6"]:
     """Squares of the gradient, the old weights, the change and the new; magnitudes of the last two."""
-    wide = jnp.promote_types(param.dtype, jnp.float32)
+    wide = wide_dtype(param)
     info = jnp.finfo(param.dtype)
     old = jnp.asarray(param, wide)
-    new = old if update is None else (old + update).astype(param.dtype).astype(wide)
+    new = old
+    if update is not None:
+        added = wide_dtype(param, update)
+        new = (old.astype(added) + jnp.asarray(update, added)).astype(param.dtype).astype(wide)
     # XLA may drop a cast down and up again, and with it the rounding that is to be measured.
     new = jax.lax.reduce_precision(new, info.nexp, info.nmant) if wide != param.dtype else new
     gradient = jnp.zeros_like(old) if grad is None else jnp.asarray(grad, wide)

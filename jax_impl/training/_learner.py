@@ -41,7 +41,8 @@ class Learner:
 
     Args:
         model: As `parallelize` returns it.
-        optimizer: Any optax transformation, with the schedule inside it.
+        optimizer: An optax transformation, with the schedule inside it. It gets the loss as `value`,
+            which `reduce_on_plateau` reads. A line search is not supported.
         balancer: Its terms are the model's `losses`. Without one they are added.
         loader: Only so that its position is saved.
 
@@ -127,11 +128,12 @@ class Learner:
         if self.loader:
             state["loader"] = self.loader.state_dict()
         checkpoints = CheckpointFolder(folder, settings, "jax", on_first)
-        with interrupt_deferred():
-            self._checkpoint = checkpoints.save(
-                self.steps, state, self._arrays().write, keep, own=self._checkpoint
-            )
-        return self._checkpoint
+        try:
+            with interrupt_deferred():
+                write = self._arrays().write
+                return checkpoints.save(self.steps, state, write, keep, own=self._checkpoint)
+        finally:
+            self._checkpoint = checkpoints.published or self._checkpoint
 
     def resume(
         self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None

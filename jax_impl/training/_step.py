@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Int
 
+from jax_impl._dtypes import wide_dtype
 from jax_impl.balance import Balancer, BalancerState
 from jax_impl.optim import step_stats
 from jax_impl.training._batches import Batch, count_tokens
@@ -77,7 +78,10 @@ class Stepper:
         nnx.update(model, jax.tree.map(lambda x: x[-1], changed))
 
         grads = model.on_after_backward(grads)
-        updates, moments = self.optimizer.update(grads, state.optimizer, state.params)
+        metrics = jax.tree.map(jnp.sum, metrics)
+        updates, moments = optax.with_extra_args_support(self.optimizer).update(
+            grads, state.optimizer, state.params, value=metrics["loss"]
+        )
         updates = jax.tree.map(
             lambda x, moves: x if moves else jnp.zeros_like(x), updates, trainable
         )
@@ -88,7 +92,7 @@ class Stepper:
         )
         nnx.update(model, optax.apply_updates(state.params, updates))
         model.on_before_zero_grad(grads)
-        report = StepReport(jax.tree.map(jnp.sum, metrics), counts, balance, measured)  # type: ignore[arg-type]
+        report = StepReport(metrics, counts, balance, measured)  # type: ignore[arg-type]
         return RunState.of(model, moments, balanced), report, jax.tree.map(_finite, grads)
 
 
@@ -116,9 +120,7 @@ def _summed_gradients(loss: Any, params: Any, batches: Any) -> tuple[Any, Any]:
         grads, aux = jax.grad(loss, has_aux=True)(params, batch)
         return optax.tree.add(total, grads), aux
 
-    wide = jax.tree.map(
-        lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), params
-    )
+    wide = jax.tree.map(lambda x: jnp.zeros_like(x, wide_dtype(x)), params)
     total, aux = jax.lax.scan(add, wide, batches)
     return optax.tree.cast_like(total, params), aux
 

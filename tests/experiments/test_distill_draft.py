@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from experiments._text import read_text
-from experiments.distill_draft._data import Corpus
+from experiments.distill_draft._data import Corpus, spread_windows
 from twinspec.distill import TeacherTopK
 
 
@@ -47,3 +49,15 @@ def test_a_text_saved_on_windows_reads_the_same_with_each_paragraph_once(tmp_pat
     path = tmp_path / "text.txt"
     path.write_bytes("\ufeffone\r\n  twö \r\n\r\nthree\r\n\r\n\r\none\r\n  twö\r\n".encode())
     assert read_text(path) == "one\n  twö\n\nthree"
+
+
+def test_a_long_text_is_sampled_throughout_and_not_tokenized_whole():
+    seen = []
+
+    def tokenizer(text, verbose):
+        seen.append(len(text))
+        return SimpleNamespace(input_ids=list(text.encode()))
+
+    tokens = spread_windows("a" * 10**6 + "z" * 10**6, tokenizer, 10, 8)
+    assert tokens.tolist() == 5 * [[ord("a")] * 8] + 5 * [[ord("z")] * 8]
+    assert sum(seen) < 10**4

@@ -142,3 +142,21 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_x64", True)
     on_two_devices()
+
+
+def test_ramped_terms_share_one_solver():
+    def solvers(count):
+        terms = [
+            LossTerm(f"t{i}", main=not i, schedule=Ramp(0, 9) if i else None) for i in range(count)
+        ]
+        balancer = Balancer(terms, combiner="upgrad")
+
+        def step(x, number):
+            def losses(x):
+                return {term.name: x[i] ** 2 for i, term in enumerate(terms)}
+
+            return balancer.grad(losses, x, balancer.init(), step=number)[0]
+
+        return jax.jit(step).lower(jnp.ones(count), 3).as_text().count("stablehlo.while")
+
+    assert solvers(6) == solvers(3) > 0

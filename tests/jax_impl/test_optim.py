@@ -158,3 +158,25 @@ def test_it_works_in_bfloat16_inside_optaxs_wrappers():
 def test_a_rate_in_the_parameters_place_is_named(rate):
     with pytest.raises(TypeError, match="the first argument is the parameters"):
         slab_adamw(rate)
+
+
+def test_under_multi_steps_a_gradient_from_any_micro_batch_counts():
+    params = {"a": jnp.ones((2, 2)), "b": jnp.ones(2), "c": jnp.ones(2)}
+    tx = slab_adamw(params, 0.1)
+    accumulating = optax.MultiSteps(tx, 2)
+    state = accumulating.init(params)
+    for has_b in True, False:
+        grads = params | {"b": params["b"] * has_b, "c": jnp.zeros(2)}
+        updates, state = jax.jit(accumulating.update)(
+            grads, state, params, has_grad={"b": has_b, "c": False}
+        )
+    mean = params | {"b": params["b"] / 2, "c": None}
+    chex.assert_trees_all_close(updates, tx.update(mean, tx.init(params), params)[0])
+    assert (updates["b"].all(), updates["c"].any()) == (True, False)
+
+
+def test_tree_map_params_is_refused_by_name():
+    params = {"a": jnp.ones(2)}
+    tx = slab_adamw(params)
+    with pytest.raises(ValueError, match=r"optax\.tree_map_params"):
+        optax.tree_map_params(tx, jnp.zeros_like, tx.init(params))

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jax_impl.models import SlabVLM
 from jax_impl.training import Decoded, Learner, VisionLanguageModel, load_weights
-from tests.vlm_problem import MODEL, make_batch
+from tests.vlm_problem import MODEL, PLAIN, make_batch
 
 
 class BagOfPatches(nnx.Module):
@@ -117,3 +117,10 @@ def test_a_change_of_mode_reaches_the_step_and_a_frozen_part_keeps_its_statistic
 def test_a_folder_that_orbax_cannot_read_back_is_refused(tmp_path):
     with pytest.raises(ValueError, match="use another folder"):
         Learner(Own(), optax.sgd(0.1)).save(tmp_path / "run[1]")
+
+
+def test_an_optimizer_that_reads_the_loss_gets_it():
+    optimizer = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+    learner = Learner(SlabVLM(**PLAIN, rngs=nnx.Rngs(0)), optimizer)
+    loss = learner.step(make_batch(0)).metrics["loss"]
+    assert optax.tree.get(learner.optimizer_state, "best_value") == pytest.approx(loss)

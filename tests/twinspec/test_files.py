@@ -39,12 +39,15 @@ def test_a_pipe_is_written_to(tmp_path):
 
 def test_a_flip_of_any_byte_of_a_sealed_files_arrays_is_noticed(tmp_path):
     path, arrays = tmp_path / "file", {"x": np.arange(4.0)}
-    files.write_sealed(path, lambda notes: safetensors.numpy.save(arrays, notes), {"format": "x"})
-    with safetensors.safe_open(path, "numpy") as file:
-        notes = file.metadata()
-    files.check_seal(path, notes)
+    notes = {"format": "x", "format_version": "1"}
+    files.write_sealed(path, lambda notes: safetensors.numpy.save(arrays, notes), notes)
+    with files.read_sealed(path, "numpy", "x", 1) as (found, _):
+        np.testing.assert_array_equal(found["x"], arrays["x"])
     data = path.read_bytes()
     for at in (data.index(b"F64"), *range(len(data) - 32, len(data))):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
-        with pytest.raises(ValueError, match="damaged"):
-            files.check_seal(path, notes)
+        with (
+            pytest.raises(ValueError, match="cannot be read"),
+            files.read_sealed(path, "numpy", "x", 1),
+        ):
+            pass

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from torch_impl._masks import has_values
 from torch_impl.distill._derivative import weighted_sum
 from torch_impl.distill._targets import build_targets
 from twinspec.distill import (
@@ -183,7 +184,7 @@ def _checked_loss(
     broken: Bool[Tensor, "N"] = functools.reduce(
         torch.logical_or, (f.broken for f in faults.values())
     )
-    if not torch.compiler.is_compiling() and broken.any():
+    if has_values(broken) and broken.any():
         previous_size = len(markov.embed) if markov else 0
         raise_first_fault(faults, batch=batch, vocabulary=len(head), previous_size=previous_size)
 

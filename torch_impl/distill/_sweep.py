@@ -35,7 +35,8 @@ def sweep(
     The arguments are flat because this is also the schema of `sweep_op`.
     """
     score_chunk_ = _scorer(backend)
-    scored_rows = Targets(*targets).scored.nonzero()[:, 0]
+    scored = Targets(*targets).scored
+    scored_rows = scored.long() if scored.is_meta else scored.nonzero()[:, 0]
     chunk_size = even_chunk_size(len(scored_rows), chunk_limit)
     vocabulary = len(factors[1])
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]

@@ -6,8 +6,8 @@ from torch_impl.hf._examples import Example, collate_examples
 from torch_impl.hf._memory import Memory
 from torch_impl.hf._model import MemoryModel, attach_memory
 from torch_impl.hf._recall import evaluate_recall, score_answers
+from torch_impl.hf._settings import AttachSettings
 from torch_impl.hf._teacher import cache_teacher
-from twinspec.memory import AttachSettings
 from twinspec.teacher_cache import TeacherCache
 
 __all__ = [

@@ -14,9 +14,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from torch_impl.hf._audit import GradientWatch, audit, unreached
 from torch_impl.hf._examples import Example
+from torch_impl.hf._files import RECEIPT_FILE, write_receipt
 from torch_impl.hf._model import MemoryModel
 from torch_impl.hf._recall import evaluate_recall, group_by_source
-from torch_impl.hf._weights import RECEIPT_FILE, write_receipt
 from twinspec.checks import check_integer, check_number
 from twinspec.files import read_json, write_json
 

@@ -3,19 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from twinspec.checks import check_format
-from twinspec.files import check_seal, write_sealed
-
-FORMAT = "gradtwin model memory"
-FORMAT_VERSION = 1
+from torch_impl.hf._files import read_memory, write_memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,25 +48,11 @@ class Memory:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file."""
-        arrays = {name: x.detach().cpu().contiguous().clone() for name, x in self._arrays().items()}
-        notes = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
-        notes |= {"model": self.model, "fingerprint": self.fingerprint}
-        write_sealed(Path(path), partial(safetensors.torch.save, arrays), notes)
+        write_memory(Path(path), self._arrays(), self.model, self.fingerprint)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Memory":
-        stores: dict[str, dict[str, Tensor]] = {}
-        try:
-            with safe_open(path, "pt") as file:
-                check_format(notes := file.metadata(), FORMAT, FORMAT_VERSION)
-                for key in list(file.keys()):
-                    store, _, name = key.partition("/")
-                    # A copy, since the file may be replaced while the memory is in use.
-                    stores.setdefault(store, {})[name] = file.get_tensor(key).to(device, copy=True)
-            check_seal(Path(path), notes)
-            return cls(stores, notes["model"], notes["fingerprint"])
-        except (KeyError, SafetensorError, ValueError) as error:
-            raise ValueError(f"{path} cannot be read: {error}") from None
+        return cls(*read_memory(Path(path), device))
 
     def _arrays(self) -> dict[str, Tensor]:
         return {

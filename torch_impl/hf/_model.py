@@ -11,15 +11,16 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
-from torch_impl.hf import _weights
+from torch_impl.hf import _files, _weights
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._memory import Memory
 from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._settings import AttachSettings
 from torch_impl.hf._stores import STORES, Arrays, Supervision
 from torch_impl.memory import joint_loss, prompt_mask
 from twinspec.distill import NO_LABEL
-from twinspec.memory import LOSS_WEIGHT, AttachSettings
+from twinspec.memory import LOSS_WEIGHT
 
 
 def attach_memory(
@@ -167,12 +168,12 @@ class MemoryModel(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Save the stores' weights and whichever others were trained, with a receipt."""
-        _weights.save(self, folder)
+        _files.save_weights(self, folder)
 
     @classmethod
     def from_pretrained(cls, base: Any, folder: str | os.PathLike[str]) -> "MemoryModel":
         """Attach what `save_pretrained` or a checkpoint holds, LoRA included, to a freshly loaded model."""
-        return _weights.load(cls, base, folder)  # type: ignore[no-any-return]
+        return _files.load_weights(cls, base, folder)  # type: ignore[no-any-return]
 
     def _write(self, ids: Tensor, mask: Tensor | None) -> dict[str, Arrays]:
         source = Source(Anatomy(self.base), ids, mask, project="slots" in self.stores)

@@ -1,26 +1,17 @@
-"""Which of a memory model's weights are saved, and the receipt that goes with them."""
+"""Which of a memory model's weights are saved, and the description that goes with them."""
 
 import dataclasses
 import hashlib
 import json
-import os
 from collections.abc import Collection, Iterable
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 
 from twinspec.checks import check_format
-from twinspec.files import checksum, read_json, replace_atomically, write_json
-from twinspec.memory import AttachSettings
 
 FORMAT = "gradtwin memory weights"
 FORMAT_VERSION = 1
-WEIGHTS_FILE = "model.safetensors"  # the Trainer's name, so a checkpoint is such a folder too
-RECEIPT_FILE = "memory_receipt.json"
 
 # An entry of `state_dict`, so that the bare file which `Trainer.save_model` writes can be loaded.
 DESCRIPTION = "memory_description"
@@ -70,12 +61,14 @@ class TrainedWeights:
 def _drop_untouched(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name in model._trained.left_out(model):
         state.pop(prefix + name, None)
-    text = json.dumps(_describe(model), default=sorted)  # peft keeps sets
+    text = json.dumps(describe(model), default=sorted)  # peft keeps sets
     state[prefix + DESCRIPTION] = torch.tensor(list(text.encode()), dtype=torch.uint8)
 
 
 def _note_loaded(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    saved = _description(state.pop(prefix + DESCRIPTION)) if prefix + DESCRIPTION in state else None
+    saved = (
+        read_description(state.pop(prefix + DESCRIPTION)) if prefix + DESCRIPTION in state else None
+    )
     names = {name.removeprefix(prefix) for name in state}
     if saved and fingerprint(model, without=saved["saved"]) != saved["untrained_fingerprint"]:
         raise ValueError(
@@ -107,31 +100,7 @@ def _digest(tensors: Iterable[torch.Tensor]) -> str:
     return hashlib.sha256(b"".join(x.float().numpy().tobytes() for x in samples)).hexdigest()[:16]
 
 
-def save(model: Any, folder: str | os.PathLike[str]) -> None:
-    folder = Path(folder)
-    if (folder / "config.json").exists():
-        raise ValueError(
-            f"{folder} holds a whole model, whose weights would be replaced; use another folder"
-        )
-    model._trained.check_untouched(model)
-    folder.mkdir(parents=True, exist_ok=True)
-    with replace_atomically(folder / WEIGHTS_FILE) as partial:
-        safetensors.torch.save_file(
-            {name: x.contiguous() for name, x in model.state_dict().items()}, partial
-        )
-    write_receipt(model, folder)
-
-
-def write_receipt(model: Any, folder: Path, **more: Any) -> None:
-    versions = {name: metadata.version(name) for name in ("gradtwin", "torch", "transformers")}
-    receipt = _describe(model) | {
-        "weights_sha256": checksum(folder / WEIGHTS_FILE),
-        "versions": versions,
-    }
-    write_json(folder / RECEIPT_FILE, receipt | more, default=sorted)
-
-
-def _describe(model: Any) -> dict[str, Any]:
+def describe(model: Any) -> dict[str, Any]:
     peft = getattr(model.base, "active_peft_config", None)
     left_out = model._trained.left_out(model)
     saved = [name for name, _ in model.named_parameters() if name not in left_out]
@@ -148,57 +117,7 @@ def _describe(model: Any) -> dict[str, Any]:
     }
 
 
-def _description(entry: torch.Tensor) -> dict[str, Any]:
+def read_description(entry: torch.Tensor) -> dict[str, Any]:
     found: dict[str, Any] = json.loads(bytes(entry.byte().tolist()))
     check_format(found, FORMAT, FORMAT_VERSION)
     return found
-
-
-def load(make: Any, base: Any, folder: str | os.PathLike[str]) -> Any:
-    folder = Path(folder)
-    try:
-        return _load(make, base, folder)
-    except KeyError as error:
-        raise ValueError(f"{folder} cannot be loaded: it lacks {error}") from None
-    except (FileNotFoundError, SafetensorError, ValueError) as error:
-        raise ValueError(f"{folder} cannot be loaded: {error}") from None
-
-
-def _load(make: Any, base: Any, folder: Path) -> Any:
-    if (folder / RECEIPT_FILE).is_file():
-        check_format(receipt := read_json(folder / RECEIPT_FILE), FORMAT, FORMAT_VERSION)
-        if checksum(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
-            raise ValueError(
-                f"{WEIGHTS_FILE} is damaged, or is not the file that its receipt describes; "
-                f"if you replaced it on purpose, delete {RECEIPT_FILE}"
-            )
-    state = safetensors.torch.load_file(folder / WEIGHTS_FILE)
-    saved = _description(state[DESCRIPTION])
-    foreign = f"it was trained on {saved['model']}, and {name_of(base)} has other weights"
-    if base.config.model_type != saved["model_type"]:
-        raise ValueError(foreign)
-    if saved["peft"] and not hasattr(base, "active_peft_config"):
-        import peft
-
-        with torch.random.fork_rng([]):
-            base = peft.get_peft_model(
-                base, peft.get_peft_config(saved["peft"]), saved["peft_name"]
-            )
-    model = make(base, AttachSettings(**saved["settings"]))
-    own = (
-        dict(model.named_parameters())
-        | dict(model.named_buffers())
-        | {DESCRIPTION: state[DESCRIPTION]}
-    )
-    for name, saved_tensor in state.items():
-        if name not in own:
-            raise ValueError(
-                f"{foreign}: no {name}. An adapter from add_adapter must be added again first"
-            )
-        if own[name].shape != saved_tensor.shape:
-            raise ValueError(
-                f"{foreign}: {name} was {list(saved_tensor.shape)} and is {list(own[name].shape)}. "
-                "If the embeddings were resized, resize them again first"
-            )
-    model.load_state_dict(state, strict=False)
-    return model.eval()

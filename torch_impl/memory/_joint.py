@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from torch_impl._masks import as_mask
+from torch_impl._masks import as_mask, has_values
 from twinspec.checks import check_array
 from twinspec.distill import NO_LABEL
 from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
@@ -19,7 +19,7 @@ def prompt_mask(
         >>> prompt_mask(torch.tensor([[-100, -100, 7, -100], [-100] * 4])).int().tolist()
         [[1, 1, 0, 0], [0, 0, 0, 0]]
     """
-    check_array("labels", labels, "integer", ("B", "T"))
+    check_array("labels", labels, "integer", ("B", "T"), empty=True)
     check_array("attention_mask", attention_mask, "any", tuple(labels.shape))
     attended = (
         torch.ones_like(labels, dtype=torch.bool)
@@ -53,9 +53,7 @@ def joint_loss(
         device=memory.device,
     )
     is_usable = ((total > 0) & total.isfinite()) | ((total == 0) & (tokens == 0).all())
-    if num_items_in_batch is not None and not (
-        torch.compiler.is_compiling() or total.is_meta or is_usable
-    ):
+    if num_items_in_batch is not None and has_values(total) and not is_usable:
         raise bad_count(total.item())
     divisor = torch.where(is_usable, torch.where(total > 0, total, 1), torch.nan)
     return supervised + weight * (memory * tokens).sum() / divisor

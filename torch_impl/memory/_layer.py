@@ -76,7 +76,8 @@ class NeuralMemory(nn.Module):
             mask = as_mask("mask", mask)
             x = torch.where(mask[..., None], x, 0)
         mixed, recent = self._convolve(widen(self.qkv(x)), self._joined(state.recent), mask)
-        q, k, v = map(unit, self._by_head(mixed).chunk(3, -1))
+        q, k, v = self._by_head(F.silu(mixed) if settings.silu else mixed).chunk(3, -1)
+        q, k, v = unit(q), unit(k), v if settings.silu else unit(v)
         gates = self._by_head(widen(self.gates(x)) + self.gate_bias.flatten()).sigmoid()
         rate, momentum, decay = gates.unbind(-1)
         momentum = momentum * settings.momentum

@@ -130,11 +130,12 @@ class Learner:
         state = {name: part.state_dict() for name, part in self._plain_parts().items()}
         checkpoints = CheckpointFolder(folder, settings, "torch", on_first)
         state["run"] = self._describe()
-        with interrupt_deferred():
-            self._checkpoint = checkpoints.save(
-                self.steps, state, self._arrays().write, keep, own=self._checkpoint
-            )
-        return self._checkpoint
+        try:
+            with interrupt_deferred():
+                write = self._arrays().write
+                return checkpoints.save(self.steps, state, write, keep, own=self._checkpoint)
+        finally:
+            self._checkpoint = checkpoints.published or self._checkpoint
 
     def resume(
         self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from torch_impl._masks import as_mask
+from torch_impl._masks import as_mask, has_values
 from twinspec.distill import NO_LABEL
 from twinspec.training import (
     TokenLossOutput,
@@ -83,7 +83,7 @@ def token_loss(
     divisor = count if given is None else given
     strays = scored & (target != labels)
     broken = strays.any() | ((count > 0) & ~((divisor > 0) & divisor.isfinite()))
-    if not torch.compiler.is_compiling() and broken:
+    if has_values(broken) and broken:
         for row, position in strays.nonzero()[:1].tolist():
             raise bad_token(row, position + 1, int(labels[row, position]), vocabulary)
         raise bad_normalizer(divisor.item())

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
-from twinspec.checks import check_format
-from twinspec.files import check_seal, write_sealed
+from twinspec.files import read_sealed, write_sealed
 from twinspec.memory._records import MemoryState
 from twinspec.memory._shapes import check_state
 
@@ -62,11 +60,5 @@ def write_state(path: str | os.PathLike[str], state: MemoryState[np.ndarray]) ->
 
 
 def read_state(path: str | os.PathLike[str]) -> MemoryState[np.ndarray]:
-    try:
-        with safe_open(path, "numpy") as file:
-            check_format(notes := file.metadata(), FORMAT, FORMAT_VERSION)
-            state = state_from_arrays({name: file.get_tensor(name) for name in list(file.keys())})
-        check_seal(Path(path), notes)
-    except (SafetensorError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
-    return state
+    with read_sealed(Path(path), "numpy", FORMAT, FORMAT_VERSION) as (arrays, _):
+        return state_from_arrays(arrays)

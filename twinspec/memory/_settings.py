@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from twinspec.checks import check_integer, check_number, unwrap_numbers
+from twinspec.checks import check_integer, check_number
 
 CHUNK_SIZE = 64
 PAIRS = 32
@@ -13,7 +13,6 @@ SLOTS = 64
 SHARPNESS = 4.0  # the first value of the parameter
 ADAPTER_RANK = 8
 LOSS_WEIGHT = 0.05
-STORES = ("neural", "slots", "adapter")
 LAYER_NORM_EPSILON = 1e-5
 LENGTH_EPSILON = 1e-12  # under the root of a squared length, so that a zero vector has a gradient
 
@@ -35,6 +34,7 @@ class LayerSettings:
         momentum: If false, that gate is 0.
         decay: If false, that gate is 0.
         recompute: As in `memory_scan`.
+        silu: Apply SiLU to q, k and v, and leave v at its length, as the Titans paper does.
     """
 
     dim: int
@@ -47,6 +47,7 @@ class LayerSettings:
     momentum: bool = True
     decay: bool = True
     recompute: bool = False
+    silu: bool = False
 
     def __post_init__(self) -> None:
         for name in "dim", "heads", "chunk_size", "conv_size":
@@ -102,36 +103,6 @@ class Port:
     def output_deviation(self, dim: int) -> float:
         """Gives the output projection a gain of `sqrt(width)` at most, so that a rate of 1 descends."""
         return 1 / (1 + math.sqrt(dim / self.width))
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttachSettings:
-    """The settings of `attach_memory`.
-
-    Attributes:
-        dim: The width of the neural store's keys. It holds about that many tokens.
-        slots: How many the slot store has.
-        rank: That of the adapter.
-        seed: For the stores' first weights.
-    """
-
-    stores: Sequence[str] = STORES
-    loss_weight: float = LOSS_WEIGHT
-    dim: int = 256
-    slots: int = SLOTS
-    rank: int = ADAPTER_RANK
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        unwrap_numbers(self)
-        stores = (self.stores,) if isinstance(self.stores, str) else tuple(self.stores)
-        if not stores or set(stores) - set(STORES):
-            raise ValueError(f"stores is {stores}; choose from {', '.join(STORES)}")
-        object.__setattr__(self, "stores", stores)
-        check_number("loss_weight", self.loss_weight)
-        check_integer("seed", self.seed)
-        for name in "dim", "slots", "rank":
-            check_integer(name, getattr(self, name), 1)
 
 
 def check_ports(ports: Mapping[str, Port], dim: int) -> None:

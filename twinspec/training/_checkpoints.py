@@ -33,6 +33,9 @@ class CheckpointFolder:
         settings: JSON data that a run must repeat in order to resume.
         side: "torch" or "jax".
         on_first: Calls a function on the first rank, and returns or raises the same on all.
+
+    Attributes:
+        published: The checkpoint that `save` has made, also if it was interrupted after that.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class CheckpointFolder:
         self._path = Path(path).absolute()
         self._lock = filelock.FileLock(self._path / ".lock", blocking=False)
         self._side = side
+        self.published: Path | None = None
         self._on_first = on_first
         self._settings = json.loads(json.dumps(dict(settings or {}), default=_plain))
 
@@ -66,12 +70,17 @@ class CheckpointFolder:
         if own == final and self._on_first(final.is_dir):
             warnings.warn(f"{final} holds this step already, and is left as it is", stacklevel=3)
             return final
+        partial = None
         try:
             with self._explained(step):
                 partial = self._on_first(lambda: self._begin(step, own))
                 write(partial / "arrays")
                 self._on_first(lambda: self._commit(partial, final, {"step": step, "state": state}))
             self._on_first(lambda: self._prune(keep, partial))
+            self.published = final
+        except BaseException:
+            self.published = final if partial and final.is_dir() else None
+            raise
         finally:
             self._unlock()
         return final

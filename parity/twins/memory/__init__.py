@@ -34,6 +34,12 @@ TWINS = [
         reference.layer_by_hand,
         {"whole": cases.layer_case, "masked": partial(cases.layer_case, masked=True)},
     ),
+    _twin(
+        "layer with SiLU",
+        partial(calls.call_layer, silu=True),
+        partial(reference.layer_by_hand, silu=True),
+        [partial(cases.layer_case, masked=True)],
+    ),
     _twin("write and read", calls.call_ports, reference.ports_by_hand, [cases.ports_case]),
     _twin("reader", calls.call_reader, reference.reader_by_hand, [cases.reader_case]),
     _twin("adapter", calls.call_adapter, reference.adapter_by_hand, [cases.adapter_case]),

@@ -20,10 +20,9 @@ def call_scan(side: Any, case: Case, **options: Any) -> dict[str, Any]:
     return _with_state(y, state)
 
 
-def call_layer(side: Any, case: Case) -> dict[str, Any]:
-    return _with_state(
-        *build(side, "NeuralMemory", case["params"], **LAYER)(case["x"], mask=case["mask"])
-    )
+def call_layer(side: Any, case: Case, **options: Any) -> dict[str, Any]:
+    layer = build(side, "NeuralMemory", case["params"], **LAYER, **options)
+    return _with_state(*layer(case["x"], mask=case["mask"]))
 
 
 def call_ports(side: Any, case: Case) -> dict[str, Any]:

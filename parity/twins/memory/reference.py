@@ -28,7 +28,7 @@ def scan_by_hand(case: Case) -> dict[str, Any]:
     return _stacked(rows)
 
 
-def layer_by_hand(case: Case) -> dict[str, Any]:
+def layer_by_hand(case: Case, silu: bool = False) -> dict[str, Any]:
     params = case["params"]
     width = LAYER["dim"] // LAYER["heads"]
     rows = []
@@ -44,7 +44,8 @@ def layer_by_hand(case: Case) -> dict[str, Any]:
             gates = gate_logits.sigmoid()
             for head, qkv, (rate, momentum, decay) in zip(tokens, mixed, gates, strict=True):
                 lr = 0.5 * rate * (1 - momentum) / LAYER["chunk_size"]
-                head.append((*map(_unit, qkv), lr, momentum, decay))
+                q, k, v = qkv * qkv.sigmoid() if silu else qkv
+                head.append((_unit(q), _unit(k), v if silu else _unit(v), lr, momentum, decay))
         reads = []
         for index, head in enumerate(tokens):
             rows.append(

@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,12 @@ import torch
 from flax import nnx
 
 from jax_impl import training as jax_training
+from tests import interruptions
 from tests.disk import full_disk
 from tests.vlm_in_jax import jax_learner
 from tests.vlm_problem import PLAIN, figures, make_batch, torch_learner
 from torch_impl import training
+from twinspec.training import CheckpointFolder
 
 SETTINGS = {"lr": 0.01, "sizes": (1, 2)}
 
@@ -233,6 +236,19 @@ def test_ctrl_c_waits_for_the_save_unless_repeated_and_the_next_save_works(
     assert make().resume(tmp_path, SETTINGS)
 
 
+def test_a_run_that_is_interrupted_just_after_publishing_can_save_again(
+    make, tmp_path, monkeypatch
+):
+    learner = make()
+    save_steps(learner, tmp_path, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointFolder, "_prune", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            save_steps(learner, tmp_path, 2)
+    save_steps(learner, tmp_path, 3)
+    assert names(tmp_path) == ["step-00000002", "step-00000003"]
+
+
 def test_a_modules_extra_state_resumes_with_keys_that_a_new_one_lacks(tmp_path):
     class Counting(torch.nn.Linear):
         seen = None
@@ -290,3 +306,10 @@ def test_a_jax_checkpoint_with_16_bit_moments_resumes_with_wide_ones(tmp_path):
     old.save(tmp_path)
     assert resumed.resume(tmp_path)
     np.testing.assert_array_equal(second_moment(resumed), np.full((4, 4), 0.5, "f4"), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["torch", "jax"])
+def test_random_interruptions_lose_nothing_and_publish_nothing_damaged(side, tmp_path):
+    assert interruptions.interrupt(side, 8, tmp_path).keys() >= set(interruptions.KINDS)
+    assert list(tmp_path.glob("step-*"))

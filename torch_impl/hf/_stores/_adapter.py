@@ -13,9 +13,9 @@ from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._logits import logit_settings
 from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._settings import AttachSettings
 from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store
 from torch_impl.memory import EpisodicAdapter, LowRank
-from twinspec.memory import AttachSettings
 
 _LAYERS = 2
 

@@ -10,11 +10,11 @@ from transformers.cache_utils import DynamicLayer
 
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Source, cache_among
+from torch_impl.hf._settings import AttachSettings
 from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store, Supervision
 from torch_impl.memory import Port, PortMemory, init_state, memory_scan
 from torch_impl.memory._network import widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
-from twinspec.memory import AttachSettings
 
 _TAPS, _CHUNK = 3, 16
 _MOST_OVERLAP = 1.5  # a chunk's step diverges past 2

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Source
-from twinspec.memory import AttachSettings
+from torch_impl.hf._settings import AttachSettings
 
 # Gates and taps must travel about 1, and matrices far less. This factor lets one rate serve both.
 GAIN = 16

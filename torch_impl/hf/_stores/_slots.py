@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Projections, Source
+from torch_impl.hf._settings import AttachSettings
 from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store, Supervision
 from torch_impl.memory import SlotReader, Slots
-from twinspec.memory import AttachSettings
 
 
 class SlotStore(Store):
