@@ -10,7 +10,7 @@ from parity._checks.twin import Check, Twin, pytest_cases
 from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
 from parity._core.inputs import Constant
-from parity._report import Finding, Measurement, Report
+from parity._report import Finding, Measurement, Origin, Report, Site, WeightSource
 
 __all__ = [
     "Accept",
@@ -18,8 +18,11 @@ __all__ = [
     "Constant",
     "Finding",
     "Measurement",
+    "Origin",
     "Report",
+    "Site",
     "Twin",
+    "WeightSource",
     "check_gradients",
     "compare",
     "compare_modules",

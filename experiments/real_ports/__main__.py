@@ -42,9 +42,27 @@ def main(settings: Settings) -> None:
     print_table(
         "Ports that other people wrote", ("pair", *(c.replace("_", " ") for c in columns)), rows
     )
+    _print_placement(results)
     folder.finish(results, _draw(results))
     if wrong := [name for name, result in results.items() if not result["borne_out"]]:
         sys.exit(f"Unexpected verdicts: {'; '.join(wrong)}")
+
+
+def _print_placement(results: dict[str, Any]) -> None:
+    rows = []
+    for label, held_out in {"while the method was made": False, "afterwards": True}.items():
+        planted = {
+            n: r for n, r in results.items() if r["planted_line"] and r["held_out"] == held_out
+        }
+        missed = [name for name, result in planted.items() if not result["is_placed"]]
+        if planted:
+            rows.append(
+                (label, f"{len(planted) - len(missed)} of {len(planted)}", "; ".join(missed))
+            )
+    if rows:
+        print_table(
+            "Faults whose line is among the origin's four", ("planted", "placed", "missed"), rows
+        )
 
 
 def _draw(results: dict[str, Any]) -> Figure:

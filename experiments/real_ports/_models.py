@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -14,7 +15,9 @@ import torch
 import transformers
 
 import parity
-from experiments.real_ports._case import Case
+from experiments.port_gpt2 import _scanned
+from experiments.real_ports._case import Case, Line, Truth, without_names
+from experiments.real_ports._faults import FAULTS, Fault, edited
 
 _TEXT = {"vocab_size": 50, "max_position_embeddings": 32}
 _LAYERS = {
@@ -25,6 +28,7 @@ _LAYERS = {
 }
 _IMAGE = {"image_size": 8, "patch_size": 4}
 _DECODER = _TEXT | _LAYERS | {"num_key_value_heads": 1}
+_GPT2 = {"vocab_size": 50, "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2}
 _WHISPER = {"vocab_size": 50, "d_model": 16, "num_mel_bins": 4, "max_source_positions": 5}
 _WHISPER |= dict.fromkeys(
     ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0
@@ -70,6 +74,7 @@ def _positions(inputs: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 _POOLED = ("last_hidden_state", "pooler_output")
 FAMILIES = {
     "Bert": Family(_TEXT | _LAYERS, {"hidden_act": "gelu_new"}, _text, _positions, _POOLED),
+    "GPT2": Family(_GPT2, {"activation_function": "gelu"}, _text, _positions),
     "ViT": Family(_LAYERS | _IMAGE, {"hidden_act": "gelu_new"}, _image, outputs=_POOLED),
     "CLIP": Family(
         {
@@ -110,21 +115,71 @@ _REAL_FAULTS: dict[str, tuple[dict[str, Any], str]] = {
 }
 
 
-def model_cases(name: str, seed: int) -> Iterator[Case]:
+def model_cases(name: str, seed: int, sources: Path) -> Iterator[Case]:
+    """`sources` is the folder for the edited copies of the port."""
+    variants: list[tuple[str, Truth, dict[str, Any], str]] = []
     for dtype, fault in itertools.product(("float32", "bfloat16"), (None, "activation", "epsilon")):
         variant = f"wrong {fault}, {dtype}" if fault else dtype
-        run = partial(_compare, name, seed, dtype=dtype, fault=fault)
-        yield Case(name, variant, "planted" if fault else "right", run)
+        variants.append(
+            (variant, "planted" if fault else "right", {"dtype": dtype, "fault": fault}, "")
+        )
     if name in _REAL_FAULTS:
         settings, reason = _REAL_FAULTS[name]
         variant = ", ".join(f"{key}={value:g}" for key, value in settings.items())
-        yield Case(name, variant, "real", partial(_compare, name, seed, **settings), reason)
+        variants.append((variant, "real", settings, reason))
+    for variant, truth, options, reason in variants:
+        run = partial(_compare, name, seed, **options)
+        yield Case(name, variant, truth, run, reason)
+        yield Case(name, f"{variant}, no names", truth, partial(run, named=False), reason)
+    yield from _planted(name, partial(_compare_edited, seed=seed, sources=sources))
+
+
+def scanned_cases(seed: int, sources: Path) -> Iterator[Case]:
+    """GPT-2 against a port that runs inside `jit`, `vmap`, `scan` and `remat`."""
+
+    def with_fault(fault: Fault) -> tuple[parity.Report, Line]:
+        module, line = edited(_scanned.__name__, fault, sources)
+        return _compare_scanned(module, seed), line
+
+    yield Case("Scanned", "float32", "right", partial(_compare_scanned, _scanned, seed))
+    yield from _planted("Scanned", with_fault)
+
+
+def _planted(name: str, run: Callable[[Fault], tuple[parity.Report, Line]]) -> Iterator[Case]:
+    for fault in FAULTS:
+        if fault.model == name:
+            yield Case(name, fault.name, "planted", partial(run, fault), held_out=fault.held_out)
+
+
+def _compare_edited(fault: Fault, seed: int, sources: Path) -> tuple[parity.Report, Line]:
+    short = fault.model.lower()
+    module, line = edited(f"transformers.models.{short}.modeling_flax_{short}", fault, sources)
+    return _compare(fault.model, seed, named=False, ports=module), line
+
+
+def _compare_scanned(module: Any, seed: int) -> parity.Report:
+    torch.manual_seed(seed)
+    config = transformers.GPT2Config(**_GPT2)  # type: ignore[arg-type]
+    return parity.compare_modules(
+        transformers.GPT2LMHeadModel(config),
+        (partial(module.logits, config.n_head), module.blank_params(config)),
+        _text(np.random.default_rng(seed))["input_ids"],
+        torch_call=lambda model, tokens: model(tokens).logits,
+        seed=seed,
+    )
 
 
 def _compare(
-    name: str, seed: int, dtype: str = "float32", fault: str | None = None, **settings: Any
+    name: str,
+    seed: int,
+    dtype: str = "float32",
+    fault: str | None = None,
+    *,
+    named: bool = True,
+    ports: Any = transformers,
+    **settings: Any,
 ) -> parity.Report:
-    """`dtype` is that of Flax's layers."""
+    """`dtype` is that of Flax's layers, and `ports` the module that has the Flax model."""
     family = FAMILIES[name]
     configure = getattr(transformers, f"{name}Config")
     torch.manual_seed(seed)
@@ -133,7 +188,7 @@ def _compare(
         _change_one_epsilon(original)
     wrong = family.wrong_activation if fault == "activation" else {}
     with _clip_with_old_keywords():
-        port = getattr(transformers, f"Flax{name}Model")(
+        port = getattr(ports, f"Flax{name}Model")(
             configure(**family.config | settings | wrong), dtype=getattr(jnp, dtype), _do_init=False
         )
         zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), port.params_shape_tree)
@@ -142,12 +197,18 @@ def _compare(
         def picked(output: Any) -> dict[str, Any]:
             return {key: output[key] for key in family.outputs}
 
+        def call(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+            return picked(model(**inputs, **family.extra(inputs)))
+
+        def apply(variables: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+            return call(partial(port.module.apply, variables), inputs)
+
         return parity.compare_modules(
             original,
-            (port.module, variables),
+            (port.module, variables) if named else without_names(apply, variables, seed),
             family.inputs(np.random.default_rng(seed)),
             torch_call=lambda model, inputs: picked(model(**inputs)),
-            jax_call=lambda model, inputs: picked(model(**inputs, **family.extra(inputs))),
+            jax_call=call if named else None,
             seed=seed,
         )
 

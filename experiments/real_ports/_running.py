@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import parity
-from experiments.real_ports._case import Case
+from experiments.real_ports._case import Case, Line
 
 _QUICK = {
-    ("Llama", "float32"),
+    ("Llama", "float32, no names"),
     ("Llama", "wrong epsilon, bfloat16"),
     ("Llama", "rope_theta=500000"),
+    ("Llama", "sine and cosine"),
     ("AdamW", "float32"),
     ("NAdam", "float32"),
 }
@@ -20,7 +21,7 @@ _QUICK = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Compare transformers' PyTorch models with its Flax ones, and torch.optim with optax."""
+    """Compare transformers' PyTorch models with its Flax ones, and torch with Equinox, Haiku and optax."""
 
     out: Path = Path("runs/real_ports")
     """Folder for the results, with one HTML report for each case."""
@@ -28,6 +29,8 @@ class Settings:
     """Where `make real-ports` puts transformers 4.57. Not needed if that version is installed."""
     only: tuple[str, ...] = ()
     """The models and optimizers to run, such as Bert Muon. By default all."""
+    match: str = ""
+    """Run only the variants whose name contains this text, such as "no names"."""
     seed: int = 0
     quick: bool = False
     """A few cases of one model and two optimizers."""
@@ -38,20 +41,25 @@ def run_subject(settings: Settings, subject: str) -> dict[str, Any]:
     results = {}
     for case in (case for case in chosen_cases(settings) if case.subject == subject):
         name, start = f"{case.subject}, {case.variant}", time.perf_counter()
-        report = case.run()
+        outcome = case.run()
+        report, line = outcome if isinstance(outcome, tuple) else (outcome, None)
         report.title = name
         report.save_html(settings.out / f"{name.replace(', ', '-').replace(' ', '_')}.html")
-        results[name] = _result(case, report) | {"seconds": time.perf_counter() - start}
+        results[name] = _result(case, report, line) | {"seconds": time.perf_counter() - start}
         print(f"{name}: {report.verdict}", file=sys.stderr, flush=True)
     return results
 
 
 def chosen_cases(settings: Settings) -> list[Case]:
-    from experiments.real_ports._models import FAMILIES, model_cases
+    from experiments.real_ports._layers import layer_cases
+    from experiments.real_ports._models import FAMILIES, model_cases, scanned_cases
     from experiments.real_ports._optimizers import optimizer_cases
 
-    cases = [case for name in FAMILIES for case in model_cases(name, settings.seed)]
+    sources = settings.out / "sources"
+    cases = [case for name in FAMILIES for case in model_cases(name, settings.seed, sources)]
+    cases += [*scanned_cases(settings.seed, sources), *layer_cases(settings.seed)]
     cases += optimizer_cases(settings.seed)
+    cases = [case for case in cases if settings.match in case.variant]
     subjects = {case.subject.lower(): case.subject for case in cases}
     if unknown := [name for name in settings.only if name.lower() not in subjects]:
         raise ValueError(f"--only has {unknown[0]!r}; choose from {', '.join(subjects.values())}")
@@ -60,7 +68,7 @@ def chosen_cases(settings: Settings) -> list[Case]:
     return [case for case in cases if not settings.quick or case[:2] in _QUICK]
 
 
-def _result(case: Case, report: parity.Report) -> dict[str, Any]:
+def _result(case: Case, report: parity.Report, line: Line | None) -> dict[str, Any]:
     place = f"step {report.first_step}" if report.first_step else report.first_divergence
     causes = [*report.hints, *([f"In the source: {case.reason}."] if case.reason else [])]
     return {
@@ -69,6 +77,11 @@ def _result(case: Case, report: parity.Report) -> dict[str, Any]:
         "borne_out": case.is_borne_out_by(report),
         "judged_at": report.judged_at,
         "place": "the top module" if place == "" else place or "",
+        "lines": report.origin and report.origin.right.lines,
+        "direction": report.origin and report.origin.direction,
+        "planted_line": line,
+        "is_placed": line and bool(report.origin and line in report.origin.right.lines),
+        "held_out": case.held_out,
         "cause": " ".join(causes),
         "hints": report.hints,
         "notes": report.notes,

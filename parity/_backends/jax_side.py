@@ -1,17 +1,19 @@
 """Runs a JAX function for the harness."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from parity._backends.jax_widening import casts_are_widened, widening
+from parity._backends.jax_hooks import casts_are_widened, lines_of_backward_rules, widening
+from parity._backends.jax_program import Unroller
 from parity._backends.jaxprs import call_with_constants, inspect_jaxpr
 from parity._core.arrays import FLOAT64, Array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
+from parity._core.program import Program, Source
 from parity._core.pytrees import KeyPath
 from parity._core.side import (
     UNCHANGED,
@@ -70,6 +72,37 @@ class JaxSide(DifferentiableSide):
                 found.obstacle = f"JAX {jax.__version__} lacks the hook that widens casts"
                 found.lacks_hook = True
         return found
+
+    def program(
+        self,
+        inputs: Inputs,
+        mode: Mode,
+        cotangents: Mapping[KeyPath, Array] | None = None,
+        scope: Callable[[], Any] = lambda: None,
+    ) -> Program:
+        inputs, seeds = (inputs, cotangents) if cotangents else (inputs.varying(()), {})
+        paths: list[KeyPath] = []
+
+        def passes(arrays: list[jax.Array], upstream: list[jax.Array]) -> list[Any]:
+            results, pull = self._linearize(inputs, dict(zip(inputs.stored, arrays, strict=True)))
+            paths.extend(results)
+            gradients = pull(dict(zip(seeds, upstream, strict=True))) if seeds else {}
+            return [*results.values(), *gradients.values()]
+
+        program = Program()
+        program.inputs = {path: program.node(x.shape) for path, x in inputs.stored.items()}
+        program.cotangents = {path: program.node(x.shape) for path, x in seeds.items()}
+        given = program.feed(inputs.array, seeds)
+        with _settings(inputs, mode):
+            shapes = [
+                jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(inputs.array, inputs.stored)
+            ]
+            with lines_of_backward_rules() if seeds else nullcontext():
+                closed = jax.make_jaxpr(passes)(shapes, list(seeds.values()))
+            nodes = Unroller(program, given).call(closed, list(given), Source())
+        program.outputs = dict(zip(paths, nodes, strict=False))
+        program.gradients = dict(zip(inputs.variables, nodes[len(paths) :], strict=True))
+        return program
 
     def pullback(
         self, inputs: Inputs, arrays: Arrays, cotangent: Arrays

@@ -13,10 +13,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from parity._backends.torch_inspection import Inspector
+from parity._backends.torch_program import Tracer
 from parity._backends.torch_tensors import scattered, to_torch, with_strides
 from parity._backends.torch_widening import Widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
 from parity._core.inputs import Inputs
+from parity._core.program import Program
 from parity._core.pytrees import KeyPath
 from parity._core.side import (
     UNCHANGED,
@@ -49,6 +51,29 @@ class TorchSide(DifferentiableSide):
         if not inputs.variables:  # then no output has a gradient
             inspector.found.detached = inspector.found.non_differentiable = frozenset()
         return inspector.found
+
+    def program(
+        self,
+        inputs: Inputs,
+        mode: Mode,
+        cotangents: Mapping[KeyPath, Array] | None = None,
+        scope: Callable[[], Any] = lambda: None,
+    ) -> Program:
+        tracer = Tracer(mode, scope, has_backward=bool(cotangents))
+        program, seeds = tracer.program, cotangents or {}
+        with _defaults_for(inputs, self.device):
+            tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
+            upstream = {path: self._tensor(array.copy()) for path, array in seeds.items()}
+            program.inputs = {path: tracer.take(x) for path, x in tensors.items()}
+            program.cotangents = {path: tracer.take(x) for path, x in upstream.items()}
+            variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
+            results = self._call(inputs, tensors | _writable(variables), tracer)
+            program.outputs = {p: tracer.read(torch.as_tensor(x)) for p, x in results.items()}
+            if seeds:
+                with _altered(tracer, upstream):
+                    gradients = _gradients(results, variables, upstream, create_graph=False)
+                program.gradients = {path: tracer.read(x) for path, x in gradients.items()}
+        return program
 
     def eager(self) -> "TorchSide":
         def fn(*args: Any) -> Any:
@@ -119,10 +144,8 @@ class TorchSide(DifferentiableSide):
     ) -> tuple[Inputs, Tensors, dict[KeyPath, Any]]:
         tensors = {path: self._input(inputs, path) for path in inputs.stored}
         variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
-        as_writable: Any = _Writable.apply
-        writable = {path: as_writable(tensor) for path, tensor in variables.items()}
         try:
-            results = self._call(inputs, tensors | writable, widening)
+            results = self._call(inputs, tensors | _writable(variables), widening)
         except RuntimeError:
             # How a NumPy array happens to lie says nothing of the tensors that the code will get.
             kept = {path: strides for path, strides in inputs.strides.items() if strides.from_torch}
@@ -164,6 +187,11 @@ class _Writable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Tensor:
         return upstream[0]
+
+
+def _writable(variables: Tensors) -> dict[KeyPath, Tensor]:
+    apply: Any = _Writable.apply
+    return {path: apply(tensor) for path, tensor in variables.items()}
 
 
 def _has_written_backward(results: Mapping[KeyPath, Any]) -> bool:

@@ -168,12 +168,7 @@ class Widening(TorchDispatchMode):
 
     def _write_back(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Let code outside torch, and the next call, see what was written to a stand-in."""
-        written = [
-            args[index] if index < len(args) else kwargs.get(argument.name)
-            for index, argument in enumerate(op._schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-        changed = set(map(memory_of, tensors_in(written)))
+        changed = set(map(memory_of, written_by(op, args, kwargs)))
         for memory, (whole, stand_in) in self._copies.items():
             if memory in changed or memory_of(stand_in) in changed:
                 whole.copy_(stand_in)
@@ -207,6 +202,14 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, Tensor):
             found.append(value)
     return found
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in(
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
 
 
 def _kernel_of(op: Any, args: Any) -> tuple[Any, Any] | None:

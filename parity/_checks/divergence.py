@@ -17,9 +17,9 @@ from parity._core.pytrees import OUTPUT, Labelled
 from parity._core.runs import Quantity, Run
 from parity._core.side import Framework
 from parity._core.tolerance import distance
-from parity._models.arrangement import Arrangement, batch_first, channels_last, in_order
-from parity._models.pair import ModulePair
 from parity._models.taps import ROOT, End, Point, Recorder, Visit
+from parity._pairing.arrangement import Arrangement, batch_first, channels_last, in_order
+from parity._pairing.pair import ModulePair
 from parity._report import Measurement
 
 # By whether the pass is the backward one: where a value enters a visit, and where it leaves.
@@ -55,6 +55,11 @@ class LayerTrace:
         self._arrangements = {p: found for p, found in arrangements.items() if found is not None}
         self._misshapen = {point for point in shared if point not in self._arrangements}
         self._paired = {point.visit for point in shared} | {ROOT}
+
+    @property
+    def seen(self) -> set[str]:
+        """The left submodules whose counterparts could be watched."""
+        return {visit.name for visit in self._paired}
 
     def forward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
         """Compare the values at every point or, with `accuracy`, each side's loss of digits there."""
@@ -94,25 +99,6 @@ class LayerTrace:
             path for path in inputs.variables if isinstance(path.keys[-1], Point)
         )
         return self._trace(left_fn, right_fn, inputs, backward=True, accuracy=accuracy)
-
-    def value_at(self, point: Point, run: Run) -> Callable[[], dict[Point, Array]]:
-        """A call that runs the left model as far as `point`, in the way of its `run`."""
-
-        def up_to_point(args: Labelled, weights: Labelled) -> Any:
-            recorder = Recorder()
-
-            def tap(*call: Any) -> Any:
-                if point in recorder.values:
-                    raise _ReachedError
-                return recorder(*call)
-
-            with suppress(_ReachedError):
-                self._pair.run_left(args, weights, tap)
-            return recorder.values[point]
-
-        side = make_side(up_to_point, run.side.framework)
-        inputs = run.inputs.varying(())
-        return lambda: {point: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]}
 
     def _record(
         self, framework: Framework, call: Callable[..., Any], names: Mapping[str, str] | None
@@ -212,6 +198,26 @@ class LayerTrace:
             ):
                 return visit
         return None
+
+
+def value_at(pair: ModulePair, point: Point, run: Run) -> Callable[[], dict[Point, Array]]:
+    """A call that runs the left model as far as `point`, in the way of its `run`."""
+
+    def up_to_point(args: Labelled, weights: Labelled) -> Any:
+        recorder = Recorder()
+
+        def tap(*call: Any) -> Any:
+            if point in recorder.values:
+                raise _ReachedError
+            return recorder(*call)
+
+        with suppress(_ReachedError):
+            pair.run_left(args, weights, tap)
+        return recorder.values[point]
+
+    side = make_side(up_to_point, run.side.framework)
+    inputs = run.inputs.varying(())
+    return lambda: {point: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]}
 
 
 def _label(visit: Visit) -> str:

@@ -18,7 +18,7 @@ from parity._core.side import DifferentiableSide, Side, differentiable
 from parity._hints.functions import with_exception_hints, with_hint
 from parity._hints.preconditions import from_preconditions
 from parity._models import framework_of, load_model
-from parity._models.pair import named_arguments
+from parity._pairing.pair import named_arguments
 from parity._report import Report
 from twinspec.checks import check_integer
 

@@ -3,18 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
-from parity._checks.divergence import Divergence, LayerTrace
+from parity._checks.location import locate
 from parity._core.accept import Accept, is_ignored
-from parity._core.comparison import Comparison, compare_sides
+from parity._core.comparison import compare_sides
 from parity._core.isolation import preserve_rng
-from parity._core.mathematics import Judgement
 from parity._core.runs import SideError
-from parity._hints.functions import cause_of, from_rewrites, with_exception_hints, with_hint
-from parity._hints.settings import from_settings
-from parity._hints.shapes import from_shape
-from parity._models.names import owner
-from parity._models.pair import ModulePair
-from parity._models.weights import model_names
+from parity._hints.functions import with_exception_hints
+from parity._pairing.by_name import model_names, some
+from parity._pairing.pair import ModulePair
 from parity._report import Finding, Report
 
 
@@ -30,10 +26,10 @@ def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
     if not any(finding.kind in ("exception", "nondeterministic") for finding in report.findings):
         with preserve_rng():
             try:
-                _locate(pair, comparison, seed, accept)
+                locate(pair, comparison, seed, accept)
             except SideError as error:
                 report.notes.append(f"The layers could not be watched: {error}")
-    report.findings += [f for f in _untied(pair) if not is_ignored(f.where, accept.ignore)]
+    _report_on_weights(pair, report, accept)
     report.notes += pair.left.notes + pair.right.notes
     if overwritten := pair.overwritten_buffers():
         report.notes.append(
@@ -44,64 +40,33 @@ def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
     return with_exception_hints(report)
 
 
-def _locate(pair: ModulePair, comparison: Comparison, seed: int, accept: Accept) -> None:
-    report, judgement = comparison
-    faults = [finding for finding in report.findings if finding.kind != "nan"]
-    accuracy = report.verdict == "precision"
-    in_gradients = bool(faults) and faults[0].kind == "gradient"
-    if judgement is not None:
-        judgement.release()
-    trace, divergence = LayerTrace(pair, seed, accept), None
-    if not in_gradients:  # else the outputs agree, and the forward pass has nothing to show
-        divergence, report.layers = trace.forward(accuracy=accuracy)
-    if not faults:
-        return
-    if in_gradients or (accuracy and divergence is None):
-        divergence, report.layers = trace.backward(accuracy=accuracy)
-    if divergence is None:  # no activation shows it: a parameter's gradient, or a running statistic
-        weights = {link.left_name for link in pair.links}
-        owners = [owner(finding.where) for finding in faults if finding.where in weights]
-        divergence = Divergence(owners[-1 if in_gradients else 0] if owners else "")
-
-    report.first_divergence = divergence.name
-    if divergence.detail:
-        report.notes.append(f"{divergence.name or 'The top module'} diverges {divergence.detail}.")
-    if judgement is not None and judgement.failures:
-        with_hint(report, _cause(pair, trace, judgement, divergence, faults[0].kind))
-
-
-def _cause(
-    pair: ModulePair, trace: LayerTrace, judgement: Judgement, divergence: Divergence, kind: str
-) -> str:
-    left, right = judgement.pair
-    theirs = [
-        pair.right.layers.get(r)
-        for r, name in pair.layer_names().items()
-        if name == divergence.name
-    ]
-    settings = from_settings(
-        pair.left.layers.get(divergence.name),
-        theirs[0] if theirs else None,
-        kind,
-        train=bool(pair.left.train),
+def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None:
+    """A fault in the weights explains any other, so it comes first."""
+    pairing, audit = pair.pairing, pair.audit
+    differs = any(finding.kind in ("output", "structure") for finding in report.findings)
+    causes = [*pairing.findings, *(audit.faults if differs else ())]
+    causes, others = (
+        [finding for finding in findings if not is_ignored(finding.where, accept.ignore)]
+        for findings in (causes, [*audit.findings, *_untied(pair)])
     )
-    hint = " ".join(one.worded(left.side, right.side) for one in settings)
-    if divergence.point is None or divergence.values is None:
-        general = cause_of(judgement)
-        return general if hint in general else f"{hint} {general}".strip()
-    shape = from_shape(*divergence.values, "gradient" if kind == "gradient" else "value")
-    by_shape = shape.worded(left.side, right.side)
-    if kind == "gradient":
-        return hint or by_shape or cause_of(judgement)
-    evaluate = trace.value_at(divergence.point, left)
-    target = {divergence.point: divergence.values[1]}
-    return hint or from_rewrites(left, right, evaluate, target) or by_shape
+    report.findings = [*causes, *report.findings, *others]
+    report.notes += pairing.notes + ([pairing.doubt] if differs and pairing.doubt else [])
+    if audit.faults and not differs:
+        listed = "; ".join(f"{finding.where}: {finding.message}" for finding in audit.faults[:4])
+        report.notes.append(
+            f"The outputs do not show it, but {len(audit.faults)} of the port's arrays may be wrong. {listed}."
+        )
+    if audit.unchecked:
+        report.notes.append(
+            f"The port has no counterpart by value for {some(audit.unchecked, 6)}, so those "
+            "gradients were not compared."
+        )
 
 
 def _untied(pair: ModulePair) -> list[Finding]:
     """One parameter that the port holds twice gives equal results until the first update."""
     ours, theirs = model_names(pair.left, pair.right)
-    whole = [link for link in pair.links if link.rows is ...]
+    whole = [link for link in pair.pairing.links if link.part is None]
     counts = Counter(link.left_name for link in whole if link.left_name in pair.left.parameters)
     return [
         Finding(

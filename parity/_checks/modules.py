@@ -1,8 +1,9 @@
 """Whole modules: copying their weights, comparing them, and finding the layer at fault."""
 
-import copy
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from parity._checks.module_stages import compare_pair
 from parity._core.accept import Accept, checked_accept
@@ -11,10 +12,17 @@ from parity._core.inputs import Constant
 from parity._core.isolation import preserve_rng
 from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
 from parity._models import Layout, framework_of, load_model
-from parity._models.names import Rename
-from parity._models.pair import ModulePair, can_run, has_channels, move_channels
+from parity._models.model import Call, Model
+from parity._models.names import Rename, renamer
+from parity._pairing.by_execution import values_of
+from parity._pairing.by_name import pair_by_name, some
+from parity._pairing.links import assemblies, taken_back
+from parity._pairing.pair import Giver, ModulePair, can_run, has_channels, move_channels
+from parity._pairing.weight_map import weight_map
 from parity._report import Report
 from twinspec.checks import check_integer
+
+Weights = Literal["auto", "loaded"] | Callable[[dict[str, Any]], Any]
 
 
 def compare_modules(
@@ -29,11 +37,14 @@ def compare_modules(
     variables: Mapping[str, Any] | None = None,
     accept: Accept | None = None,
     seed: int = 0,
+    weights: Weights = "auto",
 ) -> Report:
     """Check a model against another, on a copy of the second that is given the first's weights.
 
+    The weights are paired by name and, where names do not settle it, by running both models.
     Outputs are compared first and, if they agree, the gradients of inputs and parameters.
-    `report.first_divergence` names the submodule at fault. Neither module is changed.
+    `report.origin` gives the lines of source at fault, `report.first_divergence` the submodule, and
+    `report.weight_map` the pairing. Neither model is changed.
 
     Example:
         >>> import numpy as np, torch
@@ -45,57 +56,146 @@ def compare_modules(
         '1'
 
     Args:
-        torch_module: The original: a torch module; an `nnx.Module`; or a linen module, bound, as
-            `(module, variables)`, or with `variables=`.
+        torch_module: The original: a torch, nnx or Equinox module; a linen module, bound, as
+            `(module, variables)`, or with `variables=`; or `(apply, params)`, which is called as
+            `apply(params, *args)`.
         flax_module: The port, of any of these kinds. Across frameworks, the report uses the torch
             model's names, whichever comes first.
         args: As for `compare`, in the original's layout.
         layout: With "channels_last", floating inputs and outputs of three or more axes have their
-            channels last on the Flax side. "same" moves nothing. "auto" finds out which.
+            channels last on the JAX side. "same" moves nothing. "auto" finds out which.
         torch_call: `torch_call(module, *args)` for a torch model, where the plain call will not do.
-        jax_call: The same for a Flax model. A linen module comes bound.
+        jax_call: The same for a JAX model. A linen module comes bound, and `apply` with its params.
         rename: From torch's names to Flax's or, in one framework, from the first's to the second's:
             a mapping of whole dotted segments, or a function.
         train: Run in training mode, and compare the updated running statistics too.
         variables: The variables of a linen module that comes without them.
         accept: Differences to allow.
         seed: Chooses the random cotangents and probes.
+        weights: "auto" pairs and copies them. With "loaded", the port holds its own already. Or a
+            converter, from the original's state dict of NumPy arrays to the port's params, to a
+            module that holds them, or to a dict by the names in `weight_map`. With either of these,
+            the report lists the port's arrays that do not hold what they are used as.
 
     Raises:
-        ValueError: Listing every weight that has no counterpart, or has another shape.
+        ValueError: Listing the weights that have no counterpart, with a converter to start from.
     """
     check_integer("seed", seed)
     accept = checked_accept(accept)
+    if not (callable(weights) or (isinstance(weights, str) and weights in ("auto", "loaded"))):
+        raise ValueError(
+            f'weights is {weights!r:.60}; pass "auto", "loaded" or a converter function'
+        )
     first, second = torch_module, flax_module
     if variables is not None:
         first, second = _with_variables([first, second], variables)
-    if (framework_of(first), framework_of(second)) == ("jax", "torch"):
-        first, second, args = _torch_first(
-            first, second, args, layout, rename, (torch_call, jax_call)
-        )
-    left, right = (
-        load_model(model, torch_call if framework_of(model) == "torch" else jax_call, train)
-        for model in (first, second)
-    )
-    return compare_pair(ModulePair(left, right, args, layout, rename), seed, accept)
+    original, port = _loaded([first, second], torch_call, jax_call, train)
+    if callable(weights):
+        _convert(original, port, weights)
+    pair = _paired(original, port, args, layout, rename, copies=weights == "auto")
+    report = compare_pair(pair, seed, accept)
+    report.weight_map = weight_map(pair.right, pair.pairing.links, is_reversed=pair.left is port)
+    return report
 
 
-def copy_weights(source: Any, target: Any, *example_args: Any, rename: Rename = None) -> Any:
-    """Copy parameters and running statistics from torch to Flax, or from Flax to torch.
+def copy_weights(
+    source: Any,
+    target: Any,
+    *example_args: Any,
+    rename: Rename = None,
+    layout: Layout = "auto",
+    torch_call: Callable[..., Any] | None = None,
+    jax_call: Callable[..., Any] | None = None,
+) -> Any:
+    """Copy parameters and running statistics from one model to another, in any frameworks.
 
-    A torch or nnx `target` is changed in place and returned, keeping its dtypes. A linen one is
+    A torch or nnx `target` is changed in place and returned, keeping its dtypes. Any other is
     returned anew, in the form in which it came. On an error nothing is changed.
 
     Args:
-        source: A torch module, or a Flax module as `compare_modules` takes it.
-        target: The other one.
-        example_args: Inputs of a linen module. Needed only to learn `transpose_kernel` of a
-            `ConvTranspose` with as many channels in as out.
-        rename: From torch's names to Flax's, in either direction of copying.
+        source: A model, as `compare_modules` takes it.
+        target: Another.
+        example_args: With these, the weights are paired as in `compare_modules`, and a warning says
+            if a fault in the port left some to be paired by order. Without, names alone pair them.
+        rename: From torch's names to JAX's, in either direction of copying.
+        layout: As in `compare_modules`.
+        torch_call: As in `compare_modules`.
+        jax_call: As in `compare_modules`.
     """
-    from parity._models.copying import copy_between
+    original, port = _loaded([source, target], torch_call, jax_call, False)
+    left, right = (port, original) if _is_reversed(original, port) else (original, port)
+    if example_args:
+        pairing = _paired(original, port, example_args, layout, rename, copies=True).pairing
+        links = pairing.links
+        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.doubt])]:
+            warnings.warn(" ".join([*doubts, "Run compare_modules on the two."]), stacklevel=2)
+    else:
+        names = renamer(rename, [*left.aliases, *left.layers])
+        links, problems = named = pair_by_name(left, right, names, is_checked=False)
+        if problems:
+            raise named.error("Pass example inputs, so that running the models can pair them")
+    if left is port:
+        return port.assign(taken_back(links, partial(values_of, left), partial(values_of, right)))
+    state = {name: values_of(left, name) for link in links for name in link.sources}
+    return port.assign(
+        {name: make(state).copy() for name, make in assemblies(links, port.arrays).items()}
+    )
 
-    return copy_between(source, target, example_args, rename)
+
+def _loaded(models: list[Any], torch_call: Call, jax_call: Call, train: bool) -> list[Model]:
+    return [
+        load_model(model, torch_call if framework_of(model) == "torch" else jax_call, train)
+        for model in models
+    ]
+
+
+def _is_reversed(original: Model, port: Model) -> bool:
+    return (original.framework, port.framework) == ("jax", "torch")
+
+
+def _paired(
+    original: Model,
+    port: Model,
+    args: tuple[Any, ...],
+    layout: Layout,
+    rename: Rename,
+    *,
+    copies: bool,
+) -> ModulePair:
+    if not _is_reversed(original, port):
+        return ModulePair(original, port, args, layout, rename, "left" if copies else "both")
+
+    def channels_first(path: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Constant):
+            return Constant(map_leaves(channels_first, leaf.value, path))
+        return move_channels(to_numpy(leaf), -1, 1) if is_array(leaf) else leaf
+
+    moved = map_leaves(channels_first, args, OUTPUT)
+    with preserve_rng():
+        moves = layout == "channels_last" or (
+            layout == "auto" and has_channels(port) and can_run(port, moved)
+        )
+    giver: Giver = "right" if copies else "both"
+    return ModulePair(port, original, moved if moves else args, layout, rename, giver)
+
+
+def _convert(original: Model, port: Model, convert: Callable[[dict[str, Any]], Any]) -> None:
+    """An array that the converter leaves out keeps the port's values."""
+    names = [name for name, first in original.aliases.items() if first not in original.derived]
+    result = convert({name: values_of(original, original.aliases[name]).copy() for name in names})
+    arrays = {} if result is None else port.converted(result)
+    if not arrays:
+        raise ValueError(f"the converter returned a {type(result).__name__} with no arrays in it")
+    if strays := [name for name in arrays if name not in port.arrays]:
+        raise ValueError(
+            f"the converter returned {some(strays, 6)}, which the port lacks; "
+            f"its arrays are {some(list(port.arrays), 6)}"
+        )
+    for name, array in arrays.items():
+        if (shape := list(array.shape)) != (wanted := list(port.arrays[name].shape)):
+            cause = "; it is likely untransposed" if shape[::-1] == wanted else ""
+            raise ValueError(f"the converter gave {name} the shape {shape}, not {wanted}{cause}")
+    port.hold(arrays)
 
 
 def _with_variables(models: list[Any], variables: Mapping[str, Any]) -> list[Any]:
@@ -103,25 +203,3 @@ def _with_variables(models: list[Any], variables: Mapping[str, Any]) -> list[Any
     if not any(unbound):
         raise TypeError("variables is given, but neither model is a linen module without them")
     return [(m, variables) if lacks else m for m, lacks in zip(models, unbound, strict=True)]
-
-
-def _torch_first(
-    flax: Any, module: Any, args: tuple[Any, ...], layout: Layout, rename: Rename, calls: Any
-) -> tuple[Any, Any, tuple[Any, ...]]:
-    """A copy of the torch port with the Flax weights, the Flax model, and `args` as torch has them."""
-    from parity._models.copying import copy_to_torch
-
-    def channels_first(path: KeyPath, leaf: Any) -> Any:
-        if isinstance(leaf, Constant):
-            return Constant(map_leaves(channels_first, leaf.value, path))
-        return move_channels(to_numpy(leaf), -1, 1) if is_array(leaf) else leaf
-
-    source, moved = load_model(flax, calls[1]), map_leaves(channels_first, args, OUTPUT)
-    with preserve_rng():
-        can_run(source, args)  # a linen module shows its layers only by running
-        port = copy_to_torch(source, copy.deepcopy(module), rename)
-        model = load_model(port, calls[0])
-        moves = layout == "channels_last" or (
-            layout == "auto" and has_channels(model) and can_run(model, moved)
-        )
-    return port, flax, moved if moves else args

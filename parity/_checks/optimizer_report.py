@@ -43,7 +43,7 @@ def summarise(
     report = merge_reports(reports[0].title, reports)
     tracks: list[Track] = []
     report.findings = []
-    for magnitude, (one, judgement) in comparisons.items():
+    for magnitude, (one, judgement, _) in comparisons.items():
         assert judgement is not None
         tracks += _tracks(judgement, magnitude, names)
         report.findings += _other_findings(one.findings, magnitude, names)

@@ -182,7 +182,7 @@ def _mismatch(
     ours = int([optimizer.framework for optimizer in optimizers] == ["jax", "torch"])
     pairs = {
         magnitude: (judgement.pair[ours], judgement.pair[1 - ours])
-        for magnitude, (_, judgement) in sorted(comparisons.items(), reverse=True)
+        for magnitude, (_, judgement, _) in sorted(comparisons.items(), reverse=True)
         if judgement is not None
     }
     failing = {track.magnitude for track in failed}

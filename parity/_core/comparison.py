@@ -40,6 +40,15 @@ class Comparison(NamedTuple):
 
     report: Report
     judgement: Judgement | None = None
+    runs: tuple[Run, Run] | None = None
+
+    @property
+    def failures(self) -> list[Quantity]:
+        """Without a judgement, the outputs that both sides have, but in other shapes."""
+        if self.judgement is not None or self.runs is None:
+            return self.judgement.failures if self.judgement else []
+        ours, theirs = (run.results for run in self.runs)
+        return [q for q in ours if q in theirs and ours[q].shape != theirs[q].shape]
 
 
 def compare_sides(
@@ -83,8 +92,8 @@ def compare_sides(
                 return comparison
             reports.append(comparison.report)
             del comparison
-        report, judgement = compare_group(last)
-    return Comparison(_joined(report, reports[::-1]), judgement)
+        comparison = compare_group(last)
+    return comparison._replace(report=_joined(comparison.report, reports[::-1]))
 
 
 def _groups(inputs: Inputs) -> list[list[KeyPath]]:
@@ -206,7 +215,7 @@ def compare_runs(
         return Comparison(report)
     if findings := _structure_findings(left, right):
         report.findings += findings
-        return Comparison(report)
+        return Comparison(report, runs=(left, right))
 
     held_still = _held_still((left, right), frozen, report)
     quantities = [q for q in left.results if q in right.results and q not in held_still]
@@ -224,7 +233,7 @@ def compare_runs(
     elif accuracy and report.conclusive:
         _examine_accuracy(judgement, inputs, report, accept)
     report.findings += _shared_nans(judgement)
-    return Comparison(report, judgement)
+    return Comparison(report, judgement, (left, right))
 
 
 def _held_still(pair: tuple[Run, Run], frozen: Collection[str], report: Report) -> list[Quantity]:

@@ -10,6 +10,7 @@ import numpy as np
 from parity._core.accept import is_ignored
 from parity._core.arrays import Array, Precision, is_array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
+from parity._core.program import Program, UntraceableError
 from parity._core.pytrees import OUTPUT, KeyPath, leaves
 from parity._core.rounding import RoundedConstant, Rounding
 
@@ -109,6 +110,19 @@ class Side(ABC):
     @abstractmethod
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         """Look at every operation of the evaluation with these arguments."""
+
+    def program(
+        self,
+        inputs: Inputs,
+        mode: Mode,
+        cotangents: Mapping[KeyPath, Array] | None = None,
+        scope: Callable[[], Any] = lambda: None,
+    ) -> Program:
+        """The operations of a forward pass and, given `cotangents`, of a backward pass too.
+
+        Where the framework runs them one by one, each is labelled with what `scope` then returns.
+        """
+        raise UntraceableError(f"{self.framework} code shows no operations")
 
     def eager(self) -> "Side":
         """The same side, with anything that it compiles run as written."""

@@ -18,6 +18,7 @@ from parity._core.tolerance import distance
 from parity._hints.preconditions import from_preconditions
 from parity._hints.shapes import from_shape
 from parity._hints.wording import Hint
+from parity._origin import place
 from parity._report import Report
 
 _NON_DIFFERENTIABLE_POINT = Hint(
@@ -47,11 +48,13 @@ _EXCEPTION_HINTS = {
 
 
 def explained(comparison: Comparison) -> Report:
-    """The report, with the likely cause beside its mismatches where there is evidence for one."""
-    report, judgement = comparison
-    if judgement is None or not judgement.failures:
-        return with_exception_hints(report)
+    """The report, with the origin of its mismatches and, where there is evidence, their cause."""
+    report, judgement, runs = comparison
     with preserve_rng():
+        if runs is not None:
+            place(report, runs, comparison.failures)
+        if judgement is None or not judgement.failures:
+            return with_exception_hints(report)
         return with_hint(report, cause_of(judgement))
 
 

@@ -10,24 +10,40 @@ Layout = Literal["auto", "same", "channels_last"]
 
 def framework_of(model: Any) -> Framework | None:
     """None for anything but a model. Imports no framework."""
-    module = model[0] if isinstance(model, tuple | list) and model else model
-    bases = {f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in type(module).__mro__}
-    if "torch.Module" in bases and module is model:
-        return "torch"
-    return "jax" if "flax.Module" in bases else None
+    kind = _kind_of(model)
+    return None if kind is None else "torch" if kind == "torch" else "jax"
 
 
 def load_model(model: Any, call: Call = None, train: bool | None = False) -> Model:
-    framework = framework_of(model)
-    if framework == "torch":
+    kind = _kind_of(model)
+    if kind == "torch":
         from parity._models.torch_model import TorchModel
 
         return TorchModel(model, call, train)
-    if framework == "jax":
+    if kind == "flax":
         from parity._models.flax_models import load_flax
 
         return load_flax(model, call, train)
-    raise TypeError(
-        f"a {type(model).__name__} is no model; pass a torch.nn.Module, an nnx.Module, or a linen "
-        "module with its variables, as module.bind(variables) or (module, variables)"
-    )
+    if kind is None:
+        raise TypeError(
+            f"a {type(model).__name__} is no model; pass a torch, nnx or Equinox module, a linen module "
+            "with its variables, or (apply, params), which is called as apply(params, *args)"
+        )
+    from parity._models.pytree_models import EquinoxModel, PytreeModel
+
+    if kind == "equinox":
+        return EquinoxModel(model, call, train)
+    return PytreeModel(model[0], model[1], call, train)
+
+
+def _kind_of(model: Any) -> Literal["torch", "flax", "equinox", "function"] | None:
+    is_pair = isinstance(model, tuple | list) and len(model) == 2
+    kinds = type(model[0] if is_pair else model).__mro__
+    bases = {f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in kinds}
+    if "flax.Module" in bases:
+        return "flax"
+    if "torch.Module" in bases:
+        return None if is_pair else "torch"
+    if is_pair:
+        return "function" if callable(model[0]) else None
+    return "equinox" if "equinox.Module" in bases else None

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -13,10 +12,21 @@ import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 from jax.extend.core import get_opaque_trace_state
 
-from parity._models.model import Call, Model, dropout_stand_in
+from parity._models.model import Call, InputAxis, Model, dropout_stand_in
+from parity._models.names import owner
+from parity._models.pytree_models import named_arrays
 from parity._models.taps import Tap
 
 _ATTENTIONS = (nnx.MultiHeadAttention, linen.MultiHeadDotProductAttention)
+_WEIGHT_NORMS = (nnx.WeightNorm, linen.WeightNorm)
+_INPUTS_FIRST = (
+    nnx.Linear,
+    nnx.LinearGeneral,
+    nnx.Conv,
+    linen.Dense,
+    linen.DenseGeneral,
+    linen.Conv,
+)
 
 
 class FlaxModel(Model):
@@ -26,7 +36,7 @@ class FlaxModel(Model):
 
     def __init__(self, module: Any, call: Call, train: bool | None) -> None:
         super().__init__(call, train)
-        self._module = module
+        self._module, self.concatenate = module, jnp.concatenate
         self._runs = itertools.count()
         self.signature = (
             (module.__call__ if callable(module) else None)
@@ -34,9 +44,9 @@ class FlaxModel(Model):
             else functools.partial(call, None)
         )
 
-    @abstractmethod
-    def assign(self, arrays: Mapping[str, Any]) -> Any:
-        """The caller's module with these values, in its own dtypes."""
+    def input_axis(self, name: str) -> InputAxis:
+        is_stock = isinstance(self.layers.get(owner(name)), _INPUTS_FIRST)
+        return "first" if is_stock and name.endswith("kernel") else None
 
     def dropout_rates(self) -> dict[str, float]:
         return {
@@ -44,6 +54,12 @@ class FlaxModel(Model):
             for name, layer in self.layers.items()
             if isinstance(layer, (nnx.Dropout, linen.Dropout, *_ATTENTIONS))
         }
+
+    def _drop_guard(self, layer: Any) -> None:
+        if self.matches_torch and isinstance(layer, _WEIGHT_NORMS) and layer.epsilon == 1e-12:
+            object.__setattr__(layer, "epsilon", 0.0)
+            note = "Flax's WeightNorm adds 1e-12 under its root, and torch's does not. It was left out."
+            self.notes = list(dict.fromkeys([*self.notes, note]))
 
     def _buffers(self, names: Iterable[str], value: Callable[[str], Any]) -> dict[str, Any]:
         parameters = set(self.parameters)
@@ -153,6 +169,7 @@ class _NnxModel(FlaxModel):
                 object.__setattr__(layer, "__class__", _NnxDropoutStandIn)
             elif self.replaces_dropout and isinstance(layer, _ATTENTIONS):
                 layer.dropout_rate = 0.0
+            self._drop_guard(layer)
             if tap and path and callable(layer):
                 names[id(layer)] = _dotted(path)
                 object.__setattr__(layer, "__class__", _tapped(type(layer)))
@@ -170,6 +187,11 @@ class _NnxModel(FlaxModel):
         for name, array in arrays.items():
             variables[name].set_value(jnp.asarray(array, self.arrays[name].dtype))
         return self._module
+
+    def converted(self, result: Any) -> dict[str, Any]:
+        if isinstance(result, nnx.Module):
+            return _NnxModel(result, None, None).arrays
+        return named_arrays(result)
 
     @staticmethod
     def _variables(module: nnx.Module) -> dict[str, Any]:
@@ -219,6 +241,7 @@ class _LinenModel(FlaxModel):
                 call = functools.partial(_instead_of_dropout, call, context.module)
             elif self.replaces_dropout and isinstance(context.module, _ATTENTIONS):
                 object.__setattr__(context.module, "dropout_rate", 0.0)
+            self._drop_guard(context.module)
             return tap(name, call, args, kwargs) if name else call(*args, **kwargs)
 
         def whole(module: linen.Module, *args: Any) -> Any:
@@ -245,6 +268,12 @@ class _LinenModel(FlaxModel):
         )
         variables = linen.meta.replace_boxed(linen.FrozenDict(self._boxed).unfreeze(), plain)
         return self._module.bind(variables) if self._bound else (self._module, variables)
+
+    def converted(self, result: Any) -> dict[str, Any]:
+        if isinstance(result, linen.Module | tuple):
+            return load_flax(result).arrays
+        collections = result.values() if "params" in result else [result]
+        return {n: x for c in collections for n, x in named_arrays(c).items()}
 
     def _with(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {self._paths[name]: array for name, array in arrays.items()}

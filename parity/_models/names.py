@@ -53,4 +53,5 @@ def owner(name: str) -> str:
 def _loosely(name: str) -> str:
     """Linen writes `blocks.0` as `blocks_0`, and Flax's `Sequential` writes `0` as `layers.0`."""
     name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")  # from `torch.compile`
+    name = name.removeprefix("params.").removeprefix("batch_stats.")
     return re.sub(r"(?<![^.])layers\.(?=\d)", "", re.sub(r"_(\d+)(?![^.])", r".\1", name))

@@ -75,5 +75,28 @@ class Recorder:
         return map_leaves(lambda _, leaf: shifted if leaf is first else leaf, pytree, OUTPUT)
 
 
+class Scope:
+    """A tap that only knows which visit is running."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._stack = [ROOT]
+
+    def __call__(
+        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not name:
+            self._counts.clear()
+        self._stack.append(Visit(name, self._counts[name]))
+        self._counts[name] += 1
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._stack.pop()
+
+    def current(self) -> Visit:
+        return self._stack[-1]
+
+
 def is_floating(leaf: Any) -> bool:
     return (is_array(leaf) or hasattr(leaf, "aval")) and "float" in str(leaf.dtype)

@@ -9,12 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from parity._backends.device import current_device
-from parity._models.model import Call, Model, dropout_stand_in
-from parity._models.names import join
+from parity._backends.torch_tensors import to_torch
+from parity._core.arrays import to_numpy
+from parity._models.model import Call, InputAxis, Model, dropout_stand_in
+from parity._models.names import join, owner
 from parity._models.taps import Tap
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _WITH_DROPOUT = (nn.MultiheadAttention, nn.RNNBase)
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_OUTPUTS_FIRST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, *_RECURRENT)
 
 
 class TorchModel(Model):
@@ -25,8 +30,7 @@ class TorchModel(Model):
         # Every run puts other tensors in their place, so the copy can share these.
         shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         self.module = copy.deepcopy(module, shared)
-        if train is not None:
-            self.module.train(train)
+        self._original, self.concatenate = module, torch.cat
         self.signature = self.module.forward if call is None else partial(call, None)
         self.layers = dict(self.module.named_modules())
         parameters = dict(self.module.named_parameters())
@@ -42,8 +46,8 @@ class TorchModel(Model):
         self.aliases = {n: first_names[id(t)] for n, t in _named_tensors(self.module, recurse=True)}
         # A layer under two names has one slot for each tensor. Swapped twice, it is never restored.
         self._slots = [
-            join(owner, name)
-            for owner, layer in self.layers.items()
+            join(path, name)
+            for path, layer in self.layers.items()
             for name, _ in _named_tensors(layer, recurse=False)
         ]
         self._rates = {name: _rate(layer) for name, layer in self.layers.items()}
@@ -64,6 +68,8 @@ class TorchModel(Model):
     def run(
         self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        if self.train is not None:
+            self.module.train(self.train)
         is_wide = torch.get_default_dtype() == torch.float64
         tensors = dict(arrays)
         for name, own in self.arrays.items():
@@ -89,6 +95,47 @@ class TorchModel(Model):
 
     def dropout_rates(self) -> dict[str, float]:
         return {name: rate for name, rate in self._rates.items() if rate is not None}
+
+    def assign(self, arrays: Mapping[str, Any]) -> Any:
+        own = dict(_named_tensors(self._original, recurse=True))
+        with torch.no_grad():
+            for name, array in arrays.items():
+                own[name].copy_(to_torch(array))
+        return self._original
+
+    def converted(self, result: Any) -> dict[str, Any]:
+        state = result.state_dict() if isinstance(result, nn.Module) else result
+        return {self.aliases.get(name, name): value for name, value in state.items()}
+
+    def hold(self, arrays: Mapping[str, Any]) -> None:
+        super().hold({name: to_torch(to_numpy(array)) for name, array in arrays.items()})
+
+    def input_axis(self, name: str) -> InputAxis:
+        layer, leaf = self.layers.get(owner(name)), name.rpartition(".")[2]
+        if "weight" not in leaf or leaf.endswith(("_g", "_v")):
+            return None
+        if isinstance(layer, _TRANSPOSED):
+            return "transposed"
+        if type(layer).__name__ == "Conv1D":  # transformers' linear layer for GPT-2 and its kin
+            return "first"
+        return "last" if isinstance(layer, _OUTPUTS_FIRST) else None
+
+    def gates(self, name: str) -> int:
+        layer = self.layers.get(owner(name))
+        is_gated = isinstance(layer, _RECURRENT) and "_hr" not in name.rpartition(".")[2]
+        return len(self.arrays[name]) // layer.hidden_size if is_gated else 0  # type: ignore[union-attr]
+
+    def added_biases(self) -> dict[str, tuple[str, int]]:
+        """A GRU's reset gate multiplies the last third of its second bias."""
+        found = {}
+        for name in self.parameters:
+            if (gates := self.gates(name)) and "bias_ih" in name:
+                rows = len(self.arrays[name])
+                found[name] = (
+                    name.replace("bias_ih", "bias_hh"),
+                    rows * 2 // 3 if gates == 3 else rows,
+                )
+        return found
 
     def _visit(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs) if self._tap is None else self._tap(name, call, args, kwargs)

@@ -1,6 +1,7 @@
 """What a check found: as data, text, JSON and HTML."""
 
 from parity._report.findings import Finding, Kind, Measurement, at_element, printable
+from parity._report.origin import Origin, Site, WeightSource
 from parity._report.report import FORMAT_VERSION, Report, merge_reports
 
 __all__ = [
@@ -8,7 +9,10 @@ __all__ = [
     "Finding",
     "Kind",
     "Measurement",
+    "Origin",
     "Report",
+    "Site",
+    "WeightSource",
     "at_element",
     "merge_reports",
     "printable",

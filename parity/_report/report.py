@@ -13,6 +13,7 @@ import ml_dtypes
 
 from parity._report.findings import Finding, Measurement, printable
 from parity._report.html import save_page
+from parity._report.origin import Origin, WeightSource
 
 FORMAT_VERSION = 1
 _FINDINGS_SHOWN = 12
@@ -38,6 +39,9 @@ class Report:
         first_step: From `compare_optimizers`: the first step that differs, counted from 1.
         steps: From `compare_optimizers`: the worst gap after each step.
         counterexample: From `search`: the smallest failing arguments that were found.
+        origin: The lines of source at which two functions or models part. None if they agree, or
+            if a note says why no line can be named.
+        weight_map: From `compare_modules`: where each array of the port comes from, by dotted name.
     """
 
     title: str
@@ -51,6 +55,8 @@ class Report:
     first_step: int | None = None
     steps: list[Measurement] = field(default_factory=list)
     counterexample: tuple[Any, ...] | None = None
+    origin: Origin | None = None
+    weight_map: dict[str, WeightSource] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:
@@ -107,12 +113,14 @@ class Report:
         lines = [f"{self.title}: {self.verdict} (judged at {self.judged_at})"]
         if self.ok and (worst := self.worst):
             lines.append(f"Worst error {worst.error:.1e}, tolerance {worst.tolerance:.1e}.")
+        if self.origin is not None:
+            lines.append(str(self.origin))
+        lines += [f"Hint: {hint}" for hint in self.hints]
         if self.first_divergence is not None:
             lines.append(f"First divergence: {self.first_divergence or 'the top module'}")
         lines += [f"- {finding}" for finding in self.findings[:_FINDINGS_SHOWN]]
         if (more := len(self.findings) - _FINDINGS_SHOWN) > 0:
             lines.append(f"... and {more} more in report.findings")
-        lines += [f"Hint: {hint}" for hint in self.hints]
         return printable("\n".join(lines + [f"Note: {note}" for note in self.notes]))
 
 
@@ -133,4 +141,5 @@ def merge_reports(title: str, reports: Iterable[Report]) -> Report:
         ]
         merged.notes += [note for note in report.notes if note not in merged.notes]
         merged.conclusive &= report.conclusive
+        merged.origin = merged.origin or report.origin
     return merged

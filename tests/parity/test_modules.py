@@ -284,13 +284,13 @@ def test_a_layer_of_another_output_shape_is_named():
     assert (report.findings[0].kind, report.first_divergence) == ("structure", "1")
 
 
-def test_a_port_that_jits_its_blocks_is_traced_as_deep_as_can_be_seen():
+def test_a_port_that_jits_its_blocks_is_traced_into_them():
     class Jitted(NnxBlock):
         __call__ = nnx.jit(block_body)
 
     port = NnxNet()
     port.blocks[1] = Jitted("epsilon", nnx.Rngs(0))
-    assert parity.compare_modules(TorchNet(), port, X).first_divergence == "blocks.1"
+    assert parity.compare_modules(TorchNet(), port, X).first_divergence == "blocks.1.norm"
 
 
 def test_a_table_worked_out_in_float32_is_a_narrowing():
@@ -369,7 +369,11 @@ def test_the_callers_modules_are_left_as_they_were(jax_call):
             {},
             r"do not fit: weight \[4, 8\] and kernel \[4, 8\]",
         ),
-        (lambda: bound(linen.Sequential([linen.Dense(4)]), X), {}, "left over in Flax: layers_0"),
+        (
+            lambda: bound(linen.Sequential([linen.Dense(4), linen.Dense(4)]), X),
+            {},
+            "in Flax: layers_1",
+        ),
         (
             lambda: nnx.Linear(8, 4, rngs=nnx.Rngs(0)),
             {"rename": {"kernel": "weight"}},

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from parity._models.arrangement import Arrangement, in_order
 from parity._models.model import Model
 from parity._models.names import NameIndex, join, owner
+from parity._pairing.arrangement import Arrangement, in_order
+from parity._pairing.links import Part
 
 _FLAX_LEAVES = {
     "weight": ("kernel", "scale", "embedding"),
@@ -19,23 +20,36 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class _Piece(NamedTuple):
-    rows: Any
+    rows: Part | None
     flax_names: list[str]
     is_matrix: bool = False
 
 
 def flax_counterparts(
-    torch: Model, flax: Model, index: NameIndex, name: str, rename: Callable[[str], str]
-) -> list[tuple[Any, str, Arrangement]]:
-    """For each Flax array that holds rows of the torch tensor `name`: the rows, its name, and how."""
+    torch: Model,
+    flax: Model,
+    index: NameIndex,
+    name: str,
+    rename: Callable[[str], str],
+    is_checked: bool,
+) -> list[tuple[Part | None, str, Arrangement]]:
+    """For each Flax array that holds rows of the torch tensor `name`: the rows, its name, and how.
+
+    With `is_checked`, a layout may be a guess, since a run will bear it out or correct it.
+    """
     module, tensor = torch.layers[""], torch.arrays[torch.aliases[name]]
     found = []
     for piece in _pieces(module, name, tensor, rename):
         if flax_name := next(filter(None, map(index.find, piece.flax_names)), None):
             layer, flax_layer = module.get_submodule(owner(name)), flax.layers.get(owner(flax_name))
-            shapes = tuple(tensor[piece.rows].shape), flax.arrays[flax_name].shape
+            shape = piece.rows.shape_in(tensor.shape) if piece.rows else tuple(tensor.shape)
+            shapes = shape, tuple(flax.arrays[flax_name].shape)
             found.append(
-                (piece.rows, flax_name, _arrange(layer, piece, flax_name, flax_layer, *shapes))
+                (
+                    piece.rows,
+                    flax_name,
+                    _arrange(layer, piece, flax_name, flax_layer, *shapes, is_checked),
+                )
             )
     return found
 
@@ -52,9 +66,10 @@ def _pieces(
         size = layer.embed_dim
         roles = ("query", "key", "value")
         if leaf.startswith("in_proj"):
-            parts = {role: slice(i * size, (i + 1) * size) for i, role in enumerate(roles)}
+            parts: dict[str, Part | None]
+            parts = {role: Part(0, i * size, (i + 1) * size) for i, role in enumerate(roles)}
         else:
-            parts = {role: slice(None) for role in roles if role[0] == leaf[0]}
+            parts = {role: None for role in roles if role[0] == leaf[0]}
         return [
             _Piece(rows, [join(flax_path, role, kind)], tensor.ndim == 2)
             for role, rows in parts.items()
@@ -66,7 +81,7 @@ def _pieces(
         paths.append(join(owner(flax_path), "out"))
     leaves = (flax_leaf, *_FLAX_LEAVES.get(flax_leaf, ()))
     is_matrix = isinstance(layer, nn.Linear) and leaf == "weight"
-    return [_Piece(..., [join(path, leaf) for path in paths for leaf in leaves], is_matrix)]
+    return [_Piece(None, [join(path, leaf) for path in paths for leaf in leaves], is_matrix)]
 
 
 def _arrange(
@@ -76,8 +91,9 @@ def _arrange(
     flax_layer: Any,
     torch_shape: tuple[int, ...],
     flax_shape: tuple[int, ...],
+    is_checked: bool,
 ) -> Arrangement:
-    def ordered(*axes: int, flipped: int = 0) -> Arrangement:
+    def ordered(*axes: int, flipped: bool = False) -> Arrangement:
         return Arrangement(torch_shape, axes, flax_shape, flipped)
 
     as_it_is = ordered(*in_order(len(torch_shape)))
@@ -91,12 +107,12 @@ def _arrange(
         return ordered(*spatial, 1, 0)
     if isinstance(layer, _TRANSPOSED):
         like_torch = getattr(flax_layer, "transpose_kernel", None)
-        if like_torch is None and torch_shape[0] == torch_shape[1]:
+        if like_torch is None and torch_shape[0] == torch_shape[1] and not is_checked:
             raise ValueError(
                 f"{flax_name} has as many channels in as out, so its layout depends on "
                 "transpose_kernel; pass example inputs so that the layer can be seen"
             )
         if like_torch or (like_torch is None and flax_shape[-1] == torch_shape[0]):
             return ordered(*spatial, 1, 0)
-        return ordered(*spatial, 0, 1, flipped=len(spatial))
+        return ordered(*spatial, 0, 1, flipped=True)
     return as_it_is

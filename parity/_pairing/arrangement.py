@@ -6,19 +6,24 @@ import numpy as np
 
 
 class Arrangement(NamedTuple):
-    """Reorder the left array's axes, reverse the leading `flipped` of them, then reshape. Invertible.
+    """Reverse the left array's spatial axes if `flipped`, reorder its axes, then reshape. Invertible.
 
-    It serves NumPy arrays and traced JAX arrays alike and, with the axes in order, tensors too.
+    It serves NumPy arrays and traced JAX arrays alike and, with nothing flipped, tensors too.
     """
 
     left_shape: tuple[int, ...]
     axes: tuple[int, ...]
     right_shape: tuple[int, ...]
-    flipped: int = 0
+    flipped: bool = False
 
     @property
     def reordered_shape(self) -> tuple[int, ...]:
         return tuple(self.left_shape[axis] for axis in self.axes)
+
+    @property
+    def is_transposed(self) -> bool:
+        long = [axis for axis in self.axes if self.left_shape[axis] > 1]
+        return long != sorted(long) or self.flipped
 
     @property
     def fits(self) -> bool:
@@ -29,18 +34,20 @@ class Arrangement(NamedTuple):
         return ours[-1] == theirs[-1] and (set(ours) <= set(theirs) or set(theirs) <= set(ours))
 
     def to_right(self, array: Any) -> Any:
-        return self._flip(_transposed(array, self.axes)).reshape(self.right_shape)
+        return _transposed(self._flip(array), self.axes).reshape(self.right_shape)
 
     def to_left(self, array: Any) -> Any:
-        reordered = self._flip(array.reshape(self.reordered_shape))
-        return _transposed(reordered, tuple(np.argsort(self.axes).tolist()))
+        reordered = array.reshape(self.reordered_shape)
+        return self._flip(_transposed(reordered, tuple(np.argsort(self.axes).tolist())))
 
     def _flip(self, array: Any) -> Any:
-        return array[(slice(None, None, -1),) * self.flipped] if self.flipped else array
+        return array[..., *[slice(None, None, -1)] * (array.ndim - 2)] if self.flipped else array
 
 
 def _transposed(array: Any, axes: tuple[int, ...]) -> Any:
-    return array if axes == in_order(len(axes)) else array.transpose(axes)
+    if axes == in_order(len(axes)):
+        return array
+    return array.permute(axes) if hasattr(array, "permute") else array.transpose(axes)
 
 
 def in_order(ndim: int) -> tuple[int, ...]:

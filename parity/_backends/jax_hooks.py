@@ -1,9 +1,10 @@
-"""Makes JAX use a wide dtype wherever code asks for a narrow one. All private API is in this file.
+"""Changes how JAX traces, for a wide dtype or a true line of source. All its private API is here.
 
-It has to happen while tracing: in a finished jaxpr the constants are already rounded.
+Widening has to happen while tracing: in a finished jaxpr the constants are already rounded.
 """
 
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -13,6 +14,7 @@ from unittest.mock import patch
 import jax
 import jax.numpy as jnp
 
+from parity._backends.sources import is_own
 from parity._core.arrays import Precision, is_coarser
 
 _MODULE = "jax._src.dtypes"
@@ -22,6 +24,7 @@ _HOOKS = ("check_and_canonicalize_user_dtype", "to_inexact_dtype", "lattice_resu
 # Part of every cache's key, so that no widened trace serves a later call of the user's. It holds
 # a dtype's name, since NumPy's float64 compares equal to None.
 _TARGET = jax.make_user_context(None)
+_OWN_LINES = jax.make_user_context(False)
 
 
 @contextmanager
@@ -34,6 +37,28 @@ def widening(target: Precision | None) -> Iterator[None]:
                 stack.enter_context(patch.object(module, name, _hooked(getattr(module, name))))
         stack.enter_context(_TARGET(None if target is None else target.name))
         yield
+
+
+@contextmanager
+def lines_of_backward_rules() -> Iterator[None]:
+    """JAX gives what a `custom_vjp`'s backward rule does the line of the forward call. Undo that."""
+    with ExitStack() as stack:
+        with suppress(ImportError, AttributeError):
+            module = import_module("jax._src.source_info_util")
+            hook = functools.partial(_current_source, module.current)
+            stack.enter_context(patch.object(module, "current", hook))
+        stack.enter_context(_OWN_LINES(True))
+        yield
+
+
+def _current_source(original: Callable[[], Any]) -> Any:
+    source, is_in_own_code = original(), False
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name.startswith(("backward_pass", "eval_jaxpr")):
+            is_rule = is_in_own_code and frame.f_code.co_name.startswith("backward_pass")
+            return source.replace(traceback=source.traceback.get_traceback()) if is_rule else source
+        is_in_own_code = is_in_own_code or is_own(frame.f_code.co_filename)
+    return source
 
 
 def casts_are_widened() -> bool:

@@ -1,0 +1,84 @@
+"""Ordinary porting mistakes, each planted by editing one line of a port's source."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    """Replaces the first `old` after the start of the class or function `within` by `new`.
+
+    Those that are `held_out` were written after the method of placing was fixed.
+    """
+
+    model: str
+    name: str
+    within: str
+    old: str
+    new: str
+    held_out: bool = False
+
+
+def edited(module: str, fault: Fault, folder: Path) -> tuple[ModuleType, tuple[str, int]]:
+    """A copy of the module with the fault, and the file and line that it is in."""
+    origin = importlib.util.find_spec(module)
+    assert origin
+    assert origin.origin
+    text = Path(origin.origin).read_text(encoding="utf-8")
+    start = max(text.find(f"\n{keyword} {fault.within}(") for keyword in ("class", "def"))
+    at = text.index(fault.old, start if start >= 0 else len(text))
+    label = "".join(filter(str.isalnum, fault.name.title()))
+    path = folder.resolve() / f"{Path(origin.origin).stem}_{label}.py"
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(text[:at] + fault.new + text[at + len(fault.old) :], encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(f"{module}_{label}", path)
+    assert spec
+    assert spec.loader
+    sys.modules[spec.name] = copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy, (str(path), text.count("\n", 0, at) + 1)
+
+
+_CUT = "jax.lax.stop_gradient"
+# fmt: off
+FAULTS = [
+    Fault("Bert", "no token types", "FlaxBertEmbeddings", " + token_type_embeddings", ""),
+    Fault("Bert", "positions from 1", "FlaxBertEmbeddings", 'position_ids.astype("i4")', "position_ids + 1"),
+    Fault("Bert", "no residual", "FlaxBertSelfOutput", " + input_tensor", ""),
+    Fault("Bert", "inverted mask", "FlaxBertSelfAttention", "attention_mask > 0", "attention_mask < 1"),
+    Fault("Bert", "pools the last token", "FlaxBertPooler", "[:, 0]", "[:, -1]"),
+    Fault("Bert", "residual cut", "FlaxBertOutput", "+ attention_output", f"+ {_CUT}(attention_output)"),
+    Fault("GPT2", "k before q", "FlaxGPT2Attention", "query, key, value = jnp", "key, query, value = jnp"),
+    Fault("GPT2", "heads first", "FlaxGPT2Attention", "...khd->...qhd", "...khd->...qdh"),
+    Fault("GPT2", "no activation", "FlaxGPT2MLP", "self.act(hidden_states)", "hidden_states"),
+    Fault("GPT2", "residual after the norm", "FlaxGPT2Block", "= residual + feed", "= hidden_states + feed"),
+    Fault("Llama", "gate and up", "FlaxLlamaMLP", "up_proj_states * gate", "up_proj_states + gate"),
+    Fault("Llama", "sum for mean", "FlaxLlamaRMSNorm", "variance.mean(", "variance.sum("),
+    Fault("Llama", "sine and cosine", "FlaxLlamaRotaryEmbedding", "sin_pos, cos_pos = ", "cos_pos, sin_pos = "),
+    Fault("Llama", "rotation's sign", "rotate_half", "(-tensor[", "(tensor["),
+    Fault("Llama", "variance cut", "FlaxLlamaRMSNorm", "jnp.power(variance, 2)", f"{_CUT}(variance**2)"),
+    Fault("ViT", "class token last", "FlaxViTEmbeddings", "(cls_tokens, embeddings)", "(embeddings, cls_tokens)"),
+    Fault("ViT", "patches by column", "FlaxViTPatchEmbeddings", "reshape(embeddings,", "reshape(embeddings.swapaxes(1, 2),"),
+    Fault("ViT", "norm of the wrong tensor", "FlaxViTLayer", "after(attention_output)", "after(hidden_states)"),
+    Fault("T5", "scaled scores", "FlaxT5Attention", "*= jnp.sqrt(query_states.shape[-1])", "*= 1"),
+    Fault("T5", "distance reversed", "FlaxT5Attention", "memory_position - context_position", "context_position - memory_position"),
+    Fault("T5", "epsilon outside the root", "FlaxT5LayerNorm", "(variance + self.eps)", "(variance) + self.eps"),
+    Fault("Whisper", "tanh GELU", "FlaxWhisperEncoder", "(hidden_states), approximate=False", "(hidden_states)"),
+    Fault("Whisper", "no positions", "FlaxWhisperEncoder", "hidden_states + embed_positions", "hidden_states"),
+    Fault("CLIP", "scale not exponentiated", "FlaxCLIPModule", "jnp.exp(self.logit_scale)", "1 * self.logit_scale"),
+    Fault("CLIP", "norm over the batch", "FlaxCLIPModule", "norm(text_embeds, axis=-1", "norm(text_embeds, axis=0"),
+    Fault("ResNet", "no last activation", "FlaxResNetBottleNeckLayer", "self.activation_func(hidden_state)", "hidden_state"),
+    Fault("ResNet", "shortcut subtracted", "FlaxResNetBottleNeckLayer", "+= residual", "-= residual"),
+    Fault("Scanned", "epsilon", "_norm", "1e-5", "1e-6"),
+    Fault("Scanned", "unbiased variance", "_norm", "jnp.mean(centred**2, -1, keepdims=True)", "x.var(-1, ddof=1, keepdims=True)"),
+    Fault("Scanned", "scaled by the width", "_attend", "q.shape[-1]", "x.shape[-1]"),
+    Fault("Scanned", "sees one ahead", "_attend", "len(x), dtype", "len(x), k=1, dtype"),
+    Fault("Scanned", "softmax over queries", "_attend", "axis=-1", "axis=-2"),
+    Fault("Scanned", "heads split wrongly", "_attend", "len(x), heads, -1)", "len(x), -1, heads).swapaxes(1, 2)"),
+    Fault("Scanned", "exact GELU", "_block", "approximate=True", "approximate=False"),
+    Fault("Scanned", "mean cut", "_norm", "x.mean(-1, keepdims=True)", f"{_CUT}(x.mean(-1, keepdims=True))"),
+    Fault("Scanned", "gradient halved", "_attend", '", shares, v)', f'", shares, (v + {_CUT}(v)) / 2)'),
+]
+# fmt: on

@@ -1,0 +1,135 @@
+"""Unrolls a jaxpr into a `Program`, through `jit`, `remat`, custom derivatives, loops and branches."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from parity._backends.jax_primitives import function_of, kind_of, on_host
+from parity._backends.sources import extended
+from parity._core.program import Frame, Node, Program, Source
+
+_CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+
+
+class Unroller:
+    """Adds a jaxpr's steps to `program`. Only what decides a loop or a branch is worked out.
+
+    Args:
+        given: Makes the value of each input node.
+    """
+
+    def __init__(self, program: Program, given: Mapping[Node, Callable[[], Any]]) -> None:
+        self._program, self._given = program, given
+        self._wide = bool(jax.config.jax_enable_x64)
+        self._known: dict[Node, Any] = {}
+        self._producers: dict[Node, int] = {}
+        self._equations: dict[int, tuple[Any, list[Frame]]] = {}
+
+    def call(self, closed: Any, args: Sequence[Node], source: Source) -> list[Node]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        consts = [self._program.constant(on_host(x)) for x in getattr(closed, "consts", ())]
+        nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(variable: Any) -> Node:
+            if isinstance(variable, Literal):
+                return self._program.constant(on_host(variable.val, variable.aval.dtype))
+            return nodes[variable]
+
+        for equation in jaxpr.eqns:
+            if equation.outvars:
+                here = extended(source, self._frames(equation))
+                results = self._equation(equation, list(map(read, equation.invars)), here)
+                nodes.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, equation: Any, args: list[Node], source: Source) -> Sequence[Node]:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS:
+            body = params.get("jaxpr") or params.get("call_jaxpr")
+            return self.call(body or next(jaxprs_in_params(params)), args, source)
+        if name == "scan" and params["length"]:
+            return self._scan(equation, args, source)
+        if name == "while":
+            return self._while(params, args, source)
+        if name == "cond":
+            return self.call(params["branches"][int(self._value(args[0]))], args[1:], source)
+        shapes = [variable.aval.shape for variable in equation.outvars]
+        compute = function_of(equation, self._wide)
+        return self._program.add(name, kind_of(name), compute, args, shapes, source)
+
+    def _scan(self, equation: Any, args: list[Node], source: Source) -> list[Node]:
+        params, add, shapes = equation.params, self._program.add, self._program.shapes
+        body = params["jaxpr"]
+        # What is scanned over has one axis more outside the body than inside.
+        fixed = sum(len(shapes[x]) == a.ndim for x, a in zip(args, body.in_avals, strict=True))
+        ends = zip(equation.outvars, body.out_avals, strict=True)
+        carried = sum(variable.aval.ndim == aval.ndim for variable, aval in ends)
+        consts, carry, stacks = args[: fixed - carried], args[fixed - carried : fixed], args[fixed:]
+        rows = {}
+        for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
+            take, inside = partial(_row, index), _in_loop(source, "scan", index)
+            slices = [add("slice", "view", take, [x], [shapes[x][1:]], Source())[0] for x in stacks]
+            results = self.call(body, [*consts, *carry, *slices], inside)
+            carry, rows[index] = results[:carried], results[carried:]
+        columns = zip(*(rows[index] for index in sorted(rows)), strict=True)
+        return carry + [
+            add("stack", "move", _stack, column, [variable.aval.shape], Source())[0]
+            for column, variable in zip(columns, equation.outvars[carried:], strict=True)
+        ]
+
+    def _while(self, params: Mapping[str, Any], args: list[Node], source: Source) -> list[Node]:
+        tested, used = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = args[used:]
+        for index in itertools.count():
+            inside = _in_loop(source, "while_loop", index)
+            (goes_on,) = self.call(params["cond_jaxpr"], [*args[:tested], *carry], inside)
+            if not self._value(goes_on):
+                break
+            carry = self.call(params["body_jaxpr"], [*args[tested:used], *carry], inside)
+        return carry
+
+    def _value(self, wanted: Node) -> Any:
+        steps, known = self._program.steps, self._known
+        for index in range(next(reversed(self._producers.values()), -1) + 1, len(steps)):
+            self._producers.update(dict.fromkeys(steps[index].outputs, index))
+        needed, waiting = set(), [wanted]
+        while waiting:
+            if (node := waiting.pop()) in known:
+                continue
+            if node in self._program.constants:
+                known[node] = self._program.constants[node]
+            elif node in self._given:
+                known[node] = self._given[node]()
+            elif self._producers[node] not in needed:
+                needed.add(self._producers[node])
+                waiting += steps[self._producers[node]].inputs
+        for step in (steps[index] for index in sorted(needed)):
+            results = step.compute(*(known[node] for node in step.inputs))
+            known.update(zip(step.outputs, results, strict=True))
+        return known[wanted]
+
+    def _frames(self, equation: Any) -> list[Frame]:
+        """Those inside the equation's own jaxpr. A cached one keeps the frames of its first caller."""
+        if id(equation) not in self._equations:
+            frames = getattr(equation.source_info.traceback, "frames", ())
+            inside = itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames)
+            found = [Frame(f.file_name, f.line_num, f.function_name) for f in inside]
+            self._equations[id(equation)] = equation, found[::-1]
+        return self._equations[id(equation)][1]
+
+
+def _in_loop(source: Source, loop: str, index: int) -> Source:
+    return source._replace(stack=(*source.stack, Frame("", index, loop)))
+
+
+def _row(index: int, stacked: Any) -> list[Any]:
+    return [stacked[index, ...]]
+
+
+def _stack(*rows: Any) -> list[Any]:
+    return [np.stack(rows) if isinstance(rows[0], np.ndarray) else jax.numpy.stack(rows)]

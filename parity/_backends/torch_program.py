@@ -1,0 +1,160 @@
+"""Records a torch run as a `Program`.
+
+A node is one state of a whole storage, so that views and writes in place need no special rules.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from parity._backends.sources import HARNESS, extended
+from parity._backends.torch_operators import Layout, Replay, extras, kind_of, whole_storage
+from parity._backends.torch_widening import Widening, memory_of, tensors_in, written_by
+from parity._core.arrays import to_numpy
+from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
+from parity._core.side import Mode
+
+_VIEWS_KEPT = 4  # of the views that lead to an operand, for their lines
+_ENTRIES = ("TorchSide._call", "_gradients")
+
+
+class Tracer(Widening):
+    """Runs the code as `mode` says, and adds each operator to `program`."""
+
+    def __init__(self, mode: Mode, scope: Callable[[], Any], *, has_backward: bool) -> None:
+        super().__init__(mode)
+        self._has_backward = has_backward
+        self.program = Program()
+        self._scope = scope
+        self._nodes: WeakKeyDictionary[Any, Node] = WeakKeyDictionary()
+        self._views: WeakKeyDictionary[Any, dict[Layout, list[tuple[str, Source]]]]
+        self._views = WeakKeyDictionary()
+        self._hooked: set[Any] = set()  # autograd's nodes
+        self._forward = Source()  # during the backward pass, where the running node was made
+
+    @contextmanager
+    def active(self, given: Iterable[Tensor]) -> Iterator[None]:
+        # What a fused attention kernel hides is worked out beside it, but for the forward pass only.
+        attention = sdpa_kernel(SDPBackend.MATH) if self._has_backward else nullcontext()
+        with attention, super().active(given), _AutogradHooks(self):
+            yield
+
+    def take(self, tensor: Tensor) -> Node:
+        """A node for an input, which is contiguous and has its storage to itself."""
+        node = self._nodes[tensor.untyped_storage()] = self.program.node(tensor.shape)
+        return node
+
+    def read(self, tensor: Tensor) -> Node:
+        """A node that has the tensor's present values, in its shape."""
+        node, layout = self._storage(tensor), Layout.of(tensor)
+        add = self.program.add
+        (node,) = add("view", "view", layout, [node], [layout.shape], Source())
+        for name, source in self._views.get(tensor.untyped_storage(), {}).get(layout, ()):
+            (node,) = add(name, "view", _same, [node], [layout.shape], source)
+        return node
+
+    def follow_autograd(self, result: Tensor) -> None:
+        """Have the nodes that are new in `result`'s graph say, when they run, where they were made."""
+        waiting, source = [result.grad_fn], None
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in self._hooked:
+                self._hooked.add(node)
+                source = source or self._source()
+                node.register_prehook(partial(self._enter, source))
+                waiting += [below for below, _ in node.next_functions]
+
+    def note_cut(self, tensor: Tensor) -> None:
+        node = self.read(tensor)
+        self.program.add("detach", "cut", _same, [node], [tensor.shape], self._source())
+
+    def _enter(self, source: Source, _: Any) -> None:
+        self._forward = source
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if op.is_view or name == "_unsafe_view":
+            result = op(*args, **kwargs)
+            self._note_views(name, args[0], tensors_in([result]))
+            return result
+        if name == "set_" or name.startswith("resize_"):
+            raise UntraceableError(f"it calls {name}, which changes a tensor's storage")
+        written = written_by(op, args, kwargs)
+        if name == "native_batch_norm" and args[5]:  # its schema does not say so
+            written += tensors_in(args[3:5])
+        if name.endswith("_") and name[:-1] in ("t", "transpose", "squeeze", "unsqueeze", "detach"):
+            return op(*args, **kwargs)
+        for function, arguments in extras(name, args, kwargs):
+            self._record(name, "extra", function, arguments, {}, [])
+        return self._record(name, kind_of(name), op, args, kwargs, written)
+
+    def _record(
+        self, name: str, kind: Kind, op: Any, args: Any, kwargs: Any, written: list[Tensor]
+    ) -> Any:
+        replay = Replay(op, args, kwargs, written)
+        operands, replay.operands = replay.operands, []
+        inputs = [
+            self._storage(x) if index in replay.written else self.read(x)
+            for index, x in enumerate(operands)
+        ]
+        result = op(*args, **kwargs)
+        results, old = tensors_in([result]), set(map(memory_of, operands))
+        replay.kept = [i for i, x in enumerate(results) if x.numel() and memory_of(x) not in old]
+        changed = [operands[i] for i in replay.written] + [results[i] for i in replay.kept]
+        if changed:
+            shapes = [whole_storage(x).shape for x in changed]
+            nodes = self.program.add(name, kind, replay, inputs, shapes, self._source())
+            self._nodes.update(zip((x.untyped_storage() for x in changed), nodes, strict=True))
+        return result
+
+    def _storage(self, tensor: Tensor) -> Node:
+        if tensor.numel() and not memory_of(tensor):
+            raise UntraceableError(f"it uses a {type(tensor).__name__} without plain storage")
+        storage = tensor.untyped_storage()
+        if storage not in self._nodes:
+            self._nodes[storage] = self.program.constant(to_numpy(whole_storage(tensor)))
+        return self._nodes[storage]
+
+    def _note_views(self, name: str, base: Tensor, results: list[Tensor]) -> None:
+        if memory_of(base) and name != "detach":
+            known = self._views.setdefault(base.untyped_storage(), {})
+            chain = [*known.get(Layout.of(base), ()), (name, self._source())][-_VIEWS_KEPT:]
+            known.update(dict.fromkeys({*map(Layout.of, results)} - {Layout.of(base)}, chain))
+
+    def _source(self) -> Source:
+        frames, frame = [], inspect.currentframe()
+        while frame is not None:
+            code = frame.f_code
+            if code.co_qualname in _ENTRIES and code.co_filename.startswith(HARNESS):
+                break
+            frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname))
+            frame = frame.f_back
+        return extended(
+            self._forward._replace(scope=self._forward.scope or self._scope()), frames[::-1]
+        )
+
+
+class _AutogradHooks(TorchFunctionMode):
+    """A dispatch mode lies below autograd, and sees none of its graph."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = fn(*args, **kwargs or {})
+        if not self._tracer.in_operator:
+            if fn is Tensor.detach and args[0].requires_grad:
+                self._tracer.note_cut(args[0])
+            for tensor in tensors_in([result]):
+                self._tracer.follow_autograd(tensor)
+        return result
+
+
+def _same(array: Any) -> list[Any]:
+    return [array]

@@ -1,0 +1,138 @@
+"""One run of a side as a flat list of operations on NumPy arrays, which can be run again."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from parity._core.pytrees import KeyPath
+
+MAX_STEPS = 300_000
+
+Node = int  # one array of a program
+
+# A view has its input's elements in another layout, and a move picks from several inputs. A cut
+# stops the gradient. An extra is a value inside a fused operator, which nothing goes on to use.
+Kind = Literal["arithmetic", "view", "move", "cut", "extra"]
+
+
+class Frame(NamedTuple):
+    """A line of source. A loop's frame has no file, and its iteration in place of the line."""
+
+    file: str
+    line: int
+    function: str
+
+
+class Source(NamedTuple):
+    """Where an operation comes from.
+
+    Attributes:
+        stack: The model's own calls and loops, outermost first.
+        layer: The innermost line of a stock layer, for a model that has no code of its own.
+        function: The framework's function that was called, such as "gelu"; or "".
+        scope: What the caller of `Side.program` said was running.
+    """
+
+    stack: tuple[Frame, ...] = ()
+    layer: Frame | None = None
+    function: str = ""
+    scope: Any = None
+
+    @property
+    def line(self) -> Frame | None:
+        return next((frame for frame in reversed(self.stack) if frame.file), self.layer)
+
+
+class Step(NamedTuple):
+    name: str
+    kind: Kind
+    compute: Callable[..., Sequence[Any]]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    source: Source
+
+
+class UntraceableError(Exception):
+    """The operations of a side cannot be followed. The message says why."""
+
+
+@dataclass
+class Program:
+    """Loops are unrolled, and each branch is the one that was taken.
+
+    Attributes:
+        shapes: Each node's.
+        cotangents: The nodes of the upstream gradients, by output.
+    """
+
+    steps: list[Step] = field(default_factory=list)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    constants: dict[Node, Any] = field(default_factory=dict)
+    inputs: dict[KeyPath, Node] = field(default_factory=dict)
+    cotangents: dict[KeyPath, Node] = field(default_factory=dict)
+    outputs: dict[KeyPath, Node] = field(default_factory=dict)
+    gradients: dict[KeyPath, Node] = field(default_factory=dict)
+
+    def node(self, shape: Iterable[int]) -> Node:
+        self.shapes.append(tuple(shape))
+        return len(self.shapes) - 1
+
+    def constant(self, value: Any) -> Node:
+        self.constants[node := self.node(getattr(value, "shape", ()))] = value
+        return node
+
+    def add(
+        self,
+        name: str,
+        kind: Kind,
+        compute: Callable[..., Sequence[Any]],
+        inputs: Iterable[Node],
+        shapes: Iterable[Iterable[int]],
+        source: Source,
+    ) -> tuple[Node, ...]:
+        if len(self.steps) >= MAX_STEPS:
+            raise UntraceableError(
+                f"it runs more than {MAX_STEPS:,} operations; use a smaller input"
+            )
+        outputs = tuple(map(self.node, shapes))
+        self.steps.append(Step(name, kind, compute, tuple(inputs), outputs, source))
+        return outputs
+
+    def feed(
+        self, array: Callable[[KeyPath], Any], cotangents: Mapping[KeyPath, Any]
+    ) -> dict[Node, Callable[[], Any]]:
+        """What `run` takes, from a function that makes each input."""
+        inputs = {node: partial(array, path) for path, node in self.inputs.items()}
+        return inputs | {node: cotangents[path].copy for path, node in self.cotangents.items()}
+
+    def descendants(self, roots: Iterable[Node]) -> set[Node]:
+        """The roots, and every node that depends on one."""
+        found = set(roots)
+        for step in self.steps:
+            if not found.isdisjoint(step.inputs):
+                found.update(step.outputs)
+        return found
+
+    def ancestors(self, results: Iterable[Node]) -> set[Node]:
+        """The results, and every node that one depends on."""
+        found = set(results)
+        for step in reversed(self.steps):
+            if not found.isdisjoint(step.outputs):
+                found.update(step.inputs)
+        return found
+
+    def run(self, given: Mapping[Node, Callable[[], Any]]) -> Iterator[tuple[Node, Any]]:
+        """Yield each step's results. An input is made at its first use, and freed after its last."""
+        last_use = {node: step for step in self.steps for node in step.inputs}
+        values = dict(self.constants)
+        for step in self.steps:
+            values |= {node: given[node]() for node in step.inputs if node not in values}
+            results = step.compute(*(values[node] for node in step.inputs))
+            for node in step.inputs:
+                if last_use[node] is step:
+                    values.pop(node, None)
+            for node, value in zip(step.outputs, results, strict=True):
+                if node in last_use:
+                    values[node] = value
+                yield node, value

@@ -1,0 +1,22 @@
+"""The numbers by which one side's value can be recognised on the other, in any layout."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from parity._core.arrays import is_inexact, widened
+
+Numbers = Float[np.ndarray, " n"]
+
+
+def numbers(value: Any) -> Numbers:
+    """The real numbers in a floating array, and none for anything else."""
+    if not (isinstance(value, np.ndarray) and is_inexact(value)):
+        return np.empty(0)
+    return widened(value).ravel("K").view(np.float64)
+
+
+def fractions(values: Numbers) -> Numbers:
+    """Integers, masks and infinities would be found by chance."""
+    return values[np.isfinite(values) & (values != np.round(values))]

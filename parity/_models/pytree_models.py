@@ -1,0 +1,120 @@
+"""A function of a pytree of weights, and an Equinox module, as functions of their arrays by name."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import GetAttrKey, keystr
+
+from parity._models.model import Call, InputAxis, Model, dropout_stand_in
+from parity._models.names import join, owner
+from parity._models.taps import Tap
+
+
+class PytreeModel(Model):
+    """`apply(params, *args)`. Every floating array in `params` counts as a parameter."""
+
+    framework = "jax"
+    shows_layers = False
+
+    def __init__(
+        self, apply: Callable[..., Any], params: Any, call: Call, train: bool | None
+    ) -> None:
+        super().__init__(call, train)
+        self._apply, self.concatenate = apply, jnp.concatenate
+        keyed, self._structure = jax.tree.flatten_with_path(params)
+        self._leaves = {_dotted(path): leaf for path, leaf in keyed}
+        if len(self._leaves) < len(keyed):
+            raise ValueError("two of the port's arrays have the same dotted name; rename one key")
+        self.arrays = named_arrays(params)
+        self.aliases = {name: name for name in self.arrays}
+        self.parameters = [
+            n for n, x in self.arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)
+        ]
+        self.statistics, self.layers = [], {}
+        self.signature = partial(call or apply, None)
+
+    def run(
+        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        model = self._callable(self._with(arrays))
+        return model(*args) if self._call is None else self._call(model, *args), dict(arrays)
+
+    def assign(self, arrays: Mapping[str, Any]) -> Any:
+        return self._apply, self._holding(arrays)
+
+    def converted(self, result: Any) -> dict[str, Any]:
+        return named_arrays(result)
+
+    def dropout_rates(self) -> dict[str, float]:
+        return {}
+
+    def _callable(self, params: Any) -> Any:
+        return partial(self._apply, params)
+
+    def _with(self, arrays: Mapping[str, Any]) -> Any:
+        return self._structure.unflatten([arrays.get(n, leaf) for n, leaf in self._leaves.items()])
+
+    def _holding(self, arrays: Mapping[str, Any]) -> Any:
+        return self._with({n: jnp.asarray(x, self.arrays[n].dtype) for n, x in arrays.items()})
+
+
+class EquinoxModel(PytreeModel):
+    def __init__(self, module: Any, call: Call, train: bool | None) -> None:
+        import equinox
+
+        super().__init__(lambda module, *args: module(*args), module, call, train)
+        self._nn = equinox.nn
+        self.layers = dict(_submodules(module, "", equinox.Module))
+        self.signature = partial(call, None) if call else getattr(module, "__call__", None)  # noqa: B004
+
+    def assign(self, arrays: Mapping[str, Any]) -> Any:
+        return self._holding(arrays)
+
+    def dropout_rates(self) -> dict[str, float]:
+        layers = self.layers.items()
+        return {name: layer.p for name, layer in layers if isinstance(layer, self._nn.Dropout)}
+
+    def input_axis(self, name: str) -> InputAxis:
+        is_stock = isinstance(self.layers.get(owner(name)), self._nn.Linear | self._nn.Conv)
+        return "last" if is_stock and name.endswith("weight") else None
+
+    def _callable(self, params: Any) -> Any:
+        def is_dropout(node: Any) -> bool:
+            return isinstance(node, self._nn.Dropout)
+
+        def replaced(node: Any) -> Any:
+            if not is_dropout(node):
+                return node
+            return lambda x, **_: dropout_stand_in(x, node.p, shares_mask=False)
+
+        if self.train is not None:
+            params = self._nn.inference_mode(params, not self.train)
+        return (
+            jax.tree.map(replaced, params, is_leaf=is_dropout) if self.replaces_dropout else params
+        )
+
+
+def named_arrays(pytree: Any) -> dict[str, Any]:
+    keyed = jax.tree.leaves_with_path(pytree)
+    return {_dotted(path): leaf for path, leaf in keyed if _is_numeric(leaf)}
+
+
+def _submodules(module: Any, name: str, kind: type) -> Iterator[tuple[str, Any]]:
+    yield name, module
+    below = jax.tree.leaves_with_path(module, lambda x: isinstance(x, kind) and x is not module)
+    for path, node in below:
+        if isinstance(node, kind):
+            yield from _submodules(node, join(name, _dotted(path)), kind)
+
+
+def _dotted(path: tuple[Any, ...]) -> str:
+    is_boxed = bool(path) and path[-1] == GetAttrKey("value")  # in an nnx.Param
+    return keystr(path[:-1] if is_boxed else path, simple=True, separator=".")
+
+
+def _is_numeric(leaf: Any) -> bool:
+    is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+    return is_array and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)

@@ -1,0 +1,123 @@
+"""Finds out which values of one program occur anywhere in another, whatever their layout.
+
+In float64 nearly every intermediate number is unique, so a sample of a tensor identifies it.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from parity._core.arrays import Array, norm, typical
+from parity._core.program import Node, Program
+from parity._core.values import Numbers, fractions, numbers
+
+_SAMPLE = 1 << 10
+_CHUNK = 1 << 22  # of the other side's numbers, sorted at a time
+
+
+class Trace:
+    """Samples of a program's values, and how near the other side comes to each.
+
+    Attributes:
+        live: The nodes that depend on `roots`.
+        results: The outputs and gradients, whole.
+        count: How many numbers the other side was searched for in this one.
+    """
+
+    def __init__(
+        self, program: Program, given: Mapping[Node, Callable[[], Any]], roots: Collection[Node]
+    ) -> None:
+        self.program, self._given, self._roots = program, given, roots
+        self.live = program.descendants(roots)
+        self.producers = {node: i for i, step in enumerate(program.steps) for node in step.outputs}
+        self.results: dict[Node, Array] = {}
+        self.count = 0
+        self._samples: dict[Node, Numbers] = {}
+        self._distances: dict[Node, float] = {}
+        self._with_nan: set[Node] = set()
+
+    def sample(self) -> None:
+        program, rng = self.program, np.random.default_rng(0)
+        wanted = {*program.outputs.values(), *program.gradients.values()}
+        self.results = {node: self._given[node]() for node in wanted if node in self._given}
+        self.results |= {
+            node: program.constants[node] for node in wanted & program.constants.keys()
+        }
+        for node, value in program.run(self._given):
+            if node in wanted:
+                self.results[node] = value
+            if not (node in wanted or self._is_new(node) or self._is_part(node)):
+                continue
+            values = numbers(value)
+            if np.isnan(values).any():
+                self._with_nan.add(node)
+            values = fractions(values)
+            if len(values) > _SAMPLE:
+                extremes = [values.argmin(), values.argmax()]
+                values = values[[*extremes, *rng.integers(len(values), size=_SAMPLE)]]
+            if len(values):
+                self._samples[node] = values
+
+    def search(self, other: "Trace") -> None:
+        """Run the other program again, and look for this one's samples among all its numbers."""
+        wanted = np.concatenate([np.empty(0), *self._samples.values()])
+        order = np.argsort(wanted)
+        queries, nearest = wanted[order], np.full(len(wanted), np.inf)
+        held, size = [numbers(other._given[node]()) for node in other._roots], 0
+
+        def look() -> None:
+            chunk = np.sort(np.concatenate([[-np.inf, np.inf], *map(fractions, held)]))
+            above = np.searchsorted(chunk, queries)
+            np.minimum(
+                nearest, np.minimum(chunk[above] - queries, queries - chunk[above - 1]), nearest
+            )
+            other.count += len(chunk)
+            held.clear()
+
+        for node, value in other.program.run(other._given):
+            if other._is_new(node):
+                held.append(numbers(value))
+                if (size := size + len(held[-1])) > _CHUNK:
+                    look()
+                    size = 0
+        look()
+        gaps, start = np.empty_like(nearest), 0
+        gaps[order] = nearest
+        for node, sample in self._samples.items():
+            scale = np.abs(sample) + typical(sample)
+            self._distances[node] = float((gaps[start : start + len(sample)] / scale).max())
+            start += len(sample)
+        if not other._with_nan:
+            self._distances |= dict.fromkeys(self._with_nan, math.inf)
+
+    def distance(self, node: Node) -> float | None:
+        """How far its worst number is from the other side's nearest, as a share of its size.
+
+        None if it has no number to tell by.
+        """
+        return self._distances.get(node)
+
+    def counterpart(self, values: Numbers) -> Numbers | None:
+        """Of this side's values of the same size, the one that is nearest; both sorted."""
+        best, least = None, math.inf
+        for node, value in self.program.run(self._given):
+            if (
+                node in self.live
+                and self._is_new(node)
+                and len(own := numbers(value)) == len(values)
+            ):
+                own = np.sort(own)
+                if (gap := norm(own - values)) < least:
+                    best, least = own, gap
+        return best
+
+    def _is_new(self, node: Node) -> bool:
+        """Whether it may hold other numbers than the weights and its inputs do."""
+        kind = self.program.steps[self.producers[node]].kind
+        return kind != "view" and (kind != "move" or node in self.live)
+
+    def _is_part(self, node: Node) -> bool:
+        step, shapes = self.program.steps[self.producers[node]], self.program.shapes
+        return node in self.live and math.prod(shapes[node]) < math.prod(shapes[step.inputs[0]])

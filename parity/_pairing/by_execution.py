@@ -1,0 +1,168 @@
+"""Pairs the weights of two models by running them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parity._backends import make_side
+from parity._core.arrays import FLOAT64, Array, is_array, is_inexact, to_numpy
+from parity._core.inputs import Inputs
+from parity._core.program import Node, Program, UntraceableError
+from parity._core.pytrees import Labelled
+from parity._core.runs import SideError
+from parity._core.side import UNCHANGED, Mode
+from parity._models.model import Model
+from parity._pairing.execution import Execution
+from parity._pairing.links import Link
+from parity._pairing.reference import Reference, Weight, random_weights
+from parity._pairing.search import Search
+
+Prepare = Callable[[tuple[Any, ...]], tuple[Any, ...]]
+
+
+class Executed(NamedTuple):
+    """What the search has found.
+
+    Attributes:
+        is_verified: With these links the right model's outputs are values of the left one.
+        progress: How many values it had in common with the left one.
+        left_over: The left weights that are not all paired, and the right arrays that are not.
+        unreached: The right arrays that no output depends on.
+    """
+
+    links: list[Link]
+    is_verified: bool
+    is_ambiguous: bool
+    progress: int
+    left_over: tuple[list[Weight], list[str]]
+    unreached: set[str]
+    kept: list[str]
+
+
+class _Traced(NamedTuple):
+    program: Program
+    arguments: dict[Node, Array]
+    weights: dict[Node, str]
+
+
+def pair_by_execution(
+    left: Model, right: Model, args: Labelled, layouts: list[Prepare], named: list[Link]
+) -> Executed:
+    """The best of the attempts: for each way to lay out the arguments, and to hold added biases.
+
+    Raises:
+        UntraceableError: If a model cannot be run one operation at a time.
+    """
+    real = {name: values_of(left, name) for name in left.arrays if name not in left.derived}
+    real = {name: array for name, array in real.items() if _is_real(array)}
+    unknown = {name: values_of(right, name) for name in (*right.parameters, *right.statistics)}
+    if not all(map(_is_real, unknown.values())):
+        raise UntraceableError("it has weights that are not real numbers")
+    buffers = {
+        link.right_name: link.value({link.left_name: values_of(left, link.left_name)})
+        for link in named
+        if link.right_name not in unknown and link.arrangement.fits
+    }
+    is_smaller = sum(x.size for x in unknown.values()) < sum(x.size for x in real.values())
+    merges = [is_smaller, not is_smaller] if left.added_biases() else [False]
+    with left.evaluating(), right.evaluating():
+        ports, errors = [], []
+        for prepare in layouts:
+            try:
+                ports.append(_traced(right, args, unknown | buffers, prepare))
+            except UntraceableError as error:
+                errors.append(error)
+        if not ports:
+            raise errors[-1]
+        attempts = []
+        for merges_biases in merges:
+            weights = random_weights(left, real, merges_biases=merges_biases)
+            original = _traced(left, args, {name: w.values for name, w in weights.items()}, tuple)
+            nodes = {node: weights[name] for node, name in original.weights.items()}
+            reference = Reference(original.program, nodes, original.arguments)
+            groups = {
+                size for one in (original, *ports) for s in one.program.shapes for size in s[:-1]
+            }
+            for port in ports:
+                attempts.append(_search(reference, port, right, buffers, named, sorted(groups)))
+                if attempts[-1].is_verified:
+                    return attempts[-1]
+    return max(attempts, key=lambda attempt: attempt.progress)
+
+
+def values_of(model: Model, name: str) -> Array:
+    """Zeros for a model that was only outlined, as by `nnx.eval_shape`."""
+    array = model.arrays[name]
+    if is_array(array):
+        return to_numpy(array, copy=False)
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+
+def _search(
+    reference: Reference,
+    port: _Traced,
+    right: Model,
+    buffers: Mapping[str, Array],
+    named: list[Link],
+    groups: list[int],
+) -> Executed:
+    known = {
+        node: np.asarray(buffers[name], np.float64 if is_inexact(buffers[name]) else None)
+        for node, name in port.weights.items()
+        if name in buffers
+    }
+    unknown = {node: name for node, name in port.weights.items() if name not in buffers}
+    execution = Execution(
+        port.program, unknown, port.arguments | known, port.arguments, reference.has
+    )
+    taken = {weight: list(weight.taken) for weight in reference.weights}
+    search = Search(
+        execution,
+        reference.weights,
+        right,
+        {link.right_name: link for link in named},
+        [size for size in groups if 1 < size <= 128],
+        lambda name: values_of(right, name),
+    )
+    search.run()
+    left_over = [
+        Weight(**vars(weight) | {"taken": weight.taken}) for weight in taken if weight.free
+    ]
+    for weight, before in taken.items():
+        weight.taken = before
+    return Executed(
+        search.links,
+        execution.is_verified,
+        search.is_ambiguous,
+        execution.found,
+        (left_over, list(dict.fromkeys(search.strays))),
+        set(unknown.values()) - execution.reached,
+        search.kept,
+    )
+
+
+def _traced(model: Model, args: Labelled, arrays: Mapping[str, Array], prepare: Prepare) -> _Traced:
+    def call(args: Labelled, weights: Labelled) -> Any:
+        return model.run(weights, prepare(tuple(args.values())))[0]
+
+    side = make_side(call, model.framework, device="cpu" if model.framework != "torch" else None)
+    inputs = Inputs.of((args, Labelled(arrays))).varying(()).at(FLOAT64)
+    program = None
+    with suppress(Exception):
+        program = side.program(inputs, Mode(widen=FLOAT64))
+    try:
+        program = program or side.program(inputs, UNCHANGED)
+    except Exception as error:
+        raise UntraceableError(f"{side.name} raised {SideError(side, error).summary}") from error
+    nodes = program.inputs.items()
+    return _Traced(
+        program,
+        {node: inputs.array(path) for path, node in nodes if path.keys[0] == 0},
+        {node: path.name for path, node in nodes if path.keys[0] == 1},
+    )
+
+
+def _is_real(array: Array) -> bool:
+    return is_inexact(array) and array.dtype.kind != "c"

@@ -1,0 +1,102 @@
+"""Pairs each weight of one model with its counterpart in another, by name."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from parity._models.model import Model
+from parity._models.names import NameIndex
+from parity._pairing.arrangement import Arrangement, in_order
+from parity._pairing.links import Link, Part
+
+
+class Named(NamedTuple):
+    """The links that the names give, some of which may not fit; and what keeps them from being all."""
+
+    links: list[Link]
+    problems: list[str]
+
+    def error(self, advice: str) -> ValueError:
+        return ValueError(
+            f"the models' weights do not pair up by name; {'; '.join(self.problems)}. {advice}. Or "
+            "map the original's names to the port's with rename, as in {'fc1': 'Dense_0'}, and "
+            "compare the layers' sizes and options, such as use_bias"
+        )
+
+
+def pair_by_name(
+    left: Model, right: Model, rename: Callable[[str], str], *, is_checked: bool
+) -> Named:
+    """For the parameters and running statistics, and any buffer that a checkpoint of both would hold.
+
+    Across frameworks, the torch model is the left one.
+    """
+    index = NameIndex(right.aliases)
+    links: dict[str, Link] = {}
+    misfits, collisions = [], []
+    for name, left_name in left.aliases.items():
+        for part, alias, arrangement in _counterparts(left, right, index, name, rename, is_checked):
+            link = Link(left_name, right.aliases[alias], arrangement, part)
+            is_alike = left.framework == right.framework
+            shapes = list(arrangement.left_shape), list(arrangement.right_shape)
+            if shapes[0] != shapes[1] if is_alike else not arrangement.fits:
+                misfits.append(f"{name} {shapes[0]} and {alias} {shapes[1]}")
+            if (first := links.setdefault(link.right_name, link)).left_name != left_name:
+                collisions.append(f"{first.left_name} and {name} both to {link.right_name}")
+
+    covered: Counter[str] = Counter()
+    for link in links.values():
+        covered[link.left_name] += link.size
+    ours, theirs = model_names(left, right)
+    problems = {
+        "shapes that do not fit": misfits,
+        "names that collide": collisions,
+        f"left over in {ours}": [
+            name
+            for name in (*left.parameters, *left.statistics)
+            if covered[name] < math.prod(left.arrays[name].shape)
+            and not (misfits and name in covered)
+        ],
+        f"left over in {theirs}": [
+            name for name in (*right.parameters, *right.statistics) if name not in links
+        ],
+    }
+    weights = {*right.parameters, *right.statistics}
+    saved = [
+        link
+        for link in links.values()
+        if link.right_name in weights
+        or link.left_name in left.parameters
+        or not (link.left_name in left.derived or link.right_name in right.derived)
+    ]
+    return Named(saved, [f"{what}: {some(names)}" for what, names in problems.items() if names])
+
+
+def model_names(left: Model, right: Model) -> tuple[str, str]:
+    if left.framework == right.framework:
+        return "the first", "the second"
+    return "torch", "Flax" if right.shows_layers else "JAX"
+
+
+def _counterparts(
+    left: Model,
+    right: Model,
+    index: NameIndex,
+    name: str,
+    rename: Callable[[str], str],
+    is_checked: bool,
+) -> list[tuple[Part | None, str, Arrangement]]:
+    if left.framework != right.framework:
+        from parity._pairing.flax_layouts import flax_counterparts  # imports torch
+
+        return flax_counterparts(left, right, index, name, rename, is_checked)
+    if (alias := index.find(rename(name))) is None:
+        return []
+    ours, theirs = left.arrays[left.aliases[name]], right.arrays[right.aliases[alias]]
+    return [(None, alias, Arrangement(tuple(ours.shape), in_order(ours.ndim), tuple(theirs.shape)))]
+
+
+def some(names: list[str], most: int = 30) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")

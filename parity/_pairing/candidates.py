@@ -1,0 +1,175 @@
+"""The ways in which a left weight may fill a slot.
+
+A search that could rearrange weights freely would make a wrong port look right. So a stock layer
+keeps its known layout, a table pairs whole, and only a recurrent layer's gates change places.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from parity._core.arrays import Array
+from parity._models.model import InputAxis
+from parity._pairing.arrangement import Arrangement, in_order
+from parity._pairing.execution import Slot, Write
+from parity._pairing.links import Link, Part, Region
+from parity._pairing.reference import LOOKUPS, Weight
+
+_MOST_PARTS = 16
+
+
+class Fill(NamedTuple):
+    """A link, and the elements of the right array that it writes."""
+
+    weight: Weight
+    link: Link
+    view: Array
+
+    @property
+    def write(self) -> Write:
+        link = self.link._replace(addend=None)  # which is 0 in this run
+        return Write(link.right_name, self.view, link.value({link.left_name: self.weight.values}))
+
+
+class Candidates:
+    """Those for one slot, as it is filled at present.
+
+    Args:
+        input_axis: That of the slot's array, if it belongs to a stock layer.
+        held: The left weights of which that array has some already.
+    """
+
+    def __init__(self, slot: Slot, input_axis: InputAxis, held: Collection[str]) -> None:
+        self.slot, self._input_axis, self._held = slot, input_axis, held
+        self._view = slot.views[-1].squeeze()
+
+    def whole(self, weight: Weight) -> Iterator[Fill]:
+        """Also into more than is used, as of a table of positions that is sliced."""
+        for view in self.slot.views if weight.has_free(None) else ():
+            if view.size == weight.values.size and np.isnan(view).all():
+                yield from self._arranged(weight, None, view, view.shape)
+
+    def parts(self, weight: Weight, groups: int = 1) -> Iterator[Fill]:
+        """A part of the weight in the whole slot, or the whole weight in a part of the slot."""
+        if weight.is_table or self.slot.use in LOOKUPS or not weight.free:
+            return
+        if weight.values.size < self._view.size and not weight.taken:
+            yield from self._into_a_part(weight, groups)
+        elif self._unknown.all() and (weight.gates or weight.name not in self._held):
+            for part in _parts_of(weight, self._view.size, groups):
+                yield from self._arranged(weight, part, self._view, self._view.shape)
+
+    def gates(self, weight: Weight) -> Iterator[tuple[Fill, ...]]:
+        """All of a recurrent weight's gates in the whole slot, in every other order."""
+        count, shape = weight.gates, self._view.shape
+        if (
+            count < 2
+            or weight.values.size != self._view.size
+            or weight.taken
+            or not self._unknown.all()
+        ):
+            return
+        rows = len(weight.values) // count
+        for axis, span in _spans(shape, self._view.size // count, 1):
+            places = [Part(axis, at * span, (at + 1) * span) for at in range(count)]
+            for order in itertools.islice(itertools.permutations(range(count)), 1, None):
+                gates = [Part(0, gate * rows, (gate + 1) * rows) for gate in order]
+                yield from zip(
+                    *(
+                        self._arranged(weight, gate, place.of(self._view), place.shape_in(shape))
+                        for gate, place in zip(gates, places, strict=True)
+                    ),
+                    strict=True,
+                )
+
+    @cached_property
+    def _unknown(self) -> Array:
+        return np.isnan(self._view)
+
+    def _into_a_part(self, weight: Weight, groups: int) -> Iterator[Fill]:
+        """The first span that is free, along each axis."""
+        shape = self._view.shape
+        for axis, length in _spans(shape, weight.values.size, groups):
+            others = tuple(other for other in range(len(shape)) if other != axis)
+            free = self._unknown.all(others).reshape(groups, -1).all(0)
+            start = int(free.argmax())
+            if free[start : start + length].sum() == length:
+                part = Part(axis, start, start + length, groups)
+                yield from self._arranged(weight, None, part.of(self._view), part.shape_in(shape))
+
+    def _arranged(
+        self, weight: Weight, part: Part | None, view: Array, shape: tuple[int, ...]
+    ) -> Iterator[Fill]:
+        left_shape = part.shape_in(weight.values.shape) if part else weight.values.shape
+        addend = weight.addend
+        addend = addend if addend and (part is None or part.start < addend.rows) else None
+        known = _known_order(weight.input_axis, self._input_axis, len(left_shape))
+        targets = [(view, shape)]
+        if known is None and view.shape == shape and 2 == len(left_shape) < len(shape) <= 4:
+            moved = (np.moveaxis(view, axis, 0) for axis in range(1, len(shape) - 1))
+            targets += [(one, one.shape) for one in moved]  # such as (heads, inputs, head width)
+        whole = self.slot.views[0]
+        for target, right_shape in targets:
+            region = None if target is whole else Region.between(target, whole)
+            if region and target.size == whole.size and region.is_contiguous:
+                region, right_shape = None, whole.shape
+            for axes, flipped in (
+                [(known, False)] if known else _orders(left_shape, weight.input_axis)
+            ):
+                arrangement = Arrangement(left_shape, axes, right_shape, flipped)
+                if arrangement.fits:
+                    is_searched = not known and (arrangement.is_transposed or target is not view)
+                    link = Link(weight.name, self.slot.name, arrangement, part, region, addend)
+                    yield Fill(
+                        weight,
+                        link._replace(paired_by="execution", is_searched=is_searched),
+                        target,
+                    )
+
+
+def _spans(shape: tuple[int, ...], size: int, groups: int) -> Iterator[tuple[int, int]]:
+    """Each axis along which a part can have `size` elements, and its length in each group."""
+    for axis, length in enumerate(shape):
+        span, rest = divmod(size * length, math.prod(shape) * groups)
+        is_stack = axis == 0 and span == groups == 1 and len(shape) > 2
+        fits = not (rest or length % groups) and 0 < span * groups < length
+        if fits and (is_stack or span * groups * _MOST_PARTS >= length):
+            yield axis, span
+
+
+def _parts_of(weight: Weight, size: int, groups: int) -> Iterator[Part]:
+    """Equal parts, and those at either end or after one that is taken."""
+    shape = weight.values.shape
+    inputs = {"first": 0, "last": 1}.get(weight.input_axis or "") if len(shape) == 2 else None
+    for axis, span in _spans(shape, size, groups):
+        length = shape[axis] // groups
+        starts = {0, length - span, *(part.stop for part in weight.taken if part)}
+        starts |= set(range(0, length, span)) if length % span == 0 else set()
+        for start in sorted(starts) if axis != inputs else ():
+            part = Part(axis, start, start + span, groups)
+            if part.stop <= length and weight.has_free(part):
+                yield part
+
+
+def _known_order(left: InputAxis, right: InputAxis, ndim: int) -> tuple[int, ...] | None:
+    if ndim < 2 or (left == right and left in ("first", "last")):
+        return in_order(ndim) or None
+    if (left, right) == ("last", "first"):
+        return (*range(2, ndim), 1, 0)
+    return (1, 0) if (left, right, ndim) == ("first", "last", 2) else None
+
+
+def _orders(
+    shape: tuple[int, ...], input_axis: InputAxis
+) -> Iterator[tuple[tuple[int, ...], bool]]:
+    """Every order of the axes that are longer than 1, and whether the spatial ones are reversed."""
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    short = [axis for axis, size in enumerate(shape) if size <= 1]
+    for order in itertools.permutations(long):
+        yield (*order, *short), False
+        if input_axis == "transposed":
+            yield (*order, *short), True

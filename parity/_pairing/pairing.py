@@ -1,0 +1,162 @@
+"""Weighs what the names say against what execution has shown, and says what is left in doubt."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from parity._models.model import Model
+from parity._pairing.by_execution import Executed
+from parity._pairing.by_name import Named, model_names, some
+from parity._pairing.links import Link
+from parity._pairing.weight_map import converter
+from parity._report import Finding
+
+_ROLE = re.compile(
+    r"(?:^|[._/])(?:w_?|b_?|to_)?(q|k|v)(?:uery|ey|alue)?(?:_?proj|_w|_b)?(?=$|[._/])", re.I
+)
+_FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
+
+
+@dataclass
+class Pairing:
+    """`doubt` is a note for the case that the outputs then differ."""
+
+    links: list[Link]
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    doubt: str = ""
+
+
+def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> Pairing:
+    """Names that cover everything choose the sources, and execution may correct only the layouts.
+
+    Raises:
+        ValueError: If a weight that the outputs depend on has no counterpart.
+    """
+    by_name = {link.right_name: link for link in named.links}
+
+    def is_as_named(link: Link) -> bool:
+        other = by_name.get(link.right_name)
+        return bool(other and (other.left_name, other.part) == (link.left_name, link.part))
+
+    guessed = [] if executed.is_verified else [k for k in executed.links if k.paired_by == "order"]
+    links = [
+        link._replace(
+            paired_by="name" if is_as_named(link) else "order" if link in guessed else "execution"
+        )
+        for link in executed.links
+    ]
+    swaps = _swaps(left, right, by_name, executed) if executed.is_verified else []
+    if not named.problems:
+        laid_out = {
+            link.right_name: link
+            for link, found in zip(links, executed.links, strict=True)
+            if is_as_named(link) and link.region is None and found not in guessed
+        }
+        links = list((by_name | laid_out).values())
+        return Pairing(links, swaps, _searched(links))
+    weights = {*right.parameters, *right.statistics}
+    buffers = [k for k in named.links if k.right_name not in weights and k.arrangement.fits]
+    strays = executed.left_over[1]
+    pairing = Pairing(
+        [k for k in links if k.right_name not in strays] + buffers, swaps, _searched(links)
+    )
+    _account_for_the_rest(left, right, named, executed, pairing)
+    if unsure := list(
+        dict.fromkeys(k.right_name for k in guessed if k.right_name not in executed.unreached)
+    ):
+        pairing.doubt = f"The values part before {some(unsure, 4)}, so names, order and shape alone paired them."
+        if executed.is_ambiguous:
+            pairing.doubt += (
+                " The first may be paired wrongly. If the lines above are right, pass "
+                f"`weights=convert`, starting from:\n{converter(left, right, pairing.links, unsure)}"
+            )
+    return pairing
+
+
+def _account_for_the_rest(
+    left: Model, right: Model, named: Named, executed: Executed, pairing: Pairing
+) -> None:
+    ours, theirs = model_names(left, right)
+    learned = {*left.parameters, *left.statistics}
+    left_over = [weight for weight in executed.left_over[0] if weight.name in learned]
+    gates = [w for w in left_over if w.is_reached and w.gates and w.taken]
+    lacking = {
+        ours: [weight.name for weight in left_over if weight.is_reached and weight not in gates],
+        theirs: [name for name in executed.left_over[1] if name not in executed.unreached],
+    }
+    if any(lacking.values()):
+        problems = [
+            f"left over in {side}: {some(names)}" for side, names in lacking.items() if names
+        ]
+        misfits = [problem for problem in named.problems if problem.startswith("shapes")]
+        raise ValueError(
+            f"the models' weights do not pair up; {'; '.join(problems + misfits)}. Compare the layers' "
+            "sizes and options, such as use_bias. If the port holds its weights in another form, "
+            f"pass weights=convert, starting from:\n{converter(left, right, pairing.links, lacking[theirs])}"
+        )
+    pairing.findings += [
+        Finding(
+            kind="structure",
+            where=weight.name,
+            message=f"{weight.free} of its {weight.values.size} elements have no counterpart in {theirs}",
+            hint="Likely a GRU without the bias that the reset gate multiplies. `nnx.GRUCell` has none."
+            if weight.gates == 3 and weight.values.ndim == 1
+            else "",
+        )
+        for weight in gates
+    ]
+    unreached = [weight.name for weight in left_over if not weight.is_reached]
+    if unreached := unreached + sorted(executed.unreached):
+        pairing.notes.append(
+            f"This input never reaches {some(unreached, 6)}, which went unchecked."
+        )
+    if executed.kept:
+        pairing.notes.append(
+            f"{ours} has no array for {some(executed.kept, 6)}, which kept the port's own values."
+        )
+
+
+def _searched(links: Sequence[Link]) -> list[str]:
+    names = list(dict.fromkeys(link.right_name for link in links if link.is_searched))
+    if not names:
+        return []
+    return [f"Search found {some(names, 4)} to be transposed. A converter must do that too."]
+
+
+def _swaps(
+    left: Model, right: Model, by_name: dict[str, Link], executed: Executed
+) -> list[Finding]:
+    """The arrays that the port uses for one thing, and calls another."""
+    ours, theirs = model_names(left, right)
+    names = {(link.left_name, link.part): link.right_name for link in by_name.values()}
+    findings = {}
+    for link in executed.links:
+        if link.paired_by == "order" or link.right_name in executed.unreached:
+            continue
+        owner = names.get((link.left_name, link.part), link.right_name)
+        is_swapped = owner != link.right_name and link.right_name in by_name
+        is_swapped &= not by_name.keys() < {*right.parameters} or bool(_role(link.right_name))
+        roles = _role(link.right_name), _source_role(link, left)
+        if is_swapped or (all(roles) and roles[0] != roles[1]):
+            rows = f"[{link.part.start}:{link.part.stop}]" if link.part else ""
+            findings[link.right_name] = Finding(
+                kind="structure",
+                where=link.right_name,
+                message=f"{theirs} uses it as {ours} uses {link.left_name}{rows}, though the names say otherwise",
+                hint="Likely two weights that are swapped where the port uses them, such as q and k.",
+            )
+    return list(findings.values())
+
+
+def _role(name: str) -> str:
+    roles = {role.lower() for role in _ROLE.findall(name)}
+    return "" if _FUSED.search(name) or len(roles) != 1 else roles.pop()
+
+
+def _source_role(link: Link, left: Model) -> str:
+    if link.part is None or not _FUSED.search(link.left_name):
+        return "" if link.part else _role(link.left_name)
+    axis, start, stop, groups = link.part
+    length = left.arrays[link.left_name].shape[axis] // groups
+    return "q" if start == 0 else "v" if stop == length else "k"

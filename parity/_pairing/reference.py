@@ -1,0 +1,175 @@
+"""One run of the left model on random weights: how it uses each, and every value that it works out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parity._core.arrays import Array
+from parity._core.program import Node, Program, UntraceableError
+from parity._core.values import fractions, numbers
+from parity._models.model import InputAxis, Model
+from parity._pairing.links import Addend, Part
+
+LOOKUPS = ("embedding", "gather", "index", "index_select")
+
+_MOST_VALUES = 50_000_000
+_EXACT, _ROUNDED = 1e-10, 2e-6  # the second is for what follows a float32 table
+_TELLING_SIZE = 200_000  # a larger tensor has nearly every number, to within `_ROUNDED`
+_SHARE = 0.9
+_PLACES = np.random.default_rng(0).integers(1 << 40, size=256)
+_TRIED = 24
+
+
+@dataclass(eq=False)
+class Weight:
+    """An array of the left model, with random values. Real ones have ties, such as all ones.
+
+    Attributes:
+        rank: Its place in the order of first use.
+        is_reached: An output depends on it.
+        is_table: It is indexed, as an embedding is.
+        is_tied: The port may hold it twice.
+        gates: How many a recurrent layer keeps in it, one after another; else 0.
+        taken: The parts that are paired so far; None stands for all of it.
+    """
+
+    name: str
+    values: Array
+    input_axis: InputAxis
+    rank: int = 0
+    is_reached: bool = False
+    is_table: bool = False
+    is_tied: bool = False
+    gates: int = 0
+    addend: Addend | None = None
+    taken: list[Part | None] = field(default_factory=list)
+
+    @property
+    def free(self) -> int:
+        """How many elements are not taken."""
+        sizes = (part.of(self.values).size if part else self.values.size for part in self.taken)
+        return max(self.values.size - sum(sizes), 0)
+
+    def has_free(self, part: Part | None) -> bool:
+        if part is None:
+            return not self.taken or self.is_tied
+        return all(
+            other
+            and (other.axis, other.groups) == (part.axis, part.groups)
+            and (other.stop <= part.start or part.stop <= other.start)
+            for other in self.taken
+        )
+
+
+def random_weights(
+    model: Model, arrays: Mapping[str, Array], *, merges_biases: bool
+) -> dict[str, Weight]:
+    """With `merges_biases`, a recurrent layer's second bias is 0 wherever the two are only added."""
+    rng, learned = np.random.default_rng(0), {*model.parameters, *model.statistics}
+    names = list(model.aliases.values())
+    weights = {}
+    for name, real in arrays.items():
+        values = _random_like(real, rng) if name in learned else np.array(real, np.float64)
+        weights[name] = Weight(name, values, model.input_axis(name), gates=model.gates(name))
+        weights[name].is_tied = len(names) > len(arrays) and names.count(name) > 1
+    for name, (second, rows) in model.added_biases().items() if merges_biases else ():
+        weights[name].addend = Addend(second, rows)
+        weights[second].values[:rows] = 0
+        weights[second].taken.append(Part(0, 0, rows))
+    return weights
+
+
+def _random_like(real: Array, rng: np.random.Generator) -> Array:
+    """Of a size that saturates nothing. A variance stays positive."""
+    if real.squeeze().ndim >= 2:
+        width = max(real.shape) if real.ndim == 2 else real.size / max(real.shape)
+        return rng.normal(0, max(width, max(real.shape)) ** -0.5, real.shape)
+    real = np.nan_to_num(real.astype(np.float64))
+    if (real > 0).all():
+        return np.asarray(real * rng.uniform(0.5, 1.5, real.shape))
+    return np.asarray(real + rng.normal(0, 0.2, real.shape))
+
+
+class Reference:
+    """Runs `program`, and fills in how it uses each weight.
+
+    Args:
+        nodes: The weights, by their node.
+        arguments: The values of the other inputs.
+    """
+
+    def __init__(
+        self, program: Program, nodes: Mapping[Node, Weight], arguments: Mapping[Node, Array]
+    ) -> None:
+        self.weights = sorted(nodes.values(), key=_order_of_use(program, nodes).__getitem__)
+        for rank, weight in enumerate(self.weights):
+            weight.rank = rank
+        live = program.descendants(arguments)
+        kinds = {node: step.kind for step in program.steps for node in step.outputs}
+        given = {**arguments, **{node: weight.values for node, weight in nodes.items()}}
+        parts, count = [np.empty(0)], 0
+        for node, value in program.run({n: lambda x=x: x for n, x in given.items()}):  # type: ignore[misc]
+            if node in live and kinds[node] != "view":
+                parts.append(fractions(numbers(value)))
+                if (count := count + len(parts[-1])) > _MOST_VALUES:
+                    raise UntraceableError(
+                        f"it works out more than {_MOST_VALUES:,} numbers; use a smaller input"
+                    )
+        self._sizes = np.array(list(map(len, parts)))
+        values = np.concatenate(parts)
+        order = np.argsort(values)
+        self._values = values[order]
+        self._tensors = np.repeat(np.arange(len(parts), dtype=np.int32), self._sizes)[order]
+        # A bias added to zeros would be found whatever its place.
+        vectors = [w.values.ravel() for w in self.weights if w.values.squeeze().ndim < 2]
+        self._biases = np.sort(np.concatenate([[np.inf], *vectors]))
+
+    def has(self, value: Array) -> bool | None:
+        """Whether the left model worked out these numbers too; None if there are none to tell by."""
+        sample = numbers(value)
+        sample = fractions(sample[_PLACES % len(sample)] if len(sample) > len(_PLACES) else sample)
+        sample = np.unique(sample[self._biases[np.searchsorted(self._biases, sample)] != sample])
+        sample = sample[np.argsort(np.abs(sample))[-_TRIED:]]
+        if not len(sample):
+            return None
+        starts, stops = self._within(sample, _EXACT)
+        if np.mean(starts < stops) >= _SHARE:
+            return True
+        # With a looser tolerance, chance is ruled out by asking that one tensor has them all.
+        spans = zip(*self._within(sample, _ROUNDED), strict=True)
+        hits = [
+            tensor for start, stop in spans for tensor in set(self._tensors[start:stop].tolist())
+        ]
+        tensors, counts = np.unique(np.array(hits, int), return_counts=True)
+        enough = max(_SHARE * len(sample), 4)
+        return bool((counts[self._sizes[tensors] < _TELLING_SIZE] >= enough).any())
+
+    def _within(self, sample: Array, tolerance: float) -> tuple[Array, Array]:
+        reach = tolerance * np.abs(sample)
+        starts = np.searchsorted(self._values, sample - reach)
+        return starts, np.searchsorted(self._values, sample + reach, "right")
+
+
+def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight, tuple[int, ...]]:
+    """Also notes what each use says of a weight."""
+    reached, views = program.ancestors(program.outputs.values()), dict(nodes)
+    order: dict[Weight, tuple[int, ...]] = {}
+    multiplied = set()
+    for index, step in enumerate(program.steps):
+        for position, node in enumerate(step.inputs):
+            if (weight := views.get(node)) is None or step.kind == "extra":
+                continue
+            if step.kind in ("view", "cut"):
+                views |= dict.fromkeys(step.outputs, weight)
+                continue
+            # A fused norm takes its running statistics last, and uses them first.
+            is_statistic = step.name == "native_batch_norm" and position > 2
+            order.setdefault(weight, (index, not is_statistic, position))
+            weight.is_table |= step.name in LOOKUPS and position == 0
+            if step.name in ("mm", "addmm", "dot_general"):
+                multiplied.add(weight)
+    for node, weight in nodes.items():
+        weight.is_reached = node in reached
+        weight.is_tied |= weight.is_table and weight in multiplied
+    return {weight: order.get(weight, (len(program.steps),)) for weight in nodes.values()}
