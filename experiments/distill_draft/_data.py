@@ -86,7 +86,7 @@ def spread_windows(
             f"the text has {len(ids)} tokens and --windows is {windows}"
         )
     chosen = np.linspace(0, available - 1, min(windows, available)).round().astype(int)
-    return ids[: available * length].reshape(available, length)[chosen]
+    return ids[: available * length].reshape(available, length).take(chosen, axis=0)
 
 
 def build_corpus(

@@ -24,7 +24,10 @@ def main(settings: Settings) -> None:
             "this needs transformers 4.57, the last with Flax models; run `make real-ports`"
         )
     # The models are so small that compiling is most of the work.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if metadata.version("jaxlib").startswith("0.10."):  # a later one aborts at this flag
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     subjects = list(dict.fromkeys(case.subject for case in chosen_cases(settings)))

@@ -40,6 +40,8 @@ def without_names(apply: Callable[..., Any], params: Any, seed: int) -> tuple[An
 
     def unnamed(arrays: list[Any], *args: Any) -> Any:
         given = dict(zip(order, arrays, strict=True))
-        return apply(structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]), *args)
+        return apply(
+            jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)]), *args
+        )
 
     return unnamed, [leaves[index] for index in order]

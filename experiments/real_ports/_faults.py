@@ -1,45 +1,6 @@
-"""Ordinary porting mistakes, each planted by editing one line of a port's source."""
+"""Ordinary porting mistakes, each in one line of a port's source."""
 
-import importlib.util
-import sys
-from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
-
-
-class Fault(NamedTuple):
-    """Replaces the first `old` after the start of the class or function `within` by `new`.
-
-    Those that are `held_out` were written after the method of placing was fixed.
-    """
-
-    model: str
-    name: str
-    within: str
-    old: str
-    new: str
-    held_out: bool = False
-
-
-def edited(module: str, fault: Fault, folder: Path) -> tuple[ModuleType, tuple[str, int]]:
-    """A copy of the module with the fault, and the file and line that it is in."""
-    origin = importlib.util.find_spec(module)
-    assert origin
-    assert origin.origin
-    text = Path(origin.origin).read_text(encoding="utf-8")
-    start = max(text.find(f"\n{keyword} {fault.within}(") for keyword in ("class", "def"))
-    at = text.index(fault.old, start if start >= 0 else len(text))
-    label = "".join(filter(str.isalnum, fault.name.title()))
-    path = folder.resolve() / f"{Path(origin.origin).stem}_{label}.py"
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(text[:at] + fault.new + text[at + len(fault.old) :], encoding="utf-8")
-    spec = importlib.util.spec_from_file_location(f"{module}_{label}", path)
-    assert spec
-    assert spec.loader
-    sys.modules[spec.name] = copy = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(copy)
-    return copy, (str(path), text.count("\n", 0, at) + 1)
-
+from experiments._editing import Fault
 
 _CUT = "jax.lax.stop_gradient"
 # fmt: off

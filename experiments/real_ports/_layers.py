@@ -104,18 +104,20 @@ def _compare(layer: Layer, library: str, seed: int, *, named: bool) -> parity.Re
     for parameter in original.parameters():
         parameter.data.normal_(0, 0.5)
     args = [rng.normal(size=shape).astype(np.float32) for shape in layer.shapes]
+
+    def each_example(module: Any, *args: Any) -> Any:
+        return jax.vmap(partial(layer.jax_call, module))(*args)
+
+    call: Callable[..., Any] | None = None
     if library == "Haiku":
-        function = hk.without_apply_rng(hk.transform(layer.port))
+        function: Any = hk.without_apply_rng(hk.transform(layer.port))
         example = [np.moveaxis(x, 1, -1) if x.ndim == 4 else x for x in args]
-        port, call = (function.apply, function.init(key, *example)), None
-    else:  # whose layers take one example
-        port = layer.port(key=key)
-
-        def call(module: Any, *args: Any) -> Any:
-            return jax.vmap(partial(layer.jax_call, module))(*args)
-
+        port = function.apply, function.init(key, *example)
+    else:
+        port, call = layer.port(key=key), each_example
     if not named:
-        port, call = without_names(*(port if call is None else (call, port)), seed), None
+        apply, params = port if call is None else (call, port)
+        port, call = without_names(apply, params, seed), None
     return parity.compare_modules(
         original, port, *args, torch_call=layer.torch_call, jax_call=call, seed=seed
     )

@@ -15,9 +15,10 @@ import torch
 import transformers
 
 import parity
-from experiments.port_gpt2 import _scanned
+from experiments._editing import Fault, edited
 from experiments.real_ports._case import Case, Line, Truth, without_names
-from experiments.real_ports._faults import FAULTS, Fault, edited
+from experiments.real_ports._faults import FAULTS
+from experiments.scanned_gpt2 import _port as scanned
 
 _TEXT = {"vocab_size": 50, "max_position_embeddings": 32}
 _LAYERS = {
@@ -138,17 +139,18 @@ def scanned_cases(seed: int, sources: Path) -> Iterator[Case]:
     """GPT-2 against a port that runs inside `jit`, `vmap`, `scan` and `remat`."""
 
     def with_fault(fault: Fault) -> tuple[parity.Report, Line]:
-        module, line = edited(_scanned.__name__, fault, sources)
+        module, line = edited(scanned.__name__, fault, sources)
         return _compare_scanned(module, seed), line
 
-    yield Case("Scanned", "float32", "right", partial(_compare_scanned, _scanned, seed))
+    yield Case("Scanned", "float32", "right", partial(_compare_scanned, scanned, seed))
     yield from _planted("Scanned", with_fault)
 
 
 def _planted(name: str, run: Callable[[Fault], tuple[parity.Report, Line]]) -> Iterator[Case]:
     for fault in FAULTS:
         if fault.model == name:
-            yield Case(name, fault.name, "planted", partial(run, fault), held_out=fault.held_out)
+            variant = f"edited, {fault.name}"
+            yield Case(name, variant, "planted", partial(run, fault), held_out=fault.held_out)
 
 
 def _compare_edited(fault: Fault, seed: int, sources: Path) -> tuple[parity.Report, Line]:

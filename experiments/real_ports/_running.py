@@ -13,7 +13,7 @@ _QUICK = {
     ("Llama", "float32, no names"),
     ("Llama", "wrong epsilon, bfloat16"),
     ("Llama", "rope_theta=500000"),
-    ("Llama", "sine and cosine"),
+    ("Llama", "edited, sine and cosine"),
     ("AdamW", "float32"),
     ("NAdam", "float32"),
 }

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from parity._core.arrays import Array
+from parity._core.arrays import Array, view_of
 from parity._core.program import Kind
 
 _MOVES = {"concatenate", "stack", "gather", "select_n", "pad", "dynamic_update_slice", "tile"}
@@ -29,13 +29,13 @@ def _broadcast(x: Array, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> 
 
 
 def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any) -> Array:
-    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+    return view_of(x, map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
 
 
 def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Any) -> Array:
     spans = zip(starts, x.shape, slice_sizes, strict=True)
     clipped = [(min(max(int(start), 0), whole - size), size) for start, whole, size in spans]
-    return x[(*(slice(start, start + size) for start, size in clipped), ...)]
+    return view_of(x, (slice(start, start + size) for start, size in clipped))
 
 
 def _dot(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
@@ -115,7 +115,7 @@ def function_of(equation: Any, wide: bool) -> Callable[..., Sequence[Any]]:
 
 def on_host(value: Any, dtype: Any = None) -> Any:
     """Random keys stay JAX's."""
-    is_key = jax.dtypes.issubdtype(getattr(value, "dtype", bool), jax.dtypes.extended)
+    is_key = jax.numpy.issubdtype(getattr(value, "dtype", bool), jax.dtypes.extended)
     return value if is_key else np.asarray(value, dtype)
 
 

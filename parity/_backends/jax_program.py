@@ -25,7 +25,7 @@ class Unroller:
 
     def __init__(self, program: Program, given: Mapping[Node, Callable[[], Any]]) -> None:
         self._program, self._given = program, given
-        self._wide = bool(jax.config.jax_enable_x64)
+        self._wide = jax.numpy.result_type(float) == np.float64
         self._known: dict[Node, Any] = {}
         self._producers: dict[Node, int] = {}
         self._equations: dict[int, tuple[Any, list[Frame]]] = {}
@@ -37,7 +37,8 @@ class Unroller:
 
         def read(variable: Any) -> Node:
             if isinstance(variable, Literal):
-                return self._program.constant(on_host(variable.val, variable.aval.dtype))
+                aval: Any = variable.aval
+                return self._program.constant(on_host(variable.val, aval.dtype))
             return nodes[variable]
 
         for equation in jaxpr.eqns:

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
         x = storage.reshape(-1).view(self.dtype).as_strided(self.shape, self.strides, self.offset)
         return x.conj() if self.is_conj else x
 
-    def __call__(self, storage: Array) -> list[Array]:
+    def read(self, storage: Array) -> list[Array]:
         return [to_numpy(self.within(to_torch(storage)), copy=False)]
 
 

@@ -55,7 +55,7 @@ class Tracer(Widening):
         """A node that has the tensor's present values, in its shape."""
         node, layout = self._storage(tensor), Layout.of(tensor)
         add = self.program.add
-        (node,) = add("view", "view", layout, [node], [layout.shape], Source())
+        (node,) = add("view", "view", layout.read, [node], [layout.shape], Source())
         for name, source in self._views.get(tensor.untyped_storage(), {}).get(layout, ()):
             (node,) = add(name, "view", _same, [node], [layout.shape], source)
         return node

@@ -54,7 +54,8 @@ def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None
     if audit.faults and not differs:
         listed = "; ".join(f"{finding.where}: {finding.message}" for finding in audit.faults[:4])
         report.notes.append(
-            f"The outputs do not show it, but {len(audit.faults)} of the port's arrays may be wrong. {listed}."
+            f"The outputs do not show it, but {len(audit.faults)} of the port's arrays may be "
+            f"wrong. {listed}."
         )
     if audit.unchecked:
         report.notes.append(
@@ -94,7 +95,7 @@ def _compare_dropout(pair: ModulePair, report: Report) -> None:
         if name in ours and other in theirs and ours[name] != theirs[other]
     ]
     rates = [sorted(set(side.values()) - {0}) for side in (ours, theirs)]
-    if not unequal and rates[0] != rates[1]:
+    if not unequal and rates[0] != rates[1] and pair.left.layers and pair.right.layers:
         first, second = (", ".join(f"{rate:g}" for rate in side) or "none" for side in rates)
         unequal = [
             f"the layers' dropout rates are {first} in {names[0]} and {second} in {names[1]}"

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,7 +72,7 @@ class Compare(_Command):
     """Compare two functions, or two models."""
 
     torch: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE:NAME")]
-    """The original: a function, a torch or nnx module, or a bound linen module."""
+    """The original: a function, a module, or a tuple (apply, params)."""
     jax: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE:NAME")]
     """The port."""
     inputs: Path
@@ -82,6 +83,12 @@ class Compare(_Command):
     """For modules: whether Flax has the channels last."""
     train: bool = False
     """For modules: compare in training mode."""
+    weights: Annotated[str, tyro.conf.arg(metavar="auto|loaded|FILE:NAME")] = "auto"
+    """For modules: pair and copy the weights, keep each model's own, or run this converter."""
+    torch_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
+    """For modules: a function of the torch module and the arguments, if a plain call will not do."""
+    jax_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
+    """For modules: the same for a JAX model."""
     search: Path | None = None
     """For functions: hunt for failing inputs, and save the smallest to this .npz file."""
     frameworks: tuple[Framework, Framework] | None = None
@@ -110,11 +117,19 @@ class Compare(_Command):
             raise UsageError("--search takes two functions, not modules")
         if malformed := [item for item in self.rename if "=" not in item]:
             raise UsageError(f"--rename has {malformed[0]!r}; write TORCH=FLAX, as in fc1=Dense_0")
-        self._frameworks(original, port)
+        if self.weights not in ("auto", "loaded") and ":" not in self.weights:
+            raise UsageError(f"--weights is {self.weights!r}; write auto, loaded or FILE:NAME")
+        weights: Any = load_object(self.weights) if ":" in self.weights else self.weights
+        calls = {"torch": self.torch_call, "jax": self.jax_call}
+        loaded = {framework: load_object(name) for framework, name in calls.items() if name}
+        call = loaded.get(self._frameworks(original, port)[0])
         return compare_modules(
             original,
             port,
-            *self._arguments(original),
+            *self._arguments(partial(call, None) if call else _forward_of(original)),
+            weights=weights,
+            torch_call=loaded.get("torch"),
+            jax_call=loaded.get("jax"),
             layout=self.layout,
             rename=dict(item.split("=", 1) for item in self.rename),
             train=self.train,
@@ -125,7 +140,9 @@ class Compare(_Command):
     def _functions(self, original: Any, port: Any, accept: Accept) -> Report:
         if self.rename or self.train or self.layout != "auto":
             raise UsageError("--rename, --layout and --train need a module on both sides")
-        args, frameworks = self._arguments(original), self._frameworks(original, port)
+        if self.weights != "auto" or self.torch_call or self.jax_call:
+            raise UsageError("--weights, --torch-call and --jax-call need a module on both sides")
+        args, frameworks = self._arguments(_forward_of(original)), self._frameworks(original, port)
         check = compare if self.search is None else search
         report = check(original, port, *args, frameworks=frameworks, accept=accept, seed=self.seed)
         if self.search is not None and report.counterexample is not None:
@@ -141,7 +158,6 @@ class Compare(_Command):
         return known
 
     def _arguments(self, fn: Any) -> tuple[Any, ...]:
-        fn = fn.forward if framework_of(fn) == "torch" else fn
         args = load_inputs(self.inputs, parameter_names(fn))
         try:
             signature = inspect.signature(fn)
@@ -154,3 +170,11 @@ class Compare(_Command):
                 f"{self.inputs} holds {len(args)} arguments, which {self.torch} cannot take: {error}"
             ) from None
         return args
+
+
+def _forward_of(model: Any) -> Any:
+    """A function with the parameters that the inputs are for."""
+    if isinstance(model, tuple | list) and framework_of(model):
+        is_linen = framework_of(model[0]) is not None and hasattr(model[0], "bind")
+        return model[0] if is_linen else partial(model[0], None)
+    return model.forward if framework_of(model) == "torch" else model

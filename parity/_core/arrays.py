@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -95,3 +96,9 @@ def norm(array: Array) -> float:
 def typical(array: Array) -> float:
     """The root mean square of the finite elements, or 1 if they are all 0."""
     return norm(array) / max(array.size, 1) ** 0.5 or 1.0
+
+
+def view_of(array: Array, spans: Iterable[slice]) -> Array:
+    """Still a view if the array has no axes."""
+    index: Any = (*spans, ...)
+    return array[index]  # type: ignore[no-any-return]

@@ -19,4 +19,4 @@ def numbers(value: Any) -> Numbers:
 
 def fractions(values: Numbers) -> Numbers:
     """Integers, masks and infinities would be found by chance."""
-    return values[np.isfinite(values) & (values != np.round(values))]
+    return np.compress(np.isfinite(values) & (values != np.round(values)), values)

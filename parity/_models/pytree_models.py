@@ -55,7 +55,9 @@ class PytreeModel(Model):
         return partial(self._apply, params)
 
     def _with(self, arrays: Mapping[str, Any]) -> Any:
-        return self._structure.unflatten([arrays.get(n, leaf) for n, leaf in self._leaves.items()])
+        return jax.tree.unflatten(
+            self._structure, [arrays.get(n, leaf) for n, leaf in self._leaves.items()]
+        )
 
     def _holding(self, arrays: Mapping[str, Any]) -> Any:
         return self._with({n: jnp.asarray(x, self.arrays[n].dtype) for n, x in arrays.items()})
@@ -117,4 +119,4 @@ def _dotted(path: tuple[Any, ...]) -> str:
 
 def _is_numeric(leaf: Any) -> bool:
     is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
-    return is_array and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)
+    return is_array and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)

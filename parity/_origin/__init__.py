@@ -23,6 +23,8 @@ _SHARE_OF_THE_GAP, _FINEST, _COARSEST = 1e-3, 1e-13, 1e-9
 _ROUNDED = 8 * epsilon(FLOAT32)  # in place of those, after a float32 table or kernel
 _MOST_BY_CHANCE = 30  # numbers of the other side within the tolerance of any one
 
+Watched = tuple[Side, Callable[[], Any]]
+
 
 class Placement(NamedTuple):
     """The left side's first operation that differs, and all that the right side worked out."""
@@ -37,7 +39,7 @@ def place(
     failures: Collection[Quantity],
     *,
     is_weight: Callable[[KeyPath], bool] = lambda _: False,
-    watched: tuple[Side, Callable[[], Any]] | None = None,
+    watched: Watched | None = None,
 ) -> Placement | None:
     """Set `report.origin`, or say in a note why there is none.
 
@@ -59,14 +61,14 @@ def _place(
     pair: tuple[Run, Run],
     failures: Collection[Quantity],
     is_weight: Callable[[KeyPath], bool],
-    watched: tuple[Side, Callable[[], Any]] | None,
+    watched: Watched | None,
 ) -> tuple[Origin, Placement]:
     outputs = [quantity for quantity in failures if quantity.kind == "output"]
     # Any one gradient that differs leads back to the fault.
     wanted = outputs or list(failures)[-1:]
     variables = [path for kind, path in wanted if kind == "gradient"]
     seeds = _cotangents(pair[0]) if variables else {}
-    sides = watched or (pair[0].side, lambda: None), (pair[1].side, lambda: None)
+    sides: list[Watched] = [watched or (pair[0].side, lambda: None), (pair[1].side, lambda: None)]
     traces = [
         _trace(run, *side, variables, seeds, is_weight)
         for run, side in zip(pair, sides, strict=True)

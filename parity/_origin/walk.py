@@ -1,14 +1,21 @@
 """Walks back from the results that differ to the operations at which one side parts from the other."""
 
+import linecache
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, groupby
 
-from parity._core.program import Frame, Node, Step
+from parity._core.program import Node, Step
 from parity._origin.values import Trace
 from parity._report import Site
 
 _MOST_LINES = 4
+_GAP = 4  # lines between two operations, within which one without any may be at fault
+_ASSIGNMENT = re.compile(r"\s*[\w, .]+ [-+*/]?= ")
+
+Line = tuple[str, int]
+Placed = tuple[Line, float]  # with its place in the program
 
 
 class Walk:
@@ -37,34 +44,72 @@ class Walk:
         return max((self._trace.distance(node) or 0.0 for node in nodes), default=0.0)
 
     def site(self, name: str, cuts: Iterable[Step] = ()) -> Site:
-        """The likeliest lines. A wrong layout or mask shows only in the arithmetic after it."""
-        starts = self.first.inputs if self.first else self._results
-        leading = self._leading_to(starts)
-        aside = [n for i in (*self.lost[:1], *leading) for n in self._steps[i].inputs]
-        aside = [node for node in aside if node not in self._trace.live]
-        after, before = self._one_for_each_line(self.lost), self._one_for_each_line(leading)
-        if not after:
-            after, before = before[:1], before[1:]
-        before = [index for index in before if self._line(index) != self._line(after[0])]
-        tables = self._one_for_each_line(self._lost_before(aside, live=False))
-        masks = self._one_for_each_line(self._masks(aside))
-        ranked = chain(after[:1], tables[:1], before[:1], after[1:2], masks[:1], before[1:2])
-        places = {}
-        for index in chain(ranked, after[2:3], before[2:], after[3:]):
-            places.setdefault(self._line(index), index)
         cut = next(iter(cuts), None)
-        stopped = [cut.source.line] if cut and cut.source.line else []
-        lines = [line for line in places if line not in stopped][: _MOST_LINES - len(stopped)]
-        lines = [*sorted(lines, key=places.__getitem__), *stopped]
-        main = self.first or cut or (self._steps[after[0]] if after else None)
+        stopped = [cut.source.line[:2]] if cut and cut.source.line else []
+        places: dict[Line, float] = {}
+        for line, place in self._ranked():
+            if line not in stopped and len(places) + len(stopped) < _MOST_LINES:
+                places.setdefault(line, place)
+        last = next(iter(self._leading_to(self._results)), None)
+        main = self.first or cut or (None if last is None else self._steps[last])
         if main is None:
             return Site(side=name)
-        return Site.at(
-            name,
-            [(line.file, line.line) for line in lines if line],
-            main.source.function or main.name,
-            self._stack(main),
-        )
+        lines = [*sorted(places, key=places.__getitem__), *stopped]
+        line = main.source.line and main.source.line[:2]
+        operation = main.source.function or main.name
+        return Site.at(name, lines, line if line in lines else None, operation, self._stack(main))
+
+    def _ranked(self) -> Iterator[Placed]:
+        """The likeliest lines first. A wrong layout or mask shows only in the arithmetic after it."""
+        starts = self._entering(self.lost[0]) if self.lost else self._results
+        leading = self._leading_to(starts)
+        aside = [*starts, *(node for index in leading for node in self._steps[index].inputs)]
+        fixed = [node for node in aside if node not in self._trace.live]
+        telling = [index for index in leading if not self._is_neutral(self._steps[index])]
+        after, before = self._lines(self.lost), self._lines(telling or leading)
+        if not after:
+            after, before = before[:1], before[1:]
+        before = _other_than(before, after[:1])
+        moves = (index for index in telling if self._steps[index].kind != "arithmetic")
+        layouts = _other_than(self._lines(moves), after[:1] + before[:1])
+        tables = _other_than(self._lines(self._lost_before(fixed, live=False)), after[:1])
+        masks = _other_than(self._lines(self._masks(aside)), after[:1] + before[:1])
+        calls, skipped = self._crossing(telling)
+        firsts = (kind[:1] for kind in (after, tables, before, masks, layouts, skipped, calls))
+        return chain(*firsts, after[1:2], layouts[1:], before[1:], after[2:])
+
+    def _entering(self, first: int) -> list[Node]:
+        """What the operation's line was given, as by a fused layer or a call to the framework."""
+        stack = self._steps[first].source.stack
+
+        def is_inside(step: Step) -> bool:
+            return bool(stack) and step.source.stack == stack
+
+        inside = self._back_from(self._steps[first].inputs, through=is_inside)
+        indices = [first, *(index for index in inside if is_inside(self._steps[index]))]
+        return [node for index in indices for node in self._steps[index].inputs]
+
+    def _crossing(self, leading: list[int]) -> tuple[list[Placed], list[Placed]]:
+        """The calls by which the last value that agrees gets to the first operation that does not,
+        where a wrong argument would be; and the line before that, if it runs no operation."""
+        if self.first is None:
+            return [], []
+        here, place = self.first.source.stack, self.lost[0]
+        stacks = (self._steps[index].source.stack for index in leading)
+        there = next((stack for stack in stacks if stack and stack != here), ())
+        pairs = enumerate(zip(here, there, strict=False))
+        depth = next((at for at, (a, b) in pairs if a != b), min(len(there), len(here)))
+        calls = [(frame[:2], place - 0.25) for frame in here[depth:-1] if frame.file]
+        if depth == min(len(here), len(there)) or here[depth].line - there[depth].line > _GAP:
+            return calls, []
+        file, line, _ = here[depth]
+        used = {frame[:2] for step in self._steps for frame in step.source.stack}
+        skipped = [
+            ((file, number), place - 0.5)
+            for number in range(line - 1, there[depth].line, -1)
+            if (file, number) not in used and _ASSIGNMENT.match(linecache.getline(file, number))
+        ]
+        return calls, skipped
 
     def _is_lost(self, node: Node) -> bool | None:
         distance = self._trace.distance(node)
@@ -93,37 +138,44 @@ class Walk:
             step = self._steps[index]
             if step.outputs[0] in live or step.kind != "arithmetic":
                 found.append(index)
-        return sorted(found, key=lambda index: (self._steps[index].outputs[0] not in live, -index))
+
+        def rank(index: int) -> tuple[bool, bool, int]:
+            node = self._steps[index].outputs[0]
+            return not self._is_lost(node), node not in live, -index
+
+        return sorted(found, key=rank)
 
     def _masks(self, nodes: Iterable[Node]) -> list[int]:
         """What made the masks and indices among `nodes`, whose numbers cannot be looked for."""
-
-        def is_neutral(step: Step) -> bool:
-            return self._is_lost(step.outputs[0]) is None
-
         return [
             index
-            for index in self._back_from(nodes, through=is_neutral)
-            if self._steps[index].kind == "arithmetic" and is_neutral(self._steps[index])
+            for index in self._back_from(nodes, through=self._is_neutral)
+            if self._steps[index].kind == "arithmetic" and self._is_neutral(self._steps[index])
         ]
 
+    def _is_neutral(self, step: Step) -> bool:
+        """Whether its result has no number to tell by. A view is as its input is."""
+        producers = self._trace.producers
+        while step.kind in ("view", "cut") and step.inputs[0] in producers:
+            step = self._steps[producers[step.inputs[0]]]
+        return step.kind not in ("view", "cut") and self._is_lost(step.outputs[0]) is None
+
     def _back_from(self, nodes: Iterable[Node], through: Callable[[Step], bool]) -> Iterator[int]:
-        waiting, seen = deque(nodes), {None}
+        waiting, seen = deque(nodes), set()
         while waiting:
-            if (index := self._trace.producers.get(waiting.popleft())) not in seen:
+            index = self._trace.producers.get(waiting.popleft())
+            if index is not None and index not in seen:
                 seen.add(index)
                 yield index
                 waiting += self._steps[index].inputs if through(self._steps[index]) else ()
 
-    def _line(self, index: int) -> Frame | None:
-        line = self._steps[index].source.line
-        return line and line._replace(function="")
-
-    def _one_for_each_line(self, indices: Iterable[int]) -> list[int]:
-        firsts: dict[Frame | None, int] = {}
+    def _lines(self, indices: Iterable[int]) -> list[Placed]:
+        """Each line once."""
+        firsts: dict[Line, float] = {}
         for index in indices:
-            firsts.setdefault(self._line(index), index)
-        return [index for line, index in firsts.items() if line]
+            if line := self._steps[index].source.line:
+                firsts.setdefault(line[:2], index)
+        return list(firsts.items())
 
     def _stack(self, step: Step) -> list[str]:
         source = step.source
@@ -147,3 +199,7 @@ class Walk:
             if len(visits) > 1 and True in visits:
                 calls.append(f"visit {visits.index(True) + 1} of {len(visits)} to this line")
         return calls
+
+
+def _other_than(lines: list[Placed], taken: list[Placed]) -> list[Placed]:
+    return [(line, place) for line, place in lines if line not in dict(taken)]

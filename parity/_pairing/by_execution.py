@@ -1,7 +1,8 @@
 """Pairs the weights of two models by running them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class _Traced(NamedTuple):
 
 
 def pair_by_execution(
-    left: Model, right: Model, args: Labelled, layouts: list[Prepare], named: list[Link]
+    left: Model, right: Model, args: Labelled, layouts: Sequence[Prepare], named: list[Link]
 ) -> Executed:
     """The best of the attempts: for each way to lay out the arguments, and to hold added biases.
 
@@ -127,9 +128,7 @@ def _search(
         lambda name: values_of(right, name),
     )
     search.run()
-    left_over = [
-        Weight(**vars(weight) | {"taken": weight.taken}) for weight in taken if weight.free
-    ]
+    left_over = [replace(weight) for weight in taken if weight.free]
     for weight, before in taken.items():
         weight.taken = before
     return Executed(

@@ -43,7 +43,7 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
         elif not link.addend and is_inexact(held) and not _holds(held.astype(wanted.dtype), wanted):
             rounded[link.right_name] = precision_of(held)
     known = {_fingerprint(wanted): link.left_name for link, wanted, _ in wrong}
-    faults = {}
+    faults: dict[str, Finding] = {}
     for link, wanted, held in wrong:
         faults.setdefault(link.right_name, _fault(link, wanted, held, known, ours))
     linked = {link.right_name for link in links}

@@ -88,14 +88,14 @@ class Candidates:
 
     @cached_property
     def _unknown(self) -> Array:
-        return np.isnan(self._view)
+        return np.asarray(np.isnan(self._view))
 
     def _into_a_part(self, weight: Weight, groups: int) -> Iterator[Fill]:
         """The first span that is free, along each axis."""
         shape = self._view.shape
         for axis, length in _spans(shape, weight.values.size, groups):
             others = tuple(other for other in range(len(shape)) if other != axis)
-            free = self._unknown.all(others).reshape(groups, -1).all(0)
+            free = np.asarray(self._unknown.all(others).reshape(groups, -1).all(0))
             start = int(free.argmax())
             if free[start : start + length].sum() == length:
                 part = Part(axis, start, start + length, groups)

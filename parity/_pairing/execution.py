@@ -5,7 +5,7 @@ and a result has numbers wherever it depends on known ones alone.
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -116,9 +116,16 @@ class Execution:
             nodes = filter(self._has_gaps, step.inputs)
             yield step, [self._slot(step, node) for node in nodes]
 
+    def sizes_of_uses(self) -> Counter[int]:
+        """How many arrays, and views of them, there are of each size."""
+        return Counter(size for _, _, size in {slot.key for slot in self._slots.values()})
+
     def follows_found_values(self, step: Step) -> bool:
-        inputs = [self._values[node] for node in step.inputs if node in self._live]
-        return bool(inputs) and False not in map(self._is_found, inputs)
+        """Whether the left model has all that the step's weights are to be combined with."""
+        while self._live.isdisjoint(step.inputs) and (users := self._users_of(step.outputs)):
+            step = self._steps[min(users)]
+        inputs = [self._values.get(node) for node in step.inputs if node in self._live]
+        return not any(x is not None and self._is_found(x) is False for x in inputs)
 
     def mark(self) -> Mark:
         return Mark(len(self._done), len(self._writes), self.found, frozenset(self._waiting))

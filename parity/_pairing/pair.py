@@ -270,7 +270,7 @@ def can_run(model: Model, args: tuple[Any, ...]) -> bool:
 
 
 def _moved_in(moves: bool, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return map_leaves(lambda _, leaf: move_channels(leaf, 1, -1), args, OUTPUT) if moves else args  # type: ignore[no-any-return]
+    return map_leaves(lambda _, leaf: move_channels(leaf, 1, -1), args, OUTPUT) if moves else args
 
 
 def _read_back(link: Link, array: Any) -> Any:

@@ -62,10 +62,11 @@ def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> P
         [k for k in links if k.right_name not in strays] + buffers, swaps, _searched(links)
     )
     _account_for_the_rest(left, right, named, executed, pairing)
-    if unsure := list(
-        dict.fromkeys(k.right_name for k in guessed if k.right_name not in executed.unreached)
-    ):
-        pairing.doubt = f"The values part before {some(unsure, 4)}, so names, order and shape alone paired them."
+    unsure = [k.right_name for k in guessed if k.right_name not in executed.unreached]
+    if unsure := list(dict.fromkeys(unsure)):
+        pairing.doubt = (
+            f"The values part before {some(unsure, 4)}, so order and shape alone paired them."
+        )
         if executed.is_ambiguous:
             pairing.doubt += (
                 " The first may be paired wrongly. If the lines above are right, pass "
@@ -143,7 +144,8 @@ def _swaps(
             findings[link.right_name] = Finding(
                 kind="structure",
                 where=link.right_name,
-                message=f"{theirs} uses it as {ours} uses {link.left_name}{rows}, though the names say otherwise",
+                message=f"{theirs} uses it as {ours} uses {link.left_name}{rows}, "
+                "though the names say otherwise",
                 hint="Likely two weights that are swapped where the port uses them, such as q and k.",
             )
     return list(findings.values())

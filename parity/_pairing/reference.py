@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -109,7 +110,7 @@ class Reference:
         kinds = {node: step.kind for step in program.steps for node in step.outputs}
         given = {**arguments, **{node: weight.values for node, weight in nodes.items()}}
         parts, count = [np.empty(0)], 0
-        for node, value in program.run({n: lambda x=x: x for n, x in given.items()}):  # type: ignore[misc]
+        for node, value in program.run({n: partial(np.asarray, x) for n, x in given.items()}):
             if node in live and kinds[node] != "view":
                 parts.append(fractions(numbers(value)))
                 if (count := count + len(parts[-1])) > _MOST_VALUES:

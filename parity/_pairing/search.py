@@ -1,20 +1,20 @@
 """Settles the right model's weights one use at a time, by the values that each choice leads to."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from parity._core.arrays import Array
+from parity._core.arrays import Array, view_of
 from parity._models.model import Model
 from parity._pairing.candidates import Candidates, Fill
 from parity._pairing.execution import Execution, Mark, Slot, Write
 from parity._pairing.links import Link
 from parity._pairing.reference import Weight
 
-_NEAR = 10  # weights that are tried for a slot, by order of use
+_NEAR, _FAR = 10, 32  # weights that are tried for a slot, by order of use
 _BEHIND = 6  # and how far before the last one paired they may be
 _SLOTS_TRIED = 16
 _DEPTH, _BUDGET = 16, 400  # choices that a dead end may take back, and new ones that it may try
@@ -57,6 +57,8 @@ class Search:
         self._execution, self._weights, self._right = execution, weights, right
         self._named, self._groups, self._own = named, groups, own
         self._by_name = {weight.name: weight for weight in weights}
+        sizes = Counter(weight.values.size for weight in weights if weight.is_reached)
+        self._homeless = sizes - execution.sizes_of_uses()  # only these are split by a guess
         self._held: dict[str, list[str]] = defaultdict(list)
         self._choices: list[_Choice] = []
         self._floor = 0  # the choices before it are final
@@ -102,7 +104,8 @@ class Search:
         if not self._is_lost:
             ways += [self._together(slots), self._in_order(waiting[0][1])]
             ways += [self._alone(slot, may_skip=True) for slot in slots[1:_SLOTS_TRIED]]
-            ways += [self._alone(slots[0], count=None)] if everywhere else []
+        if everywhere and not self._is_lost:
+            ways += [self._alone(slots[0], count=None), self._together(slots, _FAR)]
         return any(map(self._choose, ways))
 
     def _choose(self, options: Iterator[Option]) -> bool:
@@ -167,10 +170,15 @@ class Search:
             return
         named = self._named_fills(slot)
         yield from self._confirmed([(fill,) for fill in named])
-        usual = self._near(lambda w: [*offer.whole(w), *offer.parts(w)], count)
         links = [fill.link[:5] for fill in named]
-        options: list[Option] = [(fill,) for fill in usual if fill.link[:5] not in links]
-        yield from self._confirmed(options + self._near(offer.gates, count))
+
+        def unnamed(fills: list[Fill]) -> list[Option]:
+            return [(fill,) for fill in fills if fill.link[:5] not in links]
+
+        # Whole ones first: any layer's weight leads to found values in a part of its neighbour's.
+        wholes = unnamed(self._near(offer.whole, count))
+        yield from self._confirmed(wholes + self._near(offer.gates, count))
+        yield from self._confirmed(unnamed(self._near(offer.parts, count)))
         for groups in self._groups if count else ():
             fills = self._near(lambda w, groups=groups: offer.parts(w, groups), 3)  # type: ignore[misc]
             yield from self._confirmed([(fill,) for fill in fills])
@@ -182,7 +190,7 @@ class Search:
         self._hopeless[slot.key] = tried
         return tried > 0 and is_new
 
-    def _together(self, slots: list[Slot]) -> Iterator[Option]:
+    def _together(self, slots: list[Slot], count: int = _NEAR // 2) -> Iterator[Option]:
         """Two weights that show only together, as a variance and a scale do."""
         blockers = self._execution.trial([_filler(slots[0])]).blockers
         others = {
@@ -191,7 +199,7 @@ class Search:
         for other in others.values():
             if self._execution.trial([_filler(slots[0]), _filler(other)]).tried:
                 firsts, seconds = (
-                    self._named_fills(slot) + self._near(self._candidates(slot).whole, _NEAR // 2)
+                    self._named_fills(slot) + self._near(self._candidates(slot).whole, count)
                     for slot in (slots[0], other)
                 )
                 pairs = itertools.product(firsts, seconds)
@@ -270,11 +278,11 @@ class Search:
             ]
             if not is_reached and used.size == self._execution.arrays[slot.name].size:
                 return whole
-            if (len(lengths) > 1) == (used.squeeze().ndim > 1):
-                return whole or list(offer.parts(weight))
             # A bias may be held by head, and the biases of q, k and v in one array.
             is_bias = slot.use == "add" and len(lengths) < 2
-            return (whole or list(offer.parts(weight))) if is_bias else []
+            if not (is_bias or (len(lengths) > 1) == (used.squeeze().ndim > 1)):
+                return []
+            return whole or list(offer.parts(weight) if self._homeless[weight.values.size] else ())
 
         named = self._named.get(slot.name)
         fills = self._named_fills(slot)
@@ -296,7 +304,7 @@ def _filler(slot: Slot) -> Write:
     """Any numbers, for the slot's elements if none is known yet, and else for its last one."""
     view = slot.views[-1]
     if not np.isnan(view).all():
-        view = view[(*(slice(-1, None),) * view.ndim, ...)]
+        view = view_of(view, [slice(-1, None)] * view.ndim)
     return Write(
         slot.name, view, np.resize(np.random.default_rng(0).uniform(0.1, 1, 101), view.shape)
     )

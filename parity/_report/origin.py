@@ -19,6 +19,7 @@ class Site:
         side: Its name in the report.
         lines: Up to 4 pairs of a file and a line, from the last value that agrees to the first
             that does not. They are in the model's own source if it has any.
+        line: The one among them that has `operation`.
         source: The text of those lines.
         operation: The first whose result the other side lacks, such as "gelu".
         stack: The calls that lead to it, outermost first, and the iteration of any loop, from 0.
@@ -26,17 +27,28 @@ class Site:
 
     side: str
     lines: tuple[tuple[str, int], ...] = ()
+    line: tuple[str, int] | None = None
     source: tuple[str, ...] = ()
     operation: str = ""
     stack: tuple[str, ...] = ()
 
     @classmethod
     def at(
-        cls, side: str, lines: Sequence[tuple[str, int]], operation: str, stack: Sequence[str]
+        cls,
+        side: str,
+        lines: Sequence[tuple[str, int]],
+        line: tuple[str, int] | None,
+        operation: str,
+        stack: Sequence[str],
     ) -> "Site":
-        source = tuple(linecache.getline(*line).strip() for line in lines)
+        source = tuple(linecache.getline(*one).strip() for one in lines)
         return cls(
-            side=side, lines=tuple(lines), source=source, operation=operation, stack=tuple(stack)
+            side=side,
+            lines=tuple(lines),
+            line=line,
+            source=source,
+            operation=operation,
+            stack=tuple(stack),
         )
 
     @property
@@ -48,10 +60,10 @@ class Site:
         return f"{self.side}: {', '.join([self.operation or 'no operation of its own', *context])}"
 
     @property
-    def excerpts(self) -> list[tuple[str, str]]:
-        """Each line's short place, and its text."""
+    def excerpts(self) -> list[tuple[str, str, bool]]:
+        """Each line's short place, its text, and whether it has `operation`."""
         pairs = zip(self.lines, self.source, strict=True)
-        return [(f"{Path(file).name}:{line}", text) for (file, line), text in pairs]
+        return [(f"{Path(at[0]).name}:{at[1]}", text, at == self.line) for at, text in pairs]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +111,7 @@ class WeightSource:
 
 def _column(site: Site) -> list[str]:
     rows = textwrap.wrap(site.heading, _COLUMN)
-    for place, text in site.excerpts:
-        rows += textwrap.wrap(f"{place}  {text}", _COLUMN, subsequent_indent="    ")
+    for place, text, is_first in site.excerpts:
+        marked = f"{'>' if is_first else ' '} {place}  {text}"
+        rows += textwrap.wrap(marked, _COLUMN, subsequent_indent=6 * " ")
     return rows

@@ -79,6 +79,10 @@ class Port(nnx.Module):
     def __init__(self): self.dense = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     def __call__(self, x): return self.dense(x)
 ported = Port()
+wide = torch.nn.Linear(3, 4)
+plain = lambda p, x: x @ p["w"] + p["b"], {"w": jnp.zeros((3, 2)), "b": jnp.zeros(2)}
+def convert(state): return {"w": state["0.weight"].T, "b": state["0.bias"]}
+def doubled(model, x, scale): return model(scale * x)
 """
 
 
@@ -97,6 +101,16 @@ def ports():
         ("ports.py:original ports.py:port --inputs pair.npz", 0),
         ("ports.py:original ports.py:wrong --inputs pair.npz", 1),
         ("ports.py:layer ports.py:ported --inputs x.npy --rename 0=dense", 0),
+        ("ports.py:layer ports.py:ported --inputs x.npy", 0),
+        ("ports.py:layer ports.py:plain --inputs x.npy", 0),
+        ("ports.py:plain ports.py:layer --inputs x.npy", 0),
+        ("ports.py:layer ports.py:plain --inputs x.npy --weights ports.py:convert", 0),
+        ("ports.py:layer ports.py:plain --inputs x.npy --weights loaded", 1),
+        (
+            "ports.py:layer ports.py:plain --inputs pair.npz "
+            "--torch-call ports.py:doubled --jax-call ports.py:doubled",
+            0,
+        ),
     ],
 )
 def test_compare_takes_functions_and_modules_and_writes_both_reports(command, status):
@@ -122,15 +136,17 @@ def test_what_a_search_finds_can_be_replayed():
         ("ports.py ports.py:port --inputs pair.npz", "not of the form FILE:NAME"),
         ("ports.py:original ports.py:port --inputs pickled.npz", "need pickle"),
         ("ports.py:original ports.py:port --inputs x.npy", "missing a required argument: 'scale'"),
-        ("ports.py:layer ports.py:ported --inputs x.npy", "left over in torch: 0.weight, 0.bias"),
+        ("ports.py:wide ports.py:ported --inputs x.npy", "left over in torch: weight, bias"),
         ("ports.py:layer ports.py:Port --inputs x.npy", "is a class"),
-        ("ports.py:ported ports.py:layer --inputs x.npy", "left over in torch: 0.weight"),
+        ("ports.py:layer ports.py:plain --inputs x.npy --weights kept", "auto, loaded or FILE"),
+        ("ports.py:original ports.py:port --inputs pair.npz --weights loaded", "need a module"),
     ],
 )
 def test_a_wrong_compare_exits_2_with_one_message(capsys, command, message):
     assert main(["compare", *command.split()]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    line, *converter = capsys.readouterr().err.splitlines()
     assert message in line
+    assert converter[:1] in ([], ["def convert(state):"])
 
 
 @pytest.mark.slow

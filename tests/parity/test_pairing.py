@@ -137,16 +137,9 @@ def test_a_stock_layer_keeps_its_layout():
         def __call__(self, x):
             return x @ self.kernel[...].T + self.bias[...]
 
-    original = nn.Sequential(nn.Tanh(), nn.Linear(8, 8))
-    report = parity.compare_modules(
-        original,
-        nnx.Sequential(
-            lambda x: Transposed.__name__ and jnp.tanh(x),
-            lambda x: x,
-            Transposed(8, 8, rngs=nnx.Rngs(0)),
-        ),
-        X,
-    )
+    original = nn.Sequential(nn.Tanh(), nn.Identity(), nn.Identity(), nn.Linear(8, 8))
+    ported = nnx.Sequential(jnp.tanh, Transposed(8, 8, rngs=nnx.Rngs(0)))
+    report = parity.compare_modules(original, ported, X)
     assert report.verdict == "differ"
     assert "weights=convert" in str(report)
 

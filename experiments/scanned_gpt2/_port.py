@@ -63,6 +63,6 @@ def logits(heads: int, params: Any, tokens: Int[Array, "B T"]) -> Float[Array, "
     def one(tokens: Int[Array, " T"]) -> Float[Array, "T V"]:
         x = words[tokens] + places[: len(tokens)]
         x, _ = jax.lax.scan(jax.remat(partial(_block, heads)), x, params["stack"])
-        return _norm(x, *params["last"]) @ words.T
+        return jnp.matmul(_norm(x, *params["last"]), words.T)
 
     return jax.vmap(one)(tokens)
