@@ -14,6 +14,7 @@ Node = int  # one array of a program
 # A view has its input's elements in another layout, and a move picks from several inputs. A cut
 # stops the gradient. An extra is a value inside a fused operator, which nothing goes on to use.
 Kind = Literal["arithmetic", "view", "move", "cut", "extra"]
+LOOKUPS = ("embedding", "gather", "index", "index_select")
 
 
 class Frame(NamedTuple):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, groupby
 
-from parity._core.program import Node, Step
+from parity._core.program import LOOKUPS, Node, Step
 from parity._origin.values import Trace
 from parity._report import Site
 
@@ -72,7 +72,8 @@ class Walk:
         before = _other_than(before, after[:1])
         moves = (index for index in telling if self._steps[index].kind != "arithmetic")
         layouts = _other_than(self._lines(moves), after[:1] + before[:1])
-        tables = _other_than(self._lines(self._lost_before(fixed, live=False)), after[:1])
+        tables = self._lines([*self._lost_before(fixed, live=False), *self._lookups()])
+        tables = _other_than(tables, after[:1])
         masks = _other_than(self._lines(self._masks(aside)), after[:1] + before[:1])
         calls, skipped = self._crossing(telling)
         firsts = (kind[:1] for kind in (after, tables, before, masks, layouts, skipped, calls))
@@ -144,6 +145,14 @@ class Walk:
             return not self._is_lost(node), node not in live, -index
 
         return sorted(found, key=rank)
+
+    def _lookups(self) -> list[int]:
+        """What picked the first operation's fixed operands out of a table; nearest first."""
+        operands = self.first.inputs if self.first else ()
+        fixed = [node for node in operands if node not in self._trace.live]
+        path = list(self._back_from(fixed, through=lambda step: step.kind != "arithmetic"))
+        is_lookup = any(self._steps[index].name in LOOKUPS for index in path)
+        return [index for index in path if is_lookup and self._steps[index].kind != "arithmetic"]
 
     def _masks(self, nodes: Iterable[Node]) -> list[int]:
         """What made the masks and indices among `nodes`, whose numbers cannot be looked for."""

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from parity._core.arrays import Array
+from parity._core.program import LOOKUPS
 from parity._models.model import InputAxis
 from parity._pairing.arrangement import Arrangement, in_order
 from parity._pairing.execution import Slot, Write
 from parity._pairing.links import Link, Part, Region
-from parity._pairing.reference import LOOKUPS, Weight
+from parity._pairing.reference import Weight
 
 _MOST_PARTS = 16
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._core.arrays import Array
-from parity._core.program import Node, Program, Step
-from parity._pairing.reference import LOOKUPS
+from parity._core.program import LOOKUPS, Node, Program, Step
 
 _JOINS = ("concatenate", "cat", "stack")
 _PRODUCTS = ("dot_general", "mul", "mm")
@@ -66,6 +65,7 @@ class Execution:
     Attributes:
         arrays: The weights so far.
         found: How many values the left model has had.
+        trials: How many there have been.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Execution:
         self.arrays = {
             name: np.full(program.shapes[node], np.nan) for node, name in unknown.items()
         }
-        self.found = 0
+        self.found = self.trials = 0
         self._live = program.descendants(arguments)
         self._reached = program.ancestors(program.outputs.values())
         self.reached = {name for node, name in unknown.items() if node in self._reached}
@@ -151,6 +151,7 @@ class Execution:
     def trial(self, writes: Iterable[Write]) -> Outcome:
         """Look a few steps ahead with these weights, and then take them back."""
         writes = list(writes)
+        self.trials += 1
         touched = {node for write in writes for node in self._write(write)}
         try:
             return self._look_ahead(touched)

@@ -7,12 +7,10 @@ from functools import partial
 import numpy as np
 
 from parity._core.arrays import Array
-from parity._core.program import Node, Program, UntraceableError
+from parity._core.program import LOOKUPS, Node, Program, UntraceableError
 from parity._core.values import fractions, numbers
 from parity._models.model import InputAxis, Model
 from parity._pairing.links import Addend, Part
-
-LOOKUPS = ("embedding", "gather", "index", "index_select")
 
 _MOST_VALUES = 50_000_000
 _EXACT, _ROUNDED = 1e-10, 2e-6  # the second is for what follows a float32 table

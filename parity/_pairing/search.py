@@ -17,7 +17,8 @@ from parity._pairing.reference import Weight
 _NEAR, _FAR = 10, 32  # weights that are tried for a slot, by order of use
 _BEHIND = 6  # and how far before the last one paired they may be
 _SLOTS_TRIED = 16
-_DEPTH, _BUDGET = 16, 400  # choices that a dead end may take back, and new ones that it may try
+# A dead end may take back this many choices, and make this many trials. Right ports need up to 3,200.
+_DEPTH, _BUDGET = 16, 16_000
 
 Option = tuple[Fill, ...]
 T = TypeVar("T")
@@ -135,17 +136,16 @@ class Search:
     def _backtrack(self) -> bool:
         """Whether other choices get further. If not, those that have found most values stand."""
         floor, found = max(self._floor, len(self._choices) - _DEPTH), self._execution.found
-        best, most, budget = self._choices[floor:], found, _BUDGET
+        best, most, limit = self._choices[floor:], found, self._execution.trials + _BUDGET
 
         def size() -> int:
             return sum(fill.link.size for choice in self._choices[floor:] for fill in choice.taken)
 
         filled = size()
-        while len(self._choices) > floor and budget > 0:
+        while len(self._choices) > floor and self._execution.trials < limit:
             if not self._choose(self._take_back().others):
                 continue
             while True:
-                budget -= 1
                 if self._execution.is_verified or (
                     size() > filled and self._execution.found > found
                 ):
