@@ -4,7 +4,7 @@ from experiments._editing import Fault
 
 _CUT = "jax.lax.stop_gradient"
 # fmt: off
-FAULTS = [
+_DEVELOPMENT = [
     Fault("Bert", "no token types", "FlaxBertEmbeddings", " + token_type_embeddings", ""),
     Fault("Bert", "positions from 1", "FlaxBertEmbeddings", 'position_ids.astype("i4")', "position_ids + 1"),
     Fault("Bert", "no residual", "FlaxBertSelfOutput", " + input_tensor", ""),
@@ -42,4 +42,23 @@ FAULTS = [
     Fault("Scanned", "mean cut", "_norm", "x.mean(-1, keepdims=True)", f"{_CUT}(x.mean(-1, keepdims=True))"),
     Fault("Scanned", "gradient halved", "_attend", '", shares, v)', f'", shares, (v + {_CUT}(v)) / 2)'),
 ]
+_HELD_OUT = [
+    Fault("Bert", "sigmoid in the pooler", "FlaxBertPooler", "nn.tanh(", "nn.sigmoid("),
+    Fault("Mistral", "activation on the wrong branch", "FlaxMistralMLP", "= self.up_proj(hidden_states)", "= self.act(self.up_proj(hidden_states))"),
+    Fault("Mistral", "no causal mask", "FlaxMistralAttention", "combine_masks(attention_mask, causal_mask)", "combine_masks(attention_mask)"),
+    Fault("Mistral", "queries not rotated", "FlaxMistralAttention", "key_states, query_states = self.rotary_emb(key_states, query_states, position_ids)", "key_states, _ = self.rotary_emb(key_states, query_states, position_ids)"),
+    Fault("Mistral", "heads merged wrongly", "FlaxMistralAttention", "hidden_states.reshape(hidden_states.shape[:2] + (self.hidden_size,))", "hidden_states.swapaxes(1, 2).reshape(hidden_states.shape[:2] + (self.hidden_size,))"),
+    Fault("ViT", "weights transposed", "FlaxViTSelfAttention", "...hqk,...khd", "...hkq,...khd"),
+    Fault("ViT", "attention weights cut", "FlaxViTSelfAttention", '", attn_weights, value', f'", {_CUT}(attn_weights), value'),
+    Fault("CLIP", "mean pooling", "FlaxCLIPVisionTransformer", "last_hidden_state[:, 0, :]", "last_hidden_state.mean(1)"),
+    Fault("T5", "queries not normalised", "FlaxT5LayerCrossAttention", "            normed_hidden_states,", "            hidden_states + 0 * normed_hidden_states,"),
+    Fault("Whisper", "scaled embeddings", "FlaxWhisperDecoder", "input_embeds + position_embeds", "input_embeds * self.config.d_model**0.5 + position_embeds"),
+    Fault("ResNet", "leaky ReLU", "FlaxResNetConvLayer", "self.activation_func(hidden_state)", "nn.leaky_relu(hidden_state)"),
+    Fault("Scanned", "gain plus one", "_norm", "scaled * gain", "scaled * (1 + gain)"),
+    Fault("Scanned", "mask transposed", "_attend", "where(visible,", "where(visible.T,"),
+    Fault("Scanned", "positions reversed", "logits", "places[: len(tokens)]", "places[-len(tokens) :]"),
+    Fault("Scanned", "second residual lost", "_block", "return x + _dense", "return _dense"),
+    Fault("Scanned", "keys cut", "_attend", '", q, k)', f'", q, {_CUT}(k))'),
+]
 # fmt: on
+FAULTS = [*_DEVELOPMENT, *(fault._replace(held_out=True) for fault in _HELD_OUT)]
