@@ -102,24 +102,26 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_json_lines(
+    path: str | os.PathLike[str], *, lists: bool = False
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each line's number and object. Takes CRLF, a byte-order mark and blank lines.
 
-    A line holds at most `MAX_LINE_BYTES`, and nests no deeper than Python's recursion limit.
+    A line holds at most `MAX_LINE_BYTES`, and nests no deeper than Python's recursion limit. With
+    `lists`, it may also be a list of objects.
     """
     with Path(path).open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
             with blame_line(path, number):
-                record = _parse_line(line)
-            if record is not None:
-                yield number, record
+                records = _parse_line(line, lists=lists)
+            yield from ((number, record) for record in records)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """A file of one object, under the same limits as a line."""
     with path.open("rb") as file:
         try:
-            return _parse_line(file.read(MAX_LINE_BYTES + 1)) or {}
+            return next(iter(_parse_line(file.read(MAX_LINE_BYTES + 1))), {})
         except ValueError as error:
             raise ValueError(f"{path.name}: {error}") from None
 
@@ -138,7 +140,7 @@ def blame_line(path: str | os.PathLike[str], number: int) -> Iterator[None]:
         raise ValueError(f"{path}, line {number}: {error}") from None
 
 
-def _parse_line(line: bytes) -> dict[str, Any] | None:
+def _parse_line(line: bytes, *, lists: bool = False) -> list[dict[str, Any]]:
     if len(line) > MAX_LINE_BYTES:
         raise ValueError(f"longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -146,7 +148,7 @@ def _parse_line(line: bytes) -> dict[str, Any] | None:
     try:
         text = line.decode("utf-8-sig").strip()
         if not text:
-            return None
+            return []
         record = json.loads(text)
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
@@ -156,6 +158,7 @@ def _parse_line(line: bytes) -> dict[str, Any] | None:
         ) from None
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    if not isinstance(record, dict):
+    records = record if lists and isinstance(record, list) and record else [record]
+    if not all(isinstance(one, dict) for one in records):
         raise ValueError(f"holds a {type(record).__name__}; each line must hold one JSON object")
-    return record
+    return records

@@ -1,1 +1,1 @@
-"""Distils a head that drafts five tokens from one hidden state of a real language model."""
+"""Distils a draft head from a real language model, and decodes with it speculatively."""

@@ -1,4 +1,4 @@
-"""Caches a teacher, trains the draft head on each objective, and reports held-out acceptance."""
+"""Has a teacher answer prompts, trains the draft head on each objective, and decodes with the best."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +10,13 @@ from matplotlib.figure import Figure
 from experiments._run import RunFolder, print_table, progress, require_positive, run_script
 from experiments._text import read_text
 from experiments.distill_draft._acceptance import measure_acceptance
-from experiments.distill_draft._data import DRAFT_LENGTH, build_corpus
-from experiments.distill_draft._head import Trainer, initial_state, rate_at
+from experiments.distill_draft._data import DRAFT_LENGTH, build_corpus, spread_windows
+from experiments.distill_draft._decoding import Decoder
+from experiments.distill_draft._head import Trainer, initial_state, load_head, rate_at, save_head
 from experiments.distill_draft._jax_trainer import JaxTrainer
-from experiments.distill_draft._torch_trainer import TorchTrainer
+from experiments.distill_draft._race import race
+from experiments.distill_draft._teacher import as_prompts, end_tokens, load_teacher
+from experiments.distill_draft._torch_trainer import TorchHead, TorchTrainer
 
 Objective = Literal["kl", "tvd", "ace", "reverse_kl", "jsd", "labels"]
 _TRAINERS: dict[str, type[Trainer]] = {"torch": TorchTrainer, "jax": JaxTrainer}
@@ -21,95 +24,156 @@ _TRAINERS: dict[str, type[Trainer]] = {"torch": TorchTrainer, "jax": JaxTrainer}
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Distil a head that drafts five tokens from one hidden state of a language model."""
+    """Distil a draft head from a language model's own answers, save it, and decode with it."""
 
     out: Path = Path("runs/distill_draft")
-    """Folder for the results."""
+    """Folder for the results, and for head.safetensors."""
     backend: Literal["torch", "jax"] = "torch"
-    model: str = "distilbert/distilgpt2"
+    """For training. Decoding is in torch."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The teacher: a causal model's name on the Hugging Face hub, or its folder."""
     text: Path | None = None
-    """A UTF-8 text file. By default, Python's own reference (pydoc_data.topics)."""
+    """A UTF-8 text file to take the prompts from. By default, Python's own reference."""
+    request: str = "Explain this passage:\n\n"
+    """What a chat model is told before each passage. Any other model continues the passage."""
     caches: Path | None = None
-    """Where teacher caches are kept and reused. By default, inside --out."""
+    """Where the teacher's answers are kept and reused. By default, inside --out."""
     objectives: tuple[Objective, ...] = ("kl", "tvd", "ace", "labels")
     """One training run for each, from the same weights and batches."""
-    windows: int = 320
-    """The most windows of the text to use: 80% to train, 10% to validate, 10% held out."""
+    windows: int = 960
+    """The most passages of the text to use: 80% to train, 10% to validate, 10% held out."""
     window_length: int = 128
+    """The most tokens in an answer. A passage has a fifth as many."""
     k: int = 20
-    """Tokens that the cache keeps at each position."""
+    """The teacher's tokens that are kept at each position."""
+    vocabulary: int = 4096
+    """Tokens that the head can draft."""
     rank: int = 64
     """Of the Markov bias."""
-    steps: int = 160
-    batch_size: int = 64
+    steps: int = 800
+    batch_size: int = 128
     """Anchors in a step, each with five drafted positions."""
     rate: float = 0.02
     """Adam's peak learning rate."""
     evaluate_on: Literal["held_out", "validation"] = "held_out"
     """Choose validation while tuning."""
-    evaluation_anchors: int = 768
+    evaluation_anchors: int = 1536
+    prompts: int = 8
+    """How many are decoded, in each way."""
+    draft_tokens: int = 3
+    """How many are drafted for each pass of the teacher."""
     seed: int = 0
     quick: bool = False
-    """A few steps on a little text, in under a minute."""
+    """A few steps on a little text, in about a minute."""
 
     def __post_init__(self) -> None:
         require_positive(self, "k", "steps", "batch_size", "rate", "evaluation_anchors")
+        require_positive(self, "prompts", "draft_tokens")
         if self.window_length <= DRAFT_LENGTH + 1:
             raise ValueError(f"--window-length must be above {DRAFT_LENGTH + 1}")
+        if self.vocabulary <= self.k:
+            raise ValueError(f"--vocabulary must be above --k, which is {self.k}")
+        if not self.objectives:
+            raise ValueError("--objectives is empty")
 
 
 def main(settings: Settings) -> None:
     if settings.quick:
-        settings = replace(
-            settings,
-            windows=20,
-            window_length=48,
-            rank=8,
-            steps=12,
-            batch_size=12,
-            evaluation_anchors=48,
-        )
+        sizes = {"windows": 20, "window_length": 16, "rank": 8, "steps": 12, "batch_size": 12}
+        settings = replace(settings, **sizes, evaluation_anchors=48, prompts=1)  # type: ignore[arg-type]
     text = read_text(settings.text)
     folder = RunFolder(settings.out, settings)
+    model, tokenizer = load_teacher(settings.model)
+    passages = spread_windows(text, tokenizer, settings.windows, settings.window_length // 5)
     corpus = build_corpus(
-        text,
-        settings.model,
-        windows=settings.windows,
+        model,
+        as_prompts(tokenizer, passages, settings.request),
         length=settings.window_length,
         k=settings.k,
+        ends=end_tokens(model),
         caches=settings.caches or settings.out / "teacher_caches",
     )
-    rng = np.random.default_rng(settings.seed)
-    start, frozen = initial_state(corpus, rank=settings.rank, rng=rng)
-    batches = np.resize(
-        rng.permutation(corpus.anchors("train")), (settings.steps, settings.batch_size, 2)
+    rng, matrix = np.random.default_rng(settings.seed), model.get_output_embeddings().weight
+    start, frozen = initial_state(
+        corpus, matrix.numpy(force=True), kept=settings.vocabulary, rank=settings.rank, rng=rng
     )
-    unseen = rng.permutation(corpus.anchors(settings.evaluate_on))[: settings.evaluation_anchors]
+    anchors, wanted = corpus.anchors("train"), settings.steps * settings.batch_size
+    epochs = [rng.permutation(anchors) for _ in range(-(-wanted // len(anchors)))]
+    batches = np.concatenate(epochs)[:wanted].reshape(settings.steps, settings.batch_size, 2)
+    unseen = {
+        split: rng.permutation(corpus.anchors(split))[: settings.evaluation_anchors]
+        for split in ("validation", "held_out")
+    }
 
-    results = {"untrained": measure_acceptance(start, frozen, corpus, unseen)}
+    def judge(weights: Any, split: str) -> dict[str, Any]:
+        return measure_acceptance(TorchHead(weights, frozen), matrix, corpus, unseen[split])
+
+    results, trained = {"untrained": judge(start, settings.evaluate_on)}, {}
     curves: dict[str, list[float]] = {}
     for objective in dict.fromkeys(settings.objectives):
         trainer = _TRAINERS[settings.backend](start, frozen, objective)
         curves[objective] = []
-        for step, anchors in enumerate(progress(batches, f"Training on {objective}")):
-            loss = trainer.step(corpus.batch(anchors), rate_at(step, settings.steps, settings.rate))
+        for step, batch in enumerate(progress(batches, f"Training on {objective}")):
+            loss = trainer.step(corpus.batch(batch), rate_at(step, settings.steps, settings.rate))
             curves[objective].append(loss)
             folder.log(objective=objective, step=step, loss=loss)
-        results[objective] = measure_acceptance(trainer.weights(), frozen, corpus, unseen)
+        trained[objective] = trainer.weights()
+        results[objective] = judge(trained[objective], settings.evaluate_on)
+    _print_acceptance(results, settings.evaluate_on)
 
-    print_table(
-        f"Acceptance on {settings.evaluate_on.replace('_', '-')} text, by draft position",
-        ("trained on", *map(str, range(1, DRAFT_LENGTH + 1)), "accepted length"),
-        [
-            (
-                name,
-                *(f"{value:.3f}" for value in (*result["acceptance"], result["accepted_length"])),
-            )
-            for name, result in results.items()
-        ],
+    best = max(
+        trained, key=lambda name: judge(trained[name], "validation")["greedy_accepted_length"]
     )
-    folder.finish(results, _draw(curves, results))
+    path = settings.out / "head.safetensors"
+    save_head(path, trained[best], frozen, settings.model)
+    head = TorchHead(*load_head(path, matrix.numpy(force=True)))
+    windows = rng.permutation(corpus.windows(settings.evaluate_on))[: settings.prompts]
+    decoder = Decoder(model, head, settings.draft_tokens, end_tokens(model))
+    decoding = race(decoder, corpus.prompts[windows].tolist(), settings.window_length)
+    _print_decoding(decoding, best)
+    figure = _draw(curves, results)
+    results[best]["decoding"] = decoding
+    folder.finish(results, figure)
+
+
+def _print_acceptance(results: dict[str, Any], split: str) -> None:
+    rows = [
+        (
+            name,
+            *(
+                f"{x:.3f}"
+                for x in (
+                    *r["greedy_acceptance"],
+                    r["greedy_accepted_length"],
+                    r["accepted_length"],
+                )
+            ),
+        )
+        for name, r in results.items()
+    ]
+    print_table(
+        f"Greedy acceptance on {split.replace('_', '-')} answers, by draft position",
+        ("trained on", *map(str, range(1, DRAFT_LENGTH + 1)), "accepted length", "when sampling"),
+        rows,
+    )
+
+
+def _print_decoding(decoding: dict[str, Any], objective: str) -> None:
+    rows = [
+        (
+            name,
+            f"{r['tokens_per_pass']:.2f}",
+            f"{1000 * r['seconds_per_token']:.1f}",
+            f"{r['speed']:.2f}",
+            f"{r['same_text']:.0%}",
+        )
+        for name, r in decoding.items()
+    ]
+    print_table(
+        f"Greedy decoding, with the head that was trained on {objective}",
+        ("method", "tokens for each pass", "ms for each token", "speed", "the teacher's text"),
+        rows,
+    )
 
 
 def _draw(curves: dict[str, list[float]], results: dict[str, Any]) -> Figure:
@@ -117,13 +181,13 @@ def _draw(curves: dict[str, list[float]], results: dict[str, Any]) -> Figure:
     loss_axes, acceptance_axes = figure.subplots(1, 2)
     positions = range(1, DRAFT_LENGTH + 1)
     for name, result in results.items():
-        label = f"{name} (length {result['accepted_length']:.2f})"
-        (line,) = acceptance_axes.plot(positions, result["acceptance"], "o-", label=label)
+        label = f"{name} (length {result['greedy_accepted_length']:.2f})"
+        (line,) = acceptance_axes.plot(positions, result["greedy_acceptance"], "o-", label=label)
         if name in curves:
             loss_axes.plot(np.divide(curves[name], curves[name][0]), color=line.get_color())
     loss_axes.set(xlabel="step", ylabel="training loss over its first value")
     acceptance_axes.set(
-        xlabel="draft position", ylabel="acceptance rate", xticks=positions, ylim=(0, None)
+        xlabel="draft position", ylabel="greedy acceptance rate", xticks=positions, ylim=(0, None)
     )
     acceptance_axes.legend()
     return figure

@@ -4,34 +4,34 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
+from torch import Tensor
 
-from experiments.distill_draft._data import Corpus
-from experiments.distill_draft._head import Frozen, Weights
-from experiments.distill_draft._torch_trainer import draft, on_device
+from experiments.distill_draft._data import Context, Corpus
+from experiments.distill_draft._torch_trainer import TorchHead, on_device
 
 _ANCHORS_AT_ONCE = 64
 
 
 def measure_acceptance(
-    weights: Weights, frozen: Frozen, corpus: Corpus, anchors: Int[np.ndarray, "A 2"]
+    head: TorchHead, matrix: Float[Tensor, "V D"], corpus: Corpus, anchors: Int[np.ndarray, "N 2"]
 ) -> dict[str, Any]:
-    """The rate at each draft position and the expected accepted length, along the text.
+    """The rate at each draft position and the expected accepted length, along the teacher's answers.
 
     A token drawn from `q` is accepted by a verifier `p` with probability `sum(min(p, q))`
-    (Leviathan et al., 2023). The sum runs over the whole vocabulary, not the cached buckets.
+    (Leviathan et al., 2023). `p` is the whole distribution from the teacher's `matrix`, not the
+    cached buckets. In greedy decoding a token is accepted if it is the teacher's.
     """
-    tensors = {name: on_device(array) for name, array in weights.items()}
-    frozen = Frozen(*map(on_device, frozen))
-    chances = []
+    sampled, greedy = [], []
     for part in np.split(anchors, range(_ANCHORS_AT_ONCE, len(anchors), _ANCHORS_AT_ONCE)):
         batch = corpus.batch(part)
-        logits = draft(tensors, frozen, on_device(batch.hidden)) @ frozen.head.T
-        logits += tensors["embed"][on_device(batch.previous)] @ tensors["proj"].T
-        verifier = on_device(corpus.verifier_hidden(part)) @ frozen.head.T
-        chances.append(torch.minimum(logits.softmax(-1), verifier.softmax(-1)).sum(-1))
-    chance = torch.cat(chances)
-    return {
-        "acceptance": chance.mean(0).tolist(),
-        "accepted_length": chance.cumprod(-1).sum(-1).mean().item(),
-    }
+        context, kept = Context(*map(on_device, batch.context)), head.frozen.kept
+        q = head.logits(head.drafts(on_device(batch.hidden), context), context).softmax(-1)
+        p = (on_device(corpus.verifier_hidden(part)) @ matrix.T).softmax(-1)
+        sampled.append(torch.minimum(q, p[..., kept]).sum(-1))
+        greedy.append((kept[q.argmax(-1)] == on_device(batch.labels)).float())
+    results: dict[str, Any] = {}
+    for prefix, chance in {"": torch.cat(sampled), "greedy_": torch.cat(greedy)}.items():
+        results[f"{prefix}acceptance"] = chance.mean(0).tolist()
+        results[f"{prefix}accepted_length"] = chance.cumprod(-1).sum(-1).mean().item()
+    return results

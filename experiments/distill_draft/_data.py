@@ -1,72 +1,106 @@
-"""Turns a text into drafting problems: the teacher's hidden states and its cached top K."""
+"""Turns a text into drafting problems: prompts from it, and the teacher's own answers to them."""
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+import safetensors.numpy
 from jaxtyping import Float, Int
-from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from experiments._run import progress
+from experiments.distill_draft._teacher import Answers, answer
 from torch_impl.distill import DRAFT_POSITION_WEIGHTS, TeacherTopK
-from torch_impl.hf import cache_teacher
+from twinspec.files import replace_atomically
 
 DRAFT_LENGTH = len(DRAFT_POSITION_WEIGHTS)
+LONGEST_MATCH = 6
 _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average over a window
 _FEWEST_WINDOWS = 10
+_PROMPTS_AT_ONCE = 64
+_PLAIN = {"verbose": False, "add_special_tokens": False}
+
+
+class Context(NamedTuple):
+    """What the head knows of the text before a token: the last token, and what `look_back` finds."""
+
+    previous: Int[Any, "*batch"]
+    copied: Int[Any, "*batch"]
+    matched: Int[Any, "*batch"]
 
 
 class DraftBatch(NamedTuple):
-    """At an anchor `t` the teacher supplies token `t + 1`; the head drafts the five after it."""
+    """At an anchor the teacher supplies one token from `hidden`; the head drafts the five after it."""
 
     hidden: Float[Any, "B D"]
-    previous: Int[Any, "B 5"]
+    context: Context
     labels: Int[Any, "B 5"]
     teacher: TeacherTopK[Any]
 
 
+def look_back(tokens: list[int]) -> Context:
+    """Finds the longest ending that the text has had before, and the token that last followed it."""
+    last, copied, matched = tokens[-1], 0, 0
+    for end in [at for at, token in enumerate(tokens[:-1]) if token == last]:
+        length = 1
+        while length < min(LONGEST_MATCH, end + 1) and tokens[end - length] == tokens[-1 - length]:
+            length += 1
+        if length >= matched:
+            copied, matched = tokens[end + 1], length
+    return Context(last, copied, matched)
+
+
 @dataclass(frozen=True)
 class Corpus:
-    """Windows of a text, in order. `teacher[w, t]` is the distribution of `tokens[w, t]`."""
+    """Prompts in the order of the text, and their answers, of which `lengths` tokens count."""
 
-    tokens: Int[np.ndarray, "W T"]
-    hidden: Float[np.ndarray, "W T D"]
-    teacher: TeacherTopK[NDArray[Any]]
-    head: Float[np.ndarray, "V D"]
+    prompts: Int[np.ndarray, "W Q"]
+    answers: Answers
+    lengths: Int[np.ndarray, "W"]
 
-    def anchors(self, split: str) -> Int[np.ndarray, "A 2"]:
-        """Every (window, position) with five tokens to draft. Splits are successive stretches."""
-        count, length = self.tokens.shape
+    def windows(self, split: str) -> range:
+        """Splits are successive stretches."""
+        count = len(self.prompts)
         tenth = count // 10
-        bounds = {
-            "train": (0, count - 2 * tenth),
-            "validation": (count - 2 * tenth, count - tenth),
-            "held_out": (count - tenth, count),
-        }
-        return np.mgrid[slice(*bounds[split]), : length - DRAFT_LENGTH - 1].reshape(2, -1).T
+        return {
+            "train": range(count - 2 * tenth),
+            "validation": range(count - 2 * tenth, count - tenth),
+            "held_out": range(count - tenth, count),
+        }[split]
+
+    def anchors(self, split: str) -> Int[np.ndarray, "N 2"]:
+        """Every (window, position in its answer) with five tokens to draft."""
+        found = [(w, a) for w in self.windows(split) for a in range(self.lengths[w] - DRAFT_LENGTH)]
+        if not found:
+            raise ValueError(f"no answer in the {split} split has over {DRAFT_LENGTH} tokens")
+        return np.array(found)
 
     def batch(self, anchors: Int[np.ndarray, "B 2"]) -> DraftBatch:
-        window, drafted = self._drafted(anchors)
-        ids, logp, tail_mass, _ = self.teacher
+        drafted = _drafted(anchors)
         return DraftBatch(
-            hidden=self.hidden[anchors[:, 0], anchors[:, 1]],
-            previous=self.tokens[window, drafted - 1],
-            labels=self.tokens[window, drafted],
-            teacher=TeacherTopK(*(field[window, drafted] for field in (ids, logp, tail_mass))),
+            hidden=self.answers.hidden[anchors[:, 0], anchors[:, 1]],
+            context=Context(*np.moveaxis(self._contexts[drafted], -1, 0)),
+            labels=self.answers.tokens[drafted],
+            teacher=TeacherTopK(*(field[drafted] for field in self.answers.teacher[:3])),
         )
 
     def verifier_hidden(self, anchors: Int[np.ndarray, "B 2"]) -> Float[np.ndarray, "B 5 D"]:
         """The states from which the teacher predicts each drafted token."""
-        window, drafted = self._drafted(anchors)
-        return np.asarray(self.hidden[window, drafted - 1])
+        return np.asarray(self.answers.hidden[_drafted(anchors)])
 
-    @staticmethod
-    def _drafted(anchors: Int[np.ndarray, "B 2"]) -> tuple[NDArray[Any], NDArray[Any]]:
-        return anchors[:, :1], anchors[:, 1:] + 2 + np.arange(DRAFT_LENGTH)
+    @cached_property
+    def _contexts(self) -> Int[np.ndarray, "W A 3"]:
+        texts, start = (
+            np.hstack([self.prompts, self.answers.tokens]).tolist(),
+            self.prompts.shape[1],
+        )
+        return np.array([[look_back(x[:end]) for end in range(start, len(x))] for x in texts])
+
+
+def _drafted(anchors: Int[np.ndarray, "B 2"]) -> tuple[Any, Any]:
+    return anchors[:, :1], anchors[:, 1:] + 1 + np.arange(DRAFT_LENGTH)
 
 
 def spread_windows(
@@ -75,10 +109,10 @@ def spread_windows(
     piece = _MOST_CHARACTERS_IN_A_TOKEN * length
     if len(text) > windows * piece > 0:  # tokenizing all of it would take gigabytes
         starts = np.linspace(0, len(text) - piece, windows).astype(int)
-        rows = (tokenizer(text[at : at + piece], verbose=False).input_ids for at in starts)
+        rows = (tokenizer(text[at : at + piece], **_PLAIN).input_ids for at in starts)
         ids = np.array([row[-length:] for row in rows if len(row) >= length], np.int32).ravel()
     else:
-        ids = np.array(tokenizer(text, verbose=False).input_ids, np.int32)
+        ids = np.array(tokenizer(text, **_PLAIN).input_ids, np.int32)
     available = len(ids) // length
     if min(available, windows) < _FEWEST_WINDOWS:
         raise ValueError(
@@ -90,29 +124,32 @@ def spread_windows(
 
 
 def build_corpus(
-    text: str, model_name: str, *, windows: int, length: int, k: int, caches: Path
+    model: Any,
+    prompts: Int[np.ndarray, "W Q"],
+    *,
+    length: int,
+    k: int,
+    ends: list[int],
+    caches: Path,
 ) -> Corpus:
-    """Run the teacher over up to `windows` windows, evenly spread through the text."""
-    tokenizer = AutoTokenizer.from_pretrained(model_name)
-    tokens = spread_windows(text, tokenizer, windows, length)
-    model: Any = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    model.to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_(False)
-    head = model.get_output_embeddings().weight
-    inputs = torch.as_tensor(tokens, device=model.device).long()
-    plain_logits = model.base_model(inputs[:1]).last_hidden_state @ head.T
-    if not torch.allclose(plain_logits, model(inputs[:1]).logits, atol=1e-2):
-        raise ValueError(
-            f"{model_name} scales, caps or biases its logits; "
-            "this experiment needs a teacher whose logits are hidden @ head.T"
-        )
-
-    digest = hashlib.sha256(repr((model_name, k, length)).encode() + tokens.tobytes()).hexdigest()
-    cache = cache_teacher(model, progress(tokens, "Caching the teacher"), caches / digest[:16], k=k)
-    fields: Any = zip(*(sequence.teacher for sequence in cache), strict=True)
-    hidden = [
-        model.base_model(batch).last_hidden_state.cpu()
-        for batch in progress(inputs.split(8), "Hidden states")
-    ]
-    return Corpus(
-        tokens, torch.cat(hidden).numpy(), TeacherTopK(*map(np.stack, fields)), head.cpu().numpy()
-    )
+    """Answers are kept in `caches`, a batch to a file, so a second run starts at once."""
+    context = getattr(model.config, "max_position_embeddings", None)
+    if context and prompts.shape[1] + length + DRAFT_LENGTH > context:
+        raise ValueError(f"--window-length is too long for the model's context of {context}")
+    caches.mkdir(parents=True, exist_ok=True)
+    parts = []
+    batches = np.split(prompts, range(_PROMPTS_AT_ONCE, len(prompts), _PROMPTS_AT_ONCE))
+    for batch in progress(batches, "The teacher answers"):
+        key = repr((model.name_or_path, k, length, batch.shape)).encode() + batch.tobytes()
+        path = caches / f"{hashlib.sha256(key).hexdigest()[:16]}.safetensors"
+        if not path.exists():
+            _, hidden, teacher = answer(model, batch, length, k)
+            arrays = dict(zip(("hidden", *teacher._fields), (hidden, *teacher[:3]), strict=False))
+            with replace_atomically(path) as partial:
+                partial.write_bytes(safetensors.numpy.save(arrays))
+        parts.append(safetensors.numpy.load_file(path))
+    whole = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    hidden, tokens = whole.pop("hidden"), whole["ids"][..., 0]
+    is_end = np.isin(tokens, ends)
+    lengths = np.where(is_end.any(-1), is_end.argmax(-1) + 1, length)
+    return Corpus(prompts, Answers(tokens, hidden, TeacherTopK(**whole)), lengths)

@@ -1,30 +1,46 @@
-"""The draft head's starting weights and training recipe, which both backends share.
+"""The draft head's starting weights, training recipe and file, which both backends share.
 
-    x        = (hidden - mean) / spread
-    draft[j] = hidden + spread * (silu(x @ up) @ down[j] + gain[j] * x + shift[j])
-    logits   = draft[j] @ head.T + embed[previous] @ proj.T
+It is a small recurrent network, as in Hydra (Ankner et al., 2024), that also sees the token which
+prompt lookup would propose. `Z` is the teacher's head, whitened. For each drafted token:
 
-Untrained, it repeats the teacher's next-token distribution at all five positions.
+    state  += Z[previous] @ token + Z[copied] @ copy + match[matched]
+    state  += (silu(norm(state) @ gate) * (norm(state) @ up)) @ down
+    draft   = norm(state) @ read + (norm(state) @ trust) * Z[copied] / D
+    logits  = draft @ Z[kept].T + bias + embed[previous] @ proj.T
+
+The state starts as the teacher's hidden one, standardised. Untrained, the head gives each kept token
+its frequency.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float
+import safetensors
+import safetensors.numpy
+from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
-from experiments.distill_draft._data import DRAFT_LENGTH, Corpus, DraftBatch
+from experiments.distill_draft._data import LONGEST_MATCH, Corpus, DraftBatch
+from twinspec.checks import check_format
+from twinspec.files import replace_atomically
 
 Weights = dict[str, NDArray[np.float32]]
 
 # Adam moves each element by about its rate, so a matrix that sums many inputs gets a smaller one.
-RATE_SCALES = {"up": 0.1, "down": 0.1, "gain": 3.0, "shift": 3.0, "embed": 3.0, "proj": 1.0}
+RATE_SCALES = dict.fromkeys(("token", "copy", "gate", "up", "down"), 0.1)
+RATE_SCALES |= {"read": 0.004, "trust": 0.1, "match": 3.0, "bias": 0.5, "embed": 1.0, "proj": 0.1}
+_FORMAT, _FORMAT_VERSION = "gradtwin draft head", 1
 
 
 class Frozen(NamedTuple):
-    head: Float[Any, "V D"]
+    """`table` is `Z`. `places` has each token's place in `kept`, or -1."""
+
+    table: Float[Any, "V D"]
     mean: Float[Any, "D"]
     spread: Float[Any, "D"]
+    kept: Int[Any, "V_kept"]
+    places: Int[Any, "V"]
 
 
 class Trainer(Protocol):
@@ -38,26 +54,82 @@ class Trainer(Protocol):
     def weights(self) -> Weights: ...
 
 
-def initial_state(corpus: Corpus, *, rank: int, rng: np.random.Generator) -> tuple[Weights, Frozen]:
-    vocabulary, width = corpus.head.shape
+def initial_state(
+    corpus: Corpus,
+    head: Float[np.ndarray, "V D"],
+    *,
+    kept: int,
+    rank: int,
+    rng: np.random.Generator,
+) -> tuple[Weights, Frozen]:
+    """The vocabulary is cut to the `kept` tokens that have most of the teacher's mass in training."""
+    vocabulary, width = head.shape
     if not 0 < rank <= width:
         raise ValueError(f"--rank is {rank}; it must be in [1, {width}]")
-    trained_on = corpus.hidden[tuple(corpus.anchors("train").T)]
-    # The head's principal components tell tokens apart from the start, also those never seen.
-    centred = corpus.head - corpus.head.mean(0)
-    components = centred @ np.linalg.eigh(centred.T @ centred).eigenvectors[:, -rank:]
+    anchors = tuple(corpus.anchors("train").T)
+    hidden, teacher = corpus.answers.hidden[anchors], corpus.answers.teacher
+    mass = np.bincount(
+        teacher.ids[anchors].ravel(), np.exp(teacher.logp[anchors]).ravel(), vocabulary
+    )
+    ids = np.argsort(-mass, kind="stable")[:kept]
+
+    def matrix(rows: int, columns: int) -> NDArray[Any]:
+        return np.asarray(rng.normal(size=(rows, columns)) / rows**0.5)
+
     weights = {
-        "up": rng.normal(size=(width, width)) / width**0.5,
-        "down": np.zeros((DRAFT_LENGTH, width, width)),
-        "gain": np.zeros((DRAFT_LENGTH, width)),
-        "shift": np.zeros((DRAFT_LENGTH, width)),
-        "embed": components / components.std(0),
-        "proj": np.zeros((vocabulary, rank)),
+        "token": matrix(width, width),
+        "copy": matrix(width, width) / 4,
+        "match": np.zeros((LONGEST_MATCH + 1, width)),
+        "gate": matrix(width, 2 * width),
+        "up": matrix(width, 2 * width),
+        "down": np.zeros((2 * width, width)),
+        "read": np.zeros((width, width)),
+        "trust": np.zeros((width, 1)),
+        "bias": np.log(mass[ids] + 0.1),
+        "embed": rng.normal(size=(len(ids) + 1, rank)),  # row 0 is for every token that is not kept
+        "proj": np.zeros((len(ids), rank)),
     }
-    frozen = Frozen(corpus.head, trained_on.mean(0), trained_on.std(0) + 1e-6)
+    frozen = _frozen(head, hidden.mean(0), hidden.std(0) + 1e-6, ids)
     return {name: array.astype(np.float32) for name, array in weights.items()}, frozen
 
 
 def rate_at(step: int, steps: int, peak: float) -> float:
     """Linear warm-up over the first tenth, then linear decay."""
     return peak * min((step + 1) / max(steps / 10, 1), (steps - step) / (0.9 * steps), 1)
+
+
+def save_head(path: Path, weights: Weights, frozen: Frozen, model: str) -> None:
+    arrays = weights | {"mean": frozen.mean, "spread": frozen.spread, "kept": frozen.kept}
+    metadata = {"format": _FORMAT, "format_version": str(_FORMAT_VERSION), "model": model}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    with replace_atomically(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(contiguous, metadata))
+
+
+def teacher_of(path: Path) -> str:
+    """The model that a saved head drafts for."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata()
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or not a draft head: {error}") from None
+    check_format(metadata, _FORMAT, _FORMAT_VERSION)
+    return str(metadata["model"])
+
+
+def load_head(path: Path, head: Float[np.ndarray, "V D"]) -> tuple[Weights, Frozen]:
+    arrays = safetensors.numpy.load_file(path)
+    mean, spread, kept = (arrays.pop(name) for name in ("mean", "spread", "kept"))
+    if len(mean) != head.shape[1] or kept.max() >= len(head):
+        raise ValueError(f"{path} was trained for a teacher of another size, {teacher_of(path)}")
+    return arrays, _frozen(head, mean, spread, kept)
+
+
+def _frozen(head: Float[np.ndarray, "V D"], mean: Any, spread: Any, kept: Any) -> Frozen:
+    centred = head - head.mean(0)
+    # The symmetric root, since the signs of eigenvectors differ from one machine to the next.
+    variances, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(head))
+    whitening = axes / np.sqrt(variances + 1e-3 * variances.mean()) @ axes.T
+    places = np.full(len(head), -1)
+    places[kept] = np.arange(len(kept))
+    return Frozen(centred @ whitening.astype(np.float32), mean, spread, kept, places)

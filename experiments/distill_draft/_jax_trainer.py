@@ -1,4 +1,4 @@
-"""Trains the draft head in JAX."""
+"""The draft head in JAX, and its training."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -10,20 +10,34 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from experiments.distill_draft._data import DraftBatch
+from experiments.distill_draft._data import Context, DraftBatch
 from experiments.distill_draft._head import RATE_SCALES, Frozen, Weights
-from jax_impl.distill import DRAFT_POSITION_WEIGHTS, MarkovBias, bucket_loss
+from jax_impl.distill import DRAFT_POSITION_WEIGHTS, MarkovBias, bucket_loss, restrict_vocabulary
 
 _ADAM = optax.scale_by_adam()
 
 
-def draft(
-    weights: Mapping[str, Array], frozen: Frozen, hidden: Float[Array, "B D"]
+def drafts(
+    w: Mapping[str, Array], frozen: Frozen, hidden: Float[Array, "B D"], context: Context
 ) -> Float[Array, "B 5 D"]:
-    x = (hidden - frozen.mean) / frozen.spread
-    change = jnp.einsum("bh,jhd->bjd", jax.nn.silu(x @ weights["up"]), weights["down"])
-    change = change + weights["gain"] * x[:, None] + weights["shift"]
-    return hidden[:, None] + jnp.multiply(frozen.spread, change)
+    """Along the true tokens."""
+
+    def advance(state: Array, context: Context) -> tuple[Array, Array]:
+        copied = jnp.where(context.matched[:, None] > 0, frozen.table[context.copied], 0)
+        state += frozen.table[context.previous] @ w["token"] + copied @ w["copy"]
+        state += w["match"][context.matched]
+        x = _rms_norm(state)
+        state += (jax.nn.silu(x @ w["gate"]) * (x @ w["up"])) @ w["down"]
+        x = _rms_norm(state)
+        return state, x @ w["read"] + (x @ w["trust"]) * copied / x.shape[-1]
+
+    start = (hidden - frozen.mean) / frozen.spread
+    _, by_position = jax.lax.scan(advance, start, jax.tree.map(jnp.transpose, context))
+    return by_position.swapaxes(0, 1)
+
+
+def _rms_norm(x: Float[Array, "B D"]) -> Float[Array, "B D"]:
+    return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)
 
 
 class JaxTrainer:
@@ -52,14 +66,16 @@ def _step(
     objective: Any,
 ) -> tuple[Float[Array, ""], dict[str, Array], Any]:
     distilling = objective != "labels"
+    previous, labels = frozen.places[batch.context.previous], frozen.places[batch.labels]
 
     def loss_of(weights: dict[str, Array]) -> Float[Array, ""]:
         return bucket_loss(
-            draft(weights, frozen, batch.hidden),
-            frozen.head,
-            batch.teacher if distilling else None,
-            markov=MarkovBias(weights["embed"], weights["proj"], batch.previous),
-            labels=batch.labels,
+            drafts(weights, frozen, batch.hidden, batch.context),
+            frozen.table[frozen.kept],
+            restrict_vocabulary(batch.teacher, frozen.kept) if distilling else None,
+            markov=MarkovBias(weights["embed"], weights["proj"], previous + 1),
+            bias=weights["bias"],
+            labels=jnp.where(labels < 0, -100, labels),
             weights=DRAFT_POSITION_WEIGHTS,
             divergence=objective if distilling else "kl",
         ).loss

@@ -1,27 +1,70 @@
 """One chunk's work between the matrix products: from logits to scores and the logits' gradient."""
 
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jax_impl.distill import _divergences
+from jax_impl.distill._coefficients import Coefficients
 from jax_impl.distill._targets import Targets
 from twinspec.distill import LossSettings
 
 
+class Plan(NamedTuple):
+    """What is known while tracing, and so decides which terms are worked out at all."""
+
+    settings: LossSettings
+    has_labels: bool
+
+
 def score_chunk(
-    logits: Float[Array, "C V"], targets: Targets, weight: Float[Array, "C"], settings: LossSettings
+    logits: Float[Array, "C V"],
+    targets: Targets,
+    weight: Float[Array, "C"],
+    coefficients: Coefficients,
+    plan: Plan,
 ) -> tuple[Float[Array, "C"], Float[Array, "C V"]]:
     """Score each row, and return the gradient of `sum(weight * score)` in `logits`.
 
     XLA drops the gradient's work when the caller ignores it.
     """
     chex.assert_equal_shape_prefix([logits, weight, *targets], 1)
+    settings, temperature = plan.settings, coefficients.temperature
     if settings.softcap is not None:
         squashed = jnp.tanh(logits / settings.softcap)
         logits = settings.softcap * squashed
 
+    z_weight = coefficients.z_weight if settings.z_weight else None
+    smoothing = coefficients.label_smoothing if settings.label_smoothing else None
+    if settings.temperature == 1:
+        score, d_logits = _terms(logits, targets, weight, settings.divergence, z_weight, smoothing)
+    else:
+        unlabelled = targets._replace(label_weight=jnp.zeros_like(weight))
+        score, d_logits = _terms(
+            logits / temperature, unlabelled, temperature * weight, settings.divergence
+        )
+        score *= temperature**2
+        if plan.has_labels or settings.z_weight:
+            hard = _terms(logits, targets.without_teacher(), weight, "kl", z_weight, smoothing)
+            score, d_logits = score + hard[0], d_logits + hard[1]
+
+    if settings.softcap is not None:
+        d_logits *= (1 - squashed) * (1 + squashed)
+    return score, d_logits
+
+
+def _terms(
+    logits: Float[Array, "C V"],
+    targets: Targets,
+    weight: Float[Array, "C"],
+    divergence: str,
+    z_weight: Float[Array, ""] | None = None,
+    smoothing: Float[Array, ""] | None = None,
+) -> tuple[Float[Array, "C"], Float[Array, "C V"]]:
+    """The score and gradient of all the terms that share one softmax."""
     row = jnp.arange(len(logits))
     top_slots, label_slot = (row[:, None], targets.ids), (row, targets.label)
     top = logits.at[top_slots].get(mode="fill", fill_value=-jnp.inf)
@@ -38,19 +81,29 @@ def score_chunk(
     log_total = jax.nn.logsumexp(buckets, axis=-1)
     log_q = buckets - log_total[:, None]
     log_sum_exp = peak + log_total
-    cross_entropy = jnp.where(targets.label_weight == 0, 0, (peak - label_logit) + log_total)
+    cross_entropy = (peak - label_logit) + log_total
+    if smoothing is not None:
+        uniform = (peak[:, None] - logits).mean(-1) + log_total
+        cross_entropy = (1 - smoothing) * cross_entropy + _times(smoothing, uniform)
 
-    divergence, d_divergence = _divergences.BY_NAME[settings.divergence](targets.log_p, log_q)
-    score = divergence + targets.label_weight * cross_entropy
-    if settings.z_weight:  # else a square that overflows would give 0 * inf
-        score += settings.z_weight * log_sum_exp**2
-
+    score, d_divergence = _divergences.BY_NAME[divergence](targets.log_p, log_q)
+    score += _times(targets.label_weight, cross_entropy)
     # The label's and the z term both pull on log_sum_exp, whose derivative in each bucket is q.
-    pull = targets.label_weight + 2 * settings.z_weight * log_sum_exp
+    pull = targets.label_weight
+    if z_weight is not None:
+        score += _times(z_weight, log_sum_exp**2)
+        pull += 2 * z_weight * log_sum_exp
+
     d_buckets = weight[:, None] * (d_divergence + pull[:, None] * jnp.exp(log_q))
     d_logits = tail_exp * (d_buckets[:, -1] / jnp.maximum(tail_sum, 1))[:, None]
     d_logits = d_logits.at[top_slots].set(d_buckets[:, :-1], mode="drop")
-    d_logits = d_logits.at[label_slot].subtract(weight * targets.label_weight, mode="drop")
-    if settings.softcap is not None:
-        d_logits *= (1 - squashed) * (1 + squashed)
-    return score, d_logits
+    on_label = weight * targets.label_weight
+    if smoothing is not None:
+        d_logits -= (smoothing * on_label / logits.shape[-1])[:, None]
+        on_label *= 1 - smoothing
+    return score, d_logits.at[label_slot].subtract(on_label, mode="drop")
+
+
+def _times(weight: Float[Array, "*#C"], term: Float[Array, "C"]) -> Float[Array, "C"]:
+    """A term that is switched off adds 0, even if it is infinite."""
+    return weight * jnp.where(weight == 0, 0, term)

@@ -1,4 +1,4 @@
-"""The bucket loss's public call: checks the inputs, flattens them, and takes the mean."""
+"""The bucket loss's public call: checks the inputs, flattens them, and reduces the scores."""
 
 import functools
 import math
@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from jax_impl.distill._derivative import weighted_sum
+from jax_impl.distill._chunk import Plan
+from jax_impl.distill._coefficients import Scalar, coefficients_of, split_settings
+from jax_impl.distill._derivative import weighted_scores, weighted_sum
 from jax_impl.distill._sweep import Product
 from jax_impl.distill._targets import Faults, build_targets
 from twinspec.distill import (
@@ -20,8 +22,10 @@ from twinspec.distill import (
     Fault,
     LossSettings,
     MarkovBias,
+    Reduction,
     TeacherTopK,
     check_records,
+    check_reduction,
     check_shapes,
     divergence_for,
     raise_first_fault,
@@ -38,14 +42,17 @@ def bucket_loss(
     mask: Shaped[Array, "*batch"] | None = None,
     weights: Float[Array, "*#batch"] | Sequence[float] | None = None,
     divergence: Divergence = "kl",
-    fallback_weight: float = FALLBACK_WEIGHT,
-    ce_weight: float = 0.0,
-    z_weight: float = 0.0,
+    fallback_weight: Scalar = FALLBACK_WEIGHT,
+    ce_weight: Scalar = 0.0,
+    z_weight: Scalar = 0.0,
     bias: Float[Array, "V"] | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     normalizer: Shaped[Array, ""] | float | None = None,
     chunk_size: int | None = None,
+    temperature: Scalar = 1.0,
+    label_smoothing: Scalar = 0.0,
+    reduction: Reduction = "mean",
 ) -> BucketLossOutput[Array]:
     """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
 
@@ -53,13 +60,14 @@ def bucket_loss(
 
         z     = logit_scale * (hidden @ head.T + bias + embed[previous] @ proj.T)
         z     = softcap * tanh(z / softcap)                       if softcap is set
-        q     = softmax(z), summed within each bucket
-        score = divergence(p, q) + ce_weight * CE(label)          with a teacher
+        q     = softmax(z / T), summed within each bucket
+        score = T^2 * divergence(p, q) + ce_weight * CE(label)    with a teacher
                 fallback_weight * CE(label)                       without one
         loss  = sum(weights * (score + z_weight * logsumexp(z)^2)) / sum(weights)
 
-    The arguments are those of `torch_impl.distill.bucket_loss`. `divergence`, `chunk_size` and the
-    five scalar settings are static. A head that is not being differentiated costs no gradient work.
+    The arguments are those of `torch_impl.distill.bucket_loss`. The terms' three weights,
+    `temperature` and `label_smoothing` may be traced, but not differentiated; the other settings are
+    static. A head that is not being differentiated costs no gradient work.
 
     Example:
         >>> hidden, head = jnp.zeros((1, 8)), jnp.ones((4, 8))
@@ -71,7 +79,7 @@ def bucket_loss(
         ValueError: For a bad shape, setting or value, naming the position. Under `jit` or `vmap` a
             bad value gives a NaN loss instead; the same call outside them names the position.
     """
-    settings = LossSettings(
+    settings, scheduled = split_settings(
         divergence=divergence_for(teacher, divergence),
         fallback_weight=fallback_weight,
         ce_weight=ce_weight,
@@ -79,8 +87,12 @@ def bucket_loss(
         logit_scale=logit_scale,
         softcap=softcap,
         chunk_size=chunk_size,
+        temperature=temperature,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
     )
     check_records(head, teacher, markov, labels)
+    check_reduction(reduction, normalizer)
     arrays = {
         "hidden": _place(hidden),
         "head": _place(head),
@@ -95,7 +107,7 @@ def bucket_loss(
     check_shapes(**arrays)
 
     output: BucketLossOutput[Array]
-    output, faults, any_broken = _loss_and_faults(**arrays, settings=settings)
+    output, faults, any_broken = _loss_and_faults(**arrays, scheduled=scheduled, settings=settings)
     if not isinstance(any_broken, jax.core.Tracer) and any_broken:
         raise_first_fault(
             faults,
@@ -122,6 +134,7 @@ def _loss_and_faults(
     weights: Float[Array, "*#batch"],
     bias: Float[Array, "V"] | None,
     normalizer: Shaped[Array, ""] | None,
+    scheduled: dict[str, Array],
     settings: LossSettings,
 ) -> tuple[BucketLossOutput[Array], Faults, Array]:
     student = jax.tree.leaves([hidden, head, bias, markov and markov[:2]])
@@ -132,16 +145,17 @@ def _loss_and_faults(
     def flat(array: Array) -> Array:
         return array.reshape(positions, *array.shape[len(batch) :])
 
+    coefficients = coefficients_of(settings, scheduled, dtype)
     targets, faults = build_targets(
         jax.tree.map(flat, jax.lax.stop_gradient(teacher)),
         jnp.full(positions, NO_LABEL) if labels is None else flat(labels).astype(int),
         jnp.ones(positions, bool) if mask is None else flat(mask),
         vocabulary=len(head),
-        dtype=dtype,
-        settings=settings,
+        divergence=settings.divergence,
+        coefficients=coefficients,
     )
     weight = jnp.where(targets.scored, flat(jnp.broadcast_to(weights, batch)).astype(dtype), 0)
-    signed = (weight < 0) & (normalizer is None)
+    signed = (weight < 0) & (normalizer is None and settings.reduction == "mean")
     faults["weights"] = Fault(signed | ~jnp.isfinite(weight), weight)
     if normalizer is not None:
         normalizer = normalizer.astype(dtype)
@@ -160,11 +174,20 @@ def _loss_and_faults(
         products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
 
     broken = jnp.stack([fault.broken for fault in faults.values()]).any(0)
-    operands = _varying_alike((tuple(products), jnp.where(broken, jnp.nan, weight), targets))
-    total, scores = weighted_sum(*operands, settings)
+    if scheduled:
+        broken |= ~coefficients.are_valid
+    weight_or_nan = jnp.where(broken, jnp.nan, weight)
+    operands = _varying_alike((tuple(products), weight_or_nan, targets, coefficients))
+    plan = Plan(settings, has_labels=labels is not None)
     weight_sum = weight.sum()
-    divisor = weight_sum if normalizer is None else normalizer
-    loss = total / jnp.where(divisor > 0, divisor, 1)
+    if settings.reduction == "none":
+        terms, scores = weighted_scores(*operands, plan)
+        loss = terms.reshape(batch)
+    else:
+        loss, scores = weighted_sum(*operands, plan)
+    if settings.reduction == "mean":
+        divisor = weight_sum if normalizer is None else normalizer
+        loss /= jnp.where(divisor > 0, divisor, 1)
     per_position = jnp.where(broken, jnp.nan, scores).reshape(batch)
     per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
     return BucketLossOutput(loss, per_position, weight_sum), faults, broken.any()

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jax_impl.distill._chunk import score_chunk
+from jax_impl.distill._chunk import Plan, score_chunk
+from jax_impl.distill._coefficients import Coefficients
 from jax_impl.distill._targets import Targets
-from twinspec.distill import LossSettings, even_chunk_size
+from twinspec.distill import even_chunk_size
 
 # Bytes in one chunk of logits. XLA keeps about two such buffers.
 _CPU_BUDGET = 50 << 20
@@ -31,11 +32,12 @@ def sweep(
     products: tuple[Product[Array], ...],
     weight: Float[Array, "N"],
     targets: Targets,
+    coefficients: Coefficients,
     wanted: tuple[Product[bool], ...],
-    settings: LossSettings,
+    plan: Plan,
 ) -> tuple[Float[Array, "N"], tuple[Product[Array | None], ...]]:
     """Return the scores, and the gradient of `sum(weight * scores)` in each wanted factor."""
-    positions, dtype = len(weight), weight.dtype
+    positions, dtype, settings = len(weight), weight.dtype, plan.settings
     limit = settings.chunk_limit(
         row_bytes=len(products[0].matrix) * dtype.itemsize,
         budget_bytes=_CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET,
@@ -60,7 +62,8 @@ def sweep(
             jax.tree.map(lambda field: field[source], targets),
             # The gradient is linear in the weight, so the scale's own factor rides on it.
             jnp.where(live, settings.logit_scale * weight[source], 0),
-            settings,
+            coefficients,
+            plan,
         )
         updated = []
         for (features, matrix), (d_features, d_matrix) in zip(chunk, grads, strict=True):

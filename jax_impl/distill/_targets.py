@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from twinspec.distill import EMPTY_SLOT, MASS_TOLERANCE, NO_LABEL, Fault, LossSettings, TeacherTopK
+from jax_impl.distill._coefficients import Coefficients
+from twinspec.distill import EMPTY_SLOT, MASS_TOLERANCE, NO_LABEL, Fault, TeacherTopK
 
 Faults = dict[str, Fault[Array]]
 
@@ -25,6 +26,9 @@ class Targets(NamedTuple):
     label: Int[Array, "N"]
     label_weight: Float[Array, "N"]
 
+    def without_teacher(self) -> "Targets":
+        return self._replace(ids=self.ids[:, :0], log_p=jnp.zeros_like(self.log_p[:, :1]))
+
 
 def build_targets(
     teacher: TeacherTopK[Array] | None,
@@ -32,10 +36,11 @@ def build_targets(
     mask: Shaped[Array, "N"],
     *,
     vocabulary: int,
-    dtype: DTypeLike,
-    settings: LossSettings,
+    divergence: str,
+    coefficients: Coefficients,
 ) -> tuple[Targets, Faults]:
     """Decide which positions are scored, and on what."""
+    dtype = coefficients.ce_weight.dtype
     unmasked = mask.astype(bool)
     labelled = unmasked & (labels != NO_LABEL)
     if teacher is None:
@@ -48,9 +53,8 @@ def build_targets(
         taught = unmasked & (teacher.ids.max(-1) >= 0)
         if teacher.present is not None:
             taught &= teacher.present.astype(bool)
-        scored = taught if settings.divergence == "ace" else taught | labelled
-        fallback_weight = jnp.asarray(settings.fallback_weight, dtype)
-        label_weight = jnp.where(taught, settings.ce_weight, fallback_weight)
+        scored = taught if divergence == "ace" else taught | labelled
+        label_weight = jnp.where(taught, coefficients.ce_weight, coefficients.fallback_weight)
         ids, log_p, faults = _teacher_buckets(teacher, taught, vocabulary, dtype)
         if (present := teacher.present) is not None:
             is_stray = present != present.astype(bool).astype(present.dtype)

@@ -1,6 +1,7 @@
 """Distillation from a teacher's cached top-K log-probabilities."""
 
 from torch_impl.distill._loss import bucket_loss
+from torch_impl.distill._teacher import restrict_vocabulary, teacher_top_k
 from twinspec.distill import (
     DIVERGENCES,
     DRAFT_POSITION_WEIGHTS,
@@ -18,4 +19,6 @@ __all__ = [
     "MarkovBias",
     "TeacherTopK",
     "bucket_loss",
+    "restrict_vocabulary",
+    "teacher_top_k",
 ]

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.distill._buckets import Rows, score_rows, take_top_
+from torch_impl.distill._buckets import Rows, Terms, score_rows, smoothed, take_top_
 from torch_impl.distill._targets import Targets
 
 
@@ -12,33 +12,34 @@ def score_chunk_(
     logits: Float[Tensor, "C V"],
     targets: Targets,
     weight: Float[Tensor, "C"] | None,
-    *,
-    divergence: str,
-    z_weight: float,
-    softcap: float | None,
+    terms: Terms,
     narrow: torch.dtype,
 ) -> tuple[Float[Tensor, "C"], Float[Tensor, "C V"]]:
     """Each row's score, and in the storage of `logits` the gradient of `sum(weight * score)` in them.
 
     With `weight=None` the second result is scratch. A backend may give it in the dtype `narrow`.
     """
-    cap_slope = None
+    softcap, smoothing, cap_slope = terms.softcap, terms.label_smoothing, None
     if softcap is not None:
         squashed = logits.div_(softcap).tanh_()
         if weight is not None:
             cap_slope = squashed.square().neg_().add_(1)
         squashed.mul_(softcap)
 
-    top, label = take_top_(logits, targets)
+    label = smoothed(logits.gather(-1, targets.label[:, None]), logits, smoothing)
+    top = take_top_(logits, targets)
     tail_peak = logits.amax(-1, keepdim=True)
     tail_exp = logits.sub_(torch.where(tail_peak == -torch.inf, 0, tail_peak)).exp_()
     tail_sum = tail_exp.sum(-1, keepdim=True).clamp(min=1)  # below 1 only if the tail is empty
-    score, slope = score_rows(Rows(top, label, tail_peak, tail_sum), targets, divergence, z_weight)
+    score, slope = score_rows(Rows(top, label, tail_peak, tail_sum), targets, terms)
     if weight is None:
         return score, logits
 
     d_buckets = weight[:, None] * slope
     d_logits = tail_exp.mul_(d_buckets[:, -1:] / tail_sum)
     d_logits.scatter_add_(-1, targets.ids, d_buckets[:, :-1])
-    d_logits.scatter_add_(-1, targets.label[:, None], -(weight * targets.label_weight)[:, None])
+    pull = (weight * targets.label_weight)[:, None]
+    d_logits.scatter_add_(-1, targets.label[:, None], (smoothing - 1) * pull)
+    if smoothing:
+        d_logits.sub_(pull * (smoothing / logits.shape[1]))
     return score, d_logits if cap_slope is None else d_logits.mul_(cap_slope)

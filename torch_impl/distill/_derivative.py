@@ -25,6 +25,38 @@ def weighted_sum(
     return total, scores.detach().clone()
 
 
+def weighted_scores(
+    factors: list[Tensor], weight: Float[Tensor, "N"], targets: Targets, settings: LossSettings
+) -> tuple[Float[Tensor, "N"], Float[Tensor, "N"]]:
+    """`weight * scores`, differentiable in `factors` and `weight`, and the detached scores."""
+    apply: Any = _Scores.apply
+    scores = apply(settings, targets, *factors)
+    return weight * scores, scores.detach().clone()
+
+
+class _Scores(torch.autograd.Function):
+    """Each position's weight in the gradient is known only in the backward pass, which sweeps again."""
+
+    @staticmethod
+    def forward(settings: LossSettings, targets: Targets, *factors: Tensor) -> Float[Tensor, "N"]:
+        unused = torch.zeros_like(targets.label_weight)
+        return _sweep(settings, targets, [False] * len(factors), unused, *factors)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.settings, targets, *factors = inputs
+        ctx.save_for_backward(*targets, *factors)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Float[Tensor, "N"]) -> Any:
+        saved, count = ctx.saved_tensors, len(Targets._fields)
+        wanted = list(ctx.needs_input_grad[2:])
+        operands = ctx.settings, Targets(*saved[:count]), wanted, upstream, *saved[count:]
+        apply: Any = _WeightedSum.apply  # which refuses a second derivative
+        grads = iter(apply(*operands)[2:] if torch.is_grad_enabled() else _sweep(*operands)[1:])
+        return None, None, *(next(grads) if want else None for want in wanted)
+
+
 class _WeightedSum(torch.autograd.Function):
     """Returns the sum and, as further outputs, its gradients.
 
@@ -40,23 +72,7 @@ class _WeightedSum(torch.autograd.Function):
         weight: Float[Tensor, "N"],
         *factors: Tensor,
     ) -> tuple[Tensor, ...]:
-        chunk_limit = settings.chunk_limit(
-            row_bytes=len(factors[1]) * weight.element_size(),
-            budget_bytes=_CPU_BUDGET if weight.device.type == "cpu" else _ACCELERATOR_BUDGET,
-        )
-        run = sweep_op if torch.compiler.is_compiling() else sweep
-        scores, *grads = run(
-            list(factors),
-            wanted,
-            weight,
-            list(targets),
-            settings.divergence,
-            settings.z_weight,
-            settings.logit_scale,
-            settings.softcap,
-            chunk_limit,
-            settings.backend,
-        )
+        scores, *grads = _sweep(settings, targets, wanted, weight, *factors)
         return (weight * scores).sum(), scores, *grads
 
     @staticmethod
@@ -76,3 +92,32 @@ class _WeightedSum(torch.autograd.Function):
         saved = iter(grads)
         d_factors = [upstream * next(saved) if want else None for want in ctx.wanted]
         return None, None, None, upstream * scores, *d_factors
+
+
+def _sweep(
+    settings: LossSettings,
+    targets: Targets,
+    wanted: list[bool],
+    weight: Float[Tensor, "N"],
+    *factors: Tensor,
+) -> list[Tensor]:
+    chunk_limit = settings.chunk_limit(
+        row_bytes=len(factors[1]) * weight.element_size(),
+        budget_bytes=_CPU_BUDGET if weight.device.type == "cpu" else _ACCELERATOR_BUDGET,
+    )
+    run: Any = sweep_op if torch.compiler.is_compiling() else sweep
+    results: list[Tensor] = run(
+        list(factors),
+        wanted,
+        weight,
+        list(targets),
+        settings.divergence,
+        settings.z_weight,
+        settings.temperature,
+        settings.label_smoothing,
+        settings.logit_scale,
+        settings.softcap,
+        chunk_limit,
+        settings.backend,
+    )
+    return results

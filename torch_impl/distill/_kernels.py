@@ -44,6 +44,7 @@ def write_gradient(
     scale: tl.tensor,
     shifts: tl.tensor,
     tail_slopes: tl.tensor,
+    spreads: tl.tensor,
     ids: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
@@ -54,7 +55,7 @@ def write_gradient(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`tail_slope * exp(logit - shift)`, and `values` at the `ids` that are not -1.
+    """`tail_slope * exp(logit - shift) - spread`, and `values` at the `ids` that are not -1.
 
     `out` is the storage of `logits`. In a narrower dtype its rows start at the same places.
     """
@@ -62,10 +63,11 @@ def write_gradient(
     factor = tl.load(scale)
     shift = tl.load(shifts + row)
     tail_slope = tl.load(tail_slopes + row)
+    spread = tl.load(spreads + row)
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         stored = tl.load(logits + row * stride + columns, columns < VOCABULARY, float("-inf"))
-        gradient = tail_slope * tl.exp(factor * stored - shift)
+        gradient = tail_slope * tl.exp(factor * stored - shift) - spread
         if CAPPED:
             squashed = tl.maximum(stored, -1)
             gradient *= (1 - squashed) * (1 + squashed)

@@ -1,17 +1,17 @@
-"""The bucket loss's public call: checks the inputs, flattens them, and takes the mean."""
+"""The bucket loss's public call: checks the inputs, flattens them, and reduces the scores."""
 
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from torch_impl._masks import has_values
-from torch_impl.distill._derivative import weighted_sum
+from torch_impl.distill._derivative import weighted_scores, weighted_sum
+from torch_impl.distill._inputs import as_tensor
 from torch_impl.distill._targets import build_targets
 from twinspec.distill import (
     FALLBACK_WEIGHT,
@@ -22,8 +22,10 @@ from twinspec.distill import (
     Fault,
     LossSettings,
     MarkovBias,
+    Reduction,
     TeacherTopK,
     check_records,
+    check_reduction,
     check_shapes,
     divergence_for,
     raise_first_fault,
@@ -49,6 +51,9 @@ def bucket_loss(
     normalizer: Shaped[Tensor, ""] | float | None = None,
     chunk_size: int | None = None,
     backend: Backend = "auto",
+    temperature: float = 1.0,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
 ) -> BucketLossOutput[Tensor]:
     """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
 
@@ -56,8 +61,8 @@ def bucket_loss(
 
         z     = logit_scale * (hidden @ head.T + bias + embed[previous] @ proj.T)
         z     = softcap * tanh(z / softcap)                       if softcap is set
-        q     = softmax(z), summed within each bucket
-        score = divergence(p, q) + ce_weight * CE(label)          with a teacher
+        q     = softmax(z / T), summed within each bucket
+        score = T^2 * divergence(p, q) + ce_weight * CE(label)    with a teacher
                 fallback_weight * CE(label)                       without one
         loss  = sum(weights * (score + z_weight * logsumexp(z)^2)) / sum(weights)
 
@@ -80,12 +85,17 @@ def bucket_loss(
         ce_weight: Weight of the label's cross-entropy where there is one.
         z_weight: Weight of the squared log-sum-exp.
         bias: Added to every row of logits.
-        logit_scale: Multiplies the logits; the inverse of a temperature.
+        logit_scale: Multiplies the logits, for every term.
         softcap: Bounds the logits.
         normalizer: Replaces the divisor, so that micro-batches and ranks add up to the whole batch.
         chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
         backend: What works between the matrix products: "torch" or "triton". "auto" is "torch", since
             the Triton kernels have not run on a GPU.
+        temperature: `T`, which softens the divergence alone (Hinton et al., 2015). The teacher must
+            be at `T` already.
+        label_smoothing: The share of a label that is spread over the whole vocabulary.
+        reduction: "mean", "sum", or "none" for each position's `weights * score`. With "none" the
+            backward pass works out the logits again.
 
     Raises:
         ValueError: For a bad shape, setting or value, naming the position. Under `torch.compile`
@@ -100,10 +110,14 @@ def bucket_loss(
         softcap=softcap,
         chunk_size=chunk_size,
         backend=backend,
+        temperature=temperature,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
     )
     check_records(head, teacher, markov, labels)
+    check_reduction(reduction, normalizer)
     device = hidden.device if isinstance(hidden, Tensor) else None
-    place = functools.partial(_place, device=device)
+    place = functools.partial(as_tensor, device=device)
     hidden, head, bias = place(hidden), place(head), place(bias)
     markov = None if markov is None else MarkovBias(*map(place, markov))
     student = [hidden, head, bias, *(markov[:2] if markov else ())]
@@ -122,17 +136,6 @@ def bucket_loss(
     }
     check_shapes(**arrays)
     return _checked_loss(**arrays, settings=settings)
-
-
-def _place(array: Any, dtype: torch.dtype | None = None, *, device: torch.device | None) -> Any:
-    if hasattr(array, "placements"):
-        raise TypeError(
-            "bucket_loss takes no DTensor. Under tensor parallelism pass head.full_tensor(); under "
-            "FSDP2 call it inside the forward pass of the module that holds the head"
-        )
-    if isinstance(array, np.ndarray):
-        array = array.copy()  # torch takes neither read-only nor reversed arrays
-    return None if array is None else torch.as_tensor(array, dtype=dtype, device=device)
 
 
 def _checked_loss(
@@ -165,7 +168,8 @@ def _checked_loss(
         settings=settings,
     )
     weight = torch.where(targets.scored, flat(weights.expand(batch)), 0)
-    faults["weights"] = Fault(~weight.isfinite() | ((weight < 0) & (normalizer is None)), weight)
+    is_divisor = normalizer is None and settings.reduction == "mean"
+    faults["weights"] = Fault(~weight.isfinite() | ((weight < 0) & is_divisor), weight)
     if normalizer is not None:
         unusable = (normalizer <= 0) | ~normalizer.isfinite()
         faults["normalizer"] = Fault((weight != 0) & unusable, normalizer.expand(positions))
@@ -188,13 +192,18 @@ def _checked_loss(
         previous_size = len(markov.embed) if markov else 0
         raise_first_fault(faults, batch=batch, vocabulary=len(head), previous_size=previous_size)
 
-    total, scores = weighted_sum(factors, torch.where(broken, math.nan, weight), targets, settings)
+    operands = factors, torch.where(broken, math.nan, weight), targets, settings
     weight_sum = weight.sum()
-    divisor = weight_sum if normalizer is None else normalizer
+    if settings.reduction == "none":
+        terms, scores = weighted_scores(*operands)
+        loss = terms.reshape(batch)
+    else:
+        loss, scores = weighted_sum(*operands)
+    if settings.reduction == "mean":
+        divisor = weight_sum if normalizer is None else normalizer
+        loss = loss / torch.where(divisor > 0, divisor, 1)
     per_position = torch.where(broken, math.nan, scores).reshape(batch)
-    return BucketLossOutput(
-        total / torch.where(divisor > 0, divisor, 1), per_position, weight_sum.detach()
-    )
+    return BucketLossOutput(loss, per_position, weight_sum.detach())
 
 
 def _product(

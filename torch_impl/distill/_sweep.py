@@ -4,6 +4,7 @@ The logits are a sum of products `features @ matrix.T`: the head, the Markov ter
 `factors` lists them flat, as `[features, matrix, features, matrix, ...]`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl.distill import _chunk
+from torch_impl.distill._buckets import Terms
 from torch_impl.distill._targets import Targets
+from torch_impl.distill._temperature import score_softened_
 from twinspec.distill import even_chunk_size
 
 # In elements. BLAS fills rows that start on a cache line much faster, and 50257 is odd.
@@ -25,6 +28,8 @@ def sweep(
     targets: list[Tensor],
     divergence: str,
     z_weight: float,
+    temperature: float,
+    label_smoothing: float,
     logit_scale: float,
     softcap: float | None,
     chunk_limit: int,
@@ -35,7 +40,11 @@ def sweep(
     The arguments are flat because this is also the schema of `sweep_op`.
     """
     score_chunk_ = _scorer(backend)
-    scored = Targets(*targets).scored
+    scored, *_, label_weight = targets
+    terms = Terms(divergence, z_weight, label_smoothing, softcap)
+    if temperature != 1:
+        has_labels = scored.is_meta or bool((label_weight * scored).any())
+        score_chunk_ = partial(score_softened_, score_chunk_, temperature, has_labels)
     scored_rows = scored.long() if scored.is_meta else scored.nonzero()[:, 0]
     chunk_size = even_chunk_size(len(scored_rows), chunk_limit)
     vocabulary = len(factors[1])
@@ -61,10 +70,8 @@ def sweep(
             logits,
             Targets(*(field[rows] for field in targets)),
             weight[rows] if grads else None,
-            divergence=divergence,
-            z_weight=z_weight,
-            softcap=softcap,
-            narrow=narrow,
+            terms,
+            narrow,
         )
         for index, features, matrix in products:
             if not (wanted[index] or wanted[index + 1]):
@@ -111,7 +118,8 @@ sweep_op = torch.library.custom_op(
     sweep,
     mutates_args=(),
     schema="(Tensor[] factors, bool[] wanted, Tensor weight, Tensor[] targets, str divergence, "
-    "float z_weight, float logit_scale, float? softcap, SymInt chunk_limit, str backend) -> Tensor[]",
+    "float z_weight, float temperature, float label_smoothing, float logit_scale, "
+    "float? softcap, SymInt chunk_limit, str backend) -> Tensor[]",
 )
 
 

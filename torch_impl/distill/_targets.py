@@ -26,6 +26,10 @@ class Targets(NamedTuple):
     label: Int[Tensor, "N"]
     label_weight: Float[Tensor, "N"]
 
+    def without_teacher(self) -> "Targets":
+        all_in_the_tail = torch.zeros_like(self.log_p[:, :1])
+        return self._replace(ids=self.ids[:, :0], filled=self.filled[:, :0], log_p=all_in_the_tail)
+
 
 def build_targets(
     teacher: TeacherTopK[Tensor] | None,

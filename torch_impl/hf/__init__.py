@@ -2,6 +2,7 @@
 
 from torch_impl.hf._callback import MemoryCallback
 from torch_impl.hf._chat import ChatDataset
+from torch_impl.hf._distillation import DistillationTrainer
 from torch_impl.hf._examples import Example, collate_examples
 from torch_impl.hf._memory import Memory
 from torch_impl.hf._model import MemoryModel, attach_memory
@@ -13,6 +14,7 @@ from twinspec.teacher_cache import TeacherCache
 __all__ = [
     "AttachSettings",
     "ChatDataset",
+    "DistillationTrainer",
     "Example",
     "Memory",
     "MemoryCallback",

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torch_impl._modes import evaluating
-from twinspec.distill import TeacherTopK
+from torch_impl.distill import TeacherTopK, teacher_top_k
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
 _ROWS_AT_ONCE = 256  # of float32 logits, whatever the model's own dtype
@@ -98,11 +98,7 @@ def _batches(sequences: Iterable[Int[Tensor, "T"]], positions: int) -> Iterator[
 
 
 def _top_k(logits: Float[Tensor, "T V"], info: TeacherInfo) -> TeacherTopK[Tensor]:
-    parts = []
-    for rows in logits.split(_ROWS_AT_ONCE):
-        log_probabilities = (rows.float() / info.temperature).log_softmax(-1)
-        logp, ids = log_probabilities.topk(info.k)
-        parts.append((ids, logp, log_probabilities.exp_().scatter_(-1, ids, 0).sum(-1)))
+    parts = [teacher_top_k(x, info.k, info.temperature)[:3] for x in logits.split(_ROWS_AT_ONCE)]
     # Logits at t describe token t + 1, so the first token has no teacher.
     ids, logp, tail_mass = (torch.cat(part).roll(1, 0).cpu() for part in zip(*parts, strict=True))
     return TeacherTopK(ids, logp, tail_mass, present=torch.arange(len(ids)) > 0)

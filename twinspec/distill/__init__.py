@@ -14,10 +14,19 @@ from twinspec.distill._settings import (
     Backend,
     Divergence,
     LossSettings,
+    Reduction,
     divergence_for,
     even_chunk_size,
 )
-from twinspec.distill._shapes import check_records, check_shapes
+from twinspec.distill._shapes import (
+    bad_kept_id,
+    check_records,
+    check_reduction,
+    check_restriction,
+    check_shapes,
+    check_teacher_record,
+    check_top_k,
+)
 
 __all__ = [
     "DIVERGENCES",
@@ -34,9 +43,15 @@ __all__ = [
     "Fault",
     "LossSettings",
     "MarkovBias",
+    "Reduction",
     "TeacherTopK",
+    "bad_kept_id",
     "check_records",
+    "check_reduction",
+    "check_restriction",
     "check_shapes",
+    "check_teacher_record",
+    "check_top_k",
     "divergence_for",
     "even_chunk_size",
     "raise_first_fault",

@@ -31,7 +31,7 @@ _MESSAGES = {
         "(were raw logits passed as logp?)"
     ),
     "weights": "weights is {value} at position {position}; it must be finite, "
-    "and negative only with a normalizer",
+    "and negative only with a normalizer, or without the mean",
     "normalizer": "normalizer is {value}, but position {position} is scored; "
     "it must be finite and above 0",
 }

@@ -35,11 +35,12 @@ class BucketLossOutput(NamedTuple, Generic[ArrayT]):
     """The result of `bucket_loss`.
 
     Attributes:
-        loss: The weighted mean over scored positions. Only this field carries a gradient.
+        loss: The weighted mean over scored positions; or, by `reduction`, the sum or each
+            position's term of it. Only this field carries a gradient.
         per_position: Each position's unweighted score, 0 where it is not scored.
         weight_sum: The weight of the scored positions in this call, whatever the `normalizer`.
     """
 
-    loss: Float[ArrayT, ""]
+    loss: Float[ArrayT, "..."]
     per_position: Float[ArrayT, "*batch"]
     weight_sum: Float[ArrayT, ""]

@@ -9,6 +9,7 @@ Divergence = Literal["kl", "tvd", "ace", "reverse_kl", "jsd"]
 DIVERGENCES: tuple[Divergence, ...] = get_args(Divergence)
 
 Backend = Literal["auto", "torch", "triton"]
+Reduction = Literal["mean", "sum", "none"]
 
 DRAFT_POSITION_WEIGHTS = (1.0, 0.8, 0.65, 0.5, 0.4)
 FALLBACK_WEIGHT = 0.1
@@ -35,12 +36,21 @@ class LossSettings:
     softcap: float | None
     chunk_size: int | None
     backend: Backend = "auto"
+    temperature: float = 1.0
+    label_smoothing: float = 0.0
+    reduction: Reduction = "mean"
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
             raise ValueError(f"divergence is {self.divergence!r}; choose from {DIVERGENCES}")
         if self.backend not in get_args(Backend):
             raise ValueError(f"backend is {self.backend!r}; choose from {get_args(Backend)}")
+        if self.reduction not in get_args(Reduction):
+            raise ValueError(f"reduction is {self.reduction!r}; choose from {get_args(Reduction)}")
+        _check_number("temperature", self.temperature, allow_zero=False)
+        _check_number("label_smoothing", self.label_smoothing, allow_zero=True)
+        if self.label_smoothing > 1:
+            raise ValueError(f"label_smoothing is {self.label_smoothing}; it must be at most 1")
         _check_number("fallback_weight", self.fallback_weight, allow_zero=True)
         _check_number("ce_weight", self.ce_weight, allow_zero=True)
         _check_number("z_weight", self.z_weight, allow_zero=True)
@@ -56,7 +66,8 @@ class LossSettings:
         """The most positions in a chunk: `chunk_size`, or as many rows of logits as fit."""
         if self.chunk_size is not None:
             return int(self.chunk_size)
-        buffers = 1 if self.softcap is None else 2  # the soft cap's slope needs its own
+        # The soft cap's slope needs a buffer of its own, and so does a second softmax.
+        buffers = 1 + (self.softcap is not None) + (self.temperature != 1)
         return max(1, budget_bytes // (row_bytes * buffers))
 
 

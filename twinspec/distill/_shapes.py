@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from twinspec.checks import check_array
+from twinspec.checks import check_array, check_integer
 from twinspec.distill._records import MarkovBias, TeacherTopK
 
 
@@ -12,20 +12,47 @@ def check_records(head: object, teacher: object, markov: object, labels: object)
         raise TypeError("head is an nnx.Variable; pass its array, as `head[...]`")
     if callable(head):
         raise TypeError(f"head is a {type(head).__name__}; pass its [V, D] matrix")
-    if teacher is not None and not isinstance(teacher, TeacherTopK):
-        raise TypeError(
-            f"teacher is a {type(teacher).__name__}; pass TeacherTopK(ids, logp, tail_mass) or None"
-        )
+    if teacher is not None:
+        check_teacher_record(teacher, " or None")
     if markov is not None and not isinstance(markov, MarkovBias):
         raise TypeError(
             f"markov is a {type(markov).__name__}; pass MarkovBias(embed, proj, previous) or None"
         )
-    for name, record in (("teacher", teacher), ("markov", markov)):
-        for field in record._fields if record is not None else ():
-            if field != "present" and getattr(record, field) is None:
-                raise TypeError(f"{name}.{field} is None; pass an array")
+    if markov is not None:
+        _check_filled("markov", markov)
     if teacher is None and labels is None:
         raise ValueError("teacher and labels are both None; pass at least one of them")
+
+
+def check_teacher_record(teacher: object, alternative: str = "") -> None:
+    if not isinstance(teacher, TeacherTopK):
+        raise TypeError(
+            f"teacher is a {type(teacher).__name__}; "
+            f"pass TeacherTopK(ids, logp, tail_mass){alternative}"
+        )
+    _check_filled("teacher", teacher)
+
+
+def check_reduction(reduction: str, normalizer: object) -> None:
+    if reduction != "mean" and normalizer is not None:
+        raise ValueError(
+            f"normalizer is given, but reduction is {reduction!r}, which has no divisor"
+        )
+
+
+def check_top_k(logits: Any, k: int) -> None:
+    check_array("logits", logits, "floating", (*logits.shape[:-1], "V"))
+    check_integer("k", k, 1, logits.shape[-1])
+
+
+def check_restriction(teacher: TeacherTopK[Any], kept_ids: Any) -> None:
+    _check_teacher(teacher, tuple(teacher.ids.shape[:-1]))
+    check_array("kept_ids", kept_ids, "integer", ("V_kept",))
+
+
+def bad_kept_id(value: int) -> ValueError:
+    fault = "which is negative" if value < 0 else "more than once"
+    return ValueError(f"kept_ids holds {value}, {fault}; list each kept token's id once")
 
 
 def check_shapes(
@@ -51,10 +78,7 @@ def check_shapes(
         )
     check_array("hidden", hidden, "floating", (*batch, width), " to match head [V, D]")
     if teacher is not None:
-        check_array("teacher.ids", teacher.ids, "integer", (*batch, "K"))
-        check_array("teacher.logp", teacher.logp, "floating", tuple(teacher.ids.shape))
-        check_array("teacher.tail_mass", teacher.tail_mass, "floating", batch)
-        check_array("teacher.present", teacher.present, "any", batch)
+        _check_teacher(teacher, batch)
     if markov is not None:
         check_array("markov.embed", markov.embed, "floating", ("V_prev", "R"))
         check_array("markov.proj", markov.proj, "floating", (vocabulary, markov.embed.shape[1]))
@@ -67,6 +91,19 @@ def check_shapes(
         raise ValueError(
             f"weights has shape {list(weights.shape)}; it must broadcast to {list(batch)}"
         )
+
+
+def _check_filled(name: str, record: Any) -> None:
+    for field in record._fields:
+        if field != "present" and getattr(record, field) is None:
+            raise TypeError(f"{name}.{field} is None; pass an array")
+
+
+def _check_teacher(teacher: TeacherTopK[Any], batch: tuple[int, ...]) -> None:
+    check_array("teacher.ids", teacher.ids, "integer", (*batch, "K"))
+    check_array("teacher.logp", teacher.logp, "floating", tuple(teacher.ids.shape))
+    check_array("teacher.tail_mass", teacher.tail_mass, "floating", batch)
+    check_array("teacher.present", teacher.present, "any", batch)
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

@@ -130,6 +130,14 @@ class TeacherCache:
                 target[row, :count] = source[1 : count + 1]
         return CachedBatch(inputs, padded, labels, labels != NO_LABEL)
 
+    def highest_id(self) -> int:
+        """Of all tokens and teacher's ids, or -1. A student needs a larger vocabulary than this."""
+        shards = map(self._shard, range(len(self._shards)))
+        peaks = (
+            int(shard.get_tensor(name).max()) for shard in shards for name in ("tokens", "ids")
+        )
+        return max(peaks, default=-1)
+
     def verify(self) -> None:
         """Read every shard whole, and raise at the first whose checksum has changed."""
         for index, shard in enumerate(self._shards):

@@ -7,8 +7,8 @@ from typing import Any
 
 from jax_impl import distill as jax_side
 from parity import Constant, Twin, current_device
-from parity.twins.distill.cases import CASES, Case
-from parity.twins.distill.reference import dense_bucket_loss
+from parity.twins.distill.cases import CASES, SINGLE_OPTIONS, Case, restrictions, teacher_logits
+from parity.twins.distill.reference import dense_bucket_loss, dense_restriction, dense_top_k
 from torch_impl import distill as torch_side
 from twinspec.distill import DIVERGENCES, MarkovBias, TeacherTopK
 
@@ -33,11 +33,14 @@ def _twins(divergence: str) -> list[Twin]:
         partial(call, loss, divergence=divergence)
         for loss in (torch_side.bucket_loss, jax_side.bucket_loss, dense_bucket_loss)
     )
-    cases = {name: with_constant_teacher(build()) for name, build in CASES.items()}
+    builders = CASES | SINGLE_OPTIONS if divergence == "kl" else CASES
+    cases = {name: with_constant_teacher(build()) for name, build in builders.items()}
     name = f"distill/{divergence}"
     # The other two results are detached on purpose, which finite differences would call a fault.
     losses = [lambda case, fn=fn: fn(case).loss for fn in (torch_fn, jax_fn)]
     smooth = {key: cases[key] for key in ("ordinary", "every option, in chunks")}
+    if divergence == "kl":
+        smooth["softened"] = cases["softened, smoothed and unreduced"]
     twins = [
         Twin(name, torch_fn, jax_fn, cases, reference),
         Twin(f"{name}/finite differences", losses[0], losses[1], smooth, finite_differences=True),
@@ -48,4 +51,29 @@ def _twins(divergence: str) -> list[Twin]:
     return twins
 
 
-TWINS = [twin for divergence in DIVERGENCES for twin in _twins(divergence)]
+def _teacher_twins() -> list[Twin]:
+    def top_k(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: list(fn(*args)[:3])
+
+    def restrict(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: list(fn(TeacherTopK(*args[:3]), args[3])[:3])
+
+    return [
+        Twin(
+            "distill/teacher_top_k",
+            top_k(torch_side.teacher_top_k),
+            top_k(jax_side.teacher_top_k),
+            teacher_logits(),
+            top_k(dense_top_k),
+        ),
+        Twin(
+            "distill/restrict_vocabulary",
+            restrict(torch_side.restrict_vocabulary),
+            restrict(jax_side.restrict_vocabulary),
+            restrictions(),
+            restrict(dense_restriction),
+        ),
+    ]
+
+
+TWINS = [twin for divergence in DIVERGENCES for twin in _twins(divergence)] + _teacher_twins()

@@ -141,6 +141,12 @@ def _every_option() -> Case:
     }
 
 
+def _softened() -> Case:
+    """Every term is at work, at two temperatures, and each position has its own upstream gradient."""
+    case = _every_option() | {"temperature": 2.5, "label_smoothing": 0.15, "reduction": "none"}
+    return {name: value for name, value in case.items() if name != "normalizer"}
+
+
 def _no_teacher() -> Case:
     case = _label_fallback()
     return {name: case[name] for name in ("hidden", "head", "labels")}
@@ -160,5 +166,35 @@ CASES: dict[str, Callable[[], Case]] = {
     "confident student": _confident_student,
     "mixed dtypes": _mixed_dtypes,
     "every option, in chunks": _every_option,
+    "softened, smoothed and unreduced": _softened,
     "no teacher": _no_teacher,
 }
+# What these change is the same for every divergence.
+SINGLE_OPTIONS: dict[str, Callable[[], Case]] = {
+    "temperature": lambda: ordinary() | {"temperature": 2.0},
+    "label smoothing": lambda: _label_fallback() | {"ce_weight": 0.5, "label_smoothing": 0.1},
+    "no reduction": lambda: _garbage_under_the_mask() | {"reduction": "none"},
+}
+
+
+def teacher_logits() -> dict[str, tuple[Any, ...]]:
+    """The arguments of `teacher_top_k`."""
+    logits = np.random.default_rng(0).normal(size=(6, 13))
+    return {
+        "ordinary": (logits, 4),
+        "softened": (5 * logits, 4, 2.5),
+        "ties": (logits.round(), 5),
+        "a tiny tail": (np.where(logits > 0.5, 80, logits), 7),
+        "K = V, some ruled out": (np.where(logits < -1, -np.inf, logits), 13),
+    }
+
+
+def restrictions() -> dict[str, tuple[Any, ...]]:
+    """The ids, logp and tail of a teacher, and the ids to keep."""
+    kept = np.array([11, 2, 3, 7, 0, 5])
+    cases = {
+        "ordinary": ordinary(),
+        "repeated ids": _repeated_ids(),
+        "mass 0": _buckets_of_mass_zero(),
+    }
+    return {name: (c["ids"], c["logp"], c["tail_mass"], kept) for name, c in cases.items()}

@@ -30,13 +30,17 @@ def dense_bucket_loss(
     softcap: float | None = None,
     normalizer: Any = None,
     chunk_size: int | None = None,
-) -> tuple[Float[Tensor, ""], Float[Tensor, "*batch"], Float[Tensor, ""]]:
+    temperature: float = 1.0,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> tuple[Float[Tensor, "..."], Float[Tensor, "*batch"], Float[Tensor, ""]]:
     """Return `(loss, per_position, weight_sum)`. Takes valid inputs only, and checks none."""
     batch = hidden.shape[:-1]
     weights = torch.as_tensor(1.0 if weights is None else weights, dtype=torch.float64)
     weights = weights.expand(batch)
     per_position = torch.zeros(batch, dtype=torch.float64)
-    total = weight_sum = torch.zeros((), dtype=torch.float64)
+    terms = torch.zeros(batch, dtype=torch.float64)
+    weight_sum = torch.zeros((), dtype=torch.float64)
 
     for at in itertools.product(*map(range, batch)):
         if mask is not None and not mask[at]:
@@ -57,17 +61,45 @@ def dense_bucket_loss(
 
         score = z_weight * logits.logsumexp(0) ** 2
         if top:
-            score = score + _divergence(divergence, top, float(teacher.tail_mass[at]), logits)
+            gap = _divergence(divergence, top, float(teacher.tail_mass[at]), logits / temperature)
+            score = score + temperature**2 * gap
         label_weight = ce_weight if top else 1.0 if teacher is None else fallback_weight
         if label != -100 and label_weight != 0:
-            score = score - label_weight * logits.log_softmax(0)[label]
+            score = score + label_weight * torch.nn.functional.cross_entropy(
+                logits, torch.tensor(label), label_smoothing=label_smoothing
+            )
 
         per_position[at] = score.detach()
-        total = total + weights[at] * score
+        terms[at] = weights[at] * score
         weight_sum = weight_sum + weights[at]
 
     divisor = weight_sum if normalizer is None else normalizer
-    return total / (divisor or 1), per_position, weight_sum.detach()
+    loss = {"none": terms, "sum": terms.sum(), "mean": terms.sum() / (divisor or 1)}[reduction]
+    return loss, per_position, weight_sum.detach()
+
+
+def dense_top_k(logits: Float[Tensor, "N V"], k: int, temperature: float = 1.0) -> list[Tensor]:
+    """Return `[ids, logp, tail_mass]`."""
+    log_p = (logits.detach().double() / temperature).log_softmax(-1)
+    ranks = torch.tensor(
+        [sorted(range(len(row)), key=lambda token: (-row[token], token)) for row in logits.tolist()]
+    )
+    ranked = log_p.gather(-1, ranks)
+    return [ranks[:, :k], ranked[:, :k], ranked[:, k:].exp().sum(-1)]
+
+
+def dense_restriction(teacher: Any, kept_ids: Any) -> list[Tensor]:
+    """Return `[ids, logp, tail_mass]`."""
+    places = {token: place for place, token in enumerate(kept_ids.tolist())}
+    ids, logp, tail_mass = (field.detach().clone() for field in teacher[:3])
+    for at in itertools.product(*map(range, tail_mass.shape)):
+        entries = _teacher_entries(teacher, at)
+        tail_mass[at] += sum(math.exp(x) for token, x in entries.items() if token not in places)
+        for slot, token in enumerate(teacher.ids[at].tolist()):
+            ids[at][slot] = places.get(token, -1)
+            if token >= 0 and token not in places:
+                logp[at][slot] = -math.inf
+    return [ids, logp, tail_mass]
 
 
 def _teacher_entries(teacher: Any, at: tuple[int, ...]) -> dict[int, float]:

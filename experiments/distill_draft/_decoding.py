@@ -1,0 +1,89 @@
+"""Speculative decoding with the draft head (Leviathan et al., 2023; Chen et al., 2023)."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import DynamicCache
+
+from experiments.distill_draft._data import Context, look_back
+from experiments.distill_draft._torch_trainer import TorchHead
+
+
+class Decoder(NamedTuple):
+    """Gives the teacher's own text at temperature 0, and otherwise its own distribution of texts.
+
+    Attributes:
+        head: With None, this is plain decoding with a KV cache.
+        draft_tokens: How many are drafted for each pass of the teacher.
+        ends: Tokens after which it stops.
+    """
+
+    model: Any
+    head: TorchHead | None
+    draft_tokens: int
+    ends: Collection[int] = ()
+    temperature: float = 0.0
+    generator: torch.Generator | None = None
+
+    @torch.inference_mode()
+    def __call__(self, prompt: list[int], length: int) -> list[int]:
+        """Up to `length` new tokens."""
+        text, cache, stop = list(prompt), DynamicCache(), len(prompt) + length
+        drafted: list[int] = []
+        chances: list[Tensor] = []
+        while True:
+            unseen = torch.tensor(
+                [text[cache.get_seq_length() :] + drafted], device=self.model.device
+            )
+            states = self.model.base_model(unseen, past_key_values=cache, use_cache=True)[0][0]
+            states = states[-1 - len(drafted) :]
+            new = self._verify(drafted, chances, self.model.get_output_embeddings()(states))
+            for token in new:
+                text.append(token)
+                if token in self.ends or len(text) == stop:
+                    return text[len(prompt) :]
+            if rejected := len(drafted) + 1 - len(new):
+                cache.crop(-rejected)
+            count = min(self.draft_tokens, stop - len(text) - 1)
+            drafted, chances = self._draft(states[len(new) - 1], text, count)
+
+    def _draft(
+        self, hidden: Float[Tensor, "D"], text: list[int], count: int
+    ) -> tuple[list[int], list[Float[Tensor, "V_kept"]]]:
+        """The tokens, and the distributions that they were drawn from."""
+        if self.head is None:
+            return [], []
+        state, drafted, chances = self.head.start(hidden), list[int](), []
+        for _ in range(count):
+            context = Context(*torch.tensor(look_back(text + drafted), device=hidden.device))
+            state, draft = self.head.advance(state, context)
+            logits = self.head.logits(draft, context)
+            if self.temperature:
+                chances.append((logits / self.temperature).softmax(-1))
+            place = self._draw(chances[-1]) if self.temperature else logits.argmax()
+            drafted.append(int(self.head.frozen.kept[place]))
+        return drafted, chances
+
+    def _verify(
+        self, drafted: list[int], chances: list[Tensor], logits: Float[Tensor, "N V"]
+    ) -> list[int]:
+        """The drafted tokens that are accepted, and one of the teacher's own."""
+        if not self.temperature:
+            own: list[int] = logits.argmax(-1).tolist()
+            agreed = next(
+                (at for at, token in enumerate(drafted) if token != own[at]), len(drafted)
+            )
+            return own[: agreed + 1]
+        rows = (logits / self.temperature).softmax(-1)
+        for at, (token, p) in enumerate(zip(drafted, rows, strict=False)):
+            assert self.head is not None
+            q = torch.zeros_like(p).index_copy_(0, self.head.frozen.kept, chances[at])
+            if torch.rand((), generator=self.generator) * q[token] >= p[token]:
+                return [*drafted[:at], self._draw((p - q).clamp(min=0))]
+        return [*drafted, self._draw(rows[-1])]
+
+    def _draw(self, weights: Float[Tensor, "V"]) -> int:
+        return int(torch.multinomial(weights.cpu(), 1, generator=self.generator))

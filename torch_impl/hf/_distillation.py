@@ -1,0 +1,231 @@
+"""The stock Trainer, with the bucket loss in place of the model's own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import Trainer, TrainingArguments
+
+from torch_impl.distill import Divergence, TeacherTopK, bucket_loss, restrict_vocabulary
+from torch_impl.hf import _distillation_checks as checks
+from torch_impl.hf._distillation_data import (
+    LOSS_MASKS,
+    TEACHER_KEYS,
+    Batch,
+    Collator,
+    PromptLength,
+    scored_positions,
+)
+from torch_impl.hf._headless import LiveTeacher, Student, head_input
+from twinspec.checks import check_integer
+from twinspec.distill import LossSettings
+
+_NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+
+
+class DistillationTrainer(Trainer):
+    """A `transformers.Trainer` that distils a causal model, and never builds the student's logits.
+
+    The loss is the mean of `bucket_loss`'s score over all the tokens of an optimizer step, whatever
+    the micro-batches and ranks. The student's logit scale, soft cap and bias are found by trial.
+
+    Args:
+        model: The student: a causal model of transformers, with or without peft.
+        args: As for `Trainer`.
+        data_collator: Not needed. With a live teacher, any that gives `input_ids` will do.
+        train_dataset: A `TeacherCache`. With `teacher`, token ids or dicts with `input_ids`; tokens
+            whose `labels` are -100, or whose `completion_mask` or `assistant_masks` is 0, are left out.
+        eval_dataset: Of the same kind.
+        teacher: A live teacher with the student's tokenizer. It is moved to the training device,
+            unless it was loaded with a `device_map`.
+        k: How many of a live teacher's tokens are kept at each position.
+        temperature: By default the cache's, or 1. A cache at another is refused.
+        divergence: As for `bucket_loss`.
+        ce_weight: Weight of the label's cross-entropy, beside the divergence.
+        fallback_weight: Its weight where a cache has no teacher. At 0 those tokens are left out.
+        z_weight: Weight of the squared log-sum-exp.
+        label_smoothing: By default `args.label_smoothing_factor`.
+        prompt_length: How many leading tokens to leave out of the loss, or a function that gives
+            this for a sequence's list of ids.
+        chunk_size: The most positions whose logits exist at once.
+        options: The other keywords of `Trainer`.
+
+    Raises:
+        ValueError: For a cache at another temperature, a vocabulary that does not fit, or a student
+            whose logits cannot be rebuilt from its head.
+    """
+
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *,
+        teacher: Any = None,
+        k: int = 20,
+        temperature: float | None = None,
+        divergence: Divergence = "kl",
+        ce_weight: float = 0.0,
+        fallback_weight: float = 0.0,
+        z_weight: float = 0.0,
+        label_smoothing: float | None = None,
+        prompt_length: PromptLength = None,
+        chunk_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        _check_options(options, data_collator, prompt_length)
+        collator = data_collator or Collator(prompt_length)
+        super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
+        self._check_parallelism()
+        self.model_accepts_loss_kwargs = True  # `loss_is_scaled_for_ga`, in earlier transformers
+        given = [train_dataset]
+        given += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        self.temperature = checks.temperature_of(given, temperature)
+        if label_smoothing is None:
+            label_smoothing = self.args.label_smoothing_factor
+        self._loss_options: dict[str, Any] = {
+            "divergence": divergence,
+            "fallback_weight": fallback_weight,
+            "ce_weight": ce_weight,
+            "z_weight": z_weight,
+            "temperature": self.temperature,
+            "label_smoothing": label_smoothing,
+            "chunk_size": chunk_size,
+        }
+        LossSettings(**self._loss_options, logit_scale=1, softcap=None)
+        self._needs_teacher = fallback_weight == 0 or divergence == "ace"
+        self._student = Student(self.model)
+        self._teacher = None
+        if teacher is not None:
+            if isinstance(teacher, torch.nn.Module) and not getattr(teacher, "hf_device_map", None):
+                teacher.to(self.args.device)
+            self._teacher = LiveTeacher(teacher, k, self.temperature)
+            check_integer("k", k, 1, self._teacher.vocabulary)
+        for dataset in given:
+            self._check(dataset)
+        self._evaluated: list[Float[Tensor, "2"]] = []
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        """The micro-batches of one step, and their scored tokens over the number of ranks."""
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if not batches:
+            return batches, None
+        counts = (scored_positions(x, needs_teacher=self._needs_teacher).sum() for x in batches)
+        count = torch.stack(list(counts)).sum().to(device)
+        if not self.args.average_tokens_across_devices:
+            return batches, count.clamp(min=1)
+        total = self.accelerator.gather(count).sum().clamp(min=1)
+        return batches, total.item() / self.accelerator.num_processes
+
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        loss, per_position, _ = self._score(model, inputs, num_items_in_batch)
+        return (loss, {"loss": loss, "per_position": per_position}) if return_outputs else loss
+
+    def prediction_step(
+        self, model: Any, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Tensor, None, None]:
+        with torch.no_grad():
+            loss, per_position, scored = self._score(model, self._prepare_inputs(inputs), None)
+        by_example = torch.stack([per_position.sum(-1), scored.sum(-1).to(loss.dtype)], -1)
+        self._evaluated.append(self.accelerator.gather_for_metrics(by_example).sum(0).cpu())
+        return loss, None, None
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The loss is a mean over tokens, where the stock one is a mean over batches."""
+        self._check(dataloader.dataset)
+        self._evaluated = []
+        output: Any = super().evaluation_loop(
+            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        )
+        if self._evaluated:
+            total, count = torch.stack(self._evaluated).double().sum(0)
+            output.metrics[f"{metric_key_prefix}_loss"] = (total / count).item()
+        return output
+
+    def _score(self, model: Any, batch: Batch, normalizer: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, each position's score, and which are scored."""
+        if self._student.model is not self.model:  # `model_init` has made a new one
+            self._student = Student(self.model)
+        student, head = self._student, self._student.head
+        scored = scored_positions(batch, needs_teacher=self._needs_teacher)
+        inputs = {n: x for n, x in batch.items() if n not in ("labels", *LOSS_MASKS, *TEACHER_KEYS)}
+        with self.accelerator.autocast():
+            teacher = self._teacher_rows(batch, inputs, scored)
+            hidden = head_input(model, head, inputs)[:, :-1]
+            output = bucket_loss(
+                hidden[scored.to(hidden.device)],
+                head.weight,
+                teacher,
+                labels=batch.get("labels", batch["input_ids"])[:, 1:][scored],
+                bias=getattr(head, "bias", None),
+                normalizer=normalizer,
+                **student.after_head._asdict(),
+                **self._loss_options,
+            )
+        scores = output.per_position.to(scored.device)
+        return output.loss, scores.new_zeros(scored.shape).masked_scatter(scored, scores), scored
+
+    def _teacher_rows(self, batch: Batch, inputs: Batch, scored: Tensor) -> TeacherTopK[Tensor]:
+        if self._teacher is None:
+            if any(name not in batch for name in TEACHER_KEYS):
+                raise checks.no_teacher()
+            return TeacherTopK(*(batch[name][:, 1:][scored] for name in TEACHER_KEYS))
+        if "teacher_ids" in batch:
+            raise ValueError("the batch has a cached teacher, and teacher is given too")
+        theirs, ours = self._teacher.vocabulary, self._student.vocabulary
+        if theirs != ours:
+            checks.check_tokens(int(inputs["input_ids"].max()), theirs, ours)
+        rows = self._teacher(inputs, scored)
+        return restrict_vocabulary(rows, torch.arange(ours)) if theirs > ours else rows
+
+    def _check(self, dataset: Any) -> None:
+        if self._teacher is None:
+            checks.check_cached(dataset, self._student.vocabulary, self.temperature)
+        else:
+            checks.check_live(dataset, self._teacher, self._student.vocabulary)
+
+    def _check_parallelism(self) -> None:
+        shards = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if shards or getattr(self.accelerator, "parallelism_config", None) or self.args.n_gpu > 1:
+            raise ValueError(
+                "DistillationTrainer needs the whole student in each process, and one process for "
+                "each GPU; launch it with torchrun, and without FSDP or DeepSpeed"
+            )
+
+    def _set_signature_columns_if_needed(self) -> None:
+        """Trainer drops the columns that the model does not take, and has no public way to keep one."""
+        super()._set_signature_columns_if_needed()
+        columns: Any = self._signature_columns
+        columns += [name for name in ("labels", *LOSS_MASKS, *TEACHER_KEYS) if name not in columns]
+
+
+def _check_options(options: Mapping[str, Any], collator: Any, prompt_length: PromptLength) -> None:
+    if given := [name for name in _NEED_LOGITS if options.get(name) is not None]:
+        raise ValueError(f"{given[0]} needs the student's logits, which are never built")
+    if prompt_length is not None and collator is not None:
+        raise ValueError(
+            "prompt_length and data_collator are both given; have the latter set labels"
+        )
+    if prompt_length is not None and not callable(prompt_length):
+        check_integer("prompt_length", prompt_length)

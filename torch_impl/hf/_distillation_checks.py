@@ -1,0 +1,91 @@
+"""Checks, before any training, that a dataset, a teacher and a student fit together."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torch_impl.hf._distillation_data import caches_in, first_examples, tokens_of
+from torch_impl.hf._headless import LiveTeacher
+from twinspec.teacher_cache import CachedSequence
+
+_MOST_PADDING = 1024  # rows by which the heads of two models with one tokenizer may differ
+_EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
+
+
+def temperature_of(datasets: Iterable[Any], given: float | None) -> float:
+    """The given one; else that of the first cache; else 1."""
+    datasets = list(datasets)
+    caches = [cache for dataset in datasets for cache in caches_in(dataset)]
+    if given is None and not caches and any(map(_holds_cached_sequences, datasets)):
+        raise ValueError(
+            "the dataset holds a cache's sequences but is not a TeacherCache, nor a Subset or "
+            "ConcatDataset of one; pass temperature=cache.info.temperature"
+        )
+    return given if given is not None else caches[0].info.temperature if caches else 1.0
+
+
+def check_cached(dataset: Any, vocabulary: int, temperature: float) -> None:
+    """For training with no live teacher."""
+    for example in first_examples(dataset, 1):
+        if tokens_of(example) is not None and not isinstance(example, CachedSequence):
+            raise no_teacher()
+    for cache in caches_in(dataset):
+        if cache.info.temperature != temperature:
+            raise ValueError(
+                f"{cache.folder} was made at temperature {cache.info.temperature:g}, but training "
+                f"is at {temperature:g}. A cached tail cannot be softened; cache the teacher again"
+            )
+        if cache.info.vocab_size > vocabulary and (highest := cache.highest_id()) >= vocabulary:
+            raise ValueError(
+                f"{cache.folder} holds the id {highest}, outside the student's vocabulary of "
+                f"{vocabulary}; the student must share the teacher's tokenizer"
+            )
+        _warn_of_sizes(cache.info.vocab_size, vocabulary)
+
+
+def check_live(dataset: Any, teacher: LiveTeacher, vocabulary: int) -> None:
+    if _holds_cached_sequences(dataset):
+        raise ValueError("the dataset is a teacher cache, and teacher is given too; pass only one")
+    if teacher.vocabulary == vocabulary:
+        return
+    texts = [x for x in map(tokens_of, first_examples(dataset, _EXAMPLES_READ)) if x is not None]
+    check_tokens(max((int(x.max()) for x in texts), default=0), teacher.vocabulary, vocabulary)
+    for tokens in texts[: _EXAMPLES_RUN if teacher.vocabulary > vocabulary else 0]:
+        inputs = tokens[None, :_TOKENS_RUN]
+        ids = teacher({"input_ids": inputs}, torch.ones_like(inputs[:, 1:], dtype=torch.bool)).ids
+        if (ids >= vocabulary).any():
+            raise ValueError(
+                f"the teacher's likeliest tokens include the id {int(ids.max())}, outside the "
+                f"student's vocabulary of {vocabulary}; the two must share a tokenizer"
+            )
+    _warn_of_sizes(teacher.vocabulary, vocabulary)
+
+
+def check_tokens(highest: int, teacher: int, student: int) -> None:
+    if highest >= min(teacher, student):
+        whose = "student" if highest >= student else "teacher"
+        raise ValueError(
+            f"the data holds the token {highest}, outside the {whose}'s vocabulary of "
+            f"{student if highest >= student else teacher}; the two must share a tokenizer"
+        )
+
+
+def no_teacher() -> ValueError:
+    return ValueError(
+        "there is no teacher; pass a model as teacher, or a TeacherCache as the dataset"
+    )
+
+
+def _holds_cached_sequences(dataset: Any) -> bool:
+    return any(isinstance(example, CachedSequence) for example in first_examples(dataset, 1))
+
+
+def _warn_of_sizes(teacher: int, student: int) -> None:
+    if abs(teacher - student) > _MOST_PADDING:
+        warnings.warn(
+            f"The teacher's vocabulary has {teacher} tokens and the student's {student}. Every id "
+            "fits, but the loss means nothing unless the two share a tokenizer.",
+            stacklevel=4,
+        )

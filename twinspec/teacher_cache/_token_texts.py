@@ -1,0 +1,78 @@
+"""Finds the id of a token that a server gives as text or as bytes."""
+
+import codecs
+import re
+from collections import defaultdict
+from typing import Any
+
+_LOST = "\N{REPLACEMENT CHARACTER}"  # what decoding makes of a part of a character
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level BPE spells a visible byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(x): x for x in _VISIBLE} | {chr(256 + i): x for i, x in enumerate(_INVISIBLE)}
+
+
+class TokenTexts:
+    """Knows each token by the bytes that it adds in the middle of a text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not all(hasattr(tokenizer, name) for name in ("get_vocab", "batch_decode")):
+            raise TypeError(
+                f"tokenizer is a {type(tokenizer).__name__}; load one with transformers' AutoTokenizer"
+            )
+        self._tokenizer = tokenizer
+        pieces: dict[str, int] = tokenizer.get_vocab()
+        # After a word, since a SentencePiece tokenizer drops the first token's leading space.
+        word = min(
+            (x for piece, x in pieces.items() if piece.isascii() and piece.isalpha()), default=0
+        )
+        lead, *decoded = self._decode([[word], *([word, token] for token in pieces.values())])
+        self._ids: dict[bytes, list[int]] = defaultdict(list)
+        single_bytes = {}
+        for (piece, token), text in zip(pieces.items(), decoded, strict=True):
+            if byte := _BYTE_PIECE.fullmatch(piece):
+                single_bytes[bytes.fromhex(byte[1])] = [token]
+            elif _LOST in text and all(character in _BYTE_OF for character in piece):
+                self._ids[bytes(map(_BYTE_OF.__getitem__, piece))].append(token)
+            else:
+                self._ids[text.removeprefix(lead).encode()].append(token)
+        # A tokenizer falls back on a single byte only where it has no piece for it.
+        self._ids = single_bytes | self._ids
+
+    def find(self, text: str, raw: list[Any] | None) -> int | None:
+        """None if it could be any of several tokens.
+
+        Raises:
+            ValueError: If it is none of the tokenizer's.
+        """
+        try:
+            if raw:
+                key = bytes(raw)
+            elif text.startswith("bytes:") and "\\x" in text:
+                key = codecs.decode(text[6:], "unicode_escape").encode("latin-1")
+            else:
+                key = text.encode()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the token {text!r:.60} has bytes that are none: {error}") from None
+        if not key or _LOST.encode() in key:
+            return None
+        if key not in self._ids:
+            raise ValueError(f"the tokenizer has no token {text!r:.60}; pass the teacher's own")
+        return self._ids[key][0] if len(self._ids[key]) == 1 else None
+
+    def check_spaces(self, tokens: list[int], answer: str) -> None:
+        """A server that decodes each token alone gives "the" for " the", which is a token too."""
+        (joined,) = self._decode([tokens], skip_special_tokens=True)
+        if joined.split() != answer.split() and "".join(joined.split()) == "".join(answer.split()):
+            raise ValueError(
+                "the tokens' texts have other spaces than the answer, so their ids cannot be told; "
+                "request the tokens as ids"
+            )
+
+    def _decode(self, sequences: list[list[int]], **options: bool) -> list[str]:
+        texts = self._tokenizer.batch_decode(
+            sequences, clean_up_tokenization_spaces=False, **options
+        )
+        return list(texts)
