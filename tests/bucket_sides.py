@@ -14,6 +14,11 @@ TRAINED = ("hidden", "head", "embed", "proj", "bias", "weights", "normalizer")
 OUTPUTS = ("loss", "per_position", "weight_sum")
 
 
+def upstream(shape):
+    """1 for a single loss; of either sign for each position's."""
+    return np.cos(np.arange(np.prod(shape))).reshape(shape)
+
+
 def as_torch(case):
     return {k: to_torch(v) if isinstance(v, np.ndarray) else v for k, v in case.items()}
 
@@ -23,7 +28,7 @@ def run_torch(case, loss=torch_loss, **options):
     trained = {name: case[name].requires_grad_() for name in TRAINED if name in case}
     output = call(loss, case, **options)
     if output[0].requires_grad:
-        output[0].backward()
+        (output[0] * torch.from_numpy(upstream(output[0].shape))).sum().backward()
     grads = {k: torch.zeros_like(v) if v.grad is None else v.grad for k, v in trained.items()}
     results = dict(zip(OUTPUTS, output, strict=True)) | grads
     return {name: tensor.detach().double().numpy() for name, tensor in results.items()}
@@ -40,7 +45,7 @@ def run_reference(case, **options):
 def run_jax(case, **options):
     def loss(trained):
         output = call(jax_loss, case | trained, **options)
-        return output.loss, output
+        return (output.loss * upstream(output.loss.shape)).sum(), output
 
     with jax.enable_x64(True):
         grads, output = jax.grad(loss, has_aux=True)({k: case[k] for k in TRAINED if k in case})

@@ -103,7 +103,11 @@ def bucket_loss(side):
             distill.bucket_loss(hidden, head, teacher, divergence=name, **options)
             for name in distill.DIVERGENCES
         ]
-        return sum(out.loss for out in outs), outs
+        live = distill.teacher_top_k(side.floats("logits", "B T V"), slots, 2.0)
+        kept = distill.restrict_vocabulary(live, side.like("V", np.arange(side.sizes["V"])[::-1]))
+        softened = {"temperature": 2.0, "label_smoothing": 0.25, "reduction": "none"}
+        outs.append(distill.bucket_loss(hidden, head, kept, **options, **softened))
+        return sum(out.loss.sum() for out in outs), outs
 
     return side.with_gradient(loss, side.floats("hidden", "B T D"))
 

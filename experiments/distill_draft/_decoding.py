@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from experiments.distill_draft._data import Context, look_back
+from experiments.distill_draft._teacher import last_states
 from experiments.distill_draft._torch_trainer import TorchHead
 
 
@@ -38,8 +39,7 @@ class Decoder(NamedTuple):
             unseen = torch.tensor(
                 [text[cache.get_seq_length() :] + drafted], device=self.model.device
             )
-            states = self.model.base_model(unseen, past_key_values=cache, use_cache=True)[0][0]
-            states = states[-1 - len(drafted) :]
+            states = last_states(self.model, unseen, cache)[0, -1 - len(drafted) :]
             new = self._verify(drafted, chances, self.model.get_output_embeddings()(states))
             for token in new:
                 text.append(token)

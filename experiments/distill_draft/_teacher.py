@@ -1,6 +1,7 @@
 """Loads the teacher, and has it answer prompts."""
 
-from functools import partial
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ def load_teacher(name: str) -> tuple[Any, Any]:
         )
     for layer in model.modules() if model.device.type == "cpu" else ():
         if type(layer) is torch.nn.Linear and layer.bias is None:
-            layer.forward = partial(_linear, layer.weight)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_linear, layer.weight)  # type: ignore[method-assign]
     return model, AutoTokenizer.from_pretrained(name)
 
 
@@ -47,6 +48,20 @@ def _linear(
     if x.shape[:-1].numel() not in _FEW_ROWS:
         return torch.nn.functional.linear(x, weight)
     return (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+
+
+def last_states(
+    model: Any, tokens: Int[Tensor, "B T"], cache: DynamicCache
+) -> Float[Tensor, "B T D"]:
+    """Adds the tokens to the cache, whose keyword transformers is renaming, one model at a time."""
+    keyword = "cache" if _takes_cache(type(model.base_model)) else "past_key_values"
+    states: Tensor = model.base_model(tokens, use_cache=True, **{keyword: cache})[0]
+    return states
+
+
+@functools.cache
+def _takes_cache(kind: Any) -> bool:
+    return "cache" in inspect.signature(kind.forward).parameters
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -77,11 +92,11 @@ def answer(model: Any, prompts: Int[np.ndarray, "W Q"], length: int, k: int) -> 
     cache, head = DynamicCache(), model.get_output_embeddings()
     # What all the prompts begin with is run once.
     if shared := int((prompts == prompts[0]).all(0)[:-1].cumprod().sum()):
-        model.base_model(tokens[:1, :shared], past_key_values=cache, use_cache=True)
+        last_states(model, tokens[:1, :shared], cache)
         cache.batch_repeat_interleave(len(tokens))
     tokens, steps = tokens[:, shared:], []
     for _ in range(length):
-        hidden = model.base_model(tokens, past_key_values=cache, use_cache=True)[0][:, -1]
+        hidden = last_states(model, tokens, cache)[:, -1]
         top = teacher_top_k(head(hidden), k)
         tokens = top.ids[:, :1]
         steps.append((hidden.clone(), *top[:3]))

@@ -64,18 +64,19 @@ def weighted_scores(
     return weight * scores, scores
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _scores(products: Any, targets: Targets, coefficients: Any, plan: Plan) -> Float[Array, "N"]:
+def _sweep_scores(
+    products: Any, targets: Targets, coefficients: Any, plan: Plan
+) -> Float[Array, "N"]:
     """Each position's weight in the gradient is known only in the backward pass, which sweeps again."""
     unused = jnp.zeros_like(targets.label_weight)
-    return sweep(products, unused, targets, coefficients, _nothing(products), plan)[0]
+    return _first_order_sweep(products, unused, targets, coefficients, _nothing(products), plan)[0]
 
 
 def _scores_forward(products: Any, targets: Any, coefficients: Any, plan: Plan) -> Any:
     # Residuals hold arrays alone, so a factor's place in this tree says that it is wanted.
     marks = jax.tree.map(lambda leaf: leaf.value[:0] if leaf.perturbed else None, products)
     operands = custom_vjp_primal_tree_values((products, targets, coefficients))
-    return _scores(*operands, plan), (operands, marks)
+    return _sweep_scores(*operands, plan), (operands, marks)
 
 
 def _scores_backward(plan: Plan, residuals: Any, upstream: Any) -> Any:
@@ -87,6 +88,7 @@ def _scores_backward(plan: Plan, residuals: Any, upstream: Any) -> Any:
     return _cast_like(products, grads), None, None
 
 
+_scores = jax.custom_vjp(_sweep_scores, nondiff_argnums=(3,))
 _scores.defvjp(_scores_forward, _scores_backward, symbolic_zeros=True)
 
 

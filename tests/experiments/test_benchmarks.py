@@ -16,7 +16,7 @@ def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
     mirrored = itertools.product(
         ["bucket_loss", "slab_adamw", "balance", "memory"], ["torch", "jax"]
     )
-    assert list(results) == [*map(", ".join, mirrored), "joint_loss, torch"]
+    assert set(results) == {*map(", ".join, mirrored), "trainer, torch", "joint_loss, torch"}
     assert all(
         0 < value < np.inf for found in results.values() for value in found["ratios"].values()
     )
@@ -66,3 +66,16 @@ def test_the_balancer_is_timed_against_the_same_computation():
     ]:
         for left, right in zip(expected, found, strict=True):
             np.testing.assert_allclose(left, right, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_trainers_that_are_timed_have_one_loss_when_k_is_the_whole_vocabulary(
+    tmp_path, monkeypatch
+):
+    from experiments.benchmarks.trainer import Sizes, make_trainers
+
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    trainers = make_trainers(Sizes(64, 2, 8, 16, 1), tmp_path, seed=0, k=64)
+    losses = [trainer.train().training_loss for trainer in trainers.values()]
+    assert losses[0] > 1e-3
+    np.testing.assert_allclose(losses, losses[0], rtol=1e-3)

@@ -27,7 +27,11 @@ def loss(hidden, case, **options):
     ],
     ids=["jit of grad", "grad of jit", "checkpoint", "scan"],
 )
-def test_transformations_keep_the_gradient(transform):
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_transformations_keep_the_gradient(transform, reduction):
+    def loss(hidden, case):
+        return jnp.sin(call(bucket_loss, case | {"hidden": hidden}, reduction=reduction).loss).sum()
+
     case = CASES["garbage under the mask"]()
     expected = jax.grad(loss)(case["hidden"], case)
     assert expected.any()
@@ -48,10 +52,38 @@ def test_vmap_gives_each_example_its_own_result():
 
 
 @pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
-def test_a_second_derivative_raises(outer):
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_second_derivative_raises(outer, reduction):
     case = ordinary()
     with pytest.raises(NotImplementedError, match="no second derivative"):
-        outer(jax.grad(loss))(case["hidden"], case)
+        outer(jax.grad(lambda h: loss(h, case, reduction=reduction).sum()))(case["hidden"])
+
+
+def test_scheduled_settings_are_traced_once_and_give_the_static_results():
+    case, traces = CASES["label fallback"](), []
+
+    @jax.jit
+    def step(settings):
+        traces.append(1)
+        return jax.value_and_grad(loss)(case["hidden"], case, **settings)
+
+    names = "temperature", "label_smoothing", "ce_weight", "fallback_weight", "z_weight"
+    for values in (2.0, 0.1, 0.5, 0.3, 0.01), (1.0, 0.0, 0.0, 0.0, 0.0):
+        settings = dict(zip(names, values, strict=True))
+        expected = jax.value_and_grad(loss)(case["hidden"], case, **settings)
+        for found, wanted in zip(step(settings), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-13, equal_nan=False)
+    assert np.isnan(step(settings | {"temperature": -1.0})[0])
+    assert len(traces) == 1
+    with pytest.raises(ValueError, match=r"temperature is -1\.0"):
+        loss(case["hidden"], case, temperature=jnp.array(-1.0))
+
+
+@pytest.mark.parametrize("name", ["temperature", "ce_weight"])
+def test_a_derivative_in_a_setting_raises_and_is_not_0(name):
+    case = ordinary()
+    with pytest.raises(NotImplementedError, match=f"no derivative in {name}"):
+        jax.grad(lambda value: loss(case["hidden"], case, **{name: value}))(2.0)
 
 
 @pytest.mark.parametrize(("argnums", "products"), [(None, 1), (0, 2), ((0, 1), 3)])

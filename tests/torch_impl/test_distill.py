@@ -44,8 +44,9 @@ def test_only_the_loss_carries_a_gradient(case):
     assert [result.requires_grad for result in call(bucket_loss, case)] == [True, False, False]
 
 
-def test_a_second_derivative_raises_even_beside_other_terms(case):
-    loss = call(bucket_loss, case).loss + case["hidden"].pow(3).sum()
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_second_derivative_raises_even_beside_other_terms(case, reduction):
+    loss = call(bucket_loss, case, reduction=reduction).loss.sum() + case["hidden"].pow(3).sum()
     penalty = gradient(loss, case, create_graph=True).square().sum()
     with pytest.raises(NotImplementedError, match="no second derivative"):
         penalty.backward()
@@ -94,6 +95,8 @@ def test_compiles_as_one_graph(backend):
     compiled = torch.compile(bucket_loss, fullgraph=True, backend=backend)
     case = CASES["every option, in chunks"]()
     assert_same(run_torch(case, compiled), run_torch(case), 1e-12)
+    softened = CASES["softened, smoothed and unreduced"]()
+    assert_same(run_torch(softened, compiled), run_torch(softened), 1e-12)
     case["labels"][1, 2] = 99
     poisoned = run_torch(case, compiled)
     assert np.isnan(poisoned["loss"])
@@ -110,9 +113,10 @@ def test_compiled_code_follows_changing_shapes_and_settings():
         assert_same(run_torch(case, compiled), run_torch(case), 1e-12)
 
 
-def test_works_under_checkpointing_func_grad_and_inference_mode(case):
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_works_under_checkpointing_func_grad_and_inference_mode(case, reduction):
     def loss(hidden):
-        return call(bucket_loss, case | {"hidden": hidden}).loss
+        return call(bucket_loss, case | {"hidden": hidden}, reduction=reduction).loss.sum()
 
     plain = loss(case["hidden"])
     expected = gradient(plain, case)

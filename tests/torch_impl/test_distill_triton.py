@@ -10,10 +10,11 @@ import torch
 from torch.testing import assert_close
 
 from parity.twins.distill import call
-from parity.twins.distill.cases import CASES
+from parity.twins.distill.cases import CASES, SINGLE_OPTIONS
 from parity.twins.distill.reference import dense_bucket_loss
 from tests import ranks
 from torch_impl.distill import DIVERGENCES, TeacherTopK, _chunk, bucket_loss
+from torch_impl.distill._buckets import Terms
 from torch_impl.distill._targets import build_targets
 from twinspec.distill import LossSettings
 
@@ -32,8 +33,9 @@ def results(loss, case, **options):
         case[name].requires_grad_() for name in DIFFERENTIABLE if torch.is_tensor(case.get(name))
     ]
     out = call(loss, case, **options)
+    upstream = torch.arange(out[0].numel()).cos().to(out[0]).view_as(out[0])
     grads = (
-        torch.autograd.grad(out[0], leaves, materialize_grads=True)
+        torch.autograd.grad(out[0], leaves, upstream, materialize_grads=True)
         if out[0].requires_grad
         else [x * 0 for x in leaves]
     )
@@ -44,7 +46,9 @@ def match_the_reference(_):
     from torch_impl.distill import _kernels
 
     _kernels.BLOCK = 8  # several blocks in a row
-    for divergence, (name, build) in itertools.product(DIVERGENCES, CASES.items()):
+    for divergence, (name, build) in itertools.product(
+        DIVERGENCES, (CASES | SINGLE_OPTIONS).items()
+    ):
         found = results(partial(bucket_loss, backend="triton"), build(), divergence=divergence)
         expected = results(dense_bucket_loss, build(), divergence=divergence)
         assert_close(
@@ -78,7 +82,7 @@ def narrow_in_place(_):
     ):
         logits = (2 * torch.randn(3, 48))[:, :41]
         logits[2, 9] = 9  # a label that holds nearly all the mass
-        given = options | {"softcap": softcap, "narrow": narrow}
+        given = {"terms": Terms(**options, label_smoothing=0.1, softcap=softcap), "narrow": narrow}
         expected = _chunk.score_chunk_(logits.clone(), targets, torch.ones(3), **given)
         found = _triton_chunk.score_chunk_(logits, targets, torch.ones(3), **given)
         assert (found[1].dtype, found[1].data_ptr()) == (narrow, logits.data_ptr())

@@ -61,6 +61,27 @@ def test_uniform_student_scores_the_value_worked_on_paper(run, divergence, expec
 
 
 @both_sides
+def test_a_temperature_softens_the_divergence_alone(run):
+    case = {
+        "hidden": np.ones(1),
+        "head": np.log([[9.0], [1.0]]),
+        "ids": np.array([0]),
+        "logp": np.log([0.5]),
+        "tail_mass": np.array(0.5),
+        "labels": np.array(1),
+    }
+    found = run(case, divergence="tvd", temperature=2.0, ce_weight=1.0, z_weight=1.0)
+    assert found["loss"] == pytest.approx(4 * 0.25 + math.log(10) + math.log(10) ** 2, abs=1e-14)
+
+
+@both_sides
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_without_a_divisor_a_weight_may_be_negative(run, reduction):
+    case = ordinary() | {"reduction": reduction, "weights": np.linspace(-1, 1, 5)}
+    assert_same(run(case), run_reference(case))
+
+
+@both_sides
 @pytest.mark.parametrize("chunk_size", [1, 2, 4, 7, 10, 1000])
 def test_chunk_size_changes_nothing(run, chunk_size):
     case = CASES["every option, in chunks"]()
@@ -96,6 +117,9 @@ def random_cases(draw):
         "z_weight": draw(st.sampled_from([0.0, 0.1])),
         "softcap": draw(st.sampled_from([None, 2.0])),
         "chunk_size": draw(st.none() | st.integers(1, 9)),
+        "temperature": draw(st.sampled_from([1.0, 0.5, 3.0])),
+        "label_smoothing": draw(st.sampled_from([0.0, 0.2, 1.0])),
+        "reduction": draw(st.sampled_from(["mean", "none", "sum"])),
     }
 
 
@@ -229,6 +253,10 @@ def test_a_bad_value_is_named_with_its_position(run, name, value, message):
         ({"divergence": "KL"}, ValueError, "divergence is 'KL'; choose from"),
         ({"chunk_size": 0}, ValueError, "chunk_size is 0"),
         ({"chunk_size": 2.5}, TypeError, "chunk_size is 2.5"),
+        ({"temperature": 0}, ValueError, "temperature is 0"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5"),
+        ({"reduction": "batchmean"}, ValueError, "reduction is 'batchmean'; choose from"),
+        ({"reduction": "none", "normalizer": np.array(2.0)}, ValueError, "has no divisor"),
         ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
         ({"logit_scale": np.ones(1)}, TypeError, "logit_scale is a .*Python number"),
     ],
