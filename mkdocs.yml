@@ -19,7 +19,9 @@ nav:
   - index.md
   - Components:
       - distill.md
+      - distillation-trainer.md
       - teacher-cache.md
+      - draft-head.md
       - optim.md
       - balance.md
       - memory.md

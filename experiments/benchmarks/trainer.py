@@ -156,9 +156,9 @@ def _trl_trainers(
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.WordLevel(words, "0")), pad_token="0", eos_token="0"
     )
-    shared = common | {"teacher_model": teacher, "processing_class": tokenizer}
+    shared: dict[str, Any] = common | {"teacher_model": teacher, "processing_class": tokenizer}
     shared["train_dataset"] = datasets.Dataset.from_dict({"prompt": ["1"] * len(tokens)})
-    forward_kl = arguments | {"beta": 0.0, "temperature": 1.0}
+    forward_kl: dict[str, Any] = arguments | {"beta": 0.0, "temperature": 1.0}
     return {
         "live, TRL's DistillationTrainer": OnFixedText(
             **shared, args=trl.DistillationConfig(**forward_kl)

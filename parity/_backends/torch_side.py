@@ -68,6 +68,7 @@ class TorchSide(DifferentiableSide):
             program.cotangents = {path: tracer.take(x) for path, x in upstream.items()}
             variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
             results = self._call(inputs, tensors | _writable(variables), tracer)
+            export_outputs({p: x for p, x in results.items() if not isinstance(x, Tensor)})
             program.outputs = {p: tracer.read(torch.as_tensor(x)) for p, x in results.items()}
             if seeds:
                 with _altered(tracer, upstream):

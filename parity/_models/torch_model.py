@@ -1,6 +1,7 @@
 """A private copy of a torch module, as a function of its weights."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from parity._backends.device import current_device
 from parity._backends.torch_tensors import to_torch
 from parity._core.arrays import to_numpy
+from parity._core.pytrees import OUTPUT, leaves, map_leaves
 from parity._models.model import Call, InputAxis, Model, dropout_stand_in
 from parity._models.names import join, owner
 from parity._models.taps import Tap
@@ -89,9 +91,21 @@ class TorchModel(Model):
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
             self._tap = None
-        return output, {
+        return self._without_caches(output), {
             name: slots[f"module.{name}"].detach() for name in arrays.keys() - self.parameters
         }
+
+    def _without_caches(self, output: Any) -> Any:
+        """A model of transformers returns its KV cache unasked, as an object that is no pytree."""
+        module = sys.modules.get("transformers.cache_utils")
+        caches = [
+            at for at, x in leaves(output, OUTPUT).items() if module and isinstance(x, module.Cache)
+        ]
+        if not caches:
+            return output
+        note = f"{caches[0].name} is a KV cache of transformers, and was not compared."
+        self.notes = list(dict.fromkeys([*self.notes, note]))
+        return map_leaves(lambda path, leaf: None if path in caches else leaf, output, OUTPUT)
 
     def dropout_rates(self) -> dict[str, float]:
         return {name: rate for name, rate in self._rates.items() if rate is not None}

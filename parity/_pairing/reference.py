@@ -123,11 +123,18 @@ class Reference:
         # A bias added to zeros would be found whatever its place.
         vectors = [w.values.ravel() for w in self.weights if w.values.squeeze().ndim < 2]
         self._biases = np.sort(np.concatenate([[np.inf], *vectors]))
+        self._verdicts: dict[int, bool | None] = {}
 
     def has(self, value: Array) -> bool | None:
         """Whether the left model worked out these numbers too; None if there are none to tell by."""
         sample = numbers(value)
-        sample = fractions(sample[_PLACES % len(sample)] if len(sample) > len(_PLACES) else sample)
+        sample = sample[_PLACES % len(sample)] if len(sample) > len(_PLACES) else sample
+        # A search that takes choices back meets the same values again and again.
+        if (key := hash(sample.tobytes())) not in self._verdicts:
+            self._verdicts[key] = self._has_all(fractions(sample))
+        return self._verdicts[key]
+
+    def _has_all(self, sample: Array) -> bool | None:
         sample = np.unique(sample[self._biases[np.searchsorted(self._biases, sample)] != sample])
         sample = sample[np.argsort(np.abs(sample))[-_TRIED:]]
         if not len(sample):

@@ -320,3 +320,42 @@ def test_what_cannot_be_paired_is_named_with_a_converter_to_start_from():
         parity.copy_weights(two_layers(), MLP)
     with pytest.warns(UserWarning, match="order and shape alone"):
         parity.copy_weights(Gpt(), (port("gelu"), blank_params()), TOKENS)
+
+
+def test_the_kv_cache_that_a_model_of_transformers_returns_is_left_out_with_a_note():
+    from tests.tiny_models import base_model
+
+    original, other = (base_model("gpt2", seed, num_hidden_layers=1) for seed in (0, 1))
+    report = parity.compare_modules(original, other, TOKENS)
+    assert report.ok
+    assert [note for note in report.notes if "KV cache" in note] != []
+    assert parity.compare_modules(original, other, TOKENS, weights="loaded").verdict == "differ"
+
+
+def test_a_right_layer_whose_wrapper_flattens_its_output_is_not_blamed():
+    class Patches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.proj = nn.Conv2d(3, 8, 4, 4)
+
+        def forward(self, x):
+            return self.proj(x).flatten(2).mT
+
+    class Original(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.fc = nn.ModuleDict({"patch": Patches()}), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return nn.functional.gelu(self.fc(self.embed.patch(x)))
+
+    class Port(nnx.Module):
+        def __init__(self):
+            self.embed = nnx.Dict(proj=nnx.Conv(3, 8, (4, 4), 4, rngs=nnx.Rngs(0)))
+            self.fc = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return jax.nn.gelu(self.fc(self.embed.proj(x).reshape(len(x), -1, 8)))
+
+    report = parity.compare_modules(Original(), Port(), normal(2, 3, 8, 8), rename={"patch": ""})
+    assert (report.first_divergence, report.origin.right.operation) == ("", "gelu")
