@@ -20,7 +20,7 @@ from transformers import (
 
 from experiments._run import RunFolder, run_script
 from experiments.benchmarks._measure import ratio, time_interleaved, torch_peak_bytes
-from experiments.benchmarks._report import BenchmarkSettings, draw_bars, record
+from experiments.benchmarks._report import BenchmarkSettings, Seconds, draw_bars, record
 from torch_impl.hf import DistillationTrainer, cache_teacher
 
 _K = 20
@@ -52,7 +52,9 @@ class Settings(BenchmarkSettings):
 
 def main(settings: Settings) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    folder, seconds, peaks, ratios = RunFolder(settings.out, settings), {}, {}, {}
+    folder, ratios = RunFolder(settings.out, settings), {}
+    seconds: Seconds = {}
+    peaks: dict[str, int] = {}
     cases = {"": settings.vocabulary, "small vocabulary, ": settings.small_vocabulary}
     for case, vocabulary in cases.items():
         sizes = Sizes(64, 2, 8, 16, 1) if settings.quick else Sizes(vocabulary)
@@ -95,7 +97,7 @@ def make_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[s
     }
     optimizer = torch.optim.AdamW(student.parameters(), lr=1e-12, fused=True)
     common: dict[str, Any] = {"model": student, "optimizers": (optimizer, None)}
-    stock = common | {"args": TrainingArguments(**arguments)}
+    stock: dict[str, Any] = common | {"args": TrainingArguments(**arguments)}
     rows = [{"input_ids": row} for row in tokens]
     names = "input_ids", "ids", "logp", "tail_mass"
     cached = [dict(zip(names, (x.tokens, *x.teacher), strict=False)) for x in cache]
@@ -136,10 +138,10 @@ def _trl_trainers(
     teacher: Any, tokens: Tensor, arguments: dict[str, Any], common: dict[str, Any]
 ) -> dict[str, Any]:
     import datasets
-    import trl
     from trl.experimental import gkd
+    from trl.trainer import distillation_config, distillation_trainer
 
-    class OnFixedText(trl.DistillationTrainer):
+    class OnFixedText(distillation_trainer.DistillationTrainer):
         """It would sample its own text from the student. Here that is given to it for nothing."""
 
         def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
@@ -161,7 +163,7 @@ def _trl_trainers(
     forward_kl: dict[str, Any] = arguments | {"beta": 0.0, "temperature": 1.0}
     return {
         "live, TRL's DistillationTrainer": OnFixedText(
-            **shared, args=trl.DistillationConfig(**forward_kl)
+            **shared, args=distillation_config.DistillationConfig(**forward_kl)
         ),
         "live, TRL's GKDTrainer": gkd.GKDTrainer(
             **shared, args=gkd.GKDConfig(**forward_kl, lmbda=0.0), data_collator=collate

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ PLAIN, SPECULATIVE = "plain", "draft head"
 def race(speculative: Decoder, prompts: list[list[int]], length: int) -> dict[str, Any]:
     """Greedy, with one teacher for all. Times and passes include the prompt's."""
     model = speculative.model
-    methods: dict[str, Callable[[list[int], int], list[int]]] = {
+    methods: dict[str, Any] = {
         "transformers' generate": partial(_generate, speculative),
         PLAIN: speculative._replace(head=None),
         **{

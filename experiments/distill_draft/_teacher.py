@@ -37,7 +37,7 @@ def load_teacher(name: str) -> tuple[Any, Any]:
         )
     for layer in model.modules() if model.device.type == "cpu" else ():
         if type(layer) is torch.nn.Linear and layer.bias is None:
-            layer.forward = functools.partial(_linear, layer.weight)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_linear, layer.weight)
     return model, AutoTokenizer.from_pretrained(name)
 
 
@@ -47,21 +47,21 @@ def _linear(
     """For a few rows, a CPU's BLAS is much faster with the matrix on the left."""
     if x.shape[:-1].numel() not in _FEW_ROWS:
         return torch.nn.functional.linear(x, weight)
-    return (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
+    return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
 
 
 def last_states(
     model: Any, tokens: Int[Tensor, "B T"], cache: DynamicCache
 ) -> Float[Tensor, "B T D"]:
     """Adds the tokens to the cache, whose keyword transformers is renaming, one model at a time."""
-    keyword = "cache" if _takes_cache(type(model.base_model)) else "past_key_values"
+    keyword = "cache" if _takes_cache(model.base_model.forward.__func__) else "past_key_values"
     states: Tensor = model.base_model(tokens, use_cache=True, **{keyword: cache})[0]
     return states
 
 
 @functools.cache
-def _takes_cache(kind: Any) -> bool:
-    return "cache" in inspect.signature(kind.forward).parameters
+def _takes_cache(forward: Any) -> bool:
+    return "cache" in inspect.signature(forward).parameters
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -100,5 +100,5 @@ def answer(model: Any, prompts: Int[np.ndarray, "W Q"], length: int, k: int) -> 
         top = teacher_top_k(head(hidden), k)
         tokens = top.ids[:, :1]
         steps.append((hidden.clone(), *top[:3]))
-    hidden, *fields = (torch.stack(field, 1).cpu().numpy() for field in zip(*steps, strict=True))
-    return Answers(fields[0][..., 0], hidden, TeacherTopK(*fields))
+    states, *fields = (torch.stack(field, 1).cpu().numpy() for field in zip(*steps, strict=True))
+    return Answers(fields[0][..., 0], states, TeacherTopK(*fields))

@@ -55,7 +55,7 @@ class TorchHead:
         self, draft: Float[Tensor, "*batch D"], context: Context
     ) -> Float[Tensor, "*batch V_kept"]:
         embed, proj, rows = self.markov(context)
-        return draft @ self.matrix.T + embed[rows] @ proj.T + self.weights["bias"]
+        return draft @ self.matrix.T + embedding(rows, embed) @ proj.T + self.weights["bias"]
 
 
 class TorchTrainer:

@@ -42,8 +42,10 @@ def split_settings(**given: Any) -> tuple[LossSettings, dict[str, Array]]:
     }
     for name, array in arrays.items():
         check_array(name, array, "any", ())
-    known = {n: float(x) for n, x in arrays.items() if not isinstance(x, jax.core.Tracer)}
-    stand_ins = dict.fromkeys(arrays, _STAND_IN)
+    known: dict[str, Any] = {
+        n: float(x) for n, x in arrays.items() if not isinstance(x, jax.core.Tracer)
+    }
+    stand_ins: dict[str, Any] = dict.fromkeys(arrays, _STAND_IN)
     LossSettings(**given | stand_ins | known)
     return LossSettings(**given | stand_ins), arrays
 

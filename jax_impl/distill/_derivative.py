@@ -76,7 +76,8 @@ def _scores_forward(products: Any, targets: Any, coefficients: Any, plan: Plan) 
     # Residuals hold arrays alone, so a factor's place in this tree says that it is wanted.
     marks = jax.tree.map(lambda leaf: leaf.value[:0] if leaf.perturbed else None, products)
     operands = custom_vjp_primal_tree_values((products, targets, coefficients))
-    return _sweep_scores(*operands, plan), (operands, marks)
+    products, targets, coefficients = operands
+    return _sweep_scores(products, targets, coefficients, plan), (operands, marks)
 
 
 def _scores_backward(plan: Plan, residuals: Any, upstream: Any) -> Any:

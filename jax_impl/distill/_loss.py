@@ -177,14 +177,14 @@ def _loss_and_faults(
     if scheduled:
         broken |= ~coefficients.are_valid
     weight_or_nan = jnp.where(broken, jnp.nan, weight)
-    operands = _varying_alike((tuple(products), weight_or_nan, targets, coefficients))
-    plan = Plan(settings, has_labels=labels is not None)
+    arrays = _varying_alike((tuple(products), weight_or_nan, targets, coefficients))
+    operands: Any = *arrays, Plan(settings, has_labels=labels is not None)
     weight_sum = weight.sum()
     if settings.reduction == "none":
-        terms, scores = weighted_scores(*operands, plan)
+        terms, scores = weighted_scores(*operands)
         loss = terms.reshape(batch)
     else:
-        loss, scores = weighted_sum(*operands, plan)
+        loss, scores = weighted_sum(*operands)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
         loss /= jnp.where(divisor > 0, divisor, 1)

@@ -55,9 +55,9 @@ class Walk:
         if main is None:
             return Site(side=name)
         lines = [*sorted(places, key=places.__getitem__), *stopped]
-        line = main.source.line and main.source.line[:2]
+        own = main.source.line and main.source.line[:2]
         operation = main.source.function or main.name
-        return Site.at(name, lines, line if line in lines else None, operation, self._stack(main))
+        return Site.at(name, lines, own if own in lines else None, operation, self._stack(main))
 
     def _ranked(self) -> Iterator[Placed]:
         """The likeliest lines first. A wrong layout or mask shows only in the arithmetic after it."""

@@ -51,7 +51,7 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, upstream: Float[Tensor, "N"]) -> Any:
         saved, count = ctx.saved_tensors, len(Targets._fields)
         wanted = list(ctx.needs_input_grad[2:])
-        operands = ctx.settings, Targets(*saved[:count]), wanted, upstream, *saved[count:]
+        operands: Any = ctx.settings, Targets(*saved[:count]), wanted, upstream, *saved[count:]
         apply: Any = _WeightedSum.apply  # which refuses a second derivative
         grads = iter(apply(*operands)[2:] if torch.is_grad_enabled() else _sweep(*operands)[1:])
         return None, None, *(next(grads) if want else None for want in wanted)

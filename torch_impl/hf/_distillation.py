@@ -16,6 +16,7 @@ from torch_impl.hf._distillation_data import (
     Batch,
     Collator,
     PromptLength,
+    labels_of,
     scored_positions,
 )
 from torch_impl.hf._headless import LiveTeacher, Student, head_input
@@ -177,7 +178,7 @@ class DistillationTrainer(Trainer):
                 hidden[scored.to(hidden.device)],
                 head.weight,
                 teacher,
-                labels=batch.get("labels", batch["input_ids"])[:, 1:][scored],
+                labels=labels_of(batch)[:, 1:][scored],
                 bias=getattr(head, "bias", None),
                 normalizer=normalizer,
                 **student.after_head._asdict(),

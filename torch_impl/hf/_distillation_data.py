@@ -60,18 +60,23 @@ class Collator:
         return row
 
 
+def labels_of(batch: Batch) -> Int[Tensor, "B T"]:
+    labels: Tensor = batch["labels" if "labels" in batch else "input_ids"]
+    return labels
+
+
 def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-1"]:
     """Those whose next token counts. With `needs_teacher`, only where a cache has a row for it."""
-    counts = batch.get("labels", batch["input_ids"]) != NO_LABEL
+    counts = labels_of(batch) != NO_LABEL
     for name in (name for name in LOSS_MASKS if name in batch):
         counts = counts & as_mask(name, batch[name])
     if needs_teacher and "teacher_ids" in batch:
         counts = counts & (batch["teacher_ids"] >= 0).any(-1)
     attention = batch.get("attention_mask")
     if attention is None or attention.ndim != 2:
-        return torch.as_tensor(counts[:, 1:])
+        return counts[:, 1:]
     attended = as_mask("attention_mask", attention)
-    return torch.as_tensor(counts[:, 1:] & attended[:, 1:] & attended[:, :-1])
+    return counts[:, 1:] & attended[:, 1:] & attended[:, :-1]
 
 
 def caches_in(dataset: Any) -> Iterator[TeacherCache]:
