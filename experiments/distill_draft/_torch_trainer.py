@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import embedding, rms_norm, silu
+from torch.nn.functional import embedding, linear, rms_norm, silu
 
 from experiments.distill_draft._data import DRAFT_LENGTH, Context, DraftBatch
 from experiments.distill_draft._head import RATE_SCALES, Frozen, Weights
@@ -55,7 +55,7 @@ class TorchHead:
         self, draft: Float[Tensor, "*batch D"], context: Context
     ) -> Float[Tensor, "*batch V_kept"]:
         embed, proj, rows = self.markov(context)
-        return draft @ self.matrix.T + embedding(rows, embed) @ proj.T + self.weights["bias"]
+        return linear(draft, self.matrix, self.weights["bias"]) + linear(embed[rows], proj)
 
 
 class TorchTrainer:
