@@ -39,10 +39,14 @@ class Write(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How many of a trial's values the left model has, out of how many; and the slots in its way."""
+    """How many of a trial's values the left model has, out of how many; and the slots in its way.
+
+    `is_direct` says that it has the very first of them.
+    """
 
     found: int
     tried: int
+    is_direct: bool
     blockers: list[Slot]
 
 
@@ -120,6 +124,19 @@ class Execution:
         """How many arrays, and views of them, there are of each size."""
         return Counter(size for _, _, size in {slot.key for slot in self._slots.values()})
 
+    def spans_later_uses(self, slot: Slot, view: Array) -> bool:
+        """Whether `view` also has elements that only steps which cannot run yet will use."""
+        if view.size <= slot.views[-1].size:
+            return False
+        now = {other.key for _, slots in self.waiting() for other in slots}
+        return any(
+            (other := self._slots[node]).key not in now
+            and other.views[-1].size < view.size
+            and np.may_share_memory(other.views[-1], view)
+            and any(index not in self._done for index in self._users[node])
+            for node in self._nodes[slot.name]
+        )
+
     def follows_found_values(self, step: Step) -> bool:
         """Whether the left model has all that the step's weights are to be combined with."""
         while self._live.isdisjoint(step.inputs) and (users := self._users_of(step.outputs)):
@@ -163,6 +180,7 @@ class Execution:
         queue, new = sorted(set(self._users_of(touched))), dict[Node, Any]()
         seen, blockers = set(queue), []
         found = tried = idle = count = 0
+        is_direct = False
         while queue and tried < _LOOK_AHEAD and idle < _PATIENCE and count < _MOST_STEPS:
             index = heapq.heappop(queue)
             step = self._steps[index]
@@ -179,11 +197,12 @@ class Execution:
             new.update(zip(step.outputs, results, strict=True))
             if self._counts(step) and (verdicts := set(map(self._is_found, results)) - {None}):
                 tried, found = tried + 1, found + (True in verdicts)
+                is_direct |= found == tried
                 idle = 0 if True in verdicts else idle + 1
             for user in set(self._users_of(step.outputs)) - seen:
                 seen.add(user)
                 heapq.heappush(queue, user)
-        return Outcome(found, tried, blockers)
+        return Outcome(found, tried, is_direct, blockers)
 
     def _advance(self, indices: Iterable[int]) -> None:
         queue = sorted(seen := set(indices))

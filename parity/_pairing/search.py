@@ -176,9 +176,16 @@ class Search:
             return [(fill,) for fill in fills if fill.link[:5] not in links]
 
         # Whole ones first: any layer's weight leads to found values in a part of its neighbour's.
-        wholes = unnamed(self._near(offer.whole, count))
-        yield from self._confirmed(wholes + self._near(offer.gates, count))
-        yield from self._confirmed(unnamed(self._near(offer.parts, count)))
+        # Those that look right by chance must wait: any key bias does past the softmax, and a fused
+        # QKV does as the first of three stacked layers.
+        wholes, spanning, later = list[Option](), list[Option](), list[Option]()
+        for option in unnamed(self._near(offer.whole, count)):
+            is_spanning = self._execution.spans_later_uses(slot, option[0].view)
+            (spanning if is_spanning else wholes).append(option)
+        yield from self._confirmed(wholes + self._near(offer.gates, count), later)
+        yield from self._confirmed(unnamed(self._near(offer.parts, count)), later)
+        yield from self._confirmed(spanning)
+        yield from later
         for groups in self._groups if count else ():
             fills = self._near(lambda w, groups=groups: offer.parts(w, groups), 3)  # type: ignore[misc]
             yield from self._confirmed([(fill,) for fill in fills])
@@ -216,12 +223,22 @@ class Search:
         self._forget(tuple(fills))
         yield from self._confirmed([tuple(fills)] if fills else [])
 
-    def _confirmed(self, options: list[Option]) -> Iterator[Option]:
-        """The one that leads to most found values first. Gates have too many runners-up to try."""
-        scores = [self._execution.trial(fill.write for fill in one).found for one in options]
-        for score, option in sorted(zip(scores, options, strict=True), key=lambda pair: -pair[0]):
-            if score == max(scores) > 0 or (score and not option[0].weight.gates):
+    def _confirmed(
+        self, options: list[Option], later: list[Option] | None = None
+    ) -> Iterator[Option]:
+        """The one that leads to most found values first. Gates have too many runners-up to try.
+
+        Those whose first value is not found go to `later`, if that is given.
+        """
+        outcomes = [self._execution.trial(fill.write for fill in one) for one in options]
+        ranked = sorted(zip(outcomes, options, strict=True), key=lambda pair: -pair[0].found)
+        for outcome, option in ranked:
+            if not outcome.found or (option[0].weight.gates and outcome.found < ranked[0][0].found):
+                continue
+            if later is None or outcome.is_direct or option[0].weight.gates:
                 yield option
+            else:
+                later.append(option)
 
     def _near(self, fills_of: Callable[[Weight], Iterable[T]], count: int | None) -> list[T]:
         last = self._choices[-1].taken[-1].weight.rank if self._choices else 0
