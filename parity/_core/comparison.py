@@ -21,6 +21,7 @@ from parity._core.arrays import (
     to_numpy,
     widened,
 )
+from parity._core.heap import trim_heap
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
 from parity._core.limits import state_limits
@@ -71,6 +72,8 @@ def compare_sides(
     """
 
     def compare_group(group: Collection[KeyPath]) -> Comparison:
+        if sum(array.size for array in inputs.stored.values()) > _GROUP_SIZE:
+            trim_heap()
         report = Report(title=f"{left.name} against {right.name}")
         runs, varied = start_runs(
             [left, right], inputs, report, seed=seed, accept=accept, only=group

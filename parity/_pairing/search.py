@@ -99,7 +99,8 @@ class Search:
         """A slot that shows nothing yet, such as a bias that comes before its product, can wait."""
         waiting = list(itertools.islice(self._execution.waiting(), 4 * _SLOTS_TRIED))
         slots = list({slot.key: slot for _, lacking in waiting for slot in lacking}.values())
-        if not slots:
+        # Past a fault, only a branch that it has not reached can lead to found values.
+        if not slots or (self._is_lost and not self._execution.follows_found_values(waiting[0][0])):
             return False
         ways = [self._alone(slots[0])]
         if not self._is_lost:
