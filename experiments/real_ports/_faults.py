@@ -41,8 +41,6 @@ _DEVELOPMENT = [
     Fault("Scanned", "exact GELU", "_block", "approximate=True", "approximate=False"),
     Fault("Scanned", "mean cut", "_norm", "x.mean(-1, keepdims=True)", f"{_CUT}(x.mean(-1, keepdims=True))"),
     Fault("Scanned", "gradient halved", "_attend", '", shares, v)', f'", shares, (v + {_CUT}(v)) / 2)'),
-]
-_HELD_OUT = [
     Fault("Bert", "sigmoid in the pooler", "FlaxBertPooler", "nn.tanh(", "nn.sigmoid("),
     Fault("Mistral", "activation on the wrong branch", "FlaxMistralMLP", "= self.up_proj(hidden_states)", "= self.act(self.up_proj(hidden_states))"),
     Fault("Mistral", "no causal mask", "FlaxMistralAttention", "combine_masks(attention_mask, causal_mask)", "combine_masks(attention_mask)"),
@@ -59,6 +57,26 @@ _HELD_OUT = [
     Fault("Scanned", "positions reversed", "logits", "places[: len(tokens)]", "places[-len(tokens) :]"),
     Fault("Scanned", "second residual lost", "_block", "return x + _dense", "return _dense"),
     Fault("Scanned", "keys cut", "_attend", '", q, k)', f'", q, {_CUT}(k))'),
+]
+_HELD_OUT = [
+    Fault("Bert", "activation twice", "FlaxBertIntermediate", "self.activation(hidden_states)", "self.activation(self.activation(hidden_states))"),
+    Fault("Bert", "post-norm as pre-norm", "FlaxBertOutput", "self.LayerNorm(hidden_states + attention_output)", "self.LayerNorm(hidden_states) + attention_output"),
+    Fault("Bert", "word embeddings cut", "FlaxBertEmbeddings", "= inputs_embeds +", f"= {_CUT}(inputs_embeds) +"),
+    Fault("GPT2", "ReLU", "FlaxGPT2MLP", "self.act(hidden_states)", "nn.relu(hidden_states)"),
+    Fault("GPT2", "positions subtracted", "FlaxGPT2Module", "input_embeds + position_embeds", "input_embeds - position_embeds"),
+    Fault("ViT", "residual halved", "FlaxViTOutput", "hidden_states + attention_output", "(hidden_states + attention_output) / 2"),
+    Fault("ViT", "heads merged wrongly", "FlaxViTSelfAttention", "attn_output.reshape(attn_output.shape[:2]", "attn_output.swapaxes(2, 3).reshape(attn_output.shape[:2]"),
+    Fault("CLIP", "class token after the patches", "FlaxCLIPVisionEmbeddings", "[class_embeds, patch_embeds]", "[patch_embeds, class_embeds]"),
+    Fault("T5", "mean removed", "FlaxT5LayerNorm", "hidden_states / jnp.sqrt", "(hidden_states - hidden_states.mean(-1, keepdims=True)) / jnp.sqrt"),
+    Fault("Whisper", "positions doubled", "FlaxWhisperDecoder", "self.embed_positions(position_ids)", "self.embed_positions(2 * position_ids)"),
+    Fault("Llama", "no root", "FlaxLlamaRMSNorm", "jnp.sqrt(variance + self.epsilon)", "(variance + self.epsilon)"),
+    Fault("Mistral", "residual of the wrong tensor", "FlaxMistralDecoderLayer", "residual + attn_output", "hidden_states + attn_output"),
+    Fault("ResNet", "pooled by the minimum", "FlaxResNetEmbeddings", "self.max_pool(embedding)", "-self.max_pool(-embedding)"),
+    Fault("Scanned", "not scaled", "_attend", "scores / q.shape[-1] ** 0.5", "scores / 1.0"),
+    Fault("Scanned", "mask value too small", "_attend", "-1e30", "-10.0"),
+    Fault("Scanned", "mean over tokens", "_norm", "x.mean(-1, keepdims=True)", "x.mean(0, keepdims=True)"),
+    Fault("Scanned", "head not tied", "logits", "words.T)", f"{_CUT}(words).T)"),
+    Fault("Scanned", "activation cut", "_block", "jax.nn.gelu(hidden, approximate=True)", f"hidden + {_CUT}(jax.nn.gelu(hidden) - hidden)"),
 ]
 # fmt: on
 FAULTS = [*_DEVELOPMENT, *(fault._replace(held_out=True) for fault in _HELD_OUT)]

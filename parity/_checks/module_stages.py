@@ -9,8 +9,9 @@ from parity._core.comparison import compare_sides
 from parity._core.isolation import preserve_rng
 from parity._core.runs import SideError
 from parity._hints.functions import with_exception_hints
-from parity._pairing.by_name import model_names, some
+from parity._pairing.by_name import model_names
 from parity._pairing.pair import ModulePair
+from parity._pairing.pairing import transposes
 from parity._report import Finding, Report
 
 
@@ -50,17 +51,14 @@ def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None
         for findings in (causes, [*audit.findings, *_untied(pair)])
     )
     report.findings = [*causes, *report.findings, *others]
-    report.notes += pairing.notes + ([pairing.doubt] if differs and pairing.doubt else [])
+    report.notes += (transposes(pairing.links) if pair.copies else []) + pairing.notes
+    if differs and pairing.doubt and pair.copies:
+        report.notes.append(f"{pairing.doubt} {pairing.advice}".strip())
     if audit.faults and not differs:
         listed = "; ".join(f"{finding.where}: {finding.message}" for finding in audit.faults[:4])
         report.notes.append(
             f"The outputs do not show it, but {len(audit.faults)} of the port's arrays may be "
             f"wrong. {listed}."
-        )
-    if audit.unchecked:
-        report.notes.append(
-            f"The port has no counterpart by value for {some(audit.unchecked, 6)}, so those "
-            "gradients were not compared."
         )
 
 

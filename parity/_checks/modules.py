@@ -5,9 +5,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
 
+from parity._checks import fresh_weights
+from parity._checks.converter import Converter
 from parity._checks.module_stages import compare_pair
+from parity._checks.unlinked import check_unlinked
 from parity._core.accept import Accept, checked_accept
 from parity._core.arrays import is_array, to_numpy
+from parity._core.comparison import compare_sides
 from parity._core.inputs import Constant
 from parity._core.isolation import preserve_rng
 from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
@@ -15,7 +19,7 @@ from parity._models import Layout, framework_of, load_model
 from parity._models.model import Call, Model
 from parity._models.names import Rename, renamer
 from parity._pairing.by_execution import values_of
-from parity._pairing.by_name import pair_by_name, some
+from parity._pairing.by_name import pair_by_name
 from parity._pairing.links import assemblies, taken_back
 from parity._pairing.pair import Giver, ModulePair, can_run, has_channels, move_channels
 from parity._pairing.weight_map import weight_map
@@ -90,11 +94,33 @@ def compare_modules(
     if variables is not None:
         first, second = _with_variables([first, second], variables)
     original, port = _loaded([first, second], torch_call, jax_call, train)
-    if callable(weights):
-        _convert(original, port, weights)
-    pair = _paired(original, port, args, layout, rename, copies=weights == "auto")
-    report = compare_pair(pair, seed, accept)
-    report.weight_map = weight_map(pair.right, pair.pairing.links, is_reversed=pair.left is port)
+    converter = Converter(original, port, weights) if callable(weights) else None
+
+    def check() -> tuple[ModulePair, Report]:
+        if converter:
+            converter.load()
+        pair = _paired(original, port, args, layout, rename, copies=weights == "auto")
+        if converter and pair.audit.unchecked and pair.right is port:
+            pair.refine(converter.wide())
+        report = compare_pair(pair, seed, accept)
+        if report.verdict != "differ":
+            check_unlinked(pair, converter, report, seed, accept)
+        report.weight_map = weight_map(
+            pair.right, pair.pairing.links, is_reversed=pair.left is port
+        )
+        return pair, report
+
+    pair, report = check()
+    if report.verdict == "differ" or weights == "loaded":
+        return report
+    if fresh := fresh_weights.randomised(original, seed):
+        original.hold(fresh)
+        if (
+            _differs_now(pair, converter, seed, accept)
+            and (second := check()[1]).verdict == "differ"
+        ):
+            second.notes.insert(0, fresh_weights.NOTE)
+            return second
     return report
 
 
@@ -127,7 +153,7 @@ def copy_weights(
     if example_args:
         pairing = _paired(original, port, example_args, layout, rename, copies=True).pairing
         links = pairing.links
-        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.doubt])]:
+        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.doubt, pairing.advice])]:
             warnings.warn(" ".join([*doubts, "Run compare_modules on the two."]), stacklevel=2)
     else:
         names = renamer(rename, [*left.aliases, *left.layers])
@@ -179,23 +205,16 @@ def _paired(
     return ModulePair(port, original, moved if moves else args, layout, rename, giver)
 
 
-def _convert(original: Model, port: Model, convert: Callable[[dict[str, Any]], Any]) -> None:
-    """An array that the converter leaves out keeps the port's values."""
-    names = [name for name, first in original.aliases.items() if first not in original.derived]
-    result = convert({name: values_of(original, original.aliases[name]).copy() for name in names})
-    arrays = {} if result is None else port.converted(result)
-    if not arrays:
-        raise ValueError(f"the converter returned a {type(result).__name__} with no arrays in it")
-    if strays := [name for name in arrays if name not in port.arrays]:
-        raise ValueError(
-            f"the converter returned {some(strays, 6)}, which the port lacks; "
-            f"its arrays are {some(list(port.arrays), 6)}"
-        )
-    for name, array in arrays.items():
-        if (shape := list(array.shape)) != (wanted := list(port.arrays[name].shape)):
-            cause = "; it is likely untransposed" if shape[::-1] == wanted else ""
-            raise ValueError(f"the converter gave {name} the shape {shape}, not {wanted}{cause}")
-    port.hold(arrays)
+def _differs_now(pair: ModulePair, converter: Converter | None, seed: int, accept: Accept) -> bool:
+    """In the outputs, after the original's weights have changed."""
+    if converter:
+        converter.load()
+        pair.unlink()
+        pair.refine(converter.wide() if pair.right is converter.port else {})
+    else:
+        pair.reload()
+    found = compare_sides(*pair.sides(), pair.inputs, seed=seed, accept=accept, gradients=False)
+    return found.report.verdict == "differ"
 
 
 def _with_variables(models: list[Any], variables: Mapping[str, Any]) -> list[Any]:

@@ -75,8 +75,9 @@ class Walk:
         tables = _other_than(self._lines(self._lost_before(fixed, live=False)), after[:1])
         masks = self._lines([*self._lookups(), *self._masks(aside)])
         masks = _other_than(masks, after[:1] + before[:1])
-        calls, skipped = self._crossing(telling)
-        firsts = (kind[:1] for kind in (after, tables, before, masks, layouts, skipped, calls))
+        calls, returns, skipped = self._crossing(telling)
+        kinds = after, tables, before, masks, layouts, skipped, calls, returns
+        firsts = (kind[:1] for kind in kinds)
         return chain(*firsts, after[1:2], layouts[1:], before[1:], after[2:])
 
     def _entering(self, first: int) -> list[Node]:
@@ -90,27 +91,33 @@ class Walk:
         indices = [first, *(index for index in inside if is_inside(self._steps[index]))]
         return [node for index in indices for node in self._steps[index].inputs]
 
-    def _crossing(self, leading: list[int]) -> tuple[list[Placed], list[Placed]]:
-        """The calls by which the last value that agrees gets to the first operation that does not,
-        where a wrong argument would be; and the line before that, if it runs no operation."""
+    def _crossing(self, leading: list[int]) -> tuple[list[Placed], list[Placed], list[Placed]]:
+        """The way from the last value that agrees to the first operation that does not.
+
+        That is the calls that it goes into, where a wrong argument would be; those that it returns
+        from, where a term may be missing; and any assignment on the way that runs no operation.
+        """
         if self.first is None:
-            return [], []
+            return [], [], []
         here, place = self.first.source.stack, self.lost[0]
         stacks = (self._steps[index].source.stack for index in leading)
         there = next((stack for stack in stacks if stack and stack != here), ())
         pairs = enumerate(zip(here, there, strict=False))
         depth = next((at for at, (a, b) in pairs if a != b), min(len(there), len(here)))
         calls = [(frame[:2], place - 0.25) for frame in here[depth:-1] if frame.file]
-        if depth == min(len(here), len(there)) or here[depth].line - there[depth].line > _GAP:
-            return calls, []
-        file, line, _ = here[depth]
+        returns = [(frame[:2], place - 0.75) for frame in there[depth:-1][::-1] if frame.file]
+        if depth == min(len(here), len(there)):
+            return calls, returns, []
+        gap = range(here[depth].line - 1, there[depth].line, -1)
+        passed = [(here[depth].file, number) for number in gap if len(gap) < _GAP]
+        passed += [(there[-1].file, there[-1].line + 1)] if len(there) > depth + 1 else []
         used = {frame[:2] for step in self._steps for frame in step.source.stack}
         skipped = [
-            ((file, number), place - 0.5)
-            for number in range(line - 1, there[depth].line, -1)
-            if (file, number) not in used and _ASSIGNMENT.match(linecache.getline(file, number))
+            (line, place - 0.5)
+            for line in passed
+            if line not in used and _ASSIGNMENT.match(linecache.getline(*line))
         ]
-        return calls, skipped
+        return calls, returns, skipped
 
     def _is_lost(self, node: Node) -> bool | None:
         distance = self._trace.distance(node)

@@ -55,7 +55,13 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
             for name in strays
             if _fingerprint(values_of(right, name)) not in whole
         }
-    found.faults = list(faults.values())
+    # Where order alone paired an array, its values are the better evidence.
+    guessed = {link.right_name for link in links if link.paired_by == "order"}
+    sources = {_fingerprint(link.value(weights)) for link in links} if guessed else set()
+    excused = {
+        k.right_name for k, _, held in wrong if _is_telling(held) and _fingerprint(held) in sources
+    }
+    found.faults = [fault for name, fault in faults.items() if name not in guessed & excused]
     found.links = [link for link in links if link.right_name not in faults]
     doubtful = {name for link in links if link.right_name in faults for name in link.sources}
     paired = {name for link in links for name in link.sources}
@@ -70,6 +76,10 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
             )
         )
     return found
+
+
+def _is_telling(array: Array) -> bool:
+    return bool((array != array.flat[0]).any())
 
 
 def _holds(held: Array, wanted: Array, *, is_sum: bool = False) -> bool:
@@ -91,7 +101,7 @@ def _fault(
 ) -> Finding:
     source = f"{ours}'s {link.left_name}"
     own = _fingerprint(wanted.astype(held.dtype))
-    is_constant = bool((held == held.flat[0]).all())
+    is_constant = not _is_telling(held)
     if _fingerprint(held) == own:
         is_transposed = held.ndim == 2 and held.shape[0] == held.shape[1] and _holds(held.T, wanted)
         if not is_transposed:
@@ -99,8 +109,8 @@ def _fault(
         elif link.arrangement.is_transposed:
             message = f"it holds {source} untransposed, but is used as its transpose"
         else:
-            message = f"it holds {source} transposed, but is used as that is"
-        hint = "Likely the converter: transpose this array, or put its axes in the port's order."
+            message = f"it holds {source} transposed, but the port uses it untransposed"
+        hint = "Likely a transpose that the converter, or the port where it uses this array, has wrong."
     elif not is_constant and (other := known.get(_fingerprint(held))):
         message = f"it holds {ours}'s {other}, but is used as {link.left_name} is"
         hint = "Likely two weights that are swapped, by the converter or where the port uses them."

@@ -1,7 +1,7 @@
 """Two models as two sides with the same inputs: the left one's weights and arguments, in its layout."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, get_args
@@ -9,7 +9,17 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from parity._backends import make_side, make_sides
-from parity._core.arrays import FLOAT64, Array, largest, norm, to_numpy, widened
+from parity._core.arrays import (
+    FLOAT64,
+    Array,
+    epsilon,
+    is_inexact,
+    largest,
+    norm,
+    precision_of,
+    to_numpy,
+    widened,
+)
 from parity._core.inputs import Constant, Inputs, argument_names
 from parity._core.isolation import preserve_rng
 from parity._core.program import UntraceableError
@@ -28,7 +38,7 @@ from parity._pairing.pairing import Pairing, reconciled
 
 _CHANNEL_LAYERS = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm", "Pool", "Upsample", "Shuffle")
 _HOLDS = 1e-5  # a relative gap in the outputs that float32 explains
-_OWN = "the port's "
+OWN, _REST = "the port's ", "the rest of the port's "
 
 # Which model's weights both get. With "both", each keeps its own.
 Giver = Literal["left", "right", "both"]
@@ -42,6 +52,7 @@ class ModulePair:
 
     Attributes:
         links: Those that the right side uses. Its other arrays keep their values.
+        own: Those other arrays, if each model keeps its weights.
         audit: If each model keeps its weights, how the right one's differ.
     """
 
@@ -65,7 +76,8 @@ class ModulePair:
         self.moves_inputs = False
         self._moved_outputs: set[KeyPath] = set()
         self.audit = Audit()
-        self._own: list[str] = []
+        self.own: list[str] = []
+        self._rests: dict[str, Array] = {}
         self._link([], giver="left")
 
         options = {"same": [False], "channels_last": [True], "auto": [True, False]}[layout]
@@ -89,7 +101,7 @@ class ModulePair:
             if giver == "both":
                 self.audit = audit(left, right, self.pairing.links)
                 linked = {link.right_name for link in self.audit.links}
-                self._own = [n for n in right.arrays if n not in linked and n not in right.derived]
+                self.own = [n for n in right.arrays if n not in linked and n not in right.derived]
                 self._link(self.audit.links, giver)
                 self._settle_layout(options)
 
@@ -104,8 +116,40 @@ class ModulePair:
         for name, array in (self.left.arrays | self._given).items():
             if name in varied or name in linked or name in self.audit.unchecked:
                 weights[name] = array if name in varied else Constant(array)
-        weights |= {_OWN + name: Constant(values_of(self.right, name)) for name in self._own}
+        weights |= {OWN + name: Constant(values_of(self.right, name)) for name in self.own}
+        weights |= {_REST + name: Constant(rest) for name, rest in self._rests.items()}
         return Inputs.of((self._args, weights, *extra))
+
+    def refine(self, wide: Mapping[str, Array]) -> None:
+        """Give the right model's own arrays the digits that their dtype has rounded away.
+
+        These go in as a second term, which changes nothing until a run is widened.
+        """
+        self._rests = {}
+        for name in wide.keys() & set(self.own):
+            held = values_of(self.right, name)
+            if is_inexact(held):
+                rest = wide[name] - held
+                is_rounding = np.abs(rest) <= 16 * epsilon(precision_of(held)) * largest(wide[name])
+                self._rests |= (
+                    {name: rest.astype(held.dtype)} if is_rounding.all() and rest.any() else {}
+                )
+        self.inputs = self.inputs_with()
+
+    def reload(self) -> None:
+        """After the giver's weights have changed."""
+        self._link(self.links, self._giver)
+        self.inputs = self.inputs_with()
+
+    @property
+    def copies(self) -> bool:
+        return self._giver != "both"
+
+    def unlink(self) -> None:
+        """Run the right model on its own arrays alone."""
+        self.own = [name for name in self.right.arrays if name not in self.right.derived]
+        self._link([], "both")
+        self.inputs = self.inputs_with()
 
     def run_left(self, args: Labelled, weights: Labelled, tap: Tap | None = None) -> Labelled:
         arrays = {name: array for name, array in weights.items() if name in self.left.arrays}
@@ -121,7 +165,8 @@ class ModulePair:
         arrays = {
             name: make(weights, self.right.concatenate) for name, make in self._makers.items()
         }
-        arrays |= {name: weights[_OWN + name] for name in self._own}
+        arrays |= {name: weights[OWN + name] for name in self.own}
+        arrays |= {name: arrays[name] + weights[_REST + name] for name in self._rests}
         output, after = self.right.run(
             arrays, _moved_in(self.moves_inputs, tuple(args.values())), tap
         )

@@ -1,6 +1,7 @@
 """Weighs what the names say against what execution has shown, and says what is left in doubt."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,12 +20,13 @@ _FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
 
 @dataclass
 class Pairing:
-    """`doubt` is a note for the case that the outputs then differ."""
+    """`doubt` is a note for the case that the outputs then differ, and `advice` goes with it."""
 
     links: list[Link]
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubt: str = ""
+    advice: str = ""
 
 
 def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> Pairing:
@@ -54,12 +56,12 @@ def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> P
             if is_as_named(link) and link.region is None and found not in guessed
         }
         links = list((by_name | laid_out).values())
-        return Pairing(links, swaps, _searched(links))
+        return Pairing(links, swaps)
     weights = {*right.parameters, *right.statistics}
     buffers = [k for k in named.links if k.right_name not in weights and k.arrangement.fits]
     strays = executed.left_over[1]
     pairing = Pairing(
-        [k for k in links if k.right_name not in strays] + buffers, swaps, _searched(links)
+        [k for k in links if k.right_name not in strays] + buffers, swaps, _out_of_order(links)
     )
     _account_for_the_rest(left, right, named, executed, pairing)
     unsure = [k.right_name for k in guessed if k.right_name not in executed.unreached]
@@ -68,8 +70,8 @@ def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> P
             f"The values part before {some(unsure, 4)}, so order and shape alone paired them."
         )
         if executed.is_ambiguous:
-            pairing.doubt += (
-                " The first may be paired wrongly. If the lines above are right, pass "
+            pairing.advice = (
+                "The first may be paired wrongly. If the port is right up to there, pass "
                 f"`weights=convert`, starting from:\n{converter(left, right, pairing.links, unsure)}"
             )
     return pairing
@@ -118,11 +120,29 @@ def _account_for_the_rest(
         )
 
 
-def _searched(links: Sequence[Link]) -> list[str]:
+def transposes(links: Sequence[Link]) -> list[str]:
+    """A note on those that no stock layer explains."""
     names = list(dict.fromkeys(link.right_name for link in links if link.is_searched))
     if not names:
         return []
     return [f"Search found {some(names, 4)} to be transposed. A converter must do that too."]
+
+
+def _out_of_order(links: Sequence[Link]) -> list[str]:
+    """A note on the stacks whose layers the port does not run from the first to the last."""
+    offsets = defaultdict(list)
+    for link in links:
+        if link.region and link.paired_by != "order":
+            offsets[link.right_name, re.sub(r"\d+", "", link.left_name), link.part] += [
+                link.region.offset
+            ]
+    names = list({name: None for (name, *_), found in offsets.items() if found != sorted(found)})
+    if not names:
+        return []
+    return [
+        f"The port uses the layers of {some(names, 4)} in another order than it holds them. A "
+        "converter must stack them as `weight_map` says, unless the port's loop is wrong."
+    ]
 
 
 def _swaps(

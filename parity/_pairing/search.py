@@ -1,6 +1,7 @@
 """Settles the right model's weights one use at a time, by the values that each choice leads to."""
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -306,12 +307,28 @@ class Search:
         fills = self._named_fills(slot)
         if named and named.part is None and named.left_name in self._by_name:
             fills += plausible(self._by_name[named.left_name])
+        if kin := self._kin(slot):
+            fills = fills or self._near(lambda w: plausible(w) if w in kin else [], 1)
         fills = fills or self._near(plausible, 1)
         earlier = (fill.link for choice in reversed(self._choices) for fill in choice.taken)
         habit = next((link for link in earlier if link.is_searched or _is_plain_matrix(link)), None)
         if habit is None or self._right.input_axis(slot.name):
             return fills
         return sorted(fills, key=lambda fill: fill.link.arrangement.axes != habit.arrangement.axes)
+
+    def _kin(self, slot: Slot) -> list[Weight]:
+        """If the array is a stack, the weights whose names differ from its first in one number."""
+        if not (held := self._held[slot.name]):
+            return []
+        first, array = self._by_name[held[0]], self._execution.arrays[slot.name]
+        for number in re.finditer(r"\d+", first.name):
+            before, after = first.name[: number.start()], first.name[number.end() :]
+            start = int(number[0])
+            names = (f"{before}{start + index}{after}" for index in range(len(array)))
+            kin = [self._by_name[name] for name in names if name in self._by_name]
+            if len(kin) == len(array) and array.ndim > first.values.ndim:
+                return kin
+        return []
 
 
 def _is_plain_matrix(link: Link) -> bool:

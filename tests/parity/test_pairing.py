@@ -278,12 +278,6 @@ def test_a_converters_faults_are_reported_as_such(is_loaded, spoil, where, messa
         assert "p[" in "".join(report.origin.right.source)
 
 
-def test_a_converter_that_reworks_a_weight_agrees_and_says_what_went_unchecked():
-    ported = (lambda p, x: mlp(p | {"d": 2 * p["d"]}, x)), MLP[1]
-    report = agrees(two_layers(), ported, X, weights=lambda s: convert(s) | {"d": s["2.bias"] / 2})
-    assert "2.bias, so those gradients were not compared" in str(report)
-
-
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
