@@ -35,7 +35,7 @@ class Decoder(NamedTuple):
         text, cache, stop = list(prompt), DynamicCache(), len(prompt) + length
         drafted: list[int] = []
         chances: list[Tensor] = []
-        while True:
+        while len(text) < stop:
             unseen = torch.tensor(
                 [text[cache.get_seq_length() :] + drafted], device=self.model.device
             )
@@ -49,6 +49,7 @@ class Decoder(NamedTuple):
                 cache.crop(-rejected)
             count = min(self.draft_tokens, stop - len(text) - 1)
             drafted, chances = self._draft(states[len(new) - 1], text, count)
+        return []
 
     def _draft(
         self, hidden: Float[Tensor, "D"], text: list[int], count: int

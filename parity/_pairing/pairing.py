@@ -130,7 +130,7 @@ def transposes(links: Sequence[Link]) -> list[str]:
 
 def _out_of_order(links: Sequence[Link]) -> list[str]:
     """A note on the stacks whose layers the port does not run from the first to the last."""
-    offsets = defaultdict(list)
+    offsets: dict[tuple[str, str, object], list[int]] = defaultdict(list)
     for link in links:
         if link.region and link.paired_by != "order":
             offsets[link.right_name, re.sub(r"\d+", "", link.left_name), link.part] += [

@@ -307,8 +307,13 @@ class Search:
         fills = self._named_fills(slot)
         if named and named.part is None and named.left_name in self._by_name:
             fills += plausible(self._by_name[named.left_name])
-        if kin := self._kin(slot):
+        array, held = self._execution.arrays[slot.name], self._held[slot.name]
+        if held and (kin := _stack_from(self._by_name[held[0]], array, self._by_name)):
             fills = fills or self._near(lambda w: plausible(w) if w in kin else [], 1)
+        elif not held and used.size == array.size:  # as a stack of experts is
+            fills = fills or self._near(
+                lambda w: plausible(w) if _stack_from(w, array, self._by_name) else [], 1
+            )
         fills = fills or self._near(plausible, 1)
         earlier = (fill.link for choice in reversed(self._choices) for fill in choice.taken)
         habit = next((link for link in earlier if link.is_searched or _is_plain_matrix(link)), None)
@@ -316,19 +321,17 @@ class Search:
             return fills
         return sorted(fills, key=lambda fill: fill.link.arrangement.axes != habit.arrangement.axes)
 
-    def _kin(self, slot: Slot) -> list[Weight]:
-        """If the array is a stack, the weights whose names differ from its first in one number."""
-        if not (held := self._held[slot.name]):
-            return []
-        first, array = self._by_name[held[0]], self._execution.arrays[slot.name]
-        for number in re.finditer(r"\d+", first.name):
-            before, after = first.name[: number.start()], first.name[number.end() :]
-            start = int(number[0])
-            names = (f"{before}{start + index}{after}" for index in range(len(array)))
-            kin = [self._by_name[name] for name in names if name in self._by_name]
-            if len(kin) == len(array) and array.ndim > first.values.ndim:
-                return kin
+
+def _stack_from(first: Weight, array: Array, weights: Mapping[str, Weight]) -> list[Weight]:
+    """The weights whose names count on from the first's in one number, if they just fill `array`."""
+    if array.ndim <= first.values.ndim or array.size != len(array) * first.values.size:
         return []
+    for number in re.finditer(r"\d+", first.name):
+        before, after = first.name[: number.start()], first.name[number.end() :]
+        names = [f"{before}{int(number[0]) + index}{after}" for index in range(len(array))]
+        if all(name in weights for name in names):
+            return [weights[name] for name in names]
+    return []
 
 
 def _is_plain_matrix(link: Link) -> bool:

@@ -101,7 +101,7 @@ def test_experts_that_torch_runs_on_their_own_rows_pair_with_a_dense_stack():
             super().__init__()
             self.router = nn.Linear(6, 4, bias=False)
             self.experts = nn.ModuleList(
-                nn.Sequential(nn.Linear(6, 9, bias=False), nn.Tanh(), nn.Linear(9, 6, bias=False))
+                nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6, bias=False))
                 for _ in range(4)
             )
 
@@ -116,9 +116,9 @@ def test_experts_that_torch_runs_on_their_own_rows_pair_with_a_dense_stack():
     def apply(p, x):
         shares = jax.nn.softmax(x @ p["r"])
         shares = jnp.where(shares == shares.max(-1, keepdims=True), shares, 0)
-        hidden = jnp.tanh(jnp.einsum("td,edh->teh", x, p["up"]))
+        hidden = jnp.tanh(jnp.einsum("td,edh->teh", x, p["up"]) + p["b"])
         return jnp.einsum("te,ted->td", shares, jnp.einsum("teh,ehd->ted", hidden, p["down"]))
 
     torch.manual_seed(0)
-    port = apply, zeros(r=(6, 4), up=(4, 6, 9), down=(4, 9, 6))
+    port = apply, zeros(r=(6, 4), up=(4, 6, 9), b=(4, 9), down=(4, 9, 6))
     parity.compare_modules(Mixture(), port, normal(24, 6)).raise_if_failed()

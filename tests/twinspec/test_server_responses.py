@@ -128,6 +128,16 @@ def test_a_completions_key_that_looks_like_a_number_is_text(read, tokenizer):
     assert (found.tokens.tolist(), found.teacher.ids.tolist()) == ([8], [[8, 4]])
 
 
+def test_an_echoed_token_outside_its_top_k_keeps_its_teacher(read, tokenizer):
+    logprobs = {
+        "tokens": ["a", "é"],
+        "token_logprobs": [None, EIGHTH],
+        "top_logprobs": [None, {"a": HALF}],
+    }
+    (found,) = read({"choices": [{"logprobs": logprobs}]}, tokenizer=tokenizer)
+    assert found.teacher.ids.tolist() == [[-1, -1], [1, 7]]
+
+
 def test_listed_ids_settle_a_token_whose_text_is_lost(read, tokenizer):
     (found,) = read(chat(["\ufffd", "a"], token_ids=[5]), tokenizer=tokenizer)
     assert (found.tokens.tolist(), found.teacher.ids[1].tolist()) == ([1, 5], [1, 5])
@@ -139,6 +149,9 @@ def test_listed_ids_settle_a_token_whose_text_is_lost(read, tokenizer):
         (chat(["a", "cat"]), "no token 'cat'; pass the teacher's own"),
         (chat(["\ufffd", "a"]), "could be any of several"),
         (chat(["a"], ["the"], content="a the"), "other spaces than the answer"),
+        (chat(["é"], ["a"], ["the"], ["12"], content="a the"), "other spaces than the answer"),
+        (chat(["a"]) | {"usage": {"prompt_tokens": 7}}, "the server counted 7"),
+        ({"object": "text_completion", "choices": [{"finish_reason": None}]}, "streamed"),
         (chat([("a", [300])]), "bytes that are none"),
     ],
 )

@@ -1,5 +1,6 @@
 """The stock Trainer, with the bucket loss in place of the model's own."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch_impl.hf._distillation_data import (
     TEACHER_KEYS,
     Batch,
     Collator,
+    KeepingMasks,
     PromptLength,
     labels_of,
     scored_positions,
@@ -24,6 +26,7 @@ from twinspec.checks import check_integer
 from twinspec.distill import LossSettings
 
 _NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+_NOTHING_SCORED = "A step has no token to score: the labels, masks or prompt_length leave all out."
 
 
 class DistillationTrainer(Trainer):
@@ -81,13 +84,18 @@ class DistillationTrainer(Trainer):
         **options: Any,
     ) -> None:
         _check_options(options, data_collator, prompt_length)
-        collator = data_collator or Collator(prompt_length)
+        if not (teacher is None or isinstance(teacher, torch.nn.Module)):
+            raise TypeError(
+                f"teacher is a {type(teacher).__name__}; load it with AutoModelForCausalLM"
+            )
+        collator = Collator(prompt_length) if data_collator is None else KeepingMasks(data_collator)
         super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
         self._check_parallelism()
         self.model_accepts_loss_kwargs = True  # `loss_is_scaled_for_ga`, in earlier transformers
         given = [train_dataset]
         given += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         self.temperature = checks.temperature_of(given, temperature)
+        self._is_stated = temperature is not None
         if label_smoothing is None:
             label_smoothing = self.args.label_smoothing_factor
         self._loss_options: dict[str, Any] = {
@@ -100,11 +108,13 @@ class DistillationTrainer(Trainer):
             "chunk_size": chunk_size,
         }
         LossSettings(**self._loss_options, logit_scale=1, softcap=None)
+        if label_smoothing and not (ce_weight or fallback_weight):
+            warnings.warn("Label smoothing does nothing while ce_weight is 0.", stacklevel=2)
         self._needs_teacher = fallback_weight == 0 or divergence == "ace"
         self._student = Student(self.model)
         self._teacher = None
         if teacher is not None:
-            if isinstance(teacher, torch.nn.Module) and not getattr(teacher, "hf_device_map", None):
+            if not getattr(teacher, "hf_device_map", None):
                 teacher.to(self.args.device)
             self._teacher = LiveTeacher(teacher, k, self.temperature)
             check_integer("k", k, 1, self._teacher.vocabulary)
@@ -121,6 +131,8 @@ class DistillationTrainer(Trainer):
             return batches, None
         counts = (scored_positions(x, needs_teacher=self._needs_teacher).sum() for x in batches)
         count = torch.stack(list(counts)).sum().to(device)
+        if not count:
+            warnings.warn(_NOTHING_SCORED, stacklevel=2)
         if not self.args.average_tokens_across_devices:
             return batches, count.clamp(min=1)
         total = self.accelerator.gather(count).sum().clamp(min=1)
@@ -202,7 +214,9 @@ class DistillationTrainer(Trainer):
 
     def _check(self, dataset: Any) -> None:
         if self._teacher is None:
-            checks.check_cached(dataset, self._student.vocabulary, self.temperature)
+            checks.check_cached(
+                dataset, self._student.vocabulary, self.temperature, is_stated=self._is_stated
+            )
         else:
             checks.check_live(dataset, self._teacher, self._student.vocabulary)
 
@@ -218,7 +232,11 @@ class DistillationTrainer(Trainer):
         """Trainer drops the columns that the model does not take, and has no public way to keep one."""
         super()._set_signature_columns_if_needed()
         columns: Any = self._signature_columns
-        columns += [name for name in ("labels", *LOSS_MASKS, *TEACHER_KEYS) if name not in columns]
+        columns += [
+            name
+            for name in ("labels", "seq_lengths", *LOSS_MASKS, *TEACHER_KEYS)
+            if name not in columns
+        ]
 
 
 def _check_options(options: Mapping[str, Any], collator: Any, prompt_length: PromptLength) -> None:

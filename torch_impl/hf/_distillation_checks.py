@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torch_impl.hf._distillation_data import caches_in, first_examples, tokens_of
+from torch_impl.hf._distillation_data import first_examples, parts_of, tokens_of
 from torch_impl.hf._headless import LiveTeacher
-from twinspec.teacher_cache import CachedSequence
+from twinspec.teacher_cache import CachedSequence, TeacherCache
 
 _MOST_PADDING = 1024  # rows by which the heads of two models with one tokenizer may differ
 _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
@@ -16,22 +16,21 @@ _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
 
 def temperature_of(datasets: Iterable[Any], given: float | None) -> float:
     """The given one; else that of the first cache; else 1."""
-    datasets = list(datasets)
-    caches = [cache for dataset in datasets for cache in caches_in(dataset)]
-    if given is None and not caches and any(map(_holds_cached_sequences, datasets)):
-        raise ValueError(
-            "the dataset holds a cache's sequences but is not a TeacherCache, nor a Subset or "
-            "ConcatDataset of one; pass temperature=cache.info.temperature"
-        )
+    caches = [cache for dataset in datasets for cache in _caches_in(dataset)]
     return given if given is not None else caches[0].info.temperature if caches else 1.0
 
 
-def check_cached(dataset: Any, vocabulary: int, temperature: float) -> None:
-    """For training with no live teacher."""
+def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_stated: bool) -> None:
+    """For training with no live teacher. `is_stated` says that the user gave the temperature."""
     for example in first_examples(dataset, 1):
         if tokens_of(example) is not None and not isinstance(example, CachedSequence):
             raise no_teacher()
-    for cache in caches_in(dataset):
+    if not is_stated and any(not isinstance(part, TeacherCache) for part in parts_of(dataset)):
+        raise ValueError(
+            "the dataset is not a TeacherCache, nor a Subset or ConcatDataset of one. If it holds a "
+            "cache's sequences, pass temperature=cache.info.temperature; else pass a teacher"
+        )
+    for cache in _caches_in(dataset):
         if cache.info.temperature != temperature:
             raise ValueError(
                 f"{cache.folder} was made at temperature {cache.info.temperature:g}, but training "
@@ -76,6 +75,10 @@ def no_teacher() -> ValueError:
     return ValueError(
         "there is no teacher; pass a model as teacher, or a TeacherCache as the dataset"
     )
+
+
+def _caches_in(dataset: Any) -> list[TeacherCache]:
+    return [part for part in parts_of(dataset) if isinstance(part, TeacherCache)]
 
 
 def _holds_cached_sequences(dataset: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from torch_impl._masks import as_mask
 from twinspec.distill import EMPTY_SLOT, NO_LABEL
-from twinspec.teacher_cache import CachedSequence, TeacherCache
+from twinspec.teacher_cache import CachedSequence
 
 PromptLength = int | Callable[[list[int]], int] | None
 Batch = dict[str, Any]
@@ -37,27 +37,57 @@ class Collator:
         rows = [self._row(example) for example in examples]
         if strays := [name for row in rows for name in row if any(name not in x for x in rows)]:
             raise ValueError(f"only some examples of a batch have {strays[0]}")
-        return {
-            name: pad_sequence([row[name] for row in rows], True, _PADDING[name])
-            for name in rows[0]
-        }
+        batch = {n: pad_sequence([row[n] for row in rows], True, _PADDING[n]) for n in rows[0]}
+        if any(_is_packed(row) for row in rows):
+            if self.prompt_length is not None or not all(
+                row["attention_mask"].all() for row in rows
+            ):
+                raise ValueError(
+                    "a packed example takes no padding and no prompt_length; give it labels"
+                )
+            # transformers keeps packed documents apart only where there is no mask.
+            batch["labels"].masked_fill_(batch.pop("attention_mask") == 0, NO_LABEL)
+        return batch
 
     def _row(self, example: Any) -> dict[str, Tensor]:
-        row = {name: torch.as_tensor(values) for name, values in _fields(example).items()}
+        example_fields = _fields(example)
+        row = {n: torch.as_tensor(x) for n, x in example_fields.items() if n != "seq_lengths"}
         tokens = row["input_ids"] = _checked_tokens(row["input_ids"])
         if misfits := [name for name, x in row.items() if x.shape[:1] != tokens.shape]:
             raise ValueError(
                 f"an example has {len(tokens)} input_ids, but {misfits[0]} of shape "
                 f"{list(row[misfits[0]].shape)}"
             )
-        row.setdefault("attention_mask", torch.ones_like(tokens))
+        if "seq_lengths" in example_fields:
+            row["position_ids"] = _positions(example_fields["seq_lengths"], len(tokens))
+        attended = row.setdefault("attention_mask", torch.ones_like(tokens))
         row["labels"] = row.get("labels", tokens).long().clone()
-        length = self.prompt_length
-        length = length(tokens.tolist()) if callable(length) else length or 0
+        (real,), length = attended.nonzero(as_tuple=True), self.prompt_length
+        length = length(tokens[real].tolist()) if callable(length) else length or 0
         if length < 0:
             raise ValueError(f"prompt_length gave {length}; it must be 0 or more")
-        row["labels"][:length] = NO_LABEL
+        row["labels"][real[:length]] = NO_LABEL
         return row
+
+
+@dataclass(frozen=True)
+class KeepingMasks:
+    """A collator of the user's own, which may drop what says that a token is not to be learned."""
+
+    collate: Callable[[Sequence[Any]], Batch]
+
+    def __call__(self, examples: Sequence[Any]) -> Batch:
+        if any(isinstance(example, CachedSequence) for example in examples):
+            raise ValueError(
+                "a teacher cache is padded by the Trainer itself; leave data_collator out"
+            )
+        batch = self.collate(examples)
+        for name in (*LOSS_MASKS, "seq_lengths"):
+            if name not in batch and any(isinstance(x, Mapping) and name in x for x in examples):
+                raise ValueError(
+                    f"data_collator drops the examples' {name}; leave it out, or put -100 into labels"
+                )
+        return batch
 
 
 def labels_of(batch: Batch) -> Int[Tensor, "B T"]:
@@ -72,6 +102,8 @@ def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-
         counts = counts & as_mask(name, batch[name])
     if needs_teacher and "teacher_ids" in batch:
         counts = counts & (batch["teacher_ids"] >= 0).any(-1)
+    if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
+        counts = counts & (positions != 0)  # the first token of a packed document
     attention = batch.get("attention_mask")
     if attention is None or attention.ndim != 2:
         return counts[:, 1:]
@@ -79,13 +111,14 @@ def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-
     return counts[:, 1:] & attended[:, 1:] & attended[:, :-1]
 
 
-def caches_in(dataset: Any) -> Iterator[TeacherCache]:
-    if isinstance(dataset, TeacherCache):
-        yield dataset
-    elif isinstance(dataset, Subset):
-        yield from caches_in(dataset.dataset)
+def parts_of(dataset: Any) -> Iterator[Any]:
+    """What lies under torch's own wrappers."""
+    if isinstance(dataset, Subset):
+        yield from parts_of(dataset.dataset)
     elif isinstance(dataset, ConcatDataset):
-        yield from itertools.chain(*map(caches_in, dataset.datasets))
+        yield from itertools.chain(*map(parts_of, dataset.datasets))
+    elif dataset is not None:
+        yield dataset
 
 
 def first_examples(dataset: Any, count: int) -> list[Any]:
@@ -115,12 +148,25 @@ def _fields(example: Any) -> Mapping[str, Any]:
         raise ValueError("an example has no input_ids; tokenize the texts first")
     if not isinstance(example, Mapping):
         return {"input_ids": example}
-    if strays := [name for name in example if name not in _PADDING]:
+    if strays := [name for name in example if name not in (*_PADDING, "seq_lengths")]:
         raise ValueError(
             f"an example has {strays[0]!r}, which cannot be padded here; remove it, or pass a "
             "data_collator"
         )
     return example
+
+
+def _positions(lengths: Sequence[int], total: int) -> Int[Tensor, "T"]:
+    if sum(lengths) != total:
+        raise ValueError(
+            f"an example has {total} input_ids, but seq_lengths of {sum(lengths)} in all"
+        )
+    return torch.cat([torch.arange(length) for length in lengths])
+
+
+def _is_packed(row: Mapping[str, Tensor]) -> bool:
+    positions = row.get("position_ids", row["input_ids"][:0])
+    return len(positions) > 0 and int((positions[row["attention_mask"] != 0] == 0).sum()) > 1
 
 
 def _checked_tokens(tokens: Tensor) -> Int[Tensor, "T"]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from twinspec.teacher_cache._fields import (
+    STREAMED,
     Position,
     expect,
     is_token_text,
@@ -33,6 +34,8 @@ def sequences(
         raise ValueError("choices is empty")
     for choice in choices:
         rows = _generated(expect(choice, dict, "a choice"))
+        if response.get("object") == "text_completion" and choice.get("finish_reason", "") is None:
+            raise ValueError(STREAMED)
         # With `echo`, the list starts at the prompt's first token, which has no distribution.
         echoed = ((choice.get("logprobs") or {}).get("top_logprobs") or [{}])[0] is None
         listed = None if echoed else optional(choice, "token_ids", list)
@@ -48,12 +51,18 @@ def sequences(
                 "there are no prompt_token_ids, so a student would not see what the teacher saw; "
                 "request return_token_ids, add them to the response, or pass require_prompt=False"
             )
+        counted = optional(optional(response, "usage", dict) or {}, "prompt_tokens", int)
+        if prompt and len(choices) == 1 and counted not in (None, len(prompt)):
+            raise ValueError(
+                f"there are {len(prompt)} prompt_token_ids, but the server counted {counted}; "
+                "is the chat template missing?"
+            )
         tokens = [token for token, _ in generated]
         if listed and listed != tokens:
             raise ValueError("token_ids and logprobs list different tokens")
         answer = choice.get("text") or (optional(choice, "message", dict) or {}).get("content")
         if texts and isinstance(answer, str) and any(is_token_text(own.name) for own, _ in rows):
-            texts.check_spaces(tokens, answer)
+            texts.check_spaces(tokens, answer, is_whole="text" in choice)
         yield prompt + generated
 
 
@@ -121,10 +130,15 @@ def _generated(choice: dict[str, Any]) -> list[_Row]:
     rows = expect(logprobs.get("top_logprobs"), list, "logprobs.top_logprobs")
     if len(rows) != len(tokens):
         raise ValueError(f"there are {len(rows)} top_logprobs for {len(tokens)} tokens")
-    return [
-        (_Token(token), [(_Token(key), value) for key, value in _items(row)])
-        for token, row in zip(tokens, rows, strict=True)
-    ]
+    values = optional(logprobs, "token_logprobs", list) or []
+    found = []
+    for index, (token, row) in enumerate(zip(tokens, rows, strict=True)):
+        own, others = _Token(token), [(_Token(key), value) for key, value in _items(row)]
+        # Some servers leave the token itself out of its row. A row of zeros was never worked out.
+        if index < len(values) and values[index] is not None and any(x for _, x in others):
+            others.append((own, logprob(values[index])))
+        found.append((own, others))
+    return found
 
 
 def _items(row: Any) -> list[tuple[str, float]]:

@@ -29,6 +29,7 @@ class TokenTexts:
             (x for piece, x in pieces.items() if piece.isascii() and piece.isalpha()), default=0
         )
         lead, *decoded = self._decode([[word], *([word, token] for token in pieces.values())])
+        self._word, self._lead = word, lead
         self._ids: dict[bytes, list[int]] = defaultdict(list)
         single_bytes = {}
         for (piece, token), text in zip(pieces.items(), decoded, strict=True):
@@ -62,10 +63,16 @@ class TokenTexts:
             raise ValueError(f"the tokenizer has no token {text!r:.60}; pass the teacher's own")
         return self._ids[key][0] if len(self._ids[key]) == 1 else None
 
-    def check_spaces(self, tokens: list[int], answer: str) -> None:
-        """A server that decodes each token alone gives "the" for " the", which is a token too."""
-        (joined,) = self._decode([tokens], skip_special_tokens=True)
-        if joined.split() != answer.split() and "".join(joined.split()) == "".join(answer.split()):
+    def check_spaces(self, tokens: list[int], answer: str, *, is_whole: bool) -> None:
+        """A server that decodes each token alone gives "the" for " the", which is a token too.
+
+        The answer may be only a stretch of the tokens' text. If it `is_whole`, it has its first space.
+        """
+        (joined,) = self._decode([[self._word, *tokens]], skip_special_tokens=True)
+        joined, words = joined.removeprefix(self._lead), answer.split()
+        is_there = bool(words) and "".join(words) in "".join(joined.split())
+        lost_the_first = is_whole and answer.startswith(" ") and not joined[:1].isspace()
+        if is_there and (lost_the_first or " ".join(words) not in " ".join(joined.split())):
             raise ValueError(
                 "the tokens' texts have other spaces than the answer, so their ids cannot be told; "
                 "request the tokens as ids"

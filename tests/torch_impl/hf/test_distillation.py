@@ -185,6 +185,39 @@ def test_prompts_are_left_out(way):
     assert_close(trained(base_model(), **options), expected)
 
 
+@pytest.mark.parametrize("key", ["position_ids", "seq_lengths"])
+def test_packed_documents_are_kept_apart(key):
+    data = []
+    for texts in TEXTS[:2], TEXTS[2:5], TEXTS[5:]:
+        marks = (
+            [at for x in texts for at in range(len(x))]
+            if key == "position_ids"
+            else list(map(len, texts))
+        )
+        data.append({"input_ids": [token for text in texts for token in text], key: marks})
+    teacher = base_model(seed=1)
+    expected = dense_step(base_model(), teacher)[1]
+    assert_close(trained(base_model(), data, teacher=teacher, k=VOCABULARY), expected)
+
+
+def test_a_prompts_length_is_counted_from_after_the_padding():
+    data = [{"input_ids": [0, *x], "attention_mask": [0] + [1] * len(x)} for x in TEXTS]
+    teacher = base_model(seed=1)
+    expected = dense_step(base_model(), teacher, prompt=2)[1]
+    assert_close(
+        trained(base_model(), data, teacher=teacher, k=VOCABULARY, prompt_length=2), expected
+    )
+
+
+def test_a_dropped_mask_and_an_empty_step_are_not_passed_over():
+    data = [{"input_ids": x, "completion_mask": [0] * len(x)} for x in TEXTS]
+    flatten = transformers.DataCollatorWithFlattening()
+    with pytest.raises(ValueError, match="drops the examples' completion_mask"):
+        trained(base_model(), data, teacher=base_model(), data_collator=flatten)
+    with pytest.warns(UserWarning, match="no token to score"):
+        trained(base_model(), data, teacher=base_model())
+
+
 def test_evaluation_is_a_mean_over_tokens_at_any_batch_size():
     teacher = base_model(seed=1)
     trainer = make(
@@ -247,6 +280,8 @@ def test_what_does_not_fit_is_refused_before_training():
         ("made at temperature 2, but training is at 1", {"data": warm, "temperature": 1.0}),
         ("made at temperature 2, but training is at 1", {"data": cache, "eval_dataset": warm}),
         ("pass temperature=", {"data": list(warm)}),
+        ("pass temperature=", {"data": cache, "eval_dataset": list(warm)}),
+        ("pass temperature=", {"data": torch.utils.data.ChainDataset([])}),
         ("outside the student's vocabulary of 40", {"data": cache_teacher(wider, TEXTS, "wide")}),
         ("outside the student's vocabulary of 40", {"teacher": wider}),
         ("outside the teacher's vocabulary of 30", {"teacher": base_model(vocab_size=30)}),
