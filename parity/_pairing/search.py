@@ -301,7 +301,8 @@ class Search:
             is_bias = slot.use == "add" and len(lengths) < 2
             if not (is_bias or (len(lengths) > 1) == (used.squeeze().ndim > 1)):
                 return []
-            return whole or list(offer.parts(weight) if self._homeless[weight.values.size] else ())
+            may_split = weight.gates or self._homeless[weight.values.size]
+            return whole or list(offer.parts(weight) if may_split else ())
 
         named = self._named.get(slot.name)
         fills = self._named_fills(slot)

@@ -353,3 +353,11 @@ def test_a_right_layer_whose_wrapper_flattens_its_output_is_not_blamed():
 
     report = parity.compare_modules(Original(), Port(), normal(2, 3, 8, 8), rename={"patch": ""})
     assert (report.first_divergence, report.origin.right.operation) == ("", "gelu")
+
+
+def test_a_recurrent_layer_of_another_form_is_paired_and_differs():
+    ported = hk.without_apply_rng(hk.transform(lambda x, h: hk.GRU(4)(x, h)[0]))
+    x, h = normal(2, 6), normal(2, 4)
+    report = parity.compare_modules(nn.GRUCell(6, 4), (ported.apply, ported.init(KEY, x, h)), x, h)
+    assert report.verdict == "differ"
+    assert report.weight_map["gru.w_h"].sources == ("weight_hh",)
