@@ -81,8 +81,8 @@ def _account_for_the_rest(
     left: Model, right: Model, named: Named, executed: Executed, pairing: Pairing
 ) -> None:
     ours, theirs = model_names(left, right)
-    learned = {*left.parameters, *left.statistics}
-    left_over = [weight for weight in executed.left_over[0] if weight.name in learned]
+    by_name = {weight.name: weight for weight in executed.left_over[0]}
+    left_over = [by_name[name] for name in (*left.parameters, *left.statistics) if name in by_name]
     gates = [w for w in left_over if w.is_reached and w.gates and w.taken]
     lacking = {
         ours: [weight.name for weight in left_over if weight.is_reached and weight not in gates],
