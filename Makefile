@@ -5,6 +5,10 @@ INSTALLED := .venv/.installed
 FLAX_MODELS := build/real_ports/.installed
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# These tests spend most of their time compiling. The components' own keep XLA's optimisations.
+SMALL := $(wildcard tests/parity/test_*.py) tests/experiments tests/test_docs.py
+QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
+	--xla_cpu_use_fusion_emitters=false
 
 .PHONY: parity real-ports test test-slow test-all docs lint constraints
 
@@ -15,10 +19,12 @@ real-ports: $(INSTALLED) $(FLAX_MODELS)
 	$(BIN)/python -m experiments.real_ports
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not slow" $(SMALL)
+	$(PYTEST) -m "not slow" $(addprefix --ignore ,$(SMALL))
 
 test-slow: $(INSTALLED) $(FLAX_MODELS)
-	$(PYTEST) -m slow
+	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m slow $(SMALL)
+	$(PYTEST) -m slow $(addprefix --ignore ,$(SMALL))
 
 test-all: test test-slow
 

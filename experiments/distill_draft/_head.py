@@ -30,6 +30,8 @@ Weights = dict[str, NDArray[np.float32]]
 # Adam moves each element by about its rate, so a matrix that sums many inputs gets a smaller one.
 RATE_SCALES = dict.fromkeys(("token", "copy", "gate", "up", "down"), 0.1)
 RATE_SCALES |= {"read": 0.004, "trust": 0.1, "match": 3.0, "bias": 0.5, "embed": 1.0, "proj": 0.1}
+# At Adam's usual 1e-8, a gradient that is mere rounding would take a whole step.
+ADAM_EPSILON = 1e-6
 _FORMAT, _FORMAT_VERSION = "gradtwin draft head", 1
 
 

@@ -11,10 +11,10 @@ import optax
 from jaxtyping import Array, Float
 
 from experiments.distill_draft._data import Context, DraftBatch
-from experiments.distill_draft._head import RATE_SCALES, Frozen, Weights
+from experiments.distill_draft._head import ADAM_EPSILON, RATE_SCALES, Frozen, Weights
 from jax_impl.distill import DRAFT_POSITION_WEIGHTS, MarkovBias, bucket_loss, restrict_vocabulary
 
-_ADAM = optax.scale_by_adam()
+_ADAM = optax.scale_by_adam(eps=ADAM_EPSILON)
 
 
 def drafts(

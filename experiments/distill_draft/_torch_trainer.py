@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
 from experiments.distill_draft._data import DRAFT_LENGTH, Context, DraftBatch
-from experiments.distill_draft._head import RATE_SCALES, Frozen, Weights
+from experiments.distill_draft._head import ADAM_EPSILON, RATE_SCALES, Frozen, Weights
 from torch_impl.distill import DRAFT_POSITION_WEIGHTS, MarkovBias, bucket_loss, restrict_vocabulary
 
 
@@ -63,7 +63,7 @@ class TorchTrainer:
         trained = {name: on_device(a).clone().requires_grad_() for name, a in weights.items()}
         self._head, self._objective = TorchHead(trained, frozen), objective
         groups = [{"params": [trained[name]], "scale": s} for name, s in RATE_SCALES.items()]
-        self._optimizer = torch.optim.Adam(groups, fused=True)
+        self._optimizer = torch.optim.Adam(groups, eps=ADAM_EPSILON, fused=True)
 
     def step(self, batch: DraftBatch, rate: float) -> float:
         head, distilling = self._head, self._objective != "labels"

@@ -117,7 +117,7 @@ def _step_on_two_ranks(rank, folder, port):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.chdir(folder)
     arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    arguments |= {"per_device_eval_batch_size": 3, "ddp_backend": "gloo"}
+    arguments |= {"per_device_eval_batch_size": 3, "ddp_backend": "gloo", "logging_steps": 1}
     teacher = base_model(seed=1)
     for wrap in lambda model: model, with_lora:
         loss, expected = dense_step(wrap(base_model()), teacher)
