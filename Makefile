@@ -6,7 +6,9 @@ FLAX_MODELS := build/real_ports/.installed
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # These tests spend most of their time compiling. The components' own keep XLA's optimisations.
-SMALL := $(wildcard tests/parity/test_*.py) tests/experiments tests/test_docs.py
+SMALL := $(wildcard tests/parity/test_*.py tests/experiments/test_*.py) tests/test_docs.py
+# The study's verdicts on saturated functions are those of XLA as it comes.
+SMALL := $(filter-out %/test_gradcheck_study.py,$(SMALL))
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
 

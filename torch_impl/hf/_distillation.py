@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainingArguments
 
 from torch_impl.distill import Divergence, TeacherTopK, bucket_loss, restrict_vocabulary
@@ -145,6 +146,12 @@ class DistillationTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
+        is_wrapped = any(isinstance(x, DistributedDataParallel) for x in (model, *model.children()))
+        if self.is_in_train and self.accelerator.num_processes > 1 and not is_wrapped:
+            raise ValueError(
+                "the ranks would not share their gradients: accelerate leaves DDP out for a model "
+                "that was evaluated before train(). Set eval_on_start=True instead"
+            )
         loss, per_position, _ = self._score(model, inputs, num_items_in_batch)
         return (loss, {"loss": loss, "per_position": per_position}) if return_outputs else loss
 
