@@ -1,4 +1,4 @@
-"""Batches for distillation, from a cache or from tokenized texts, and what is checked beforehand."""
+"""Batches for distillation, from a cache or from tokenized texts, and which of their tokens count."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
