@@ -5,10 +5,8 @@ INSTALLED := .venv/.installed
 FLAX_MODELS := build/real_ports/.installed
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
-# These tests spend most of their time compiling. The components' own keep XLA's optimisations.
-SMALL := $(wildcard tests/parity/test_*.py tests/experiments/test_*.py) tests/test_docs.py
-# The study's verdicts on saturated functions are those of XLA as it comes.
-SMALL := $(filter-out %/test_gradcheck_study.py,$(SMALL))
+# Most tests spend their time compiling, so they run without XLA's optimisations. These keep them.
+OPTIMIZED := $(shell grep -rl 'mark.optimized' --include '*.py' tests)
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
 
@@ -21,12 +19,12 @@ real-ports: $(INSTALLED) $(FLAX_MODELS)
 	$(BIN)/python -m experiments.real_ports
 
 test: $(INSTALLED)
-	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not slow" $(SMALL)
-	$(PYTEST) -m "not slow" $(addprefix --ignore ,$(SMALL))
+	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not slow and not optimized"
+	$(PYTEST) -m "not slow and optimized" $(OPTIMIZED)
 
 test-slow: $(INSTALLED) $(FLAX_MODELS)
-	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m slow $(SMALL)
-	$(PYTEST) -m slow $(addprefix --ignore ,$(SMALL))
+	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "slow and not optimized"
+	$(PYTEST) -m "slow and optimized" $(OPTIMIZED)
 
 test-all: test test-slow
 

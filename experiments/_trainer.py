@@ -37,6 +37,7 @@ def train(
     folder: RunFolder,
     watcher: MemoryCallback,
     resume: str | None = None,
+    collate: Any = collate_examples,
     **arguments: Any,
 ) -> Trainer:
     """The trained weights end in the folder's `model`."""
@@ -49,7 +50,7 @@ def train(
             dataloader_pin_memory=torch.cuda.is_available(),
             **arguments,
         ),
-        data_collator=collate_examples,
+        data_collator=collate,
         train_dataset=examples,
         callbacks=[watcher, _Metrics(folder, watcher), _Bar()],
     )

@@ -129,8 +129,17 @@ def scan(side):
 def layer(side):
     module = side.module("memory", "NeuralMemory", side.sizes["D"], chunk_size=2)
     state = module.init_state(side.sizes["B"])
-    y, state = module(side.floats("x", "B T D"), state, side.mask("mask", "B T"))
-    return y, state.weights, state.recent
+    x, mask = side.floats("x", "B T D"), side.mask("mask", "B T")
+    y, state = module(x, state, mask, side.ids("segments", "B T"))
+    return y, state.weights, state.recent, module.read(x, state, mask)
+
+
+def policy(side):
+    weights = side.array(np.linspace(-1, 1, 3 * (side.sizes["D"] + 5)).reshape(-1, 3))
+    logits = side.memory.policy_logits(
+        side.floats("q", "B T D"), side.floats("r", "B T 2 D"), weights
+    )
+    return side.memory.policy_loss(logits, side.floats("nll", "B T 3"), mask=side.mask("m", "B T"))
 
 
 def ports(side):
@@ -238,4 +247,4 @@ def optimizer(side):
 
 
 CALLS = [bucket_loss, scan, layer, ports, reader, adapter, joint_loss, token_loss, model]
-CALLS += [counts, combiners, balancer, optimizer]
+CALLS += [policy, counts, combiners, balancer, optimizer]

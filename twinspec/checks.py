@@ -39,7 +39,7 @@ def check_mask(name: str, mask: Any) -> None:
 def bad_mask(name: str, value: Any) -> ValueError:
     return ValueError(
         f"{name} holds {value}; a mask must be 1 where a position counts and 0 elsewhere. "
-        "Segment ids and additive masks are not taken"
+        "Segment ids and additive masks are not taken as one"
     )
 
 

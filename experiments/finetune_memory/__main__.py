@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import peft
 import torch
@@ -31,6 +31,7 @@ class Settings:
     held_out: int = 32
     """How many of the last lines are tested and not trained on; at most a fifth of them."""
     stores: tuple[str, ...] = ("neural", "slots", "adapter")
+    recall: Literal["phrase", "meaning"] = "phrase"
     steps: int = 60
     batch_size: int = 4
     accumulate: int = 1
@@ -134,7 +135,8 @@ def _build(settings: Settings, has_vision: bool) -> Any:
         target_modules=list(targets),
         fan_in_fan_out=transposed,
     )
-    return attach_memory(peft.get_peft_model(base, lora), settings.stores, seed=settings.seed)
+    adapted = peft.get_peft_model(base, lora)
+    return attach_memory(adapted, settings.stores, seed=settings.seed, recall=settings.recall)
 
 
 def _draw(folder: RunFolder) -> Figure:

@@ -1,19 +1,32 @@
-"""Trains the memory alone, and tests it on names and answers that it never trained on."""
+"""Trains the memory alone, and tests it on names, answers and wordings that it never trained on."""
 
+import math
+import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from matplotlib.figure import Figure
+from sklearn import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from experiments._run import RunFolder, print_table, progress, require_positive, run_script
+from experiments._text import read_text
 from experiments._trainer import print_recall, train
-from experiments.recall._facts import FACTS, WORDINGS, Facts
-from torch_impl.hf import Example, MemoryCallback, attach_memory, evaluate_recall, score_answers
+from experiments.recall._facts import FACTS, Facts
+from experiments.recall._wordings import AS_WRITTEN, OTHERS, TRAINING, UNSEEN, read_wordings
+from torch_impl.hf import (
+    Example,
+    MemoryCallback,
+    attach_memory,
+    collate_examples,
+    evaluate_policy,
+    evaluate_recall,
+    score_answers,
+)
 
 _SIZES = (16, 32, 64, 128, 256)
-_ROWS, _QUESTIONS_IN_A_ROW = 8, 4
+_SOURCES_IN_A_STEP = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +37,18 @@ class Settings:
     """Folder for the results."""
     model: str = "distilbert/distilgpt2"
     stores: tuple[str, ...] = ("neural", "slots", "adapter")
-    steps: int = 60
+    recall: Literal["meaning", "phrase"] = "meaning"
+    wordings: Path | None = None
+    """Wordings to test, one to a line, each with {name} and {verb} or {verbs} ("like", "likes").
+    By default, five that training never sees."""
+    steps: int = 160
     lr: float = 0.003
     sources: int = 64
-    """How many are tested, with 8 questions each. The sweeps take a quarter as many."""
+    """How many are tested, with 8 questions each. Each wording and sweep takes a quarter as many."""
     split: Literal["validation", "test"] = "test"
-    """Whose names and answers to ask about. Choose settings on validation."""
+    """Whose names, answers, wordings and unrelated text to use. Choose settings on validation."""
     sweeps: bool = True
-    """Also try more facts, and other wordings."""
+    """Also try more facts, small changes of wording, and the source in the context."""
     seed: int = 0
     quick: bool = False
     """A few steps and sources, in under a minute."""
@@ -45,73 +62,142 @@ class Settings:
 def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, steps=min(settings.steps, 8), sources=2, sweeps=False)
+    unseen = read_wordings(settings.wordings) if settings.wordings else UNSEEN[settings.split]
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
     base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="float32")
     base.requires_grad_(False)
-    model = attach_memory(base, settings.stores, seed=settings.seed)
+    model = attach_memory(base, settings.stores, seed=settings.seed, recall=settings.recall)
     folder = RunFolder(settings.out, settings)
-    facts = Facts(tokenizer, "train", settings.seed)
-    rows = [facts.training_row(_QUESTIONS_IN_A_ROW) for _ in range(settings.steps * _ROWS)]
+    _train(model, Facts(tokenizer, "train", settings.seed, unseen), unseen, folder, settings)
+
+    facts = Facts(tokenizer, settings.split, settings.seed, unseen)
+    sources = max(2, settings.sources // 4)
+    results = _measure(model, facts.questions(settings.sources), each_store=True)
+    print_recall(results)
+    asked = {wording: facts.questions(sources, wording=wording) for wording in unseen}
+    by_wording: dict[str, Any] = {
+        wording: evaluate_recall(model, questions, each_store=False) | {"in_context": None}
+        for wording, questions in progress(asked.items(), "unseen wordings")
+    }
+    by_memory = {
+        kind: statistics.fmean(x["exact_match"][kind] for x in by_wording.values())
+        for kind in ("correct", "empty", "wrong")
+    }
+    results |= {"reworded": by_memory["correct"], "reworded_by_memory": by_memory}
+    text = facts.encode(_unrelated_text(settings.split))
+    results["perplexity"] = _perplexity(
+        model, facts.passages(text, sources, 16 if settings.quick else 128, 1)
+    )
+    if settings.recall == "meaning":
+        related = [x for questions in asked.values() for x in questions[: 2 * sources]]
+        results["mixed_policy"] = _mixed_policy(model, related, facts, text)
+    results |= {"by_facts": {}, "by_wording": by_wording}
+    if settings.sweeps:
+        for size in progress(_SIZES, "more facts"):
+            questions = facts.questions(max(2, min(sources, 16 * sources // size)), size)
+            results["by_facts"][size] = _measure(model, questions)
+        for name, wording in progress(OTHERS.items(), "other wordings"):
+            by_wording[name] = _measure(model, facts.questions(sources, wording=wording))
+    _print(results)
+    folder.finish(results, _draw(results))
+
+
+def _train(
+    model: Any, facts: Facts, unseen: list[str], folder: RunFolder, settings: Settings
+) -> None:
+    wordings = [x for x in TRAINING if x not in unseen] or [AS_WRITTEN]
+    text = facts.encode(_unrelated_text("train"))
+    size = 1 if settings.quick else _SOURCES_IN_A_STEP
+
+    def collate(groups: list[list[Example]]) -> dict[str, Any]:
+        batch = collate_examples([row for rows in groups for row in rows])
+        return batch | {"loss_only": settings.recall == "meaning", "use_cache": False}
+
     train(
         model,
-        rows,
+        [facts.training_rows(wordings, text) for _ in range(settings.steps * size)],
         folder,
         MemoryCallback(),
+        collate=collate,
         max_steps=settings.steps,
-        per_device_train_batch_size=_ROWS,
+        per_device_train_batch_size=size,
         learning_rate=settings.lr,
         seed=settings.seed,
         save_strategy="no",
     )
-    held_out = Facts(tokenizer, settings.split, settings.seed)
-    results = _measure(model, held_out.questions(settings.sources), each_store=True)
-    print_recall(results)
-    results |= {"by_facts": {}, "by_wording": {}}
-    if settings.sweeps:
-        sources = max(2, settings.sources // 4)
-        for size in progress(_SIZES, "more facts"):
-            results["by_facts"][size] = _measure(
-                model, held_out.questions(max(2, min(sources, 32 * sources // size)), size)
-            )
-        for wording in progress(WORDINGS, "other wordings"):
-            results["by_wording"][wording] = _measure(
-                model, held_out.questions(sources, wording=wording)
-            )
-    _print_sweeps(
-        {f"{FACTS} facts": results}
-        | {f"{n} facts": x for n, x in results["by_facts"].items()}
-        | results["by_wording"]
-    )
-    folder.finish(results, _draw(results))
+
+
+def _unrelated_text(split: str) -> str:
+    """Python's reference manual; and for the test, prose of another kind."""
+    if split == "test":
+        loaders = (
+            datasets.load_digits,
+            datasets.load_iris,
+            datasets.load_wine,
+            datasets.load_breast_cancer,
+        )
+        text = " ".join(load().DESCR for load in loaders)
+    else:
+        text = read_text(None)
+        text = text[: len(text) * 4 // 5] if split == "train" else text[len(text) * 4 // 5 :]
+    return " ".join(text.split())
 
 
 def _measure(model: Any, questions: list[Example], each_store: bool = False) -> dict[str, Any]:
     """`in_context` is the pretrained model with the source before each question, where that fits."""
     found = evaluate_recall(model, questions, each_store=each_store)
     seen = [
-        Example.answering([*x.source_ids, *x.input_ids[:-1]], x.input_ids[-1:]) for x in questions
+        Example.answering([*x.source_ids, *x.input_ids[:-1]], x.input_ids[-1:])
+        for x in questions[: 16 * FACTS]
     ]
     fits = max(len(x.input_ids) for x in seen) <= model.config.max_position_embeddings
     return found | {"in_context": score_answers(model.base, seen) if fits else None}
 
 
-def _print_sweeps(found: dict[str, Any]) -> None:
-    rows = []
-    for name, x in found.items():
-        seen = [
-            f"{x['in_context'][m]:.3f}" if x["in_context"] else "too long"
-            for m in ("exact_match", "nll")
-        ]
-        rows.append(
-            (name, f"{x['exact_match']['correct']:.3f}", f"{x['nll']['correct']:.3f}", *seen)
+def _perplexity(model: Any, passages: list[Example]) -> dict[str, float]:
+    with_memory = evaluate_recall(model, passages, each_store=False, batch_size=4)["nll"]["correct"]
+    alone = score_answers(model.base, passages)["nll"]
+    return {"base": math.exp(alone), "with_memory": math.exp(with_memory)}
+
+
+def _mixed_policy(
+    model: Any, related: list[Example], facts: Facts, text: list[int]
+) -> dict[str, Any]:
+    """Half the questions are related. A quarter are about another source, and a quarter other text."""
+    others = facts.passages(text, len(related), 16, 15)
+    misplaced = [replace(x, source_ids=y.source_ids) for x, y in zip(related, others, strict=True)]
+    return evaluate_policy(model, [*related, *misplaced[::2], *others[1::2]])
+
+
+def _print(results: dict[str, Any]) -> None:
+    found = {f"{FACTS} facts": results} | {f"{n} facts": x for n, x in results["by_facts"].items()}
+    rows = [
+        (
+            name,
+            *(f"{x['exact_match'][kind]:.3f}" for kind in ("correct", "wrong")),
+            f"{x['nll']['correct']:.3f}",
+            *(
+                f"{x['in_context'][m]:.3f}" if x["in_context"] else ""
+                for m in ("exact_match", "nll")
+            ),
         )
-    print_table(
-        "Beside the source in context", ("", "memory: exact", "NLL", "context: exact", "NLL"), rows
-    )
+        for name, x in (found | results["by_wording"]).items()
+    ]
+    header = "", "memory: exact", "wrong memory", "NLL", "context: exact", "NLL"
+    print_table(f"Exact match on unseen wordings: {results['reworded']:.3f}", header, rows)
+    perplexity = results["perplexity"]
+    print_table("Perplexity", list(perplexity), [[f"{x:.2f}" for x in perplexity.values()]])
+    if policy := results.get("mixed_policy"):
+        rows = [
+            (x, f"{policy['actions'][x]:.3f}", f"{y:.3f}")
+            for x, y in policy["fixed_regret"].items()
+        ]
+        rows.append(("the policy", "", f"{policy['regret']:.3f}"))
+        print_table("Related and unrelated questions", ("action", "taken", "regret"), rows)
 
 
 def _draw(results: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
     sizes, wordings = figure.subplots(1, 2)
     by_facts = {FACTS: results} | results["by_facts"]
     for kind in "correct", "empty", "wrong":
@@ -126,8 +212,11 @@ def _draw(results: dict[str, Any]) -> Figure:
     sizes.plot(list(seen), list(seen.values()), "k:", label="source in context")
     sizes.set(xlabel="facts in the source", ylabel="exact match")
     sizes.legend()
-    by_wording = results["by_wording"] or {"as written": results}
-    wordings.barh(list(by_wording), [x["exact_match"]["correct"] for x in by_wording.values()])
+    by_wording = results["by_wording"]
+    wordings.barh(
+        range(len(by_wording)), [x["exact_match"]["correct"] for x in by_wording.values()]
+    )
+    wordings.set_yticks(range(len(by_wording)), [x[:64] for x in by_wording], parse_math=False)
     wordings.set(xlabel="exact match with the correct memory", xlim=(0, 1))
     wordings.invert_yaxis()
     return figure

@@ -3,6 +3,7 @@
 from jax_impl.memory._adapter import EpisodicAdapter
 from jax_impl.memory._joint import joint_loss, prompt_mask
 from jax_impl.memory._layer import NeuralMemory
+from jax_impl.memory._policy import policy_logits, policy_loss
 from jax_impl.memory._ports import PortMemory
 from jax_impl.memory._scan import memory_read, memory_scan
 from jax_impl.memory._slots import SlotReader
@@ -11,6 +12,7 @@ from twinspec.memory import (
     LayerSettings,
     LowRank,
     MemoryState,
+    PolicyOutput,
     Port,
     ReaderOutput,
     Slots,
@@ -23,6 +25,7 @@ __all__ = [
     "LowRank",
     "MemoryState",
     "NeuralMemory",
+    "PolicyOutput",
     "Port",
     "PortMemory",
     "ReaderOutput",
@@ -34,6 +37,8 @@ __all__ = [
     "load_state",
     "memory_read",
     "memory_scan",
+    "policy_logits",
+    "policy_loss",
     "prompt_mask",
     "save_state",
 ]

@@ -13,7 +13,13 @@ from jaxtyping import Array, Float
 from jax_impl.memory._network import widen
 from jax_impl.memory._parameters import normal
 from twinspec.checks import check_array
-from twinspec.memory import ADAPTER_RANK, LowRank, check_adapter, check_source_losses
+from twinspec.memory import (
+    ADAPTER_RANK,
+    LowRank,
+    check_adapter,
+    check_fast_weights,
+    check_source_losses,
+)
 
 FastWeights = dict[str, LowRank[Array]]
 
@@ -73,16 +79,24 @@ class EpisodicAdapter(nnx.Module):
         }
 
     def write(
-        self, loss_fn: Callable[[FastWeights], Float[Array, "B"]], batch_size: int
+        self,
+        loss_fn: Callable[[FastWeights], Float[Array, "B"]],
+        batch_size: int,
+        fast: FastWeights | None = None,
     ) -> FastWeights:
-        """`loss_fn` runs the model with the given fast weights."""
+        """`loss_fn` runs the model with the given fast weights.
+
+        Args:
+            fast: An earlier write's, to step on from.
+        """
 
         def total(fast: FastWeights) -> Array:
             losses = loss_fn(fast)
             check_source_losses(losses, batch_size)
             return losses.sum()
 
-        start = self.init_weights(batch_size)
+        blank = self.init_weights(batch_size)
+        check_fast_weights(start := blank if fast is None else fast, blank)
         grads = jax.lax.stop_gradient(jax.grad(total)(jax.lax.stop_gradient(start)))
         clipping = jnp.minimum(1, self.max_norm / jax.vmap(optax.tree.norm)(grads))
         steps = (jnp.exp(widen(self.log_rate[...])) * clipping)[:, None, None]

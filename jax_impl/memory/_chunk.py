@@ -8,7 +8,7 @@ and likewise for `S_t`, where the coefficients are sums of products of gates. Ea
 product, so `x W_t` needs no `W_t`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,22 +34,32 @@ class Chunk(NamedTuple):
 
 
 def coefficients(
-    momentum: Float[Array, "*n C"], decay: Float[Array, "*n C"], filled: Bool[Array, "*n C"]
+    momentum: Float[Array, "*n C"],
+    decay: Float[Array, "*n C"],
+    filled: Bool[Array, "*n C"],
+    restarts: Bool[Array, "*n C"] | None,
 ) -> tuple[Float[Array, "*n C 2+C"], Float[Array, "*n 2+C"]]:
-    """Runs the recurrence on the coefficients, for all chunks at once. An empty place changes nothing."""
+    """Runs the recurrence on the coefficients, for all chunks at once.
+
+    An empty place changes nothing. A restart takes `W` back to `W_0`, and `S` to 0.
+    """
     *chunks, width = filled.shape
     basis = jnp.broadcast_to(jnp.eye(2 + width, dtype=decay.dtype), (*chunks, 2 + width, 2 + width))
     basis = jnp.moveaxis(basis, -2, 0)
 
     def token(
-        before: tuple[Array, Array], now: tuple[Array, ...]
+        before: tuple[Array, Array], now: tuple[Any, ...]
     ) -> tuple[tuple[Array, Array], Array]:
-        update, eta, alpha, real = now
+        update, eta, alpha, real, again = now
+        if again is not None:
+            before = jnp.where(again, basis[0], before[0]), jnp.where(again, 0, before[1])
         moving = jnp.where(real, eta * before[1] + update, before[1])
         weights = jnp.where(real, (1 - alpha) * before[0] + moving, before[0])
         return (weights, moving), weights
 
-    gates = (jnp.moveaxis(gate, -1, 0)[..., None] for gate in (momentum, decay, filled))
+    gates = jax.tree.map(
+        lambda gate: jnp.moveaxis(gate, -1, 0)[..., None], (momentum, decay, filled, restarts)
+    )
     (_, last), each = jax.lax.scan(token, (basis[0], basis[1]), (basis[2:], *gates))
     return jnp.moveaxis(each, 0, -2), last
 

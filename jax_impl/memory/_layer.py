@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jax_impl._masks import as_mask, nan_if_bad
+from jax_impl.memory._convolution import convolve
 from jax_impl.memory._network import unit, widen
-from jax_impl.memory._packing import pick, unmasked_first
 from jax_impl.memory._parameters import normal
-from jax_impl.memory._scan import memory_scan
+from jax_impl.memory._scan import memory_read, memory_scan
 from jax_impl.memory._state import init_state
-from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer
+from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer, check_state
 
 
 class NeuralMemory(nnx.Module):
@@ -58,7 +58,7 @@ class NeuralMemory(nnx.Module):
 
     def init_state(self, batch_size: int) -> MemoryState[Array]:
         """The learned initial memories. Example `b`'s head `h` is row `b * heads + h`."""
-        state = init_state([jnp.tile(layer[...], (batch_size, 1, 1)) for layer in self.initial])
+        state = init_state(self._initial_weights(batch_size))
         shape = len(state.position), self.settings.conv_size - 1, 3 * self.settings.head_dim
         return state._replace(recent=jnp.zeros(shape, state.weights[0].dtype))
 
@@ -67,19 +67,25 @@ class NeuralMemory(nnx.Module):
         x: Float[Array, "B T dim"],
         state: MemoryState[Array] | None = None,
         mask: Shaped[Array, "B T"] | None = None,
+        segment_ids: Int[Array, "B T"] | None = None,
     ) -> tuple[Float[Array, "B T dim"], MemoryState[Array]]:
+        """Write and read each token.
+
+        Args:
+            state: An earlier call's, which the first token continues.
+            mask: Where it is false, a token changes nothing and gives 0.
+            segment_ids: Where the id changes, everything starts afresh, so that a packed row gives
+                what its documents give alone.
+        """
         settings = self.settings
-        check_layer(settings, x, state, mask)
+        check_layer(settings, x, state, mask, segment_ids)
         state = self.init_state(len(x)) if state is None else state
         if not x.size:
             return jnp.zeros_like(x), state
-        if mask is not None:
-            x, mask = nan_if_bad(x, mask), as_mask("mask", mask)
-            x = jnp.where(mask[..., None], x, 0)
-            mask = jnp.repeat(mask, settings.heads, axis=0)
-        mixed, recent = self._convolve(self._by_head(widen(self.qkv(x))), state.recent, mask)
-        q, k, v = jnp.split(jax.nn.silu(mixed) if settings.silu else mixed, 3, axis=-1)
-        q, k, v = unit(q), unit(k), v if settings.silu else unit(v)
+        x, mask = self._masked(x, mask)
+        if segment_ids is not None:
+            segment_ids = jnp.repeat(segment_ids, settings.heads, axis=0)
+        q, k, v, recent = self._project(x, state, mask, segment_ids)
         logits = self._by_head(widen(self.gates(x)) + widen(self.gate_bias[...]).reshape(1, 1, -1))
         rate, momentum, decay = jnp.unstack(jax.nn.sigmoid(logits), axis=-1)
         momentum = momentum * float(settings.momentum)
@@ -96,36 +102,59 @@ class NeuralMemory(nnx.Module):
             chunk_size=settings.chunk_size,
             mask=mask,
             recompute=settings.recompute,
+            segment_ids=segment_ids,
+            initial=None if segment_ids is None else self._initial_weights(len(x)),
         )
-        y /= jnp.sqrt(jnp.mean(y * y, axis=-1, keepdims=True) + settings.read_epsilon)
+        return self._emit(x, y), state._replace(recent=recent)
+
+    def read(
+        self,
+        x: Float[Array, "B T dim"],
+        state: MemoryState[Array],
+        mask: Shaped[Array, "B T"] | None = None,
+    ) -> Float[Array, "B T dim"]:
+        """The output for tokens that follow `state`, if none of them were written."""
+        check_state(state)
+        check_layer(self.settings, x, state, mask)
+        if not x.size:
+            return jnp.zeros_like(x)
+        x, mask = self._masked(x, mask)
+        return self._emit(x, memory_read(self._project(x, state, mask, None)[0], state))
+
+    def _initial_weights(self, batch_size: int) -> list[Array]:
+        return [jnp.tile(layer[...], (batch_size, 1, 1)) for layer in self.initial]
+
+    def _masked(
+        self, x: Float[Array, "B T dim"], mask: Shaped[Array, "B T"] | None
+    ) -> tuple[Float[Array, "B T dim"], Bool[Array, "B*heads T"] | None]:
+        if mask is None:
+            return x, None
+        x, mask = nan_if_bad(x, mask), as_mask("mask", mask)
+        return jnp.where(mask[..., None], x, 0), jnp.repeat(mask, self.settings.heads, axis=0)
+
+    def _project(
+        self,
+        x: Float[Array, "B T dim"],
+        state: MemoryState[Array],
+        mask: Bool[Array, "B*heads T"] | None,
+        segment_ids: Int[Array, "B*heads T"] | None,
+    ) -> tuple[Array, Array, Array, Float[Array, "B*heads taps-1 3*D"]]:
+        """Each head's queries, keys and values, and the next `recent`."""
+        silu, projected = self.settings.silu, self._by_head(widen(self.qkv(x)))
+        taps = jnp.tile(self._by_head(widen(self.taps[...])[None]), (len(x), 1, 1))
+        mixed, recent = convolve(projected, taps, state.recent, mask, segment_ids)
+        q, k, v = jnp.split(jax.nn.silu(mixed) if silu else mixed, 3, axis=-1)
+        return unit(q), unit(k), v if silu else unit(v), recent
+
+    def _emit(
+        self, x: Float[Array, "B T dim"], y: Float[Array, "B*heads T D"]
+    ) -> Float[Array, "B T dim"]:
+        y /= jnp.sqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.settings.read_epsilon)
         y = y.reshape(len(x), -1, *y.shape[1:]).swapaxes(1, 2).reshape(x.shape)
         opening = jax.nn.sigmoid(self.output_gate(x))
-        return self.output((y * widen(opening)).astype(opening.dtype)), state._replace(
-            recent=recent
-        )
+        return self.output((y * widen(opening)).astype(opening.dtype))
 
     def _by_head(self, x: Float[Array, "B T heads*D"]) -> Float[Array, "B*heads T D"]:
         return jax.lax.collapse(
             x.reshape(*x.shape[:2], self.settings.heads, -1).swapaxes(1, 2), 0, 2
         )
-
-    def _convolve(
-        self, x: Float[Array, "rows T D"], recent: Any, mask: Bool[Array, "rows T"] | None
-    ) -> tuple[Float[Array, "rows T D"], Float[Array, "rows taps-1 D"]]:
-        """Over the unmasked tokens alone. Also returns the next `recent`."""
-        rows, length, _ = x.shape
-        if mask is not None:
-            x = pick(x, unmasked_first(mask), jnp.ones_like(mask))
-        line = jnp.concatenate([recent, x], axis=1)
-        taps = jnp.tile(
-            self._by_head(widen(self.taps[...])[None]), (rows // self.settings.heads, 1, 1)
-        )
-        first, *others = (
-            taps[:, tap, None] * line[:, tap : tap + length] for tap in range(taps.shape[1])
-        )
-        mixed = sum(others, first)
-        if mask is None:
-            return mixed, line[:, length:]
-        latest = partial(jax.lax.dynamic_slice_in_dim, slice_size=recent.shape[1])
-        recent = jax.vmap(latest)(line, mask.sum(axis=1))
-        return pick(mixed, jnp.cumsum(mask, axis=1) - 1, mask), recent

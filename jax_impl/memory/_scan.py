@@ -2,19 +2,28 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jax_impl._dtypes import wide_dtype
 from jax_impl._masks import as_mask, nan_if_bad
-from jax_impl.memory._chunk import Chunk, coefficients, run_chunk
 from jax_impl.memory._network import Weights, read
-from jax_impl.memory._packing import Packing
-from twinspec.memory import CHUNK_SIZE, MemoryState, check_read, check_scan, chunk_size_error
+from jax_impl.memory._packing import Packing, lay_out, restarts_of
+from jax_impl.memory._sweep import Carry, Steps, select, sweep
+from twinspec.memory import (
+    CHUNK_SIZE,
+    MemoryState,
+    check_read,
+    check_scan,
+    check_segments,
+    checkpoint_stride,
+    chunk_size_error,
+    most_chunks,
+    no_initial_error,
+)
 
 Gate = Float[Array, "B T"] | float
 
@@ -31,6 +40,8 @@ def memory_scan(
     chunk_size: int = CHUNK_SIZE,
     mask: Shaped[Array, "B T"] | None = None,
     recompute: bool = False,
+    segment_ids: Int[Array, "B T"] | None = None,
+    initial: Weights | None = None,
 ) -> tuple[Float[Array, "B T Dv"], MemoryState[Array]]:
     """Write each key and value into the memory, and read each query (Behrouz et al., 2025).
 
@@ -40,7 +51,8 @@ def memory_scan(
         y_t = M(q_t; W_t)
 
     The arguments are those of `torch_impl.memory.memory_scan`. `chunk_size` and `recompute` are static.
-    Under `jit`, a row that is in the middle of a chunk of another size gives NaN.
+    Under `jit`, a row that is in the middle of a chunk of another size gives NaN, and so does one
+    that needs `initial` and lacks it.
 
     Example:
         >>> from jax_impl.memory import init_state
@@ -51,6 +63,7 @@ def memory_scan(
         (3.0, 3.0)
     """
     check_scan(q, k, v, state, {"lr": lr, "momentum": momentum, "decay": decay}, mask, chunk_size)
+    check_segments(q, state, segment_ids, initial)
     if 0 in q.shape[:2]:
         return jnp.zeros_like(v), state
     aligned = False
@@ -61,8 +74,23 @@ def memory_scan(
         aligned = not began.size
     v = nan_if_bad(v, mask)
     mask = jnp.ones(q.shape[:2], bool) if mask is None else as_mask("mask", mask)
+    restarts = None if segment_ids is None else restarts_of(segment_ids, mask)
+    if restarts is not None and initial is None:
+        is_lost = (state.chunk_size != 0) & restarts.any(axis=1)
+        if not isinstance(is_lost, jax.core.Tracer) and is_lost.any():
+            raise no_initial_error()
+        v = jnp.where(is_lost[:, None, None], jnp.nan, v)
+    again = list(initial or state.weights)
     result: tuple[Array, MemoryState[Array]] = _scan(
-        (q, k, v), (lr, momentum, decay), state, mask, chunk_size, aligned, recompute
+        (q, k, v),
+        (lr, momentum, decay),
+        state,
+        again,
+        mask,
+        restarts,
+        chunk_size,
+        aligned,
+        recompute,
     )
     return result
 
@@ -75,22 +103,26 @@ def memory_read(q: Float[Array, "B T Dk"], state: MemoryState[Array]) -> Float[A
     return read(jnp.asarray(q, dtype), weights).astype(jnp.result_type(q))
 
 
-@partial(jax.jit, static_argnums=(4, 5, 6))
+@partial(jax.jit, static_argnums=(6, 7, 8))
 def _scan(
     tokens: tuple[Array, ...],
     gates: tuple[Gate, ...],
     state: MemoryState[Array],
+    initial: Weights,
     mask: Bool[Array, "B T"],
+    restarts: Bool[Array, "B T"] | None,
     chunk_size: int,
     aligned: bool,
     recompute: bool,
 ) -> tuple[Array, MemoryState[Array]]:
     """`aligned` says that every row is known to be at the start of a chunk."""
-    dtype = wide_dtype(*tokens, *state.weights)
-    count = math.ceil((mask.shape[1] + (0 if aligned else chunk_size - 1)) / chunk_size)
-    stride = math.isqrt(count) if recompute else 1
+    dtype, length = wide_dtype(*tokens, *state.weights, *initial), mask.shape[1]
+    count = most_chunks(length, chunk_size, aligned=aligned, packed=restarts is not None)
+    # Most of a packed row's chunks are spare, and only whole groups of them can be skipped.
+    stride = checkpoint_stride(count, state.weights, recompute or restarts is not None)
     count = stride * math.ceil(count / stride)
-    packing = Packing(mask, state.position, chunk_size, count)
+    layout = lay_out(mask, restarts, state.position, chunk_size)
+    packing = Packing(mask, layout, count, min(chunk_size, length))
     q, k, v = (packing.pack(x).astype(dtype) for x in tokens)
     lr, momentum, decay = (
         packing.pack(jnp.broadcast_to(jnp.asarray(x, dtype), mask.shape)) for x in gates
@@ -98,35 +130,27 @@ def _scan(
     lr = jnp.where(
         ((state.position == 0) | (state.chunk_size == chunk_size))[None, :, None], lr, jnp.nan
     )
-    taken = mask.sum(axis=1, dtype=state.position.dtype)
-    end_chunk, position = jnp.divmod(state.position + taken, chunk_size)
-    chunks = Chunk(q, k, v, lr, *coefficients(momentum, decay, packing.filled))
-    steps = chunks, jnp.arange(count, dtype=end_chunk.dtype)
-
-    # Storing a chunk's activations costs more time than working them out again.
-    lean_chunk = jax.checkpoint(run_chunk, prevent_cse=False)
-
-    def advance(carry: Any, step: tuple[Chunk, Array]) -> tuple[Any, Array]:
-        (weights, moving, start), (chunk, index) = carry, step
-        y, weights, moving = lean_chunk(chunk, weights, moving, weights if aligned else start)
-        return (weights, moving, _select(index < end_chunk, weights, start)), y
-
-    start = _select(state.position == 0, state.weights, state.chunk_start)
-    carry = jax.tree.map(
-        lambda x: x.astype(dtype), (list(state.weights), list(state.momentum), start)
+    index = jnp.arange(count, dtype=layout.chunk.dtype)[:, None]
+    steps = Steps(
+        *(q, k, v, lr, momentum, decay),
+        filled=packing.filled,
+        restarts=None if restarts is None else packing.pack(restarts),
+        is_first=None if aligned else index == 0,
+        is_last=index == layout.chunk[None, :, -1],
     )
-    if recompute:
-        segments = jax.tree.map(lambda x: x.reshape(-1, stride, *x.shape[1:]), steps)
-        carry, reads = jax.lax.scan(jax.checkpoint(partial(jax.lax.scan, advance)), carry, segments)
-        reads = jax.lax.collapse(reads, 0, 2)
-    else:
-        carry, reads = jax.lax.scan(advance, carry, steps)
-    position = position.astype(jnp.int32)
+    start = select(state.position == 0, state.weights, state.chunk_start)
+    carry, initial = jax.tree.map(
+        lambda x: x.astype(dtype),
+        (Carry(list(state.weights), list(state.momentum), start), initial),
+    )
+    reads, carry = sweep(steps, carry, initial, stride)
+    position = layout.position.astype(jnp.int32)
     stepped = MemoryState(
-        carry[0], carry[1], carry[2], position, jnp.full_like(position, chunk_size), state.recent
+        list(carry.weights),
+        list(carry.momentum),
+        select(position == 0, carry.weights, carry.start),
+        position,
+        jnp.full_like(position, chunk_size),
+        state.recent,
     )
     return packing.unpack(reads).astype(tokens[2].dtype), stepped
-
-
-def _select(rows: Bool[Array, "B"], chosen: Weights, others: Weights) -> list[Array]:
-    return [jnp.where(rows[:, None, None], a, b) for a, b in zip(chosen, others, strict=True)]

@@ -13,6 +13,7 @@ def test_the_study_reports_every_method_on_each_set(run_quick):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized  # the study's verdicts on saturated functions are those of XLA as it comes
 @pytest.mark.parametrize(
     "pair",
     _development_pairs.PAIRS + _cast_pairs.PAIRS,

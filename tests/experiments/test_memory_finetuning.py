@@ -3,6 +3,33 @@ import pytest
 import transformers
 
 from experiments.recall._facts import Facts
+from experiments.recall._wordings import read_wordings
+
+
+def test_wordings_read_the_same_however_they_were_saved(tmp_path):
+    path = tmp_path / "wordings.txt"
+    path.write_bytes(
+        "\ufeff{name} {verbs} \r\n\r\n{{é}} {name} may {verb}\r{name} {verbs}".encode()
+    )
+    assert read_wordings(path) == ["{name} {verbs}", "{{é}} {name} may {verb}"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b" \n", "holds no wording"),
+        (b"{name} {verb}\n{name} likes", "line 2: a wording needs"),
+        (b"{name.__class__} {verb}", "line 1: a wording needs"),
+        (b"{name:>999999} {verb}", "line 1: a wording needs"),
+        (b"{name} {verb", "line 1: expected '}'"),
+        ("{name} {verb}".encode("utf-16"), "not UTF-8"),
+        pytest.param(b"{name} {verb}\n" * 100_000, "limit of 1 MiB", id="large"),
+    ],
+)
+def test_a_bad_file_of_wordings_is_named(tmp_path, content, message):
+    (tmp_path / "wordings.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_wordings(tmp_path / "wordings.txt")
 
 
 @pytest.mark.download

@@ -97,6 +97,7 @@ def test_the_head_is_multiplied_only_as_often_as_needed(argnums, products):
     assert str(jax.make_jaxpr(fn)(case["hidden"], case["head"])).count("dot_general") == products
 
 
+@pytest.mark.optimized
 def test_memory_for_logits_does_not_grow_with_positions():
     def scratch(positions):
         step = jax.grad(lambda h, w, y: bucket_loss(h, w, None, labels=y, chunk_size=50).loss)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from torch_impl.memory import NeuralMemory, Port, PortMemory
@@ -73,6 +74,43 @@ def test_the_second_derivative_is_right():
     layer = NeuralMemory(2, chunk_size=2).double()
     x = torch.randn(1, 3, 2, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(lambda x: layer(x)[0], x.requires_grad_())
+
+
+def test_every_other_way_to_differentiate_gives_the_hand_written_jacobian():
+    layer, x = NeuralMemory(2, chunk_size=2).double(), torch.randn(1, 6, 2, dtype=torch.float64)
+
+    def run(x):
+        y, state = layer(x, segment_ids=torch.tensor([[0, 0, 0, 1, 1, 1]]))
+        return y, state.chunk_start[0]
+
+    jacobian = torch.autograd.functional.jacobian
+    expected = jacobian(run, x)
+    for options in {"vectorize": True}, {"create_graph": True}:
+        torch.testing.assert_close(jacobian(run, x, **options), expected)
+    torch.testing.assert_close(torch.func.jacrev(run)(x), expected)
+    with forward_ad.dual_level():
+        y, _ = run(forward_ad.make_dual(x, x.cos()))
+        pushed = torch.tensordot(expected[0], x.cos(), 3)
+        torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, pushed)
+
+
+def kept_bytes(layer, x):
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        layer(x)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+@pytest.mark.parametrize(("heads", "gib"), [(32, 0.5), (1, 2.0)])
+def test_a_wide_layer_keeps_little_for_the_backward_pass(heads, gib):
+    with torch.device("meta"):
+        layer = NeuralMemory(2048, heads=heads, chunk_size=128)
+        assert kept_bytes(layer, torch.empty(1, 2048, 2048, requires_grad=True)) < gib * 2**30
 
 
 def test_outer_training_widens_the_gap_that_the_write_makes():

@@ -65,6 +65,16 @@ def chat(*rows, content=None, **extra):
     return {"prompt_token_ids": [1], "choices": [choice | extra]}
 
 
+def reasoned(tokens, of):
+    details = {"reasoning_tokens": tokens}
+    return {"usage": {"completion_tokens": of, "completion_tokens_details": details}}
+
+
+def test_reasoning_that_is_listed_is_kept(read, tokenizer):
+    (found,) = read(chat(["a"], ["a"], ["a"]) | reasoned(2, of=4), tokenizer=tokenizer)
+    assert len(found.tokens) == 4
+
+
 @pytest.mark.parametrize("copies", [None, 2], ids=["one response", "a batch"])
 def test_sglangs_prompt_and_answer_are_one_sequence(read, copies):
     cache = read([sglang()] * copies if copies else sglang())
@@ -151,6 +161,7 @@ def test_listed_ids_settle_a_token_whose_text_is_lost(read, tokenizer):
         (chat(["a"], ["the"], content="a the"), "other spaces than the answer"),
         (chat(["é"], ["a"], ["the"], ["12"], content="a the"), "other spaces than the answer"),
         (chat(["a"]) | {"usage": {"prompt_tokens": 7}}, "the server counted 7"),
+        (chat(["a"]) | reasoned(4, of=5), "reasoned for 4 tokens that the response does not list"),
         ({"object": "text_completion", "choices": [{"finish_reason": None}]}, "streamed"),
         (chat([("a", [300])]), "bytes that are none"),
     ],

@@ -6,7 +6,7 @@ from torch_impl.hf._distillation import DistillationTrainer
 from torch_impl.hf._examples import Example, collate_examples
 from torch_impl.hf._memory import Memory
 from torch_impl.hf._model import MemoryModel, attach_memory
-from torch_impl.hf._recall import evaluate_recall, score_answers
+from torch_impl.hf._recall import evaluate_policy, evaluate_recall, score_answers
 from torch_impl.hf._settings import AttachSettings
 from torch_impl.hf._teacher import cache_teacher
 from twinspec.teacher_cache import TeacherCache
@@ -23,6 +23,7 @@ __all__ = [
     "attach_memory",
     "cache_teacher",
     "collate_examples",
+    "evaluate_policy",
     "evaluate_recall",
     "score_answers",
 ]

@@ -1,6 +1,7 @@
 """Watches and records a memory model's training under the stock Trainer."""
 
 import math
+import re
 import sys
 import time
 import warnings
@@ -56,7 +57,10 @@ class MemoryCallback(TrainerCallback):
         self._watch: GradientWatch | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if "recall_nll" in (args.metric_for_best_model or "") and args.greater_is_better:
+        if (
+            re.search("recall_.*(nll|regret)", args.metric_for_best_model or "")
+            and args.greater_is_better
+        ):
             raise ValueError(
                 f"a lower {args.metric_for_best_model} is better; pass greater_is_better=False"
             )
@@ -130,10 +134,8 @@ class MemoryCallback(TrainerCallback):
         self.progress["recall"] = {"step": state.global_step} | found
         _write(args, f"recall-{state.global_step}.json", found)
         _write(args, "progress.json", self.progress)
-        for measure in "exact_match", "nll":  # so that `metric_for_best_model` can name one
-            figures = {f"eval_recall_{measure}_{kind}": x for kind, x in found[measure].items()}
-            for record in given["metrics"], *state.log_history[-1:]:
-                record |= figures
+        for record in given["metrics"], *state.log_history[-1:]:
+            record |= _flat("eval_recall", found)  # so that `metric_for_best_model` can name one
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if args.should_save:
@@ -153,6 +155,14 @@ def _model(given: dict[str, Any]) -> MemoryModel:
             f"the Trainer's model is a {type(model).__name__}; pass what attach_memory returns"
         )
     return model
+
+
+def _flat(name: str, value: Any) -> dict[str, float]:
+    if not isinstance(value, dict):
+        return {name: value}
+    return {
+        path: x for key, part in value.items() for path, x in _flat(f"{name}_{key}", part).items()
+    }
 
 
 def _checkpoint(args: Any, state: Any) -> Path:

@@ -82,7 +82,7 @@ def is_linear(head: Any, found: Probe) -> bool:
     return _is_close(rebuilt, found.head_output, max(_TOLERANCE, 4 * rounding))
 
 
-def logit_settings(anatomy: Anatomy) -> dict[str, Any]:
+def logit_settings(anatomy: Anatomy, advice: str) -> dict[str, Any]:
     """`bucket_loss`'s `logit_scale` and `softcap`, for the decoder's last hidden state.
 
     Raises:
@@ -96,7 +96,7 @@ def logit_settings(anatomy: Anatomy) -> dict[str, Any]:
             return {"logit_scale": before * after.logit_scale, "softcap": after.softcap}
     raise ValueError(
         f"a {anatomy.config.model_type} model changes its logits by more than a scale and a soft cap; "
-        "leave adapter out of stores"
+        f"{advice}"
     )
 
 

@@ -5,6 +5,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor, nn
 from torch_impl.hf import _files, _weights
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
+from torch_impl.hf._meaning import MeaningStores
 from torch_impl.hf._memory import Memory
 from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._phrase import PhraseStores
 from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import STORES, Arrays, Supervision
+from torch_impl.hf._stores import Arrays, AuxiliaryLosses, Supervision
 from torch_impl.memory import joint_loss, prompt_mask
 from twinspec.distill import NO_LABEL
 from twinspec.memory import LOSS_WEIGHT
@@ -35,7 +38,7 @@ def attach_memory(
         model: From `transformers`, or peft's wrapper of one. It is shared, not copied, and not frozen.
         stores: Which to attach.
         loss_weight: Of the memory's own losses, beside the supervised one.
-        options: The sizes that `AttachSettings` lists.
+        options: The others that `AttachSettings` lists, such as `recall="meaning"`.
     """
     return MemoryModel(model, AttachSettings(stores=stores, loss_weight=loss_weight, **options))
 
@@ -63,12 +66,11 @@ class MemoryModel(nn.Module):
         self.loss_parts: dict[str, Tensor] = {}
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
-            stores = {
-                x: make(anatomy, settings) for x, make in STORES.items() if x in settings.stores
-            }
+            kind = MeaningStores if settings.recall == "meaning" else PhraseStores
+            stores = kind(anatomy, settings)
         weight = anatomy.embedding.weight
         dtype = torch.promote_types(weight.dtype, torch.float32)
-        self.stores: Any = nn.ModuleDict(stores).to(weight.device, dtype)
+        self.stores: Any = stores.to(weight.device, dtype)
         self._identity = uuid.uuid4()
         self._trained = _weights.TrainedWeights(self)
 
@@ -95,10 +97,18 @@ class MemoryModel(nn.Module):
         return type(Anatomy(self.base).model).__name__
 
     def write(
-        self, source_ids: Int[Tensor, "B T"], attention_mask: Shaped[Tensor, "B T"] | None = None
+        self,
+        source_ids: Int[Tensor, "B T"],
+        attention_mask: Shaped[Tensor, "B T"] | None = None,
+        memory: Memory | None = None,
     ) -> Memory:
-        """A memory of each row, of any length. With gradients on, a loss can train the write."""
-        held = self._write(source_ids, attention_mask)
+        """A memory of each row, of any length. With gradients on, a loss can train the write.
+
+        Args:
+            memory: Go on writing into a copy of this: one for each row, or one for all. The new text is
+                read apart from the earlier ones.
+        """
+        held = self._write(source_ids, attention_mask, self._accepted(memory))
         return Memory(held, _weights.name_of(self), _weights.fingerprint(self), self._identity)
 
     def forward(
@@ -116,6 +126,7 @@ class MemoryModel(nn.Module):
         inputs_embeds: Tensor | None = None,
         pixel_values: Tensor | None = None,
         pixel_attention_mask: Tensor | None = None,
+        loss_only: bool = False,
         **inputs: Any,
     ) -> Any:
         """The base model's output. With `labels`, its `loss` is the joint loss.
@@ -123,6 +134,8 @@ class MemoryModel(nn.Module):
         Args:
             memory: One for each row, or one for all. By default the memory is empty.
             source_ids: In place of `memory`: texts to write first, as training needs.
+            loss_only: With `recall="meaning"` and `labels`, return the loss without the logits,
+                which it does not need.
         """
         named = {
             "input_ids": input_ids,
@@ -144,10 +157,13 @@ class MemoryModel(nn.Module):
                 "label_smoothing_factor or compute_loss_func",
                 stacklevel=1,
             )
-        with self._connected(inputs, memory, source_ids, source_mask) as auxiliaries:
-            output = self.base(**inputs, return_dict=True)
+        if loss_only and (labels is None or self.settings.recall != "meaning"):
+            raise ValueError('loss_only needs labels, and recall="meaning"')
+        with self._connected(inputs, memory, source_ids, source_mask) as auxiliary:
+            output = self._run(inputs, loss_only)
         if labels is not None:
-            output["loss"] = self._loss(output["loss"], inputs, auxiliaries, num_items_in_batch)
+            output["loss"] = self._loss(output.get("loss"), inputs, auxiliary, num_items_in_batch)
+            output = type(output)(**output)  # with the loss first, if the base model had none
         return output.to_tuple() if as_tuple else output
 
     def generate(
@@ -175,14 +191,32 @@ class MemoryModel(nn.Module):
         """Attach what `save_pretrained` or a checkpoint holds, LoRA included, to a freshly loaded model."""
         return _files.load_weights(cls, base, folder)  # type: ignore[no-any-return]
 
-    def _write(self, ids: Tensor, mask: Tensor | None) -> dict[str, Arrays]:
-        source = Source(Anatomy(self.base), ids, mask, project="slots" in self.stores)
-        return {name: store.write(source) for name, store in self.stores.items()}
+    def _write(
+        self, ids: Tensor, mask: Tensor | None, held: dict[str, Arrays]
+    ) -> dict[str, Arrays]:
+        source = Source(Anatomy(self.base), ids, mask)
+        _check_count(held, rows := len(source.ids))
+        held = {
+            store: {
+                name: x.to(source.ids.device).expand(rows, *x.shape[1:])
+                for name, x in arrays.items()
+            }
+            for store, arrays in held.items()
+        }
+        return self.stores.write(source, held)  # type: ignore[no-any-return]
+
+    def _run(self, inputs: dict[str, Any], loss_only: bool) -> Any:
+        if not loss_only:
+            return self.base(**inputs, return_dict=True)
+        with Hooks() as hooks:
+            hooks.before(Anatomy(self.base).head, lambda args, kwargs: ((args[0][:, :0],), kwargs))
+            output = self.base(**inputs | {"labels": None}, return_dict=True)
+        return replace(output, logits=None)
 
     @contextlib.contextmanager
     def _connected(
         self, inputs: dict[str, Any], memory: Memory | None, ids: Tensor | None, mask: Tensor | None
-    ) -> Iterator[list[Any]]:
+    ) -> Iterator[Any]:
         if "peft_config" in vars(self):
             raise TypeError(
                 "peft has wrapped the memory, and would neither train nor save it; "
@@ -190,16 +224,11 @@ class MemoryModel(nn.Module):
             )
         if memory is not None and ids is not None:
             raise ValueError("both memory and source_ids were given; pass one")
-        held = self._write(ids, mask) if ids is not None else self._accepted(memory)
-        tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
-        counts = {len(x) for arrays in held.values() for x in arrays.values()} - {1}
-        if tokens is not None and counts - {len(tokens)}:
-            raise ValueError(
-                f"there are {max(counts)} memories for {len(tokens)} rows; pass one for each, or one for all"
-            )
+        held = self._write(ids, mask, {}) if ids is not None else self._accepted(memory)
+        if (tokens := inputs.get("input_ids", inputs.get("inputs_embeds"))) is not None:
+            _check_count(held, len(tokens))
         with Hooks() as hooks:
-            call = Call(Anatomy(self.base), hooks)
-            yield [store.connect(call, held.get(name)) for name, store in self.stores.items()]
+            yield self.stores.connect(Call(Anatomy(self.base), hooks), held)
 
     def _accepted(self, memory: Memory | None) -> dict[str, Arrays]:
         if memory is None:
@@ -218,7 +247,7 @@ class MemoryModel(nn.Module):
         return memory.stores
 
     def _loss(
-        self, mean: Tensor, inputs: dict[str, Any], auxiliaries: list[Any], total: Any
+        self, mean: Any, inputs: dict[str, Any], auxiliary: AuxiliaryLosses, total: Any
     ) -> Tensor:
         labels, mask = inputs["labels"], inputs.get("attention_mask")
         attended = (
@@ -234,8 +263,10 @@ class MemoryModel(nn.Module):
         image_token = Anatomy(self.base).image_token
         if image_token is not None and "input_ids" in inputs:
             image = inputs["input_ids"] == image_token
-        given = Supervision(prompt_mask(labels, attended), (labels != NO_LABEL) & attended, image)
-        terms = {name: x for losses in auxiliaries for name, x in losses(given).items()}
+        answers = (labels != NO_LABEL) & attended
+        terms = auxiliary(Supervision(prompt_mask(labels, attended), answers, image, labels))
+        if "supervised" in terms:  # the stores have worked it out, with or without the logits
+            mean = terms.pop("supervised")[0]
         tokens = (labels[:, 1:] != NO_LABEL).sum(1)
         count = tokens.sum()
         total = torch.as_tensor(count if total is None else total).reshape(()).to(mean)
@@ -250,4 +281,11 @@ class MemoryModel(nn.Module):
             tokens,
             num_items_in_batch=total,
             weight=self.settings.loss_weight,
+        )
+
+
+def _check_count(held: dict[str, Arrays], rows: int) -> None:
+    if counts := {len(x) for arrays in held.values() for x in arrays.values()} - {1, rows}:
+        raise ValueError(
+            f"there are {max(counts)} memories for {rows} rows; pass one for each, or one for all"
         )

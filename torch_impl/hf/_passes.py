@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from transformers import Cache
+from transformers.cache_utils import DynamicLayer
 
 from torch_impl._masks import as_mask
 from torch_impl._modes import evaluating
@@ -16,6 +17,10 @@ from torch_impl.memory._packing import pick, unmasked_first
 from twinspec.checks import check_array
 
 _WINDOW = 1024  # keeps the cost of a write linear in the source's length
+
+
+def window_of(config: Any) -> int:
+    return min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
 
 
 class Projections:
@@ -36,14 +41,14 @@ class Projections:
 
 
 class Source:
-    """A batch of texts to write, moved left so that all padding follows them."""
+    """A batch of texts to write, moved left so that all padding follows them.
+
+    Attributes:
+        project: Whether a pass records one attention layer's keys and values.
+    """
 
     def __init__(
-        self,
-        anatomy: Anatomy,
-        ids: Int[Tensor, "B T"],
-        mask: Shaped[Tensor, "B T"] | None,
-        project: bool,
+        self, anatomy: Anatomy, ids: Int[Tensor, "B T"], mask: Shaped[Tensor, "B T"] | None
     ) -> None:
         if not isinstance(ids, Tensor):
             raise TypeError(
@@ -68,24 +73,29 @@ class Source:
             raise ValueError(
                 f"source_ids holds {int(strays[0])}; the model's ids lie below {vocabulary}"
             )
-        self.anatomy, self._project = anatomy, project
+        self.anatomy, self.project = anatomy, False
         self._projected: list[tuple[Tensor, ...]] = []
 
     def hidden(self) -> Float[Tensor, "B T D"]:
         """The last hidden states, without dropout. A long source is run in separate windows."""
         decoder, states = self.anatomy.decoder, []
-        window = min(
-            _WINDOW, getattr(self.anatomy.config, "max_position_embeddings", None) or _WINDOW
-        )
         with Hooks() as hooks, evaluating(decoder):
-            projections = Projections(self.anatomy, hooks) if self._project else None
+            projections = Projections(self.anatomy, hooks) if self.project else None
             self._projected = []
-            for ids in self.ids.split(window, 1):  # causality hides the padding
+            for ids in self.ids.split(
+                window_of(self.anatomy.config), 1
+            ):  # causality hides the padding
                 inputs = {"input_ids": ids.clone(), "attention_mask": torch.ones_like(ids)}
                 states.append(decoder(**inputs, use_cache=False)[0])
                 if projections:
                     self._projected.append(tuple(x.detach() for x in projections.latest()[1:]))
         return torch.cat(states, 1)
+
+    def drop_repeats(self) -> Int[Tensor, "B"]:
+        """Keeps each text once, and returns where each row's text then is."""
+        texts, rows = torch.where(self.mask, self.ids, -1).unique(dim=0, return_inverse=True)
+        self.ids, self.mask = texts.clamp(min=0), texts >= 0
+        return rows  # type: ignore[no-any-return]
 
     def keys_and_values(self) -> list[Float[Tensor, "B key_heads T D"]]:
         """From an earlier pass, if there was one."""
@@ -118,6 +128,19 @@ class Call:
             return held.expand(rows, *held.shape[1:])
         return held.repeat_interleave(rows // len(held), 0)
 
+    def with_earlier_tokens(
+        self, features: Float[Tensor, "B T F"], output: Any
+    ) -> Float[Tensor, "B past+T F"]:
+        """Adds features of the call's tokens to the cache in the decoder's output, if it has one."""
+        line, cache = features.detach(), cache_among(output)
+        if cache is not None:
+            if not isinstance(cache.layers[-1], _EarlierTokens):
+                cache.layers.append(_EarlierTokens())  # type: ignore[no-untyped-call]
+            line = cache.layers[-1].update(line[:, None], line[:, None, :, :1])[0][:, 0]
+        if line.shape[1] != self.mask.shape[1]:
+            raise ValueError("the cache was filled without the memory; fill it through this model")
+        return line
+
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]]:
         kwargs = dict(zip(self._names, args, strict=False)) | kwargs
         embeddings = kwargs.get("inputs_embeds")
@@ -142,6 +165,10 @@ class Call:
             positions = torch.where(self.mask, self.mask.cumsum(1) - 1, counted)
             kwargs["position_ids"] = positions[:, past:]
         return (), kwargs
+
+
+class _EarlierTokens(DynamicLayer):
+    """Kept in the model's cache, so that beam search and cropping move them along."""
 
 
 def cache_among(values: Any) -> Any:

@@ -1,7 +1,7 @@
 """Whether a model can answer from a text that it no longer sees."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,16 @@ from torch import Tensor
 
 from torch_impl._modes import evaluating
 from torch_impl.hf._examples import Example, collate_examples
+from torch_impl.hf._memory import Memory
 from torch_impl.hf._model import MemoryModel
+from torch_impl.hf._passes import window_of
+from torch_impl.memory import policy_loss
 from twinspec.checks import check_integer
 from twinspec.distill import NO_LABEL
 
 _SOURCE_TOKENS_AT_ONCE = 2048
+
+Choices = tuple[list[str], Tensor, Tensor]  # the actions, and each answer token's logits and NLLs
 
 
 def evaluate_recall(
@@ -30,11 +35,16 @@ def evaluate_recall(
     Returns `result[measure][memory]`. The measures are "nll", the mean over answer tokens, and
     "exact_match", the share of examples whose every answer token is the likeliest. The memories are
     "correct", "empty" and "wrong". `result["stores"][name]` holds the same with the other stores empty.
+
+    With `each_store` there are up to two more. `result["source_nll"]` is the NLL of the sources' own
+    first 1,024 tokens, with an "empty" memory and under the written "adapter". `result["policy"]` is what
+    `evaluate_policy` gives for the questions with the correct memory and with the wrong one.
     """
     check_integer("batch_size", batch_size, 1)
     groups = group_by_source(examples)
     alone = model.settings.stores if each_store else ()
     scores: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    choices: list[Choices] = []
     stride = max(
         1,
         min(batch_size, _SOURCE_TOKENS_AT_ONCE // (1 + max(len(x[0].source_ids) for x in groups))),
@@ -46,12 +56,17 @@ def evaluate_recall(
                 [x[0] for x in (*asked, groups[(at + len(asked)) % len(groups)])]
             )
             memory = model.write(written["source_ids"], written["source_mask"])
+            if "adapter" in alone:
+                for kind, found in _source_scores(model, [x[0] for x in asked], memory).items():
+                    scores["source", kind].append(found)
             questions = [(row, example) for row, group in enumerate(asked) for example in group]
             for start in range(0, len(questions), batch_size):
                 rows, batch = zip(*questions[start : start + batch_size], strict=True)
                 scores["", "empty"].append(_scores(model, batch))
                 for kind, shift in ("correct", 0), ("wrong", 1):
                     held = memory.select(torch.tensor(rows) + shift)
+                    if each_store and model.settings.recall == "meaning":
+                        choices.append(_choices(model, batch, held))
                     for store in ("", *alone):
                         chosen = held.only(store) if store else held
                         scores[store, kind].append(_scores(model, batch, memory=chosen))
@@ -65,7 +80,29 @@ def evaluate_recall(
             measure: {x: found[x][measure] for x in found} for measure in ("exact_match", "nll")
         }
 
-    return figures("") | {"stores": {store: figures(store) for store in alone}}
+    result = figures("") | {"stores": {store: figures(store) for store in alone}}
+    if of_sources := {kind: x for (store, kind), x in scores.items() if store == "source"}:
+        result["source_nll"] = {kind: _summarize(x)["nll"] for kind, x in of_sources.items()}
+    return result | ({"policy": _summarize_policy(model, choices)} if choices else {})
+
+
+def evaluate_policy(
+    model: MemoryModel, examples: Sequence[Example], *, batch_size: int = 16
+) -> dict[str, Any]:
+    """How well the read policy chooses, when each example has the memory of its own source.
+
+    Returns means over all answer tokens. "actions" holds how often each action is taken, "regret" the
+    chosen action's NLL minus the best one's, and "fixed_regret" that of always taking one action.
+    "temperature" is that of the policy's training.
+    """
+    check_integer("batch_size", batch_size, 1)
+    if model.settings.recall != "meaning":
+        raise ValueError('the model has no read policy; attach its memory with recall="meaning"')
+    if not any(label != NO_LABEL for example in examples for label in example.labels[1:]):
+        raise ValueError("no example has an answer")
+    with torch.no_grad(), evaluating(model):
+        choices = [_choices(model, batch, None) for batch in _batches(examples, batch_size)]
+    return _summarize_policy(model, choices)
 
 
 def score_answers(
@@ -73,14 +110,8 @@ def score_answers(
 ) -> dict[str, float]:
     """The same two measures for any model, without a memory: for a baseline that sees the source."""
     check_integer("batch_size", batch_size, 1)
-    starts = range(0, len(examples), batch_size)
     with torch.no_grad(), evaluating(model):
-        return _summarize(
-            [
-                _scores(model, [examples[i] for i in range(len(examples))[at : at + batch_size]])
-                for at in starts
-            ]
-        )
+        return _summarize([_scores(model, batch) for batch in _batches(examples, batch_size)])
 
 
 def group_by_source(examples: Iterable[Example]) -> list[list[Example]]:
@@ -98,6 +129,45 @@ def group_by_source(examples: Iterable[Example]) -> list[list[Example]]:
             "recall needs examples of two sources or more, so that each has a wrong memory"
         )
     return list(groups.values())
+
+
+def _batches(examples: Sequence[Example], size: int) -> Iterator[list[Example]]:
+    for at in range(0, len(examples), size):
+        yield [examples[index] for index in range(len(examples))[at : at + size]]
+
+
+def _source_scores(
+    model: MemoryModel, examples: Sequence[Example], memory: Memory
+) -> dict[str, Float[Tensor, "B 3"]]:
+    length = window_of(model.config.get_text_config())
+    texts = {row: x.source_ids[:length] for row, x in enumerate(examples) if len(x.source_ids) > 1}
+    if not texts:
+        return {}
+    batch, adapter = (
+        [Example(x, x) for x in texts.values()],
+        memory.select(list(texts)).only("adapter"),
+    )
+    return {"empty": _scores(model, batch), "adapter": _scores(model, batch, memory=adapter)}
+
+
+def _choices(model: MemoryModel, examples: Sequence[Example], memory: Memory | None) -> Choices:
+    batch = {name: x.to(model.device) for name, x in collate_examples(examples).items()}
+    ids, mask = batch.pop("source_ids"), batch.pop("source_mask")
+    with model._connected(batch, memory, ids if memory is None else None, mask) as connection:
+        model._run(batch | {"use_cache": False}, loss_only=True)
+    found = connection.score(batch["labels"])
+    return found.actions, found.logits, found.nll
+
+
+def _summarize_policy(model: MemoryModel, choices: Sequence[Choices]) -> dict[str, Any]:
+    (actions, *_), logits, nll = zip(*choices, strict=True)
+    found = policy_loss(torch.cat(logits), torch.cat(nll))
+    return {
+        "actions": dict(zip(actions, found.shares.tolist(), strict=True)),
+        "temperature": model.settings.policy_temperature,
+        "regret": found.regret.item(),
+        "fixed_regret": dict(zip(actions, found.fixed_regret.tolist(), strict=True)),
+    }
 
 
 def _scores(model: Any, examples: Sequence[Example], **inputs: Any) -> Float[Tensor, "B 3"]:

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from torch_impl.memory._network import widen, without_autocast
 from twinspec.checks import check_array
-from twinspec.memory import ADAPTER_RANK, LowRank, check_adapter, check_source_losses
+from twinspec.memory import (
+    ADAPTER_RANK,
+    LowRank,
+    check_adapter,
+    check_fast_weights,
+    check_source_losses,
+)
 
 FastWeights = dict[str, LowRank[Tensor]]
 
@@ -75,10 +81,19 @@ class EpisodicAdapter(nn.Module):
         return self._named([widen(x).expand(batch_size, -1, -1) for x in (*self.down, *self.up)])
 
     def write(
-        self, loss_fn: Callable[[FastWeights], Float[Tensor, "B"]], batch_size: int
+        self,
+        loss_fn: Callable[[FastWeights], Float[Tensor, "B"]],
+        batch_size: int,
+        fast: FastWeights | None = None,
     ) -> FastWeights:
-        """`loss_fn` runs the model with the given fast weights. No `.grad` is touched."""
-        start = [widen(x).expand(batch_size, -1, -1) for x in (*self.down, *self.up)]
+        """`loss_fn` runs the model with the given fast weights. No `.grad` is touched.
+
+        Args:
+            fast: An earlier write's, to step on from.
+        """
+        blank = self.init_weights(batch_size)
+        check_fast_weights(fast := blank if fast is None else fast, blank)
+        start = [fast[name][part] for part in (0, 1) for name in self.names]
         with torch.inference_mode(False), torch.enable_grad():
             leaves = [x.detach().clone().requires_grad_() for x in start]
             losses = loss_fn(self._named(leaves))

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torch_impl.memory._network import Weights, gradient_factors
+from torch_impl.memory._network import Factors, Weights, gradient_factors
 
 
 class Chunk(NamedTuple):
@@ -36,39 +36,76 @@ class Chunk(NamedTuple):
 
 
 def coefficients(
-    momentum: Float[Tensor, "*n C"], decay: Float[Tensor, "*n C"], filled: Bool[Tensor, "*n C"]
+    momentum: Float[Tensor, "*n C"],
+    decay: Float[Tensor, "*n C"],
+    filled: Bool[Tensor, "*n C"],
+    restarts: Bool[Tensor, "*n C"] | None,
 ) -> tuple[Tensor, ...]:
-    """The coefficients of any number of chunks. An empty place changes neither `W` nor `S`."""
+    """The coefficients of any number of chunks.
+
+    An empty place changes neither `W` nor `S`. A restart takes `W` back to `W_0`, and `S` to 0.
+    """
     in_momentum = _products(torch.where(filled, momentum, 1))
     in_weights = _products(1 - decay)
     # Column 0 stands for `S_0`, and the others for the `u_s`.
     summed = (in_weights[..., 1:] * filled[..., None, :]) @ in_momentum
-    a, b, c = in_weights[..., :1], summed[..., :1], summed[..., 1:]
-    last = (x[..., -1, :, None] for x in (a, b, c, in_momentum[..., :1], in_momentum[..., 1:]))
-    return a, b, c, *last
+    a, moving = in_weights[..., :1], in_momentum[..., -1:, :]
+    if restarts is not None:
+        places = torch.arange(restarts.shape[-1], device=restarts.device)
+        a = in_weights.gather(-1, (places * restarts).cummax(-1).values[..., None])
+        document = restarts.cumsum(-1)
+        is_own = document[..., None] == F.pad(document, (1, 0))[..., None, :]
+        summed, moving = summed * is_own, moving * is_own[..., -1:, :]
+    # Copies, since a view would keep all of the products alive.
+    a, moving = a.clone(), moving.clone()
+    b, c = summed[..., :1], summed[..., 1:]
+    return a, b, c, *(x[..., -1, :, None] for x in (a, b, c, moving[..., :1], moving[..., 1:]))
 
 
-def run_chunk(
-    chunk: Chunk, weights: Weights, momentum: Weights, start: Weights
-) -> tuple[Float[Tensor, "B C Dv"], list[Tensor], list[Tensor]]:
-    """The reads, and the next `W` and `S`. Gradients are taken at `start`."""
-    inputs, updates = gradient_factors(chunk.k, start, lambda out: chunk.rate * (out - chunk.v))
-    next_weights: list[Tensor] = []
-    x, next_momentum = chunk.q, []
-    for w, s, keys, update in zip(weights, momentum, inputs, updates, strict=True):
-        x = F.silu(x) if next_weights else x
-        new = torch.bmm(torch.bmm(x, keys.mT) * chunk.c, update)
-        if w.shape[1] < w.shape[2]:  # scale the narrower side
-            x = new.baddbmm_(chunk.a * x, w).baddbmm_(chunk.b * x, s)
-        else:
-            x = new.addcmul_(chunk.a, torch.bmm(x, w)).addcmul_(chunk.b, torch.bmm(x, s))
+def updates_of(chunk: Chunk, start: Weights) -> Factors:
+    """The factors of each `u_s`, at the weights that the chunk starts from."""
+    return gradient_factors(chunk.k, start, lambda out: chunk.rate * (out - chunk.v))
+
+
+def read_layer(
+    chunk: Chunk,
+    x: Float[Tensor, "B C i"],
+    shares: Float[Tensor, "B C C"],
+    errors: Float[Tensor, "B C o"],
+    w: Float[Tensor, "B i o"],
+    s: Float[Tensor, "B i o"],
+) -> Float[Tensor, "B C o"]:
+    """`x_t W_t`, where `shares` is `c` times the products of `x` and the updates' inputs."""
+    new = torch.bmm(shares, errors)
+    if w.shape[1] < w.shape[2]:  # scale the narrower side
+        return new.baddbmm_(chunk.a * x, w).baddbmm_(chunk.b * x, s)
+    return new.addcmul_(chunk.a, torch.bmm(x, w)).addcmul_(chunk.b, torch.bmm(x, s))
+
+
+def read_chunk(
+    chunk: Chunk, updates: Factors, weights: Weights, momentum: Weights
+) -> Float[Tensor, "B C Dv"]:
+    x = chunk.q
+    layers = zip(updates.inputs, updates.errors, weights, momentum, strict=True)
+    for depth, (keys, *others) in enumerate(layers):
+        x = F.silu(x) if depth else x
+        x = read_layer(chunk, x, torch.bmm(x, keys.mT) * chunk.c, *others)
+    return x
+
+
+def write_chunk(
+    chunk: Chunk, updates: Factors, weights: Weights, momentum: Weights
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The next `W` and `S`."""
+    next_weights, next_momentum = [], []
+    for keys, errors, w, s in zip(updates.inputs, updates.errors, weights, momentum, strict=True):
         old = (chunk.last_a * w).addcmul_(chunk.last_b, s)
-        next_weights.append(_add_outer_(old, chunk.last_c, keys, update))
-        next_momentum.append(_add_outer_(chunk.momentum_b * s, chunk.momentum_c, keys, update))
-    return x, next_weights, next_momentum
+        next_weights.append(add_outer_(old, chunk.last_c, keys, errors))
+        next_momentum.append(add_outer_(chunk.momentum_b * s, chunk.momentum_c, keys, errors))
+    return next_weights, next_momentum
 
 
-def _add_outer_(
+def add_outer_(
     total: Float[Tensor, "B i o"],
     shares: Float[Tensor, "B C 1"],
     left: Float[Tensor, "B C i"],

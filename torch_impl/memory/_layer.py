@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
 from torch_impl._masks import as_mask
-from torch_impl.memory._network import unit, widen, without_autocast
-from torch_impl.memory._packing import pick, unmasked_first
-from torch_impl.memory._scan import memory_scan
+from torch_impl.memory._convolution import convolve
+from torch_impl.memory._network import unit, widen
+from torch_impl.memory._scan import memory_read, memory_scan
 from torch_impl.memory._state import init_state
-from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer
+from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer, check_state
 
 
 class NeuralMemory(nn.Module):
@@ -57,7 +57,7 @@ class NeuralMemory(nn.Module):
 
     def init_state(self, batch_size: int) -> MemoryState[Tensor]:
         """The learned initial memories. Example `b`'s head `h` is row `b * heads + h`."""
-        state = init_state([layer.repeat(batch_size, 1, 1) for layer in self.initial])
+        state = init_state(self._initial_weights(batch_size))
         shape = len(state.position), self.settings.conv_size - 1, 3 * self.settings.head_dim
         return _with_recent(state, state.weights[0].new_zeros(shape))
 
@@ -66,23 +66,32 @@ class NeuralMemory(nn.Module):
         x: Float[Tensor, "B T dim"],
         state: MemoryState[Tensor] | None = None,
         mask: Shaped[Tensor, "B T"] | None = None,
+        segment_ids: Int[Tensor, "B T"] | None = None,
     ) -> tuple[Float[Tensor, "B T dim"], MemoryState[Tensor]]:
+        """Write and read each token.
+
+        Args:
+            state: An earlier call's, which the first token continues.
+            mask: Where it is false, a token changes nothing and gives 0.
+            segment_ids: Where the id changes, everything starts afresh, so that a packed row gives
+                what its documents give alone.
+        """
         settings = self.settings
-        check_layer(settings, x, state, mask)
+        check_layer(settings, x, state, mask, segment_ids)
         state = self.init_state(len(x)) if state is None else state
         if not x.numel():
             return self.output(x), state  # as empty, but with a backward pass
-        if mask is not None:
-            mask = as_mask("mask", mask)
-            x = torch.where(mask[..., None], x, 0)
-        mixed, recent = self._convolve(widen(self.qkv(x)), self._joined(state.recent), mask)
-        q, k, v = self._by_head(F.silu(mixed) if settings.silu else mixed).chunk(3, -1)
-        q, k, v = unit(q), unit(k), v if settings.silu else unit(v)
+        x, mask = _masked(x, mask)
+        q, k, v, recent = self._project(x, state, mask, segment_ids)
         gates = self._by_head(widen(self.gates(x)) + self.gate_bias.flatten()).sigmoid()
         rate, momentum, decay = gates.unbind(-1)
         momentum = momentum * settings.momentum
         decay = decay * settings.decay
         lr = rate * (1 - momentum) * (settings.max_rate / settings.chunk_size)
+        mask, segment_ids = (
+            None if each is None else each.repeat_interleave(settings.heads, 0)
+            for each in (mask, segment_ids)
+        )
         y, state = memory_scan(
             q,
             k,
@@ -92,13 +101,49 @@ class NeuralMemory(nn.Module):
             momentum=momentum,
             decay=decay,
             chunk_size=settings.chunk_size,
-            mask=None if mask is None else mask.repeat_interleave(settings.heads, 0),
+            mask=mask,
             recompute=settings.recompute,
+            segment_ids=segment_ids,
+            initial=None if segment_ids is None else self._initial_weights(len(x)),
         )
-        y = self._joined(F.rms_norm(y, y.shape[-1:], eps=settings.read_epsilon))
+        return self._emit(x, y), _with_recent(state, self._by_head(recent))
+
+    def read(
+        self,
+        x: Float[Tensor, "B T dim"],
+        state: MemoryState[Tensor],
+        mask: Shaped[Tensor, "B T"] | None = None,
+    ) -> Float[Tensor, "B T dim"]:
+        """The output for tokens that follow `state`, if none of them were written."""
+        check_state(state)
+        check_layer(self.settings, x, state, mask)
+        if not x.numel():
+            return self.output(x)  # type: ignore[no-any-return]
+        x, mask = _masked(x, mask)
+        return self._emit(x, memory_read(self._project(x, state, mask, None)[0], state))
+
+    def _initial_weights(self, batch_size: int) -> list[Tensor]:
+        return [layer.repeat(batch_size, 1, 1) for layer in self.initial]
+
+    def _project(
+        self,
+        x: Float[Tensor, "B T dim"],
+        state: MemoryState[Tensor],
+        mask: Bool[Tensor, "B T"] | None,
+        segment_ids: Int[Tensor, "B T"] | None,
+    ) -> tuple[Tensor, Tensor, Tensor, Float[Tensor, "B taps-1 3*dim"]]:
+        """Each head's queries, keys and values, and the next `recent`."""
+        silu, recent = self.settings.silu, self._joined(state.recent)
+        mixed, recent = convolve(widen(self.qkv(x)), self.taps, recent, mask, segment_ids)
+        q, k, v = self._by_head(F.silu(mixed) if silu else mixed).chunk(3, -1)
+        return unit(q), unit(k), v if silu else unit(v), recent
+
+    def _emit(
+        self, x: Float[Tensor, "B T dim"], y: Float[Tensor, "B*heads T D"]
+    ) -> Float[Tensor, "B T dim"]:
+        y = self._joined(F.rms_norm(y, y.shape[-1:], eps=self.settings.read_epsilon))
         opening = self.output_gate(x).sigmoid()
-        state = _with_recent(state, self._by_head(recent))
-        return self.output((y * opening).to(opening.dtype)), state
+        return self.output((y * opening).to(opening.dtype))  # type: ignore[no-any-return]
 
     def _by_head(self, x: Float[Tensor, "B T heads*D"]) -> Float[Tensor, "B*heads T D"]:
         return torch.unflatten(x, -1, (self.settings.heads, -1)).transpose(1, 2).flatten(0, 1)
@@ -106,22 +151,14 @@ class NeuralMemory(nn.Module):
     def _joined(self, x: Any) -> Float[Tensor, "B T heads*D"]:
         return torch.unflatten(x, 0, (-1, self.settings.heads)).transpose(1, 2).flatten(2)
 
-    def _convolve(
-        self, x: Float[Tensor, "B T 3*dim"], recent: Tensor, mask: Bool[Tensor, "B T"] | None
-    ) -> tuple[Float[Tensor, "B T 3*dim"], Float[Tensor, "B taps-1 3*dim"]]:
-        """Over the unmasked tokens alone. Also returns the next `recent`."""
-        if mask is not None:
-            x = pick(x, unmasked_first(mask), torch.ones_like(mask))
-        line = torch.cat([recent, x], 1)
-        # As an image one pixel high, channels last: conv1d would transpose it.
-        with without_autocast(x):
-            kernel = self.taps.T[:, None, None].to(line.dtype)
-            image = line[:, None].permute(0, 3, 1, 2)
-            mixed = F.conv2d(image, kernel, groups=len(kernel))[:, :, 0].mT
-        if mask is None:
-            return mixed, line[:, x.shape[1] :].clone()
-        latest = mask.sum(1, keepdim=True) + torch.arange(recent.shape[1], device=x.device)
-        return pick(mixed, mask.cumsum(1) - 1, mask), pick(line, latest, latest >= 0)
+
+def _masked(
+    x: Float[Tensor, "B T dim"], mask: Shaped[Tensor, "B T"] | None
+) -> tuple[Float[Tensor, "B T dim"], Bool[Tensor, "B T"] | None]:
+    if mask is None:
+        return x, None
+    mask = as_mask("mask", mask)
+    return torch.where(mask[..., None], x, 0), mask
 
 
 def _with_recent(state: MemoryState[Tensor], recent: Tensor) -> MemoryState[Tensor]:

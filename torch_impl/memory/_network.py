@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,23 +20,33 @@ def read(x: Float[Tensor, "B T Dk"], weights: Weights) -> Float[Tensor, "B T Dv"
     return torch.bmm(x, weights[-1])
 
 
+class Factors(NamedTuple):
+    """Token `t`'s gradient in a layer is the outer product of row `t` of its input and of its error.
+
+    Attributes:
+        output: `M(keys)`.
+        hidden: For each SiLU: its input's sigmoid, its slope, and the error behind it.
+    """
+
+    inputs: list[Float[Tensor, "B T d_in"]]
+    errors: list[Float[Tensor, "B T d_out"]]
+    output: Float[Tensor, "B T Dv"]
+    hidden: list[tuple[Float[Tensor, "B T d_out"], ...]]
+
+
 def gradient_factors(
     keys: Float[Tensor, "B T Dk"], weights: Weights, output_gradient: Callable[[Tensor], Tensor]
-) -> tuple[list[Float[Tensor, "B T d_in"]], list[Float[Tensor, "B T d_out"]]]:
-    """Token `t`'s gradient in a layer is the outer product of the two results' rows `t`.
-
-    `output_gradient` takes `M(keys)` to the loss's gradient in it.
-    """
-    inputs, slopes = [keys], []
-    for layer in weights[:-1]:
-        before = torch.bmm(inputs[-1], layer)
-        opening = before.sigmoid()
-        inputs.append(before * opening)
-        slopes.append(torch.lerp(inputs[-1], before.new_ones(()), opening))  # SiLU's derivative
-    errors = [output_gradient(torch.bmm(inputs[-1], weights[-1]))]
-    for layer, slope in zip(weights[:0:-1], slopes[::-1], strict=True):
-        errors.insert(0, torch.bmm(errors[0], layer.mT) * slope)
-    return inputs, errors
+) -> Factors:
+    """`output_gradient` takes `M(keys)` to the loss's gradient in it."""
+    product = torch.bmm(keys, weights[0])
+    if len(weights) == 1:
+        return Factors([keys], [output_gradient(product)], product, [])
+    sigmoid = product.sigmoid()
+    later = gradient_factors(product * sigmoid, weights[1:], output_gradient)
+    slope = torch.lerp(later.inputs[0], product.new_ones(()), sigmoid)  # SiLU's derivative
+    behind = torch.bmm(later.errors[0], weights[1].mT)
+    hidden = [(sigmoid, slope, behind), *later.hidden]
+    return Factors([keys, *later.inputs], [behind * slope, *later.errors], later.output, hidden)
 
 
 def unit(x: Float[Tensor, "*n D"]) -> Float[Tensor, "*n D"]:

@@ -161,7 +161,7 @@ class PortMemory(nn.Module):
         rate = gates[0].exp()
         momentum = gates[1].sigmoid()
         decay = gates[2].sigmoid()
-        inputs, errors = gradient_factors(
+        inputs, errors, *_ = gradient_factors(
             batch.keys, state.weights, lambda out: -rate * batch.gradient(out)
         )
         # An example without pairs has a gradient of 0, and these gates then leave it as it is.

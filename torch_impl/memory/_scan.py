@@ -1,19 +1,28 @@
 """The recurrence over a whole sequence."""
 
 import functools
-import math
-from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_impl._masks import as_mask
-from torch_impl.memory._chunk import Chunk, coefficients, run_chunk
+from torch_impl._masks import as_mask, has_values
+from torch_impl.memory._chunk import coefficients
 from torch_impl.memory._network import Weights, read, without_autocast
-from torch_impl.memory._packing import Packing
-from twinspec.memory import CHUNK_SIZE, MemoryState, check_read, check_scan, chunk_size_error
+from torch_impl.memory._packing import Layout, Packing, lay_out, restarts_of, sources_of
+from torch_impl.memory._sweep import Carry, Plan, needs_autograd, select, sweep
+from twinspec.memory import (
+    CHUNK_SIZE,
+    MemoryState,
+    check_read,
+    check_scan,
+    check_segments,
+    checkpoint_stride,
+    chunk_size_error,
+    most_chunks,
+    no_initial_error,
+)
 
 Gate = Float[Tensor, "B T"] | float
 
@@ -30,6 +39,8 @@ def memory_scan(
     chunk_size: int = CHUNK_SIZE,
     mask: Shaped[Tensor, "B T"] | None = None,
     recompute: bool = False,
+    segment_ids: Int[Tensor, "B T"] | None = None,
+    initial: Weights | None = None,
 ) -> tuple[Float[Tensor, "B T Dv"], MemoryState[Tensor]]:
     """Write each key and value into the memory, and read each query (Behrouz et al., 2025).
 
@@ -48,18 +59,24 @@ def memory_scan(
 
     Args:
         mask: Where it is false, a token changes nothing and reads 0.
-        recompute: Keep about `2 sqrt(n)` of the `n` chunks' weights for the backward pass, and not all,
-            at the cost of a second forward pass.
+        recompute: Keep about `2 sqrt(n)` of the `n` chunks' weights for the backward pass, and write
+            the others again. That also happens whenever all would take more than 512 MiB.
+        segment_ids: Where the id changes from one unmasked token to the next, a document begins: with
+            the weights `initial`, no momentum, and a new chunk. A call's first token continues `state`.
+        initial: In the shapes of `state.weights`. By default those, if nothing has been written to them.
     """
     gates = {"lr": lr, "momentum": momentum, "decay": decay}
     check_scan(q, k, v, state, gates, mask, chunk_size)
+    check_segments(q, state, segment_ids, initial)
     if not q.shape[:2].numel():
         return v + (q.sum() + k.sum()).to(v.dtype), state  # as empty, but with a backward pass
-    dtype, result_dtype = _widest(q, k, v, *state.weights), v.dtype
+    dtype, result_dtype = _widest(q, k, v, *state.weights, *(initial or ())), v.dtype
     mask = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else as_mask("mask", mask)
-    ends = state.position + mask.sum(1)
-    count, first_end = _plan(state, ends, q.shape[1], chunk_size)
-    packing = Packing(mask, state.position, chunk_size, count)
+    restarts = None if segment_ids is None else restarts_of(segment_ids, mask)
+    layout = lay_out(mask, restarts, state.position, chunk_size)
+    faults = _faults(state, chunk_size, restarts if initial is None else None)
+    plan = _plan(layout, mask, restarts, state, faults, chunk_size, recompute)
+    packing = Packing(mask, layout, len(plan.fresh), min(chunk_size, q.shape[1]), plan.in_place)
     with without_autocast(q):
         q, k, v = (packing.pack(x).to(dtype) for x in (q, k, v))
         lr, momentum, decay = (
@@ -67,22 +84,29 @@ def memory_scan(
             for gate in gates.values()
         )
         if torch.compiler.is_compiling():  # where `_plan` cannot raise
-            lr = torch.where(_interrupted(state, chunk_size)[:, None], torch.nan, lr)
-        fields = q, k, v, -2 * lr[..., None], *coefficients(momentum, decay, packing.filled)
-        chunks = [Chunk(*one) for one in zip(*(field.unbind() for field in fields), strict=True)]
-        start = _select(state.position == 0, state.weights, state.chunk_start)
+            lr = torch.where(faults.any(0)[:, None], torch.nan, lr)
+        start = select(state.position == 0, state.weights, state.chunk_start)
         # A second forward pass must not see what the caller has since written into the state.
-        given = state.weights, state.momentum, start
-        carry = [[x.to(dtype, copy=recompute) for x in layers] for layers in given]
-        reads: list[Tensor] = []
-        stride = math.isqrt(count) if recompute else count
-        run = functools.partial(checkpoint, _run, use_reentrant=False) if recompute else _run
-        for at in range(0, count, stride):
-            more, carry = run(chunks[at : at + stride], at, carry, ends // chunk_size, first_end)
-            reads += more
-    position = (ends % chunk_size).int()
+        weights, moving, start, again = (
+            [x.to(dtype, copy=recompute) for x in layers]
+            for layers in (state.weights, state.momentum, start, initial or state.weights)
+        )
+        by_hand = not needs_autograd(
+            q, k, v, lr, momentum, decay, *weights, *moving, *start, *again
+        )
+        lean = functools.partial(checkpoint, coefficients, use_reentrant=False)
+        packed = packing.pack(restarts).bool() if restarts is not None and plan.restarts else None
+        shares = (lean if by_hand else coefficients)(momentum, decay, packing.filled, packed)
+        fields = q, k, v, -2 * lr[..., None], *shares
+        reads, carry = sweep(plan, fields, Carry(weights, moving, start), again, by_hand=by_hand)
+    position = layout.position.int()
     stepped = MemoryState(
-        carry[0], carry[1], carry[2], position, torch.full_like(position, chunk_size), state.recent
+        list(carry.weights),
+        list(carry.momentum),
+        select(position == 0, carry.weights, carry.start),
+        position,
+        torch.full_like(position, chunk_size),
+        state.recent,
     )
     return packing.unpack(reads).to(result_dtype), stepped
 
@@ -95,42 +119,43 @@ def memory_read(q: Float[Tensor, "B T Dk"], state: MemoryState[Tensor]) -> Float
         return read(q.to(dtype), [layer.to(dtype) for layer in state.weights]).to(q.dtype)
 
 
+def _faults(
+    state: MemoryState[Tensor], chunk_size: int, without_initial: Bool[Tensor, "B T"] | None
+) -> Bool[Tensor, "2 B"]:
+    """The rows in a chunk of another size, and those that restart but have lost their first weights."""
+    interrupted = (state.position != 0) & (state.chunk_size != chunk_size)
+    restart = False if without_initial is None else without_initial.any(1)
+    return torch.stack([interrupted, (state.chunk_size != 0) & restart])
+
+
 def _plan(
-    state: MemoryState[Tensor], ends: Int[Tensor, "B"], length: int, chunk_size: int
-) -> tuple[int, int]:
-    """How many chunks it takes, and the first that some row may end in. The one visit to the host."""
-    if torch.compiler.is_compiling() or ends.is_meta:
-        return (length + 2 * chunk_size - 2) // chunk_size, 0
-    began = (state.chunk_size * _interrupted(state, chunk_size)).max()
-    other_size, least, most = torch.stack([began, *ends.aminmax()]).tolist()
+    layout: Layout,
+    mask: Bool[Tensor, "B T"],
+    restarts: Bool[Tensor, "B T"] | None,
+    state: MemoryState[Tensor],
+    faults: Bool[Tensor, "2 B"],
+    chunk_size: int,
+    recompute: bool,
+) -> Plan:
+    """The one visit to the host."""
+    last, length = layout.chunk[:, -1], layout.chunk.shape[1]
+    most = most_chunks(length, chunk_size, aligned=False, packed=restarts is not None)
+    fresh = last.new_zeros((most, len(last)), dtype=torch.bool)
+    if restarts is not None:
+        fresh = sources_of(layout.chunk, restarts & (layout.place == 0), most).T >= 0
+    if not has_values(last):
+        stride = checkpoint_stride(most, state.weights, recompute)
+        return Plan(fresh, last, range(0 if restarts is None else most), range(most), stride)
+    is_full = mask.all() & ((last + 1) * min(chunk_size, length) == length).all()
+    seen = [(state.chunk_size * faults).amax(1), is_full[None], last, fresh.any(1)]
+    other_size, is_lost, in_place, *rest = torch.cat(seen).tolist()
     if other_size:
         raise chunk_size_error(other_size, chunk_size)
-    return max(1, math.ceil(most / chunk_size)), least // chunk_size
-
-
-def _run(
-    chunks: Sequence[Chunk],
-    offset: int,
-    carry: list[list[Tensor]],
-    end_chunk: Int[Tensor, "B"],
-    first_end: int,
-) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """`start` comes in as chunk 0's starting weights, and leaves as those of each row's `end_chunk`."""
-    reads, (weights, moving, start) = [], carry
-    for index, chunk in enumerate(chunks, offset):
-        y, weights, moving = run_chunk(chunk, weights, moving, weights if index else start)
-        reads.append(y)
-        if index + 1 >= first_end:
-            start = _select(end_chunk == index + 1, weights, start)
-    return reads, [weights, moving, start]
-
-
-def _interrupted(state: MemoryState[Tensor], chunk_size: int) -> Tensor:
-    return (state.position != 0) & (state.chunk_size != chunk_size)
-
-
-def _select(rows: Tensor, chosen: Weights, others: Weights) -> list[Tensor]:
-    return [torch.where(rows[:, None, None], a, b) for a, b in zip(chosen, others, strict=True)]
+    if is_lost:
+        raise no_initial_error()
+    ends, restarting = set(rest[: len(last)]), {at for at, x in enumerate(rest[len(last) :]) if x}
+    stride = checkpoint_stride(count := max(ends) + 1, state.weights, recompute)
+    return Plan(fresh[:count], last, restarting, ends, stride, bool(in_place))
 
 
 def _widest(*tensors: Tensor) -> torch.dtype:

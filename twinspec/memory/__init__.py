@@ -1,7 +1,15 @@
 """The memories' settings, records, input checks and file format."""
 
 from twinspec.memory._files import read_state, state_from_arrays, state_to_arrays, write_state
-from twinspec.memory._records import LowRank, MemoryState, ReaderOutput, Slots, WriteReadOutput
+from twinspec.memory._records import (
+    LowRank,
+    MemoryState,
+    PolicyOutput,
+    ReaderOutput,
+    Slots,
+    WriteReadOutput,
+)
+from twinspec.memory._schedule import checkpoint_stride, most_chunks
 from twinspec.memory._settings import (
     ADAPTER_RANK,
     CHUNK_SIZE,
@@ -20,18 +28,23 @@ from twinspec.memory._settings import (
 )
 from twinspec.memory._shapes import (
     bad_count,
+    check_fast_weights,
     check_features,
     check_joint,
     check_layer,
+    check_policy,
+    check_policy_loss,
     check_port,
     check_prompt,
     check_queries,
     check_read,
     check_scan,
+    check_segments,
     check_source_losses,
     check_state,
     check_weights,
     chunk_size_error,
+    no_initial_error,
 )
 
 __all__ = [
@@ -47,26 +60,34 @@ __all__ = [
     "LayerSettings",
     "LowRank",
     "MemoryState",
+    "PolicyOutput",
     "Port",
     "ReaderOutput",
     "Slots",
     "WriteReadOutput",
     "bad_count",
     "check_adapter",
+    "check_fast_weights",
     "check_features",
     "check_joint",
     "check_layer",
+    "check_policy",
+    "check_policy_loss",
     "check_port",
     "check_ports",
     "check_prompt",
     "check_queries",
     "check_read",
     "check_scan",
+    "check_segments",
     "check_source_losses",
     "check_state",
     "check_weights",
+    "checkpoint_stride",
     "chunk_size_error",
     "initial_layers",
+    "most_chunks",
+    "no_initial_error",
     "read_state",
     "state_from_arrays",
     "state_to_arrays",

@@ -69,6 +69,22 @@ class ReaderOutput(NamedTuple, Generic[ArrayT]):
     per_example: ArrayT
 
 
+class PolicyOutput(NamedTuple, Generic[ArrayT]):
+    """Means over the unmasked questions, and 0 if there is none. Only `loss` carries a gradient.
+
+    Attributes:
+        loss: The KL divergence of the policy from its target.
+        regret: The likeliest action's NLL minus the lowest NLL.
+        fixed_regret: For each action, the regret of always taking it.
+        shares: For each action, how often it is the likeliest.
+    """
+
+    loss: ArrayT
+    regret: ArrayT
+    fixed_regret: ArrayT
+    shares: ArrayT
+
+
 class LowRank(NamedTuple, Generic[ArrayT]):
     """One layer's fast weights: `down` is `[B, d_in, rank]`, and `up` is `[B, rank, d_out]`."""
 

@@ -60,6 +60,23 @@ def check_scan(
     check_array("mask", mask, "any", tuple(q.shape[:2]))
 
 
+def check_segments(q: Any, state: Any, segment_ids: Any, initial: Any) -> None:
+    check_array("segment_ids", segment_ids, "integer", tuple(q.shape[:2]))
+    if initial is None:
+        return
+    check_weights(initial, "initial")
+    found, expected = ([list(x.shape) for x in layers] for layers in (initial, state.weights))
+    if found != expected:
+        raise ValueError(f"initial has the shapes {found}, but state.weights {expected}")
+
+
+def no_initial_error() -> ValueError:
+    return ValueError(
+        "segment_ids start a new document, but the state has been written to; "
+        "pass initial, the weights that each document starts from"
+    )
+
+
 def chunk_size_error(began: int, asked: int) -> ValueError:
     return ValueError(
         f"chunk_size is {asked}, but the state is in the middle of a chunk of {began}; "
@@ -67,9 +84,12 @@ def chunk_size_error(began: int, asked: int) -> ValueError:
     )
 
 
-def check_layer(settings: LayerSettings, x: Any, state: Any, mask: Any) -> None:
+def check_layer(
+    settings: LayerSettings, x: Any, state: Any, mask: Any, segment_ids: Any = None
+) -> None:
     check_array("x", x, "floating", ("B", "T", settings.dim))
     check_array("mask", mask, "any", tuple(x.shape[:2]))
+    check_array("segment_ids", segment_ids, "integer", tuple(x.shape[:2]))
     if state is None:
         return
     check_state(state)
@@ -130,6 +150,33 @@ def check_queries(queries: Any, keys: Any, heads: int, answers: Any = None) -> N
 
 def check_source_losses(losses: Any, rows: int) -> None:
     check_array("what loss_fn returns", losses, "floating", (rows,), ", one loss for each example")
+
+
+def check_fast_weights(fast: Any, expected: Mapping[str, Any]) -> None:
+    found, wanted = (
+        {name: [list(x.shape) for x in layer] for name, layer in layers.items()}
+        for layers in (fast, expected)
+    )
+    if found != wanted:
+        raise ValueError(f"fast has the shapes {found}; expected {wanted}")
+
+
+def check_policy(question: Any, reads: Any, weights: Any) -> None:
+    batch = tuple(getattr(question, "shape", ()))[:-1]
+    check_array("question", question, "floating", (*batch, "Q"))
+    check_array("reads", reads, "floating", (*batch, "stores", "D"), " to match question")
+    rows = question.shape[-1] + 2 * reads.shape[-2] + 1
+    reason = ": a row for each channel of question, two for each store, and a bias"
+    check_array("weights", weights, "floating", (rows, "actions"), reason)
+
+
+def check_policy_loss(logits: Any, nll: Any, mask: Any, temperature: float) -> None:
+    batch = tuple(getattr(logits, "shape", ()))[:-1]
+    check_array("logits", logits, "floating", (*batch, "actions"))
+    check_integer("the number of actions", logits.shape[-1], 1)
+    check_array("nll", nll, "floating", tuple(logits.shape), " to match logits")
+    check_array("mask", mask, "any", batch)
+    check_number("temperature", temperature, zero=False)
 
 
 def bad_count(count: float) -> ValueError:

@@ -51,12 +51,8 @@ def sequences(
                 "there are no prompt_token_ids, so a student would not see what the teacher saw; "
                 "request return_token_ids, add them to the response, or pass require_prompt=False"
             )
-        counted = optional(optional(response, "usage", dict) or {}, "prompt_tokens", int)
-        if prompt and len(choices) == 1 and counted not in (None, len(prompt)):
-            raise ValueError(
-                f"there are {len(prompt)} prompt_token_ids, but the server counted {counted}; "
-                "is the chat template missing?"
-            )
+        if prompt and len(choices) == 1:
+            _check_usage(optional(response, "usage", dict) or {}, len(prompt), len(generated))
         tokens = [token for token, _ in generated]
         if listed and listed != tokens:
             raise ValueError("token_ids and logprobs list different tokens")
@@ -64,6 +60,22 @@ def sequences(
         if texts and isinstance(answer, str) and any(is_token_text(own.name) for own, _ in rows):
             texts.check_spaces(tokens, answer, is_whole="text" in choice)
         yield prompt + generated
+
+
+def _check_usage(usage: dict[str, Any], prompt: int, generated: int) -> None:
+    """The server's own counts tell whether the teacher saw tokens that the response leaves out."""
+    if (counted := optional(usage, "prompt_tokens", int)) not in (None, prompt):
+        raise ValueError(
+            f"there are {prompt} prompt_token_ids, but the server counted {counted}; "
+            "is the chat template missing?"
+        )
+    details = optional(usage, "completion_tokens_details", dict) or {}
+    reasoning = optional(details, "reasoning_tokens", int) or 0
+    if generated and 0 < reasoning <= (optional(usage, "completion_tokens", int) or 0) - generated:
+        raise ValueError(
+            f"the teacher reasoned for {reasoning} tokens that the response does not list, so a "
+            "student would not see what it saw; turn reasoning off"
+        )
 
 
 def _with_ids(

@@ -32,7 +32,11 @@ TWINS = [
         "layer",
         calls.call_layer,
         reference.layer_by_hand,
-        {"whole": cases.layer_case, "masked": partial(cases.layer_case, masked=True)},
+        {
+            "whole": cases.layer_case,
+            "masked": partial(cases.layer_case, masked=True),
+            "packed": cases.packed_layer_case,
+        },
     ),
     _twin(
         "layer with SiLU",
@@ -43,5 +47,6 @@ TWINS = [
     _twin("write and read", calls.call_ports, reference.ports_by_hand, [cases.ports_case]),
     _twin("reader", calls.call_reader, reference.reader_by_hand, [cases.reader_case]),
     _twin("adapter", calls.call_adapter, reference.adapter_by_hand, [cases.adapter_case]),
+    _twin("read policy", calls.call_policy, reference.policy_by_hand, [cases.policy_case]),
     _twin("joint loss", calls.call_joint, reference.joint_by_hand, [cases.joint_case]),
 ]

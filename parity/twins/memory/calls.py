@@ -8,12 +8,22 @@ import torch
 from flax import nnx
 
 from jax_impl import memory as jax_side
-from parity.twins.memory.cases import ADAPTER, LAYER, PAIRS, PORT_DIM, PORTS, SLOTS, Case
+from parity.twins.memory.cases import (
+    ADAPTER,
+    LAYER,
+    PAIRS,
+    POLICY_TEMPERATURE,
+    PORT_DIM,
+    PORTS,
+    SLOTS,
+    Case,
+)
 from torch_impl import memory as torch_side
 
 
 def call_scan(side: Any, case: Case, **options: Any) -> dict[str, Any]:
     options |= {name: case[name] for name in ("lr", "momentum", "decay", "mask", "chunk_size")}
+    options |= {name: case.get(name) for name in ("segment_ids", "initial")}
     y, state = side.memory_scan(
         case["q"], case["k"], case["v"], side.init_state(case["weights"]), **options
     )
@@ -22,7 +32,8 @@ def call_scan(side: Any, case: Case, **options: Any) -> dict[str, Any]:
 
 def call_layer(side: Any, case: Case, **options: Any) -> dict[str, Any]:
     layer = build(side, "NeuralMemory", case["params"], **LAYER, **options)
-    return _with_state(*layer(case["x"], mask=case["mask"]))
+    y, state = layer(case["x"], mask=case["mask"], segment_ids=case.get("segment_ids"))
+    return _with_state(y, state) | {"read": layer.read(case["x"], state, case["mask"])}
 
 
 def call_ports(side: Any, case: Case) -> dict[str, Any]:
@@ -50,9 +61,11 @@ def call_adapter(side: Any, case: Case) -> dict[str, Any]:
         return x
 
     source = case["source"]
-    fast = adapter.write(
-        lambda fast: ((model(source, fast) - source) ** 2).mean((1, 2)), len(source)
-    )
+    fast: Any = None
+    for _ in range(2):
+        fast = adapter.write(
+            lambda fast: ((model(source, fast) - source) ** 2).mean((1, 2)), len(source), fast
+        )
     return {
         "y": model(case["question"], fast),
         "fast": [fast[name][part] for part in (0, 1) for name in ADAPTER["layers"]],
@@ -65,6 +78,12 @@ def call_joint(side: Any, case: Case) -> dict[str, Any]:
         case["supervised"], case["memory"], tokens, num_items_in_batch=case["items"]
     )
     return {"prompt": side.prompt_mask(case["labels"], case["mask"]), "loss": loss}
+
+
+def call_policy(side: Any, case: Case) -> dict[str, Any]:
+    logits = side.policy_logits(case["question"], case["reads"], case["weights"])
+    out = side.policy_loss(logits, case["nll"], temperature=POLICY_TEMPERATURE, mask=case["mask"])
+    return {"logits": logits, **out._asdict()}
 
 
 def build(side: Any, kind: str, params: dict[str, Any], **settings: Any) -> Any:

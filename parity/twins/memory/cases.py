@@ -23,11 +23,22 @@ PORTS = {"language": Port(5), "vision": Port(4, temporal=False)}
 PORT_DIM = 3
 PAIRS = 4
 SLOTS = 3
+POLICY_TEMPERATURE = 0.7
 ADAPTER: dict[str, Any] = {
     "layers": {"first": (3, 4), "second": (4, 3)},
     "rank": 2,
     "max_norm": 0.5,
 }
+# Documents of one token and of several chunks, ending inside a chunk and at its end. An id may return.
+_SEGMENTS = np.array(
+    [
+        [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0],
+        [5, 4, 4, 4, 4, 4, 3, 3, 3, 3, 3, 3],
+        [0, 1, 1, 2, 2, 3, 3, 3, 3, 3, 3, 3],
+        [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9],
+        [0, 1, 2, 3, 4, 4, 5, 6, 7, 7, 7, 7],
+    ]
+)
 
 
 def scan_case(
@@ -55,6 +66,16 @@ def scan_case(
         "mask": mask,
         "chunk_size": chunk_size,
     }
+
+
+def packed_scan_case(depth: int = 2, chunk_size: int = 4) -> Case:
+    case = scan_case(depth, chunk_size, length=len(_SEGMENTS[0]), masked=True)
+    initial = [0.6 * np.cos(1 + x) for x in case["weights"]]
+    return case | {"segment_ids": np.where(case["mask"], _SEGMENTS, -7), "initial": initial}
+
+
+def packed_layer_case() -> Case:
+    return layer_case(masked=True) | {"segment_ids": _SEGMENTS[:, :8]}
 
 
 def layer_case(*, masked: bool = False) -> Case:
@@ -140,6 +161,18 @@ def joint_case() -> Case:
     }
 
 
+def policy_case() -> Case:
+    rng = np.random.default_rng(0)
+    mask = _mask(3)
+    shapes = {"question": (2,), "reads": (3, 4), "nll": (5,)}
+    case = {name: rng.standard_normal((*mask.shape, *shape)) for name, shape in shapes.items()}
+    return case | {
+        "nll": _spoiled(case["nll"], mask),
+        "weights": rng.normal(size=(9, 5)),
+        "mask": mask,
+    }
+
+
 SCAN_CASES: dict[str, Callable[[], Case]] = {
     "linear, token by token": partial(scan_case, 1, 1),
     "whole chunks": partial(scan_case, 2, 4, length=8),
@@ -147,6 +180,7 @@ SCAN_CASES: dict[str, Callable[[], Case]] = {
     "shorter than a chunk": partial(scan_case, 2, 64),
     "gates of 0 and 1": partial(scan_case, 2, 3, extreme=True),
     "masked": partial(scan_case, 2, 3, masked=True),
+    "packed": packed_scan_case,
 }
 
 

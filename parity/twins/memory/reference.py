@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parity.twins.memory.cases import ADAPTER, LAYER, PAIRS, PORTS, SLOTS, Case
+from parity.twins.memory.cases import ADAPTER, LAYER, PAIRS, POLICY_TEMPERATURE, PORTS, SLOTS, Case
 
 Layers = list[Tensor]
 
@@ -20,8 +20,9 @@ def scan_by_hand(case: Case) -> dict[str, Any]:
         rows.append(
             _scan_row(
                 [w[row] for w in case["weights"]],
+                [w[row] for w in case.get("initial", ())],
                 list(zip(*tokens, strict=True)),
-                mask,
+                list(zip(mask, _restarts(case, row), strict=True)),
                 case["chunk_size"],
             )
         )
@@ -29,37 +30,38 @@ def scan_by_hand(case: Case) -> dict[str, Any]:
 
 
 def layer_by_hand(case: Case, silu: bool = False) -> dict[str, Any]:
-    params = case["params"]
+    """`read` is for the same tokens once more, after the write."""
+    params, chunk_size = case["params"], LAYER["chunk_size"]
     width = LAYER["dim"] // LAYER["heads"]
-    rows = []
-    outputs = []
-    for x, mask in zip(case["x"], case["mask"], strict=True):
+    rows, outputs = [], []
+    for row, (x, mask) in enumerate(zip(case["x"], case["mask"], strict=True)):
         x = torch.where(mask[:, None], x, 0)
-        seen = [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"])
+        flags = list(zip(mask, _restarts(case, row), strict=True))
+        seen = blank = [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"])
         tokens: list[list[Any]] = [[] for _ in range(LAYER["heads"])]
-        for token, real in zip(x, mask, strict=True):
+        for token, (real, restart) in zip(
+            [*x, *x], flags + [(m, False) for m in mask], strict=True
+        ):
+            seen = blank if restart else seen
             seen = [*seen[1:], params["qkv.weight"] @ token] if real else seen
             mixed = (torch.stack(seen) * params["taps"]).sum(0).reshape(-1, 3, width)
             gate_logits = (params["gates.weight"] @ token).reshape(-1, 3) + params["gate_bias"]
             gates = gate_logits.sigmoid()
             for head, qkv, (rate, momentum, decay) in zip(tokens, mixed, gates, strict=True):
-                lr = 0.5 * rate * (1 - momentum) / LAYER["chunk_size"]
+                lr = 0.5 * rate * (1 - momentum) / chunk_size
                 q, k, v = qkv * qkv.sigmoid() if silu else qkv
                 head.append((_unit(q), _unit(k), v if silu else _unit(v), lr, momentum, decay))
         reads = []
         for index, head in enumerate(tokens):
-            rows.append(
-                _scan_row(
-                    [w[index] for w in _listed(params, "initial")], head, mask, LAYER["chunk_size"]
-                )
-            )
-            y = rows[-1].pop("y")
-            reads.append(
-                y / (y.square().mean(1, True) + (0.5 / LAYER["chunk_size"]) ** 2 / width).sqrt()
-            )
+            initial = [w[index] for w in _listed(params, "initial")]
+            rows.append(_scan_row(initial, initial, head[: len(x)], flags, chunk_size))
+            later = torch.stack([_network(q, rows[-1]["weights"]) for q, *_ in head[len(x) :]])
+            y = torch.stack([rows[-1].pop("y"), later * mask[:, None]])
+            reads.append(y / (y.square().mean(2, True) + (0.5 / chunk_size) ** 2 / width).sqrt())
         opening = (x @ params["output_gate.weight"].T + params["output_gate.bias"]).sigmoid()
-        outputs.append(torch.cat(reads, 1) * opening @ params["output.weight"].T)
-    return _stacked(rows) | {"y": torch.stack(outputs)}
+        outputs.append(torch.cat(reads, 2) * opening @ params["output.weight"].T)
+    y, read = torch.stack(outputs, 1)
+    return _stacked(rows) | {"y": y, "read": read}
 
 
 def ports_by_hand(case: Case) -> dict[str, Any]:
@@ -142,11 +144,13 @@ def adapter_by_hand(case: Case) -> dict[str, Any]:
         return x
 
     for source, question in zip(case["source"], case["question"], strict=True):
-        error = _gradient(lambda fast, x=source: F.mse_loss(model(x, fast), x), start)  # type: ignore[misc]
-        grads = [grad.detach() for grad in error]
-        length = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
-        rate = params["log_rate"].exp() * min(1, ADAPTER["max_norm"] / length)
-        fast = [w - rate * grad for w, grad in zip(start, grads, strict=True)]
+        fast = start
+        for _ in range(2):
+            error = _gradient(lambda at, x=source: F.mse_loss(model(x, at), x), fast)  # type: ignore[misc]
+            grads = [grad.detach() for grad in error]
+            length = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
+            rate = params["log_rate"].exp() * min(1, ADAPTER["max_norm"] / length)
+            fast = [w - rate * grad for w, grad in zip(fast, grads, strict=True)]
         rows.append({"y": model(question, fast), "fast": fast})
     return _stacked(rows)
 
@@ -160,12 +164,51 @@ def joint_by_hand(case: Case) -> dict[str, Any]:
     return {"prompt": prompt, "loss": total}
 
 
-def _scan_row(weights: Layers, tokens: list[Any], mask: Tensor, chunk_size: int) -> dict[str, Any]:
+def policy_by_hand(case: Case) -> dict[str, Any]:
+    logits, rows = [], []
+    fields = (case[name].flatten(0, 1) for name in ("question", "reads", "nll", "mask"))
+    for question, reads, nll, counts in zip(*fields, strict=True):
+        strengths = [(read @ read / len(read) + 1e-12).sqrt() for read in reads]
+        others = [reads[torch.arange(len(reads)) != at].sum(0) for at in range(len(reads))]
+        cosines = [_unit(read) @ _unit(other) for read, other in zip(reads, others, strict=True)]
+        features = torch.stack([*question, *strengths, *cosines, question.new_ones(())])
+        logits.append(features @ case["weights"])
+        if counts:
+            p, q = (-nll.detach() / POLICY_TEMPERATURE).exp(), logits[-1].exp()
+            p, q, excess = p / p.sum(), q / q.sum(), (nll - nll.min()).detach()
+            loss, shares = (p * (p / q).log()).sum(), (q == q.max()).to(q.dtype)
+            rows.append(
+                {"loss": loss, "regret": excess @ shares, "fixed_regret": excess, "shares": shares}
+            )
+    means = {name: x.mean(0) for name, x in _stacked(rows).items()}
+    return means | {"logits": torch.stack(logits).unflatten(0, case["mask"].shape)}
+
+
+def _restarts(case: Case, row: int) -> list[bool]:
+    ids, found, before = case.get("segment_ids"), [], None
+    for at, real in enumerate(case["mask"][row]):
+        own = int(ids[row, at]) if real and ids is not None else before
+        found.append(before not in (None, own))
+        before = own
+    return found
+
+
+def _scan_row(
+    weights: Layers, initial: Layers, tokens: list[Any], flags: list[Any], chunk_size: int
+) -> dict[str, Any]:
+    """`flags` say of each token whether it is unmasked, and whether it begins a document."""
     moving = [torch.zeros_like(w) for w in weights]
     start = weights
     taken = 0
     reads = []
-    for (q, k, v, *gates), real in zip(tokens, mask, strict=True):
+    for (q, k, v, *gates), (real, restart) in zip(tokens, flags, strict=True):
+        if restart:
+            weights, start, moving, taken = (
+                initial,
+                initial,
+                [torch.zeros_like(w) for w in weights],
+                0,
+            )
         if real:
             grads = _gradient(lambda at, k=k, v=v: (_network(k, at) - v).square().sum(), start)  # type: ignore[misc]
             weights, moving = _step(weights, moving, grads, *gates)

@@ -88,6 +88,7 @@ def test_three_witnesses_agree_to_1e_9_over_200_steps(weighting, combiner):
             np.testing.assert_allclose(left, right, rtol=0, atol=1e-9)
 
 
+@pytest.mark.optimized
 def test_a_registered_twin_passes():
     gather_checks(TWINS)[2].run().raise_if_failed()
 

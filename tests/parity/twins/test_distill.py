@@ -28,6 +28,7 @@ def entropy(*masses):
     return -sum(mass * math.log(mass) for mass in masses)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_three_witnesses_agree_to_1e_9_in_float64(check):
     report = check.run()

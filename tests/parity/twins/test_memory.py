@@ -29,6 +29,7 @@ X = np.random.default_rng(0).standard_normal((2, 16, 6))
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 @pytest.mark.parametrize("check", [c for twin in [*TWINS, SWEEP] for c in twin.checks()], ids=str)
 def test_three_witnesses_agree_to_1e_9_in_float64(check):
     report = check.run()

@@ -4,6 +4,7 @@ from parity._checks.twin import gather_checks
 from parity.twins.optim import TWINS
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("check", gather_checks(TWINS), ids=str)
 def test_three_witnesses_agree_to_1e_10_in_float64(check):
     report = check.run()

@@ -24,6 +24,7 @@ MASK = np.array([[1, 1, 0, 1], [0, 1, 1, 1]])
 LOGITS = np.random.default_rng(0).normal(size=(2, 4, 5)).astype(np.float32)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("check", [check for twin in TWINS for check in twin.checks()], ids=str)
 def test_three_witnesses_agree_in_float64(check):
     report = check.run()
@@ -32,6 +33,7 @@ def test_three_witnesses_agree_in_float64(check):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_fifty_whole_steps_agree_on_every_loss_weight_and_parameter(x64):
     in_torch, in_jax = torch_learner(), jax_learner()
     for step in range(50):

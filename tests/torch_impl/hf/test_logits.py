@@ -21,7 +21,7 @@ def test_the_adapters_loss_is_the_models_own(family, options):
     anatomy = Anatomy(model)
     hidden = anatomy.decoder(ids)[0][:, :-1]
     found = bucket_loss(
-        hidden, anatomy.head.weight, None, labels=ids[:, 1:], **logit_settings(anatomy)
+        hidden, anatomy.head.weight, None, labels=ids[:, 1:], **logit_settings(anatomy, "")
     )
     torch.testing.assert_close(found.loss, model(ids, labels=ids).loss)
 

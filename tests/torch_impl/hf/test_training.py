@@ -82,6 +82,23 @@ def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(tmp_path, family,
     )
 
 
+def test_the_parameters_keep_the_order_by_which_a_releases_checkpoint_holds_their_moments():
+    stores = attach_memory(base_model()).stores
+    ports = (
+        "gates",
+        *(f"projections.language.{x}" for x in ("input", "output", "gate")),
+        "initial.0",
+    )
+    assert [name for name, _ in stores.named_parameters()] == [
+        *(f"neural.{x}" for x in ("taps", "rate", "opening", "gate")),
+        *(f"neural.ports.{x}" for x in ports),
+        "adapter.gate",
+        *(f"adapter.adapter.{x}" for x in ("log_rate", "down.0", "down.1", "up.0", "up.1")),
+        "slots.gate",
+        "slots.reader.sharpness",
+    ]
+
+
 def test_evaluation_reports_recall_and_does_not_change_training(tmp_path):
     plain = make_trainer(tmp_path / "plain", MemoryCallback(), eval_strategy="steps", eval_steps=2)
     plain.train()

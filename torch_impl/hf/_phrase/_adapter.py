@@ -14,17 +14,18 @@ from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._logits import logit_settings
 from torch_impl.hf._passes import Call, Source
 from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store
+from torch_impl.hf._stores import GAIN, Arrays, AuxiliaryLosses
 from torch_impl.memory import EpisodicAdapter, LowRank
 
 _LAYERS = 2
+_ADVICE = "leave adapter out of stores"
 
 
-class AdapterStore(Store):
+class AdapterStore(nn.Module):
     """Written by one step on the source's own language-model loss."""
 
     def __init__(self, anatomy: Anatomy, settings: AttachSettings) -> None:
-        super().__init__(anatomy, settings)
+        super().__init__()
         self._indices = range(len(anatomy.layers()))[-_LAYERS:]
         for index in self._indices:
             anatomy.feed_forward(index)
@@ -32,10 +33,10 @@ class AdapterStore(Store):
         self.adapter = EpisodicAdapter(widths, settings.rank)
         self.gate = nn.Parameter(torch.zeros(len(widths), anatomy.width))
         # A model on the meta device cannot be tried until its first write.
-        self._logits = {} if anatomy.head.weight.is_meta else logit_settings(anatomy)
+        self._logits = {} if anatomy.head.weight.is_meta else logit_settings(anatomy, _ADVICE)
 
-    def write(self, source: Source) -> Arrays:
-        logits = self._logits = self._logits or logit_settings(source.anatomy)
+    def write(self, source: Source, held: Arrays | None) -> Arrays:
+        logits = self._logits = self._logits or logit_settings(source.anatomy, _ADVICE)
 
         def source_losses(fast: dict[str, LowRank[Tensor]]) -> Float[Tensor, "B"]:
             def change(place: int, x: Tensor) -> Tensor:
@@ -50,18 +51,24 @@ class AdapterStore(Store):
                 hooks.before(source.anatomy.layers()[self._indices[0]], _set_grad_mode(True))
                 return _mean_losses(source, source.hidden(), logits)
 
-        return _flat(self.adapter.write(source_losses, len(source.ids)))
+        earlier = None if held is None else self._layers(held)
+        return _flat(self.adapter.write(source_losses, len(source.ids), earlier))
 
     def connect(self, call: Call, held: Arrays | None) -> AuxiliaryLosses:
-        arrays = _flat(self.adapter.init_weights(1)) if held is None else held
+        layers = self.adapter.init_weights(1) if held is None else self._layers(held)
 
         def change(place: int, x: Tensor) -> Tensor:
-            name = self.adapter.names[place]
-            fast = LowRank(*(call.for_rows(arrays[f"{name}.{part}"]) for part in LowRank._fields))
+            fast = LowRank(*map(call.for_rows, layers[self.adapter.names[place]]))
             return GAIN * self.gate[place] * self.adapter(x, fast)  # type: ignore[no-any-return]
 
         self._add(call.anatomy, call.hooks, change)
         return lambda _: {}
+
+    def _layers(self, held: Arrays) -> dict[str, LowRank[Tensor]]:
+        return {
+            name: LowRank(*(held[f"{name}.{part}"] for part in LowRank._fields))
+            for name in self.adapter.names
+        }
 
     def _add(self, anatomy: Anatomy, hooks: Hooks, change: Callable[[int, Tensor], Tensor]) -> None:
         def add(place: int, args: Any, output: Any) -> Any:

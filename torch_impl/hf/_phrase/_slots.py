@@ -8,23 +8,30 @@ from torch import Tensor, nn
 from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._passes import Call, Projections, Source
 from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores._protocol import GAIN, Arrays, AuxiliaryLosses, Store, Supervision
+from torch_impl.hf._stores import GAIN, Arrays, AuxiliaryLosses, Supervision
 from torch_impl.memory import SlotReader, Slots
 
 
-class SlotStore(Store):
+class SlotStore(nn.Module):
     """That layer's queries read them, and the read joins what its heads attended to."""
 
     def __init__(self, anatomy: Anatomy, settings: AttachSettings) -> None:
-        super().__init__(anatomy, settings)
+        super().__init__()
         anatomy.attention()
         heads, _, width = anatomy.heads()
         self.reader = SlotReader(heads, settings.slots)
         self.gate = nn.Parameter(torch.zeros(heads * width))
 
-    def write(self, source: Source) -> Arrays:
+    def write(self, source: Source, held: Arrays | None) -> Arrays:
         keys, values = source.keys_and_values()
-        return self.reader.write(keys, values, source.mask)._asdict()
+        observed = source.mask
+        if held is not None:  # each slot is pooled as one more token
+            keys, values = (
+                torch.cat([held[name], x.to(held[name].dtype)], 2)
+                for name, x in (("keys", keys), ("values", values))
+            )
+            observed = torch.cat([held["filled"], observed], 1)
+        return self.reader.write(keys, values, observed)._asdict()
 
     def connect(self, call: Call, held: Arrays | None) -> AuxiliaryLosses:
         projections = Projections(call.anatomy, call.hooks)

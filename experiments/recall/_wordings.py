@@ -1,0 +1,87 @@
+"""Ways to ask for a fact. The answer is the next token after each."""
+
+import string
+from pathlib import Path
+
+MAX_WORDINGS_BYTES = 1 << 20
+
+# `{verb}`, `{verbs}`, and a word of like meaning that only OTHERS use.
+RELATIONS = [
+    ("like", "likes", "loves"),
+    ("own", "owns", "has"),
+    ("want", "wants", "needs"),
+    ("fear", "fears", "dreads"),
+]
+AS_WRITTEN = "{name} {verbs}"
+TRAINING = [
+    AS_WRITTEN,
+    "What is it that {name} {verbs}? It is",
+    "Question: Which thing does {name} {verb}? Reply:",
+    "We know that {name} {verbs} the",
+    "{name} is known to {verb}",
+    "{name}, as we heard, {verbs}",
+    "Do you recall what {name} {verbs}? Yes,",
+    "The object which {name} {verbs} would be",
+    "Ask what {name} might {verb}, and you hear",
+    "Say what {name} {verbs}. That is",
+    "Does {name} {verb} anything? Only",
+    "Most of all, {name} seems to {verb} one item:",
+    "Who {verbs} what? For {name} it is",
+    "To {verb}, for {name}, means",
+    "About {name}: this person {verbs}",
+    "If {name} does {verb} something, then it must be",
+    'Fill the gap. "{name} {verbs} __" Solution:',
+    "User: What would {name} {verb}? Assistant:",
+    "They said {name} still {verbs} nothing but",
+    "So {name} {verbs} what, exactly? Perhaps",
+]
+UNSEEN = {
+    "validation": [
+        "Remind me what {name} {verbs}. Well,",
+        "Whatever {name} {verbs} is called",
+        "Quiz: name something {name} may {verb}. Result:",
+        "Everyone says that {name} truly {verbs}",
+        "And {name}? What does she {verb}? She {verbs}",
+    ],
+    "test": [
+        "Tell me what {name} {verbs}:",
+        "The thing that {name} {verbs} is",
+        "Q: What does {name} {verb}? A:",
+        "According to the notes, {name} has come to {verb}",
+        "Can you guess the one word for what {name} {verbs}? Sure, it's",
+    ],
+}
+OTHERS = {
+    "as written": AS_WRITTEN,
+    "after other words": "I wonder what {name} {verbs}",
+    "another verb": "{name} {synonym}",
+    "with an adverb": "{name} really {verbs}",
+    "as a question": "What does {name} {verb}? Answer:",
+}
+
+
+def read_wordings(path: Path) -> list[str]:
+    """One to a line. Blank lines, repeats and the spaces round a line mean nothing."""
+    if path.stat().st_size > MAX_WORDINGS_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_WORDINGS_BYTES >> 20} MiB")
+    wordings = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if wording := line.decode("utf-8-sig").strip():
+                _check(wording)
+                wordings.append(wording)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path}, line {number}: it is not UTF-8; save it as UTF-8") from None
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if not wordings:
+        raise ValueError(f"{path} holds no wording")
+    return list(dict.fromkeys(wordings))
+
+
+def _check(wording: str) -> None:
+    parts = [part[1:] for part in string.Formatter().parse(wording) if part[1] is not None]
+    fields = {name for name, _, _ in parts}
+    is_plain = fields <= {"name", "verb", "verbs"} and not any(any(rest) for _, *rest in parts)
+    if not (is_plain and "name" in fields and len(fields) > 1):
+        raise ValueError("a wording needs {name}, and {verb} or {verbs}, and takes no other field")

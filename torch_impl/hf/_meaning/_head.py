@@ -1,0 +1,57 @@
+"""A model's own next-token loss at any last hidden state, through `bucket_loss`."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from torch_impl.distill import TeacherTopK, bucket_loss, teacher_top_k
+from torch_impl.hf._anatomy import Anatomy
+from torch_impl.hf._logits import AfterHead
+
+_TOP_K, _ROWS_AT_ONCE = 20, 256
+
+
+class Head:
+    def __init__(self, anatomy: Anatomy, logit_settings: dict[str, Any]) -> None:
+        self._weight, self._bias = anatomy.head.weight, getattr(anatomy.head, "bias", None)
+        self._settings = logit_settings
+
+    def nll(self, hidden: Float[Tensor, "*n D"], labels: Int[Tensor, "*n"]) -> Float[Tensor, "*n"]:
+        return self._loss(hidden, None, labels=labels, reduction="none")
+
+    def descent(
+        self, hidden: Float[Tensor, "B T D"], labels: Int[Tensor, "B T"], mask: Bool[Tensor, "B T"]
+    ) -> Float[Tensor, "B T D"]:
+        """Each token's negative gradient in `hidden`, over the spread of its label's embedding."""
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf, labels, mask = (x.detach().clone() for x in (hidden, labels, mask))
+            options = {"labels": labels, "mask": mask, "reduction": "sum"}
+            loss = self._loss(leaf.requires_grad_(), None, frozen=True, **options)
+            (gradient,) = torch.autograd.grad(loss, leaf)
+        spread: Tensor = self._weight.detach()[labels].to(hidden.dtype).std(-1, keepdim=True)
+        return -gradient / (float(self._settings["logit_scale"]) * spread.clamp(min=1e-6))
+
+    def distil(
+        self,
+        student: Float[Tensor, "N D"],
+        teacher: Float[Tensor, "N D"],
+        weights: Float[Tensor, "N"],
+    ) -> Float[Tensor, ""]:
+        """The weighted sum of the KL divergences between the predictions at two hidden states."""
+        after, count, parts = AfterHead(**self._settings), min(_TOP_K, len(self._weight) - 1), []
+        with torch.no_grad():
+            for rows in teacher.to(self._weight.dtype).split(_ROWS_AT_ONCE):
+                logits = torch.nn.functional.linear(rows, self._weight, self._bias)
+                parts.append(teacher_top_k(after(logits), count)[:3])
+        target = TeacherTopK(*(torch.cat(part) for part in zip(*parts, strict=True)))
+        return self._loss(student, target, frozen=True, weights=weights, reduction="sum")
+
+    def _loss(
+        self, hidden: Tensor, teacher: Any, *, frozen: bool = False, **options: Any
+    ) -> Tensor:
+        weight = self._weight.detach() if frozen else self._weight
+        bias = self._bias.detach() if frozen and self._bias is not None else self._bias
+        hidden = hidden.to(weight.dtype)
+        return bucket_loss(hidden, weight, teacher, bias=bias, **self._settings, **options).loss

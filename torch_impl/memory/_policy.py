@@ -1,0 +1,72 @@
+"""A policy that chooses how to read a memory, and its loss."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from torch_impl._masks import as_mask
+from torch_impl.memory._network import unit, widen, without_autocast
+from twinspec.memory import LENGTH_EPSILON, PolicyOutput, check_policy, check_policy_loss
+
+
+def policy_logits(
+    question: Float[Tensor, "*batch Q"],
+    reads: Float[Tensor, "*batch stores D"],
+    weights: Float[Tensor, "Q+2*stores+1 actions"],
+) -> Float[Tensor, "*batch actions"]:
+    """A linear policy's scores for each action, from a question and what each store has read for it.
+
+        strength_s  = root mean square of reads_s
+        agreement_s = cosine(reads_s, sum of the other stores' reads)
+        logits      = [question, strength, agreement, 1] @ weights
+
+    Example:
+        >>> weights = torch.tensor([[0.0, 0.0], [0.0, 1.0], [0.0, 0.0], [2.0, 0.0]])
+        >>> policy_logits(torch.ones(1), torch.full((1, 4), 3.0), weights).tolist()
+        [2.0, 3.0]
+    """
+    check_policy(question, reads, weights)
+    reads = widen(reads)
+    strength = (reads.square().mean(-1) + LENGTH_EPSILON).sqrt()
+    others = reads.sum(-2, keepdim=True) - reads
+    features = torch.cat([question, strength, (unit(reads) * unit(others)).sum(-1)], -1)
+    dtype = torch.promote_types(features.dtype, weights.dtype)
+    with without_autocast(features):
+        return features.to(dtype) @ weights[:-1].to(dtype) + weights[-1]
+
+
+def policy_loss(
+    logits: Float[Tensor, "*batch actions"],
+    nll: Float[Tensor, "*batch actions"],
+    *,
+    temperature: float = 1.0,
+    mask: Shaped[Tensor, "*batch"] | None = None,
+) -> PolicyOutput[Tensor]:
+    """Train a policy towards the actions that give the answer a low NLL.
+
+        loss   = mean of KL(softmax(-nll / temperature) || softmax(logits))
+        regret = mean of nll[argmax(logits)] - min(nll)
+
+    Example:
+        >>> out = policy_loss(torch.tensor([[0.0, 1.0]]), torch.tensor([[2.0, 5.0]]))
+        >>> out.regret.item(), out.fixed_regret.tolist(), out.shares.tolist()
+        (3.0, [0.0, 3.0], [0.0, 1.0])
+
+    Args:
+        nll: The answer's negative log-likelihood under each action. It gets no gradient.
+        temperature: Towards 0, the target is the best action alone.
+        mask: 1 where a question counts. Elsewhere the inputs may hold anything.
+    """
+    check_policy_loss(logits, nll, mask, temperature)
+    actions, dtype = logits.shape[-1], torch.promote_types(widen(logits).dtype, nll.dtype)
+    mask = torch.ones_like(nll[..., 0], dtype=torch.bool) if mask is None else as_mask("mask", mask)
+    counts = mask.reshape(-1, 1)
+    logits, nll = (
+        torch.where(counts, x.reshape(-1, actions).to(dtype), 0) for x in (logits, nll.detach())
+    )
+    divergence = F.kl_div(logits.log_softmax(1), (-nll / temperature).softmax(1), reduction="sum")
+    excess, chosen = nll - nll.amin(1, keepdim=True), logits.argmax(1, keepdim=True)
+    taken = (chosen == torch.arange(actions, device=chosen.device)) & counts
+    sums = divergence, excess.gather(1, chosen).sum(), excess.sum(0), taken.sum(0, dtype=dtype)
+    return PolicyOutput(*(x / counts.sum().clamp(min=1) for x in sums))
