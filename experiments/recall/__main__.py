@@ -14,7 +14,7 @@ from experiments._run import RunFolder, print_table, progress, require_positive,
 from experiments._text import read_text
 from experiments._trainer import print_recall, train
 from experiments.recall._facts import FACTS, Facts
-from experiments.recall._wordings import AS_WRITTEN, OTHERS, TRAINING, UNSEEN, read_wordings
+from experiments.recall._wordings import OTHERS, TRAINING, UNSEEN, read_wordings
 from torch_impl.hf import (
     Example,
     MemoryCallback,
@@ -89,8 +89,9 @@ def main(settings: Settings) -> None:
         model, facts.passages(text, sources, 16 if settings.quick else 128, 1)
     )
     if settings.recall == "meaning":
-        related = [x for questions in asked.values() for x in questions[: 2 * sources]]
-        results["mixed_policy"] = _mixed_policy(model, related, facts, text)
+        for name, ending in ("mixed_policy", "."), ("mixed_policy_without_stops", ""):
+            related = [x for w in unseen for x in facts.questions(sources // 2, FACTS, w, ending)]
+            results[name] = _mixed_policy(model, related, facts, text)
     results |= {"by_facts": {}, "by_wording": by_wording}
     if settings.sweeps:
         for size in progress(_SIZES, "more facts"):
@@ -105,7 +106,8 @@ def main(settings: Settings) -> None:
 def _train(
     model: Any, facts: Facts, unseen: list[str], folder: RunFolder, settings: Settings
 ) -> None:
-    wordings = [x for x in TRAINING if x not in unseen] or [AS_WRITTEN]
+    if not (wordings := [x for x in TRAINING if x not in unseen]):
+        raise ValueError("--wordings holds every training wording, so none is left to train on")
     text = facts.encode(_unrelated_text("train"))
     size = 1 if settings.quick else _SOURCES_IN_A_STEP
 
@@ -163,10 +165,13 @@ def _perplexity(model: Any, passages: list[Example]) -> dict[str, float]:
 def _mixed_policy(
     model: Any, related: list[Example], facts: Facts, text: list[int]
 ) -> dict[str, Any]:
-    """Half the questions are related. A quarter are about another source, and a quarter other text."""
-    others = facts.passages(text, len(related), 16, 15)
-    misplaced = [replace(x, source_ids=y.source_ids) for x, y in zip(related, others, strict=True)]
-    return evaluate_policy(model, [*related, *misplaced[::2], *others[1::2]])
+    """Of the answer tokens, a third are in the memory, a third in another, and a third other text."""
+    tokens = sum(label >= 0 for label in related[0].labels)
+    others = facts.passages(text, tokens * len(related) // FACTS, 16, 16 - FACTS)
+    misplaced = [
+        replace(x, source_ids=others[at // FACTS].source_ids) for at, x in enumerate(related)
+    ]
+    return evaluate_policy(model, [*related, *misplaced, *others])
 
 
 def _print(results: dict[str, Any]) -> None:

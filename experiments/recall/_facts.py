@@ -52,22 +52,22 @@ class Facts:
         source, facts = self._draw(FACTS)
         rows = []
         for fact in [*facts[:_ASKED], self._draw(1)[1][0]]:
-            is_plain = self._rng.random() < 0.1
+            is_plain = self._rng.random() < 0.1 and AS_WRITTEN in wordings
             wording = AS_WRITTEN if is_plain else self._cluttered(self._rng.choice(wordings))
             ending = "." if self._rng.random() < 0.25 else ""
             rows.append(self._question(fact, wording, source, ending))
         # Often from a text's very start, where the keys have least to go on.
-        given = int(max(1, self._rng.integers(-_PASSAGE, 2 * _PASSAGE)))
+        given = max(1, int(self._rng.integers(-_PASSAGE, 2 * _PASSAGE)))
         at = int(self._rng.integers(given, len(text) - _PASSAGE))
         return [*rows, Example.answering(text[at - given : at], text[at : at + _PASSAGE], source)]
 
     def questions(
-        self, sources: int, size: int = FACTS, wording: str = AS_WRITTEN
+        self, sources: int, size: int = FACTS, wording: str = AS_WRITTEN, ending: str = ""
     ) -> list[Example]:
         """Eight for each source of `size` facts, each in a context of its own."""
         drawn = (self._draw(size) for _ in range(sources))
         return [
-            self._question(fact, wording, source)
+            self._question(fact, wording, source, ending)
             for source, facts in drawn
             for fact in facts[:FACTS]
         ]

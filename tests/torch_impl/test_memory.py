@@ -3,7 +3,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from torch_impl.memory import NeuralMemory, Port, PortMemory
+from torch_impl.memory import NeuralMemory, Port, PortMemory, init_state, memory_scan
 
 
 def gradients(layer, run, x):
@@ -92,6 +92,22 @@ def test_every_other_way_to_differentiate_gives_the_hand_written_jacobian():
         y, _ = run(forward_ad.make_dual(x, x.cos()))
         pushed = torch.tensordot(expected[0], x.cos(), 3)
         torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, pushed)
+
+
+def test_the_caller_may_overwrite_the_inputs_and_move_the_saved_tensors():
+    x = torch.randn(1, 4, 2, requires_grad=True)
+
+    def second_derivative(in_place):
+        v, state = x * 2, init_state([torch.zeros(1, 2, 2)])
+        y, _ = memory_scan(x, x, v, state, lr=0.1, momentum=0.5, decay=0.1, chunk_size=2)
+        total = v.add_(y) if in_place else v + y
+        (slope,) = torch.autograd.grad(total.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    expected = second_derivative(False)
+    torch.testing.assert_close(second_derivative(True), expected)
+    with torch.autograd.graph.save_on_cpu():
+        torch.testing.assert_close(second_derivative(False), expected)
 
 
 def kept_bytes(layer, x):

@@ -211,6 +211,10 @@ class MemoryModel(nn.Module):
         with Hooks() as hooks:
             hooks.before(Anatomy(self.base).head, lambda args, kwargs: ((args[0][:, :0],), kwargs))
             output = self.base(**inputs | {"labels": None}, return_dict=True)
+        if output.get("aux_loss") is not None or "shift_labels" in inputs:
+            raise ValueError(
+                "loss_only gives the labels' NLL alone, so it takes no router loss or shift_labels"
+            )
         return replace(output, logits=None)
 
     @contextlib.contextmanager
@@ -228,7 +232,8 @@ class MemoryModel(nn.Module):
         if (tokens := inputs.get("input_ids", inputs.get("inputs_embeds"))) is not None:
             _check_count(held, len(tokens))
         with Hooks() as hooks:
-            yield self.stores.connect(Call(Anatomy(self.base), hooks), held)
+            call = Call(Anatomy(self.base), hooks, has_labels="labels" in inputs)
+            yield self.stores.connect(call, held)
 
     def _accepted(self, memory: Memory | None) -> dict[str, Arrays]:
         if memory is None:
@@ -265,8 +270,8 @@ class MemoryModel(nn.Module):
             image = inputs["input_ids"] == image_token
         answers = (labels != NO_LABEL) & attended
         terms = auxiliary(Supervision(prompt_mask(labels, attended), answers, image, labels))
-        if "supervised" in terms:  # the stores have worked it out, with or without the logits
-            mean = terms.pop("supervised")[0]
+        without_logits = terms.pop("supervised", None)
+        mean = without_logits[0] if mean is None and without_logits is not None else mean
         tokens = (labels[:, 1:] != NO_LABEL).sum(1)
         count = tokens.sum()
         total = torch.as_tensor(count if total is None else total).reshape(()).to(mean)

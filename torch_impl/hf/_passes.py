@@ -116,8 +116,8 @@ class Call:
     embeddings: Float[Tensor, "B T D"]
     mask: Bool[Tensor, "B past+T"]
 
-    def __init__(self, anatomy: Anatomy, hooks: Hooks) -> None:
-        self.anatomy, self.hooks = anatomy, hooks
+    def __init__(self, anatomy: Anatomy, hooks: Hooks, has_labels: bool) -> None:
+        self.anatomy, self.hooks, self.has_labels = anatomy, hooks, has_labels
         self._names = list(inspect.signature(anatomy.decoder.forward).parameters)
         hooks.before(anatomy.decoder, self._begin)
 
@@ -136,7 +136,10 @@ class Call:
         if cache is not None:
             if not isinstance(cache.layers[-1], _EarlierTokens):
                 cache.layers.append(_EarlierTokens())  # type: ignore[no-untyped-call]
-            line = cache.layers[-1].update(line[:, None], line[:, None, :, :1])[0][:, 0]
+            own = self.mask[:, None, -line.shape[1] :, None].to(line)
+            line, counted = (x[:, 0] for x in cache.layers[-1].update(line[:, None], own))
+            if line.shape[1] == self.mask.shape[1]:  # a recurrent model is given its mask only once
+                self.mask = self.mask & (counted[..., 0] != 0)
         if line.shape[1] != self.mask.shape[1]:
             raise ValueError("the cache was filled without the memory; fill it through this model")
         return line

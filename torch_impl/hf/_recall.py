@@ -87,7 +87,7 @@ def evaluate_recall(
 
 
 def evaluate_policy(
-    model: MemoryModel, examples: Sequence[Example], *, batch_size: int = 16
+    model: MemoryModel, examples: Iterable[Example], *, batch_size: int = 16
 ) -> dict[str, Any]:
     """How well the read policy chooses, when each example has the memory of its own source.
 
@@ -98,8 +98,8 @@ def evaluate_policy(
     check_integer("batch_size", batch_size, 1)
     if model.settings.recall != "meaning":
         raise ValueError('the model has no read policy; attach its memory with recall="meaning"')
-    if not any(label != NO_LABEL for example in examples for label in example.labels[1:]):
-        raise ValueError("no example has an answer")
+    if not (examples := list(_answered(examples))):
+        raise ValueError("examples is empty")
     with torch.no_grad(), evaluating(model):
         choices = [_choices(model, batch, None) for batch in _batches(examples, batch_size)]
     return _summarize_policy(model, choices)
@@ -116,6 +116,16 @@ def score_answers(
 
 def group_by_source(examples: Iterable[Example]) -> list[list[Example]]:
     groups: dict[tuple[int, ...], list[Example]] = defaultdict(list)
+    for example in _answered(examples):
+        groups[tuple(map(int, example.source_ids))].append(example)
+    if len(groups) < 2:
+        raise ValueError(
+            "recall needs examples of two sources or more, so that each has a wrong memory"
+        )
+    return list(groups.values())
+
+
+def _answered(examples: Iterable[Example]) -> Iterator[Example]:
     for index, example in enumerate(examples):
         if not isinstance(example, Example):
             raise TypeError(
@@ -123,12 +133,7 @@ def group_by_source(examples: Iterable[Example]) -> list[list[Example]]:
             )
         if all(label == NO_LABEL for label in example.labels[1:]):
             raise ValueError(f"recall example {index} has no answer: its labels are all {NO_LABEL}")
-        groups[tuple(map(int, example.source_ids))].append(example)
-    if len(groups) < 2:
-        raise ValueError(
-            "recall needs examples of two sources or more, so that each has a wrong memory"
-        )
-    return list(groups.values())
+        yield example
 
 
 def _batches(examples: Sequence[Example], size: int) -> Iterator[list[Example]]:

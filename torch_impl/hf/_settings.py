@@ -33,7 +33,7 @@ class AttachSettings:
     seed: int = 0
     recall: Literal["phrase", "meaning"] = "phrase"
     policy_temperature: float = 1.0
-    read_cost: float = 1.0
+    read_cost: float = 0.5
 
     def __post_init__(self) -> None:
         unwrap_numbers(self)
@@ -44,6 +44,8 @@ class AttachSettings:
         check_number("loss_weight", self.loss_weight)
         if self.recall not in ("phrase", "meaning"):
             raise ValueError(f"recall is {self.recall!r}; choose phrase or meaning")
+        if self.recall == "meaning" and not self.loss_weight:
+            raise ValueError('loss_weight is 0, so with recall="meaning" no store would learn')
         check_number("policy_temperature", self.policy_temperature, zero=False)
         check_number("read_cost", self.read_cost)
         check_integer("seed", self.seed)

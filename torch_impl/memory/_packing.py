@@ -25,7 +25,7 @@ def pick(
 
 def restarts_of(segment_ids: Int[Tensor, "B T"], mask: Bool[Tensor, "B T"]) -> Bool[Tensor, "B T"]:
     """The unmasked tokens whose id is not that of the unmasked token before them."""
-    taken = mask.cumsum(1)
+    segment_ids, taken = torch.as_tensor(segment_ids, device=mask.device), mask.cumsum(1)
     before = unmasked_first(mask).gather(1, (taken - 2).clamp(min=0))
     return mask & (segment_ids != segment_ids.gather(1, before))
 
@@ -87,7 +87,11 @@ class Packing:
         self.filled = self.pack(mask).bool()
 
     def pack(self, x: Shaped[Tensor, "B T *rest"]) -> Shaped[Tensor, "chunks B width *rest"]:
-        packed = x if self._sources is None else pick(x, self._sources, self._sources >= 0)
+        """A copy, so that the backward pass does not see what the caller later writes into `x`."""
+        if self._sources is None:
+            chunks = torch.unflatten(x, 1, self._shape).transpose(0, 1)
+            return chunks.clone(memory_format=torch.contiguous_format)
+        packed = pick(x, self._sources, self._sources >= 0)
         return torch.unflatten(packed, 1, self._shape).transpose(0, 1)
 
     def unpack(self, x: Shaped[Tensor, "B chunks*width *rest"]) -> Shaped[Tensor, "B T *rest"]:

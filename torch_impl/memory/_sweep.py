@@ -142,9 +142,16 @@ class _Sweep(torch.autograd.Function):
         with without_autocast(zero):
             if not torch.is_grad_enabled():
                 return None, *_backward(ctx.plan, flat, kept, filled)
-            # For a second derivative.
-            _, pull_back, *_ = torch.func.vjp(lambda *xs: _forward(ctx.plan, xs)[0], *flat)
-            return None, *pull_back(tuple(filled))
+            return None, *_backward_by_autograd(ctx.plan, flat, filled)
+
+
+def _backward_by_autograd(
+    plan: Plan, flat: Sequence[Tensor], grads: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """For a second derivative. Through views, so that no input counts as a function of another."""
+    views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in flat]
+    results, _ = _forward(plan, views)
+    return torch.autograd.grad(results, views, grads, create_graph=True, allow_unused=True)
 
 
 def _backward(

@@ -26,7 +26,7 @@ STORES = ["neural", "slots", "adapter"]
 def meaning(family="llama", **options):
     """Its policy takes several actions."""
     model = opened(base_model(family).double(), recall="meaning", **options)
-    model.stores["policy"].weight.data[:, :16] = torch.randn(5, 16)
+    model.stores["policy"].weight.data.zero_()[:, :16] = torch.randn(5, 16)
     return model
 
 
@@ -46,7 +46,7 @@ def action_nll(model, batch, memory):
 
 
 def worth(nll):
-    return (nll[0] - nll[1:].amin(0) - 2).sigmoid()
+    return (nll[0] - nll[1:].amin(0) - 5).sigmoid()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "granite", "gpt_neox", "idefics3"])
@@ -108,7 +108,41 @@ def test_the_adapters_write_is_a_step_down_the_sources_own_loss():
     loss = F.cross_entropy(
         model(source, memory=memory).logits[0, :-1], source[0, 1:], reduction="sum"
     )
+    written = memory.stores["adapter"]["moments"] @ written
     assert_close(written, -0.5 * torch.autograd.grad(loss, up)[0] / 16e-6)
+
+
+@torch.no_grad()
+def test_the_adapter_does_not_grow_with_the_source():
+    model = attach_memory(base_model(), recall="meaning")
+    short, long = (model.write(tokens(1, n)).stores["adapter"]["up"] for n in (40, 4000))
+    assert long.norm() < short.norm()
+
+
+def test_a_routers_loss_is_kept():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(**sizes, **heads, output_router_logits=True)
+    model, ids = (
+        attach_memory(transformers.MixtralForCausalLM(config), recall="meaning"),
+        tokens(2, 5),
+    )
+    model(ids, labels=ids, source_ids=ids)
+    assert_close(model.loss_parts["supervised"], model.base(ids, labels=ids).loss)
+    with pytest.raises(ValueError, match="no router loss"):
+        model(ids, labels=ids, loss_only=True)
+
+
+def test_a_recurrent_model_leaves_its_padding_out_while_it_generates():
+    config = transformers.MambaConfig(vocab_size=64, hidden_size=16, num_hidden_layers=2)
+    model, ids = (
+        opened(transformers.MambaForCausalLM(config).eval(), recall="meaning"),
+        tokens(1, 6),
+    )
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    options["memory"] = model.write(tokens(1, 9))
+    padded = model.generate(ids, attention_mask=(torch.arange(6) > 1)[None].long(), **options)
+    assert_close(padded.logits, model.generate(ids[:, 2:], **options).logits, atol=1e-4, rtol=0)
 
 
 def test_a_row_gives_the_same_alone_and_padded_and_sees_no_later_token():
@@ -128,9 +162,10 @@ def test_generation_with_a_cache_equals_that_without(beams):
     options = {"max_new_tokens": 8, "num_beams": beams}
     options["attention_mask"] = (torch.arange(14) >= torch.tensor([[0], [4]])).long()
     memory = model.write(tokens(2, 9))
-    found = model.generate(ids, memory=memory, **options)
-    assert torch.equal(found, model.generate(ids, memory=memory, use_cache=False, **options))
-    assert not torch.equal(found, model.generate(ids, **options))
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    found = model.generate(ids, memory=memory, **options).logits
+    assert_close(found, model.generate(ids, memory=memory, use_cache=False, **options).logits)
+    assert not torch.allclose(found[1], model.generate(ids, **options).logits[1], atol=1e-3)
 
 
 @pytest.mark.parametrize("recall", ["phrase", "meaning"])
@@ -239,6 +274,8 @@ def test_bfloat16_and_rows_without_a_source_or_a_label_give_finite_gradients(sto
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="choose phrase or meaning"):
         attach_memory(base_model(), recall="semantic")
+    with pytest.raises(ValueError, match="no store would learn"):
+        attach_memory(base_model(), loss_weight=0, recall="meaning")
     with pytest.raises(ValueError, match="has no read policy"):
         evaluate_policy(opened(base_model()), examples(2))
     with pytest.raises(ValueError, match="loss_only needs labels"):

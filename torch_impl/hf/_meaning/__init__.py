@@ -24,7 +24,7 @@ from torch_impl.memory import policy_logits
 from torch_impl.memory._network import widen, without_autocast
 
 _EARLY_LAYERS = 2
-_POLICY_GAIN = 10 * GAIN  # its few weights must travel furthest
+_POLICY_GAIN = 4 * GAIN  # its few weights must travel furthest
 _ADVICE = 'use recall="phrase", without the adapter'
 
 
@@ -82,7 +82,7 @@ class MeaningStores(Stores):
             line = call.with_earlier_tokens(torch.cat([call.embeddings, early.pop()], -1), output)
             with without_autocast(line):
                 connection.reading = self._read(call, held, line, output["last_hidden_state"])
-                output["last_hidden_state"] = connection.reading.chosen()
+                output["last_hidden_state"] = connection.reading.chosen(detached=call.has_labels)
 
         call.hooks.after(call.anatomy.decoder, add_reads)
         return connection
@@ -113,7 +113,7 @@ class MeaningStores(Stores):
         reads = window.spread(reads)
         question = torch.cat([_squashed(hidden), is_said[..., None]], -1)
         logits = policy_logits(
-            question.detach(), reads.detach(), _POLICY_GAIN * self._matrix("policy", reads)
+            question.detach(), _capped(reads.detach()), _POLICY_GAIN * self._matrix("policy", reads)
         )
         if 0 < len(held) < len(self._names):
             # The policy has never seen a memory that lacks a store, so all of it is read.
@@ -152,7 +152,12 @@ def _squashed(hidden: Float[Tensor, "*n D"]) -> Float[Tensor, "*n D"]:
     """A norm would let a few huge channels hide the rest. Together they weigh as a few features do."""
     hidden = widen(hidden)
     scale = hidden.abs().mean(-1, keepdim=True).clamp(min=1e-6)
-    return (hidden / scale).tanh() * 4 / hidden.shape[-1]
+    return (hidden / scale).tanh() * 16 / hidden.shape[-1]
+
+
+def _capped(reads: Float[Tensor, "*n D"]) -> Float[Tensor, "*n D"]:
+    """A linear policy cannot be trusted with a read that is stronger than any value."""
+    return reads / reads.square().mean(-1, keepdim=True).sqrt().clamp(min=1)
 
 
 def _zeros(inputs: int, outputs: int) -> nn.Linear:

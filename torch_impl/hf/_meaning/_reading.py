@@ -12,8 +12,10 @@ from torch_impl.hf._settings import AttachSettings
 from torch_impl.memory import policy_loss
 from twinspec.distill import NO_LABEL
 
-_WORTHWHILE = 2.0  # a saving in NLL past which a position counts as one that the memory answers
-_REGRET_WEIGHT = 2.0
+_WORTHWHILE = 5.0  # a saving in NLL past which a position counts as one that the memory answers
+# The policy's target favours the action that is most often best, however badly it fails. So most of
+# its loss is its expected regret, and the target keeps it from settling too early.
+_TARGET_WEIGHT = 1 / 8
 
 
 def actions_of(stores: Sequence[str]) -> dict[str, list[bool]]:
@@ -31,17 +33,20 @@ class Reading(NamedTuple):
     additions: Float[Tensor, "B T stores D"]
     logits: Float[Tensor, "B T actions"]
 
-    def chosen(self) -> Float[Tensor, "B T D"]:
-        """The hidden states, with what the likeliest action reads."""
+    def chosen(self, *, detached: bool) -> Float[Tensor, "B T D"]:
+        """The hidden states, with what the likeliest action reads.
+
+        With labels the stores learn from their own losses alone, which the policy's mistakes do not blur.
+        """
         taken = self._table()[self.logits.argmax(-1)]
-        return self.hidden + (taken[..., None] * self.additions).sum(2).to(self.hidden.dtype)
+        additions = self.additions.detach() if detached else self.additions
+        return self.hidden + (taken[..., None] * additions).sum(2).to(self.hidden.dtype)
 
     def score(self, head: Head, labels: Int[Tensor, "B T"]) -> "Scores":
         scored = labels[:, 1:] != NO_LABEL
         hidden, additions, logits = (x[:, :-1][scored] for x in self[1:])
         states = hidden[:, None] + (self._table() @ additions).to(hidden.dtype)
-        # The stores learn from their own losses alone, so that the policy's mistakes do not blur them.
-        chosen = self._replace(additions=self.additions.detach()).chosen()[:, :-1][scored]
+        chosen = self.chosen(detached=True)[:, :-1][scored]
         every = torch.cat([states, chosen[:, None]], 1)
         nll = head.nll(every, labels[:, 1:][scored][:, None].expand(every.shape[:2]))
         return Scores(list(actions_of(self.stores)), states, logits, nll[:, :-1], nll[:, -1])
@@ -75,7 +80,6 @@ class Scores(NamedTuple):
         costs = settings.read_cost * (torch.arange(len(self.actions), device=self.nll.device) > 0)
         costs = nll + costs
         policy = policy_loss(self.logits, costs, temperature=settings.policy_temperature)
-        # That target says which action is best, and this how much it costs to be wrong.
-        excess = costs - costs.amin(1, keepdim=True)
-        sums["policy_regret"] = _REGRET_WEIGHT * (self.logits.softmax(1) * excess).sum()
-        return {name: x / count for name, x in sums.items()} | {"policy": policy.loss}
+        regret = (self.logits.softmax(1) * (costs - costs.amin(1, keepdim=True))).sum()
+        means = {name: x / count for name, x in sums.items()}
+        return means | {"policy": regret / count + _TARGET_WEIGHT * policy.loss}

@@ -88,7 +88,11 @@ class SlotStore(Store):
 
 
 class AdapterStore(Store):
-    """`unit(key @ down) @ up`, where `up` takes one gradient step on the source's own loss."""
+    """`unit(key @ down) @ up`, where `up` takes one step down the source's own loss.
+
+    The step is divided by the moments of all inputs so far, as in recursive least squares. A plain
+    one would grow with the source's length.
+    """
 
     def __init__(self, width: int, settings: AttachSettings) -> None:
         super().__init__(width, settings)
@@ -96,10 +100,15 @@ class AdapterStore(Store):
 
     def write(self, pairs: Pairs, held: Arrays | None) -> Arrays:
         inputs = self._inputs(pairs.keys)
-        blank = inputs.new_zeros(len(inputs), inputs.shape[-1], pairs.values.shape[-1])
-        up = blank if held is None else held["up"]
-        steps = pairs.descent(self.gated(inputs @ up)) * pairs.rates[..., None]
-        return {"up": up + inputs.mT @ steps}
+        rows, _, rank = inputs.shape
+        held = held or {
+            "up": inputs.new_zeros(rows, rank, pairs.values.shape[-1]),
+            "moments": torch.eye(rank).to(inputs).expand(rows, -1, -1),
+        }
+        weighted = (inputs * pairs.rates[..., None]).mT
+        moments = held["moments"] + weighted @ inputs
+        descent = weighted @ pairs.descent(self.gated(inputs @ held["up"]))
+        return {"up": held["up"] + torch.linalg.solve(moments, descent), "moments": moments}
 
     def read(self, queries: Float[Tensor, "B T dim"], held: Arrays) -> Float[Tensor, "B T D"]:
         return self._inputs(queries) @ held["up"]
