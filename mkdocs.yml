@@ -24,6 +24,7 @@ nav:
       - draft-head.md
       - optim.md
       - balance.md
+      - stock-loops.md
       - memory.md
       - finetuning.md
       - training.md

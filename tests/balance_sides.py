@@ -35,7 +35,9 @@ class JaxSide:
     def __init__(self, *args, **settings):
         self.balancer = jax_balance.Balancer(*args, **settings)
         self.state = self.balancer.init()
-        self._grad = jax.jit(self.balancer.grad, static_argnums=0, static_argnames="diagnostics")
+        self._grad = jax.jit(
+            self.balancer.grad, static_argnums=0, static_argnames=("diagnostics", "update")
+        )
 
     def step(self, grads, raw=None, step=0, **options):
         grads = jnp.asarray(grads)

@@ -1,4 +1,4 @@
-"""Times a five-loss physics-informed step with each combiner, beside a plain backward and TorchJD."""
+"""Times five losses with each combiner, beside a plain step and TorchJD: apart, and on one trunk."""
 
 import itertools
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
-from torchjd import aggregation, autojac
+from torchjd import autojac
 
 from experiments._run import RunFolder, run_script
+from experiments.benchmarks import _trunk
 from experiments.benchmarks._measure import Job, ratio, time_interleaved
 from experiments.benchmarks._report import BenchmarkSettings, Seconds, draw_bars, fastest, record
 from experiments.helmholtz import _jax_run, _torch_run
@@ -38,18 +39,12 @@ _SIZES = {"small": Size(WIDTHS, POINTS, 10), "large": Size((2, 128, 128, 128, 12
 _QUICK = {"small": Size((2, 4, 1), 4, 1)}
 _NAMES = ("residual", "left", "right", "bottom", "top")
 _TERMS = [LossTerm(name, main=name == "residual") for name in _NAMES]
-_PEERS = {
-    "sum": aggregation.Sum,
-    "pcgrad": aggregation.PCGrad,
-    "upgrad": aggregation.UPGrad,
-    "config": aggregation.ConFIG,
-    "mgda": aggregation.MGDA,
-}
+_TRUNK, _QUICK_TRUNK = (512, 1024), (4, 4)  # width and rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(BenchmarkSettings):
-    """Time forward and backward of the Helmholtz residual and four boundary losses."""
+    """Time forward and backward of five physics-informed losses, and of five heads on a trunk."""
 
     out: Path = Path("runs/benchmarks/balance")
     """Folder for the results."""
@@ -62,12 +57,15 @@ def main(settings: Settings) -> None:
     for backend in settings.backends():
         seconds: Seconds = {}
         ratios: dict[str, float] = {}
+        cases = {}
         for label, size in (_QUICK if settings.quick else _SIZES).items():
             batch = Batches(*(x[0] for x in next(draw_batches(rng, 1, 1, size.points))))
-            jobs = {"torch": torch_jobs, "jax": jax_jobs}[backend](
-                initial_layers(rng, size.widths), batch
-            )
-            found = time_interleaved(jobs, settings.rounds, size.steps)
+            make = {"torch": torch_jobs, "jax": jax_jobs}[backend]
+            cases[label] = make(initial_layers(rng, size.widths), batch), size.steps
+        make_trunk = {"torch": _trunk.torch_jobs, "jax": _trunk.jax_jobs}[backend]
+        cases["trunk"] = make_trunk(rng, *(_QUICK_TRUNK if settings.quick else _TRUNK)), 1
+        for label, (jobs, steps) in cases.items():
+            found = time_interleaved(jobs, settings.rounds, steps)
             seconds |= {f"{label}, {name}": times for name, times in found.items()}
             ratios |= {f"{label}, {name}": value for name, value in _ratios(found).items()}
         results[backend] = record(folder, backend, seconds, ratios)
@@ -77,8 +75,8 @@ def main(settings: Settings) -> None:
 def _ratios(seconds: Seconds) -> dict[str, float]:
     ours = (name for name in seconds if name != "plain" and not name.startswith("TorchJD"))
     ratios = {f"{name} / plain": ratio(seconds, name, "plain") for name in ours}
-    for name in COMBINERS if "one backward each" in seconds else ():
-        peer = fastest(seconds, f"TorchJD {name if name in _PEERS else 'pcgrad'}")
+    for name in COMBINERS if any(name.startswith("TorchJD") for name in seconds) else ():
+        peer = fastest(seconds, f"TorchJD {name if name in _trunk.PEERS else 'pcgrad'}")
         ratios[f"{name} / fastest TorchJD"] = ratio(seconds, name, peer)
     return ratios
 
@@ -112,11 +110,10 @@ def torch_jobs(start: Layers, batch: Batches) -> dict[str, Job]:
         "one backward each": lambda losses: [torch.autograd.grad(loss, params) for loss in losses],
     }
     ways |= {name: partial(ours, Balancer(_TERMS, combiner=name)) for name in COMBINERS}
-    for name, chunk, by_parts in itertools.product(_PEERS, (None, 1), (False, True)):
-        if not by_parts or name not in ("sum", "config"):  # these two use no Gram matrix
-            ways[f"TorchJD {name}, chunk {chunk}, Gram by parts {by_parts}"] = partial(
-                peer, _PEERS[name](), chunk, by_parts
-            )
+    for name, chunk, by_parts in _trunk.peer_settings():
+        ways[f"TorchJD {name}, chunk {chunk}, Gram by parts {by_parts}"] = partial(
+            peer, _trunk.PEERS[name](), chunk, by_parts
+        )
     return {name: partial(step, backward) for name, backward in ways.items()}
 
 

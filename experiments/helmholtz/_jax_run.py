@@ -12,6 +12,7 @@ from experiments.helmholtz._problem import (
     DECAY,
     DECAY_STEPS,
     INPUT_GAIN,
+    LBFGS_HISTORY,
     RATE,
     TERMS,
     Batches,
@@ -54,8 +55,8 @@ def _losses(network: Any, batch: Batches) -> dict[str, Array]:
 
 def train(
     start: Layers, batches: Iterable[Batches], weighting: str, combiner: str, seed: int
-) -> Iterator[tuple[BalanceReport, Layers]]:
-    """After each run of steps, yields its first step's report and the network."""
+) -> Iterator[tuple[BalanceReport, Layers, dict[str, Any]]]:
+    """After each run of steps, yields its first step's report, the network and the balancer's state."""
     optimizer = optax.adam(optax.exponential_decay(RATE, DECAY_STEPS, DECAY))
     balancer = Balancer(TERMS, weighting, combiner, seed)
 
@@ -75,4 +76,23 @@ def train(
     for run in batches:
         carry, report = advance(carry, run)
         report.check()
-        yield jax.device_get((report, carry[0]))
+        yield jax.device_get(report), jax.device_get(carry[0]), balancer.state_dict(carry[2])
+
+
+def finish(start: Layers, batch: Batches, weighting: str, saved: Any, steps: int) -> Layers:
+    """L-BFGS on the weighted sum, with the weights held as Adam left them."""
+    optimizer, balancer = optax.lbfgs(memory_size=LBFGS_HISTORY), Balancer(TERMS, weighting)
+    state = balancer.load_state_dict(saved)
+
+    def total(network: Any) -> Any:
+        return balancer.grad(_losses, network, state, batch, step=0, update=False)[2].total
+
+    def step(_: Any, carry: Any) -> Any:
+        network, history = carry
+        value, grads = optax.value_and_grad_from_state(total)(network, state=history)
+        updates, history = optimizer.update(
+            grads, history, network, value=value, grad=grads, value_fn=total
+        )
+        return optax.apply_updates(network, updates), history
+
+    return jax.device_get(jax.lax.fori_loop(0, steps, step, (start, optimizer.init(start)))[0])  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ TERMS = (LossTerm("residual", main=True), LossTerm("boundary"))
 WIDTHS = (2, 50, 50, 50, 1)
 POINTS = 128
 RATE, DECAY, DECAY_STEPS = 1e-3, 0.9, 1000
+LBFGS_POINTS, LBFGS_HISTORY = 2048, 50
 INPUT_GAIN = 3**0.5  # gives the coordinates unit variance
 
 Layers = list[tuple[Float[np.ndarray, "inputs outputs"], Float[np.ndarray, "outputs"]]]
@@ -51,6 +52,12 @@ def draw_batches(
         for edge, (axis, end) in zip(edges, itertools.product((0, 1), (-1, 1)), strict=True):
             edge[..., axis] = end
         yield Batches(numbers, inside, (1 - 17 * np.pi**2) * solution(inside), np.stack(edges, 1))
+
+
+def draw_fixed_batch(rng: np.random.Generator) -> Batches:
+    """For L-BFGS: one step's arrays, with as many points on the edges together as inside."""
+    step, inside, source, edges = (x[0] for x in next(draw_batches(rng, 1, 1, LBFGS_POINTS)))
+    return Batches(step, inside, source, edges[:, : LBFGS_POINTS // 4])
 
 
 def solution(points: Float[np.ndarray, "*n 2"]) -> Float[np.ndarray, "*n"]:

@@ -1,20 +1,30 @@
 """Weighting several losses, and combining their gradients."""
 
 from jax_impl.balance._balancer import Balancer
-from jax_impl.balance._combiners import config, mgda, pcgrad, protect_main, upgrad
+from jax_impl.balance._combiners._config import config
+from jax_impl.balance._combiners._mgda import mgda
+from jax_impl.balance._combiners._pcgrad import pcgrad
+from jax_impl.balance._combiners._protect_main import protect_main
+from jax_impl.balance._combiners._upgrad import upgrad
 from twinspec.balance import (
     COMBINERS,
     WEIGHTINGS,
     Annealing,
     BalanceReport,
     BalancerState,
+    CustomWeighting,
+    DynamicWeightAverage,
     Fixed,
+    GradientNorms,
     GradientStatistics,
+    GradNorm,
     LossTerm,
     Projection,
     Ramp,
     ReLoBRaLo,
     ReLoBRaLoStyle,
+    Uncertainty,
+    WeightingInputs,
 )
 
 __all__ = [
@@ -24,13 +34,19 @@ __all__ = [
     "BalanceReport",
     "Balancer",
     "BalancerState",
+    "CustomWeighting",
+    "DynamicWeightAverage",
     "Fixed",
+    "GradNorm",
+    "GradientNorms",
     "GradientStatistics",
     "LossTerm",
     "Projection",
     "Ramp",
     "ReLoBRaLo",
     "ReLoBRaLoStyle",
+    "Uncertainty",
+    "WeightingInputs",
     "config",
     "mgda",
     "pcgrad",

@@ -7,27 +7,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, Int
+from jaxtyping import ArrayLike, Bool, Int
 
 from jax_impl.balance._branches import is_traced, when
-from jax_impl.balance._geometry import Geometry, all_finite
-from jax_impl.balance._parameters import Objective
+from jax_impl.balance._features import run_trunk
+from jax_impl.balance._geometry import all_finite
+from jax_impl.balance._objective import Objective
+from jax_impl.balance._parameters import checked_leaves, shared_marks
+from jax_impl.balance._report import report_of
+from jax_impl.balance._schedules import schedule
 from jax_impl.balance._step import Step
-from jax_impl.balance._weightings import Evidence, activation, is_on, remember
+from jax_impl.balance._weightings import remember
 from twinspec.balance import (
     BalanceReport,
     BalancerState,
+    Fixed,
+    Observation,
     Recipe,
+    check_compared,
     checked_step,
     initial_state,
     state_from_dict,
     state_to_dict,
-)
-
-jax.tree_util.register_dataclass(
-    BalanceReport,
-    data_fields=["step", "table", "norms", "cosine_matrix", "projection_table", "aux", "sound"],
-    meta_fields=["terms"],
 )
 
 
@@ -44,7 +45,7 @@ class Balancer(Recipe):
     """
 
     def init(self) -> BalancerState:
-        return _on_device(initial_state(len(self.terms)))
+        return _on_device(initial_state(len(self.terms), self.weighting))
 
     def grad(
         self,
@@ -58,6 +59,8 @@ class Balancer(Recipe):
         diagnostics: bool = False,
         micro_batches: Any = None,
         axis_name: Hashable | None = None,
+        update: Bool[ArrayLike, ""] = True,
+        features: Callable[..., Any] | None = None,
     ) -> tuple[Any, BalancerState, BalanceReport]:
         """The balanced gradient of `loss_fn(params, *args)`, the next state, and the report.
 
@@ -73,44 +76,30 @@ class Balancer(Recipe):
             micro_batches: Arrays with one leading axis. `loss_fn(params, slice, *args)` is called on
                 each slice in turn, and the results add. `report.aux` is then stacked.
             axis_name: Inside `shard_map` or `pmap`, the axis to average over. `jit` needs none.
+            update: If false, use the weights of the last update, or the base weights before any, and
+                return the state as it came. A line search then sees one objective, `report.total`.
+            features: A trunk that the losses share. `features(params, *args)` gives its outputs, and
+                `loss_fn(params, outputs, *args)` gets them. The gradients are compared and combined
+                there, the trunk is differentiated once, and the heads get the weighted sum.
         """
         number: Any = step if is_traced(step) else checked_step(step)
-        self._check(state, number)
-        active = [term.weight > 0 and is_on(term.schedule, number) for term in self.terms]
-        objective = Objective(
-            loss_fn,
-            params,
-            args,
-            self.terms,
-            active,
+        state = self._checked(state, number)
+        check_compared(shared, features)
+        checked_leaves(params)
+        objective = partial(
+            Objective,
+            loss_fn=loss_fn,
+            params=params,
+            args=args,
+            terms=self.terms,
             has_aux=has_aux,
             micro_batches=micro_batches,
             axis_name=axis_name,
+            features=None if features is None else run_trunk(features, params, args, micro_batches),
         )
-        raw, aux = objective.values()
-        ramps = jnp.stack([activation(term.schedule, number) for term in self.terms])
-        weights, scales = jnp.array([(term.weight, term.scale) for term in self.terms], float).T
-        now = Evidence(self.seed, number, self.main, weights * ramps, raw / scales)
-
-        work = Step(self, state, now, objective, active, tuple(objective.marks(shared)))
-        needed = self.reads_gradients(number)
         due = diagnostics or self.diagnostics_due(number)
-        outcome = when(needed, work.apart, partial(work.together, due))
-        gradient = objective.as_params(outcome.gradient)
-        sound = outcome.finite & all_finite(gradient) & (number >= 0)
-        sound &= (jnp.isfinite(now.losses) | (now.base == 0)).all()
-        stepped = remember(state, now.losses, outcome.carried)
-        state = jax.tree.map(
-            lambda new, old: jnp.where(sound, new, old).astype(old.dtype), stepped, state
-        )
-        ema = jnp.where(state.seen, state.ema, jnp.nan)
-        table = jnp.stack([raw, now.losses, ema, ramps, outcome.weights])
-        unmeasured = not is_traced(sound) and sound and not (needed or due)
-        diagnosis = () if unmeasured else self._diagnosis(outcome.geometry)
-        report = replace(BalanceReport(self.terms, number, table, *diagnosis), aux=aux, sound=sound)
-        if not is_traced(sound) and not sound:
-            report.check()
-        return jax.tree.map(lambda leaf: jnp.where(sound, leaf, jnp.nan), gradient), state, report
+        take = partial(self._take, objective, state, number, shared_marks(params, shared), due)
+        return when(update, partial(take, True), partial(take, False))
 
     def inspect(
         self,
@@ -121,7 +110,8 @@ class Balancer(Recipe):
         **options: Any,
     ) -> BalanceReport:
         """The report that `grad` would give, with diagnostics."""
-        return self.grad(loss_fn, params, state, *args, **options | {"diagnostics": True})[2]
+        options["diagnostics"] = True
+        return self.grad(loss_fn, params, state, *args, **options)[2]
 
     def state_dict(self, state: BalancerState) -> dict[str, Any]:
         """The state in JSON's types. The torch side reads it too."""
@@ -130,20 +120,58 @@ class Balancer(Recipe):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> BalancerState:
         return _on_device(state_from_dict(state_dict, self.terms, self.weighting))
 
-    def _check(self, state: Any, step: Any) -> None:
-        if not isinstance(state, BalancerState) or state.carried.shape != (len(self.terms),):
+    def _take(
+        self,
+        make_objective: Callable[..., Objective],
+        state: BalancerState,
+        step: Any,
+        marks: list[bool],
+        diagnostics: Any,
+        update: bool,
+    ) -> tuple[Any, BalancerState, BalanceReport]:
+        activations, base, active = schedule(self.terms, step, None if update else state)
+        objective = make_objective(active=active, is_held=not update)
+        raw, aux = objective.values()
+        losses = raw / jnp.array([term.scale for term in self.terms], float)
+        now = Observation(self.seed, step, self.main, jnp.array(active), base, losses)
+        work = Step(
+            self.weighting if update else Fixed(), self.combiner, state, now, objective, marks
+        )
+        gradient, weighed, geometry, finite = work.resolve(diagnostics)
+        finite &= all_finite((weighed, activations, jnp.where(now.active, losses, 0)))
+        finite &= (activations >= 0).all() & (step >= 0)
+        if update:
+            state = jax.tree.map(
+                lambda new, old: jnp.where(finite, new, old).astype(old.dtype),
+                remember(weighed, losses),
+                state,
+            )
+        is_measured = is_traced(finite) or not finite or work.reads_gradients() or diagnostics
+        shown = state._replace(weights=weighed.weights)
+        report = report_of(self, now, raw, activations, shown, geometry if is_measured else None)
+        report = replace(report, aux=aux, sound=finite)
+        if not is_traced(finite) and not finite:
+            report.check()
+        return jax.tree.map(lambda leaf: jnp.where(finite, leaf, jnp.nan), gradient), state, report
+
+    def _checked(self, state: Any, step: Any) -> BalancerState:
+        if not (
+            isinstance(state, BalancerState)
+            and state.carried.shape == (len(self.terms),)
+            and len(state.extra) == self.weighting.extra_numbers
+        ):
             raise ValueError(
                 "state is not this balancer's; pass what init() or the last grad() returned"
             )
         if is_traced(step) and (step.shape or not jnp.issubdtype(step.dtype, jnp.integer)):
             raise TypeError(f"step is {step.dtype}{list(step.shape)}; pass an integer")
-
-    def _diagnosis(self, geometry: Geometry) -> tuple[Any, ...]:
-        if self.combiner != "protect_main":
-            return geometry
-        before = geometry.cosines[self.main]
-        return *geometry, jnp.stack([before, jnp.maximum(before, 0)], axis=1)
+        if state.weights is None:  # it was made from the six fields of version 0.1
+            return state._replace(weights=jnp.full_like(state.carried, jnp.nan))
+        return state
 
 
 def _on_device(state: BalancerState) -> BalancerState:
-    return BalancerState(jnp.asarray(state.calls, jnp.int32), *map(jnp.asarray, state[1:]))
+    calls, *columns, extra = state
+    return BalancerState._make(
+        (jnp.asarray(calls, jnp.int32), *map(jnp.asarray, columns), tuple(map(jnp.asarray, extra)))
+    )

@@ -1,5 +1,7 @@
 """Random draws that depend on `(seed, step, index)` alone, and not on JAX's settings."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, UInt32
@@ -22,16 +24,14 @@ def coin(seed: int, step: Int[ArrayLike, ""], probability: float) -> Bool[Array,
     return random_bits(seed, step, 0) // 2 < np.uint32(round(probability * 2**31))
 
 
-def visiting_orders(seed: int, step: Int[ArrayLike, ""], count: int) -> Int[Array, "count count"]:
-    """A permutation of the terms for each term, from the indices 1 to `count**2`."""
-    return jnp.argsort(random_bits(seed, step, 1 + np.arange(count**2).reshape(count, count)))
-
-
-def padded_orders(
-    seed: int, step: Int[ArrayLike, ""], count: Int[Array, ""], size: int
+def visiting_orders(
+    seed: int, step: Int[ArrayLike, ""], count: Any, size: int | None = None
 ) -> Int[Array, "size size"]:
-    """`visiting_orders` for a traced count, with the terms from there up to `size` visited last."""
-    rows, columns = jnp.indices((size, size))
+    """A permutation of the terms for each term, from the indices 1 to `count**2`.
+
+    The count may be traced. The terms from there up to `size` are visited last.
+    """
+    rows, columns = jnp.indices((size or count,) * 2)
     bits = random_bits(seed, step, 1 + rows * count + columns)
     return jnp.lexsort((bits, columns >= count))
 

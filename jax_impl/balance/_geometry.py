@@ -1,57 +1,56 @@
 """What the weightings and combiners need to know of the gradients: a few numbers for each."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 Rows = Sequence[Float[Array, "terms ..."]]
 
 
 class Geometry(NamedTuple):
-    """Over the shared parameters. A norm is infinite if any part of that gradient is not finite."""
+    """Where the gradients are compared. A norm is infinite if any part of that gradient is not finite."""
 
     norms: Float[Array, "terms"]
     cosines: Float[Array, "terms terms"]
 
 
-@partial(jax.jit, static_argnums=1)
-def measure(rows: Rows, marks: tuple[bool, ...]) -> Geometry:
-    """Each gradient is first divided by its largest element, since its square may not fit float32."""
-    shared = [leaf for leaf, mark in zip(rows, marks, strict=True) if mark]
-    peaks = _peaks(shared)
+@partial(jax.jit, static_argnums=2)
+def measure(rows: Rows, others: Sequence[Any], axis_name: Hashable | None) -> Geometry:
+    """Each gradient is first divided by its largest element, since its square may not fit float32.
+
+    Args:
+        others: For each term, the leaves that are not compared.
+        axis_name: That over which the rows are split, if any.
+    """
+    peaks = _peaks(rows, axis_name)
     divisors = jnp.where(peaks > 0, peaks, 1)
-    gram = reduce(jnp.add, [_gram(jax.vmap(jnp.divide)(leaf, divisors)) for leaf in shared])
+    gram = reduce(jnp.add, [_gram(jax.vmap(jnp.divide)(leaf, divisors)) for leaf in rows])
+    gram = gram if axis_name is None else jax.lax.psum(gram, axis_name)
     lengths = jnp.sqrt(jnp.diagonal(gram))
-    finite = jnp.isfinite(lengths)
-    for leaf in (leaf for leaf, mark in zip(rows, marks, strict=True) if not mark):
-        finite &= jax.vmap(lambda grad: jnp.isfinite(grad).all())(leaf)
+    finite = jnp.isfinite(lengths) & jnp.stack([all_finite(leaves) for leaves in others])
     safe = jnp.where(lengths > 0, lengths, 1)
     return Geometry(jnp.where(finite, peaks * lengths, jnp.inf), gram / jnp.outer(safe, safe))
 
 
 def magnitudes(
-    rows: Rows, marks: tuple[bool, ...]
+    rows: Rows, axis_name: Hashable | None
 ) -> tuple[Float[Array, "terms"], Float[Array, "terms"]]:
-    """`max|g|`, and the mean of each tensor's `mean|g|`, over the shared matrices.
-
-    Where there is no matrix, all shared tensors count.
-    """
-    shared = [leaf for leaf, mark in zip(rows, marks, strict=True) if mark and leaf.size]
-    chosen = [leaf for leaf in shared if leaf.ndim > 2] or shared
-    means = jnp.stack([jax.vmap(jnp.mean)(abs(leaf)) for leaf in chosen])
-    return _peaks(chosen), means.mean(axis=0)
+    """`max|g|`, and the mean of each tensor's `mean|g|`."""
+    means = jnp.stack([jax.vmap(jnp.mean)(abs(leaf)) for leaf in rows]).mean(axis=0)
+    return _peaks(rows, axis_name), means if axis_name is None else jax.lax.pmean(means, axis_name)
 
 
-def all_finite(tree: Any) -> Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
-def _peaks(rows: Rows) -> Float[Array, "terms"]:
-    return reduce(jnp.maximum, [jax.vmap(partial(jnp.max, initial=0))(abs(leaf)) for leaf in rows])
+def _peaks(rows: Rows, axis_name: Hashable | None) -> Float[Array, "terms"]:
+    peaks = reduce(jnp.maximum, [jax.vmap(partial(jnp.max, initial=0))(abs(x)) for x in rows])
+    return peaks if axis_name is None else jax.lax.pmax(peaks, axis_name)
 
 
 def _gram(leaf: Float[Array, "terms ..."]) -> Float[Array, "terms terms"]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool
 
-from jax_impl.optim._groups import group_parameters, named_leaves, with_leaves
+from jax_impl.optim._groups import group_parameters, masked_names, named_leaves, with_leaves
 from jax_impl.optim._state import SlabAdamWState, shapes_by_group, wide_moments
 from twinspec.optim import (
     AUTO_RULES,
@@ -22,6 +22,7 @@ from twinspec.optim import (
     check_adam_settings,
     check_same_groups,
     describe_groups,
+    prefixes,
     suggestion,
 )
 
@@ -33,14 +34,14 @@ class SlabTransformation(optax.GradientTransformationExtraArgs):  # type: ignore
     weight_decays: list[float]
 
     def describe(self) -> str:
-        """A table of the groups."""
+        """A table of the groups, with the decay of step 0."""
         return describe_groups(self.plan, self.weight_decays)
 
 
 def slab_adamw(
     params: Any,
     lr: float | optax.Schedule = LR,
-    weight_decay: float = WEIGHT_DECAY,
+    weight_decay: float | optax.Schedule = WEIGHT_DECAY,
     betas: tuple[float, float] = BETAS,
     eps: float = EPS,
     rules: GroupRules = AUTO_RULES,
@@ -53,6 +54,7 @@ def slab_adamw(
 
     At step `t`, counted from 0, a group's rate is `lr(t) * lr_scale * min(1, (t + 1) / warmup)`.
     The arguments are those of `torch_impl.optim.SlabAdamW`; `params` is read for names and shapes.
+    `lr` and `weight_decay` may be schedules. Inside `optax.partition` it steps its own part alone.
 
     Unlike `optax.adamw`, each parameter counts its own steps, as in torch. One that has no gradient
     is left alone: make its leaf None or, if that is decided under `jit`, pass
@@ -68,23 +70,27 @@ def slab_adamw(
     """
     check_adam_settings(lr, weight_decay, betas, eps)
     plan = group_parameters(params, rules, lr_scales=lr_scales, warmup=warmup, freeze=freeze)
-    decays = [weight_decay if group.decays else 0.0 for group in plan]
     adam = optax.scale_by_adam(*betas, eps)
     shapes = {name: leaf.shape for name, leaf in named_leaves(params).items()}
-    expected = {group.name: {name: shapes[name] for name in group.param_names} for group in plan}
+
+    def members(leaves: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+        """The shapes of those that are there, by group."""
+        found = {g.name: {x: shapes[x] for x in g.param_names if x in leaves} for g in plan}
+        return {group: names for group, names in found.items() if names}
 
     def checked(params: Any) -> dict[str, Array]:
         if params is None:
             raise ValueError(
                 "params is None; weight decay needs them: update(grads, state, params)"
             )
-        leaves = named_leaves(params)
-        if shapes and not leaves:
+        leaves, masked = named_leaves(params), masked_names(params)
+        if not (leaves or masked):
             raise ValueError(
                 "params has no arrays. If it is the stand-in of optax.tree_map_params: slab_adamw "
                 "keeps its moments by group and name, so map over state.moments instead"
             )
-        if strays := sorted(leaves.keys() ^ shapes.keys()):
+        shown = {name for name in shapes if not masked or masked.isdisjoint(("", *prefixes(name)))}
+        if strays := sorted(leaves.keys() ^ shown):
             raise ValueError(
                 f"params differ from those that slab_adamw was built for, first at {strays[0]!r}; "
                 "pass the same tree to slab_adamw, init and update"
@@ -94,8 +100,8 @@ def slab_adamw(
     def init(params: Any) -> SlabAdamWState:
         leaves = checked(params)
         moments = {
-            g.name: {name: wide_moments(adam.init(leaves[name])) for name in g.param_names}
-            for g in plan
+            group: {name: wide_moments(adam.init(leaves[name])) for name in names}
+            for group, names in members(leaves).items()
         }
         return SlabAdamWState(jnp.zeros((), jnp.int32), moments)
 
@@ -110,8 +116,8 @@ def slab_adamw(
         weights = checked(params)
         gradients = named_leaves(grads)
         flags = named_leaves(has_grad)
-        check_same_groups(expected, shapes_by_group(state))
-        if strays := (gradients.keys() | flags.keys()) - weights.keys():
+        check_same_groups(members(weights), shapes_by_group(state))
+        if strays := (gradients.keys() - weights.keys()) | (flags.keys() - shapes.keys()):
             name = min(strays)
             raise ValueError(
                 f"grads or has_grad names {name!r}, which is no parameter{suggestion(name, weights)}"
@@ -125,13 +131,14 @@ def slab_adamw(
             flags = {
                 name: jnp.logical_or(flag, jnp.any(gradients[name] != 0))
                 for name, flag in flags.items()
+                if name in gradients
             }
         step = state.step.astype(int)  # under x64, an int32 would make the schedule float32
-        base_rate = lr(step) if callable(lr) else lr
+        base_rate, base_decay = _at(lr, step), _at(weight_decay, step)
         updates = {name: jnp.zeros_like(weight) for name, weight in weights.items()}
         moments = {name: dict(group) for name, group in state.moments.items()}
-        for group, decay in zip(plan, decays, strict=True):
-            rate = base_rate * group.lr_scale
+        for group in plan:
+            rate, decay = base_rate * group.lr_scale, base_decay if group.decays else 0.0
             if group.warmup:
                 rate *= jnp.minimum(step + 1, group.warmup) / group.warmup
             for name, thaw_step in zip(group.param_names, group.thaw_steps, strict=True):
@@ -148,8 +155,13 @@ def slab_adamw(
         )
 
     transformation = SlabTransformation(init, update)
-    transformation.plan, transformation.weight_decays = plan, decays
+    transformation.plan = plan
+    transformation.weight_decays = [_at(weight_decay, 0) if g.decays else 0.0 for g in plan]
     return transformation
+
+
+def _at(setting: Any, step: Any) -> Any:
+    return setting(step) if callable(setting) else setting
 
 
 def _is_under_multi_steps() -> bool:
@@ -163,11 +175,11 @@ def _is_none(leaf: Any) -> bool:
 
 
 def _adamw_step(
-    adam: Any, grad: Array, moments: Any, weight: Array, rate: Any, decay: float
+    adam: Any, grad: Array, moments: Any, weight: Array, rate: Any, decay: Any
 ) -> tuple[Array, Any]:
     """In the moments' dtype. The update has that of the weight."""
     wide = moments.mu.dtype
     with jax.numpy_dtype_promotion("standard"):  # optax raises a float to an integer count
         direction, stepped = adam.update(jnp.asarray(grad, wide), moments)
-    update = -jnp.asarray(rate, wide) * (direction + decay * weight.astype(wide))
+    update = -jnp.asarray(rate, wide) * (direction + jnp.asarray(decay, wide) * weight.astype(wide))
     return update.astype(weight.dtype), stepped

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.tree_util import GetAttrKey, keystr
 
 from twinspec.optim import AUTO_RULES, LR, WEIGHT_DECAY, Group, GroupRules, plain_name, plan_groups
@@ -49,8 +50,8 @@ def group_parameters(params: Any, rules: GroupRules, **keys: Any) -> tuple[Group
     for name, leaf in leaves.items():
         if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
             raise TypeError(
-                f"{name} is not an array of real floats; pass the parameters alone, "
-                "such as nnx.state(model, nnx.Param)"
+                f"{name} is not an array of real floats; pass the parameters alone, such as "
+                "nnx.state(model, nnx.Param) or eqx.filter(model, eqx.is_inexact_array)"
             )
     return plan_groups({name: leaf.shape for name, leaf in leaves.items()}, rules, **keys)
 
@@ -63,6 +64,12 @@ def named_leaves(tree: Any) -> dict[str, Any]:
             raise ValueError(f"two parameters are both called {name!r}")
         found[name] = leaf
     return found
+
+
+def masked_names(tree: Any) -> set[str]:
+    """Of the leaves and branches that `optax.partition` or `optax.masked` has hidden."""
+    found = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, optax.MaskedNode))
+    return {_name(path) for path, leaf in found if isinstance(leaf, optax.MaskedNode)}
 
 
 def with_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """A step's statistics: six sums for each tensor, added up by group and by slab on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_impl._dtypes import wide_dtype
 from jax_impl.optim._groups import group_parameters, named_leaves
-from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
+from jax_impl.optim._stacks import find_stacks
+from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, plan_groups, stats_rows
 
 _RUN = 128  # elements added up at a time; the fastest of 8 to 128 on a CPU
 _LONGEST_AXIS = 1 << 10  # an axis is added up in order, which over more would lose float32 digits
@@ -27,6 +28,7 @@ def step_stats(
     *,
     plan: Sequence[Group] | None = None,
     step: Int[ArrayLike, ""] | None = None,
+    stacked: str | Sequence[str] | Mapping[str, int] = (),
 ) -> StepStats:
     """The statistics of applying `updates` to `params`, for any optimizer. Call it under `jit`.
 
@@ -38,18 +40,27 @@ def step_stats(
         plan: In place of `rules`, a `slab_adamw`'s own `plan`, with its splits and frozen parameters.
         step: With `plan`, the state's `step` before the update. The gradient of a parameter that is
             still held then counts as 0, since the step did not use it.
+        stacked: The dotted prefixes of layers that `scan` has stacked, or each with the axis that counts
+            them if that is not 0. Every layer is then a slab, and the groups are those of `rules`.
     """
     groups = group_parameters(params, rules) if plan is None else tuple(plan)
     params, grads, updates = map(named_leaves, (params, grads, updates))
-    sums, owners = [], []
-    for index, group in enumerate(groups):
+    stacks = find_stacks(params, stacked)
+    sums: dict[str, Array] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for group in groups:
         for name, thaw_step in zip(group.param_names, group.thaw_steps, strict=True):
-            row = _sums(params[name], grads.get(name), updates.get(name))
+            arrays, stack = (params[name], grads.get(name), updates.get(name)), stacks.get(name)
+            found = jax.vmap(_sums, stack.axis)(*arrays) if stack else _sums(*arrays)
             if step is not None and thaw_step:
-                row = row.at[0].set(jnp.where(jnp.less(step, thaw_step), 0, row[0]))
-            sums.append(row)
-            owners.append(index)
-    by_group = jax.ops.segment_sum(jnp.stack(sums), np.array(owners), len(groups))
+                found = found.at[..., 0].set(jnp.where(jnp.less(step, thaw_step), 0, found[..., 0]))
+            sums |= dict(zip(stack.names, found, strict=True)) if stack else {name: found}
+            shapes |= dict.fromkeys(stack.names, stack.shape) if stack else {name: arrays[0].shape}
+    groups = plan_groups(shapes, rules) if stacks else groups
+    owners = {name: index for index, group in enumerate(groups) for name in group.param_names}
+    by_group = jax.ops.segment_sum(
+        jnp.stack([sums[name] for name in owners]), np.array(list(owners.values())), len(groups)
+    )
     rows = stats_rows(groups)
     pairs = [(row, member) for row, (_, members) in enumerate(rows) for member in members]
     row_of, member = np.array(pairs).T

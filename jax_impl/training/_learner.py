@@ -25,12 +25,21 @@ from twinspec.training import (
     CheckpointFolder,
     StepReport,
     TokenCounts,
+    check_model,
     check_same_run,
     describe_run,
     drained,
     interrupt_deferred,
     unsound_loss,
     unsound_step,
+)
+
+_METHODS = (
+    "training_step",
+    "trainable",
+    "on_train_start",
+    "on_after_backward",
+    "on_before_zero_grad",
 )
 
 
@@ -60,6 +69,7 @@ class Learner:
         loader: SeededLoader | None = None,
         mesh: Mesh | None = None,
     ) -> None:
+        check_model(model, _METHODS)
         if mesh is None and jax.process_count() > 1:
             raise ValueError(
                 f"mesh is None, but there are {jax.process_count()} processes; pass the model's mesh"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from torch.nn import functional
 
-from experiments.benchmarks import balance
+from experiments.benchmarks import _trunk, balance
 from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
 from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
 from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
@@ -66,6 +66,15 @@ def test_the_balancer_is_timed_against_the_same_computation():
     ]:
         for left, right in zip(expected, found, strict=True):
             np.testing.assert_allclose(left, right, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_torchjd_does_the_same_work_on_a_shared_trunk():
+    jobs = _trunk.torch_jobs(np.random.default_rng(0), 4, 3)
+    expected = jobs["upgrad"]()[:8]  # the trunk's
+    for peer in "chunk 1, Gram by parts True", "Gramian engine":
+        for left, right in zip(expected, jobs[f"TorchJD upgrad, {peer}"](), strict=False):
+            np.testing.assert_allclose(left, right, atol=1e-5)
 
 
 @pytest.mark.slow

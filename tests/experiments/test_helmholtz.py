@@ -16,12 +16,12 @@ def test_the_source_belongs_to_the_solution_which_is_0_on_the_edges():
 
 
 def test_both_backends_train_alike(run_quick):
-    flags = "--weighting", "annealing", "--steps", "20", "--backend"
+    flags = "--weighting", "annealing", "--steps", "20", "--lbfgs-steps", "20", "--backend"
     (results, (first,)), (mirrored, (jax_first,)) = (
         run_quick("helmholtz", *flags, b) for b in ("torch", "jax")
     )
     for figure in "raw", "weights", "grad_norms":
         assert jax_first[figure] == pytest.approx(first[figure], rel=1e-4)
-    assert mirrored["annealing + sum"]["errors"] == pytest.approx(
-        results["annealing + sum"]["errors"], rel=1e-3
-    )
+    ours, theirs = results["annealing + sum"], mirrored["annealing + sum"]
+    assert theirs["adam_errors"] == pytest.approx(ours["adam_errors"], rel=1e-3)
+    assert all(x["errors"] != x["adam_errors"] for x in (ours, theirs))

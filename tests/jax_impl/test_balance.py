@@ -1,11 +1,14 @@
+import itertools
 import subprocess
 import sys
 from functools import partial
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -35,16 +38,86 @@ def test_four_micro_batches_give_the_whole_batchs_gradient(route):
     chex.assert_trees_all_close(split[:2], whole[:2], atol=1e-12, rtol=0)
 
 
+PARAMS = {"trunk": X[:3], "head": X[3:6, :2]}
+
+
+def trunk(params, x, *_):
+    return {"wide": jnp.tanh(x @ params["trunk"]), "narrow": x @ params["trunk"][0]}
+
+
+def heads(params, features, x, normalizer=8):
+    return losses_of(params["head"], features["wide"] * features["narrow"][:, None], normalizer)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("route", ROUTES)
+def test_micro_batches_of_features_count_as_one_long_vector(route):
+    balancer = Balancer(TERMS, *route)
+    step = jax.jit(partial(balancer.grad, heads, features=trunk, diagnostics=True))
+    whole = step(PARAMS, balancer.init(), X, step=0)
+    split = step(PARAMS, balancer.init(), step=0, micro_batches=X.reshape(4, 2, 3))
+    chex.assert_trees_all_close(split, whole, atol=1e-12, rtol=0)
+
+
+def test_the_trunk_is_differentiated_once():
+    balancer, w = Balancer(TERMS, combiner="pcgrad"), jnp.ones((3, 2))
+    step = partial(
+        balancer.grad, lambda w, x: losses_of(w, x), features=lambda w: jnp.sin(X * w[0, 0])
+    )
+    text = jax.jit(partial(step, step=0)).lower(w, balancer.init()).as_text()
+    assert (text.count("stablehlo.sine"), text.count("stablehlo.cosine")) == (1, 1)
+
+
+@pytest.mark.usefixtures("x64")
+def test_optaxs_lbfgs_minimises_the_objective_of_the_held_weights():
+    def losses(x):
+        return {"fit": (x - 1) ** 2, "against": 2 * (x + 4) ** 2, "late": jnp.sqrt(-1 - x * x)}
+
+    terms = [*TERMS, LossTerm("late", schedule=Ramp(start=9))]
+    balancer, optimizer, x = Balancer(terms, "gradient_statistics"), optax.lbfgs(), jnp.zeros(())
+    _, state, _ = balancer.grad(losses, x, balancer.init(), step=0)
+
+    def total(x):
+        return balancer.grad(losses, x, state, step=0, update=False)[2].total
+
+    def step(_, carry):
+        value, grad = jax.value_and_grad(total)(carry[0])
+        updates, history = optimizer.update(
+            grad, carry[1], carry[0], value=value, grad=grad, value_fn=total
+        )
+        return carry[0] + updates, history
+
+    x, _ = jax.lax.fori_loop(0, 5, step, (x, optimizer.init(x)))
+    assert x == pytest.approx((1 - 0.7) / (1 + 0.175))
+
+
+def test_an_equinox_model_is_told_how_to_partition_and_then_works():
+    model, balancer = eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)), Balancer(TERMS)
+
+    def losses(model):
+        return dict(zip(("fit", "against"), model(X[0]), strict=True))
+
+    with pytest.raises(TypeError, match=r"params\.activation is not.*eqx\.partition"):
+        balancer.grad(losses, model, balancer.init(), step=0)
+    params, static = eqx.partition(model, eqx.is_inexact_array)
+    grads, *_ = balancer.grad(
+        lambda p: losses(eqx.combine(p, static)), params, balancer.init(), step=0
+    )
+    np.testing.assert_allclose(grads.layers[-1].bias, [1, 0.35], rtol=1e-6)
+
+
 def on_two_devices():
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
     terms = [TERMS[0], LossTerm("against", schedule=Ramp(start=1))]
-    for route in ROUTES:
-        balancer, w = Balancer(terms, *route), jnp.ones((3, 2))
+    for route, features in itertools.product(ROUTES, [None, trunk]):
+        balancer, w = Balancer(terms, *route), PARAMS if features else jnp.ones((3, 2))
+        grad = partial(balancer.grad, heads if features else losses_of, features=features)
 
-        def step(w, x, step, balancer=balancer, normalizer=8, **options):
-            return balancer.grad(
-                losses_of, w, balancer.init(), x, normalizer, step=step, **options
-            )[:2]
+        def step(w, x, step, grad=grad, state=balancer.init(), normalizer=8, **options):  # noqa: B008
+            grads, state, report = grad(
+                w, state, x, normalizer, step=step, diagnostics=True, **options
+            )
+            return grads, state, report.norms
 
         expected = jax.jit(step)(w, X, 10)
         for check in True, False:
@@ -138,12 +211,6 @@ def test_stacked_reports_keep_their_labels_and_their_check():
         reports.check()
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_enable_x64", True)
-    on_two_devices()
-
-
 def test_ramped_terms_share_one_solver():
     def solvers(count):
         terms = [
@@ -160,3 +227,9 @@ def test_ramped_terms_share_one_solver():
         return jax.jit(step).lower(jnp.ones(count), 3).as_text().count("stablehlo.while")
 
     assert solvers(6) == solvers(3) > 0
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_enable_x64", True)
+    on_two_devices()

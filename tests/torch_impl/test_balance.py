@@ -1,5 +1,6 @@
 import copy
 
+import jax.numpy as jnp
 import pytest
 import torch
 from torch import nn
@@ -184,6 +185,19 @@ def test_shared_may_not_change_within_a_step():
     balancer.backward(losses, params, step=0, last=False)
     with pytest.raises(ValueError, match="shared differs"):
         balancer.backward(losses, params, step=0, shared=params[1])
+
+
+def test_a_weighting_that_draws_at_random_is_asked_once():
+    x = torch.zeros(2, requires_grad=True)
+    balancer = Balancer([LossTerm("a"), LossTerm("b")], lambda _: torch.rand(2))
+    report = balancer.backward({"a": x[0], "b": x[1]}, [x], step=0)
+    assert x.grad.tolist() == pytest.approx(list(report.weights.values()))
+
+
+def test_a_loss_from_jax_is_named():
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(TypeError, match="'against' is a JAX array"):
+        Balancer(TERMS).backward({"fit": x.sum(), "against": jnp.ones(())}, [x], step=0)
 
 
 def test_a_reentrant_checkpoint_is_refused():

@@ -56,6 +56,18 @@ def agree_with_one_process(rank):
             assert report.weights == pytest.approx(expected.weights)
             assert report.raw == pytest.approx(expected.raw)
 
+    trunk, head = whole[:2], whole[2]
+    for method in ("annealing", "upgrad"), ("gradient_norms", "pcgrad"):
+        found = []
+        for rows, count, group in (x, 10, alone), (x.split([3, 7])[rank], 5, None):
+            whole.zero_grad()
+            hidden = trunk(rows)
+            report = Balancer(TERMS, *method).backward(
+                losses_of(head, hidden, count), whole, step=0, group=group, features=hidden
+            )
+            found.append([report.weights, report.grad_norms, [p.grad for p in whole.parameters()]])
+        torch.testing.assert_close(*found, rtol=0, atol=1e-11)
+
     for model in models:  # a fault on one rank is raised on both
         losses = losses_of(model, x, 5)
         with pytest.raises(ValueError, match="loss of 'fit'"):

@@ -6,13 +6,16 @@ from typing import Any, Literal, overload
 import torch
 import torch.distributed as dist
 
+from torch_impl.balance._features import Features, checked_features
+from torch_impl.balance._objective import Losses
 from torch_impl.balance._parameters import Columns, Parameters
 from torch_impl.balance._ranks import Ranks
-from torch_impl.balance._step import Gathered, Losses, Step
+from torch_impl.balance._step import Gathered, Request, Step
 from twinspec.balance import (
     BalanceReport,
     BalancerState,
     Recipe,
+    check_compared,
     checked_step,
     initial_state,
     state_from_dict,
@@ -61,6 +64,8 @@ class Balancer(Recipe):
         group: "dist.ProcessGroup | None" = None,
         shared: Parameters | None = None,
         diagnostics: bool = False,
+        update: bool = True,
+        features: Features | None = None,
     ) -> BalanceReport | None:
         """Add the balanced gradient into `.grad`. An error leaves `.grad` and the state as they were.
 
@@ -75,13 +80,16 @@ class Balancer(Recipe):
             shared: The modules or parameters that the weighting and the combiner look at. The others
                 get the weighted sum.
             diagnostics: Report gradient norms and cosines. A step's first micro-batch decides.
+            update: If false, use the weights of the last update, or the base weights before any, and
+                change no state. A closure that is evaluated many times then sees one objective.
+            features: The outputs of a trunk that the losses share. The gradients are compared and
+                combined there, the trunk is differentiated once, and the heads get the weighted sum.
         """
-        number, columns = checked_step(step), Columns(model, shared)
-        ranks = Ranks(model, group, columns.device)
-        earlier = self._earlier(number, columns)
+        request = _request(model, step, update, group, shared, features, scaler)
+        earlier = self._earlier(request)
         try:
-            work = Step(self, self._state, number, losses, columns, ranks, scaler)
-            due = diagnostics or self.diagnostics_due(number)
+            work = Step(self, self._state, losses, request)
+            due = diagnostics or self.diagnostics_due(request.step)
             gathered = work.gather(earlier, last=last, diagnostics=due)
             outcome = work.resolve(gathered) if last else None
         except (TypeError, ValueError) as error:
@@ -92,7 +100,7 @@ class Balancer(Recipe):
         self._pending, self._failed = None if last else gathered, False
         if outcome is None:
             return None
-        columns.add_to_grads(outcome.gradient, outcome.reached)
+        request.columns.add_to_grads(*outcome.gradient)
         self._saved = outcome.state
         return outcome.report
 
@@ -105,11 +113,12 @@ class Balancer(Recipe):
         step: int,
         group: "dist.ProcessGroup | None" = None,
         shared: Parameters | None = None,
+        update: bool = True,
+        features: Features | None = None,
     ) -> BalanceReport:
         """The report that `backward` would give, with diagnostics. It changes nothing."""
-        columns = Columns(model, shared)
-        ranks = Ranks(model, group, columns.device)
-        work = Step(self, self._state, checked_step(step), losses, columns, ranks)
+        request = _request(model, step, update, group, shared, features, None)
+        work = Step(self, self._state, losses, request)
         return work.resolve(work.gather(None, last=True, diagnostics=True, keep_graph=True)).report
 
     def discard(self) -> None:
@@ -126,17 +135,42 @@ class Balancer(Recipe):
 
     @property
     def _state(self) -> BalancerState:
-        return self._saved or initial_state(len(self.terms))
+        return self._saved or initial_state(len(self.terms), self.weighting)
 
-    def _earlier(self, step: int, columns: Columns) -> Gathered | None:
-        pending = self._pending
-        if pending is None or (self._failed and pending.step != step):  # the caller has moved on
+    def _earlier(self, request: Request) -> Gathered | None:
+        if self._pending is None:
             return None
-        if pending.step != step:
+        began = self._pending.request
+        if began.step != request.step:
+            if self._failed:  # the caller has moved on
+                return None
             raise ValueError(
-                f"step is {step}, but step {pending.step} still has micro-batches waiting; "
+                f"step is {request.step}, but step {began.step} still has micro-batches waiting; "
                 "end it with last=True, or call discard()"
             )
-        if not pending.columns.same_as(columns):
+        if not began.columns.same_as(request.columns):
             raise ValueError("model or shared differs from the step's earlier micro-batches")
-        return pending
+        if (began.update, began.features is None) != (request.update, request.features is None):
+            raise ValueError("update or features differs from the step's earlier micro-batches")
+        return self._pending
+
+
+def _request(
+    model: Parameters,
+    step: int,
+    update: bool,
+    group: "dist.ProcessGroup | None",
+    shared: Parameters | None,
+    features: Features | None,
+    scaler: torch.amp.GradScaler | None,
+) -> Request:
+    check_compared(shared, features)
+    columns = Columns(model, shared)
+    return Request(
+        checked_step(step),
+        bool(update),
+        columns,
+        Ranks(model, group, columns.device),
+        None if features is None else checked_features(features, columns),
+        scaler if scaler is not None and scaler.is_enabled() else None,
+    )

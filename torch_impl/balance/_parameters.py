@@ -20,6 +20,7 @@ class Columns:
         shared: How many parameters are shared.
         sharded: Whether they are DTensors, as under FSDP2.
         sizes: Each one's number of columns.
+        edge: How many columns are shared.
         limit: The largest number that all their dtypes hold.
     """
 
@@ -41,6 +42,7 @@ class Columns:
             )
         self.sharded = kinds.pop()
         self.sizes = [self._local(param).numel() for param in self.params]
+        self.edge = sum(self.sizes[: self.shared])
         dtypes = {param.dtype for param in trainable}
         self.dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         if self.dtype.is_complex:
@@ -53,26 +55,20 @@ class Columns:
 
     def fits(self, flat: Float[Tensor, "columns"]) -> bool:
         """Whether each part is finite in its parameter's dtype."""
+        if not flat.numel() or all(
+            abs(x) < self.limit for x in torch.stack(flat.aminmax()).tolist()
+        ):
+            return True
         pairs = zip(flat.split_with_sizes(self.sizes), self.params, strict=True)
         return bool(torch.stack([part.to(p.dtype).isfinite().all() for part, p in pairs]).all())
 
-    def differentiate(
-        self, losses: Sequence[Tensor | None], keep_graph: bool
-    ) -> tuple[Float[Tensor, "losses columns"], list[bool]]:
-        """Each loss's gradient, with None for a constant; and which parameters any loss reached."""
-        rows = torch.empty(len(losses), sum(self.sizes), dtype=self.dtype, device=self.device)
-        reached, zero = [False] * len(self.params), rows.new_zeros(())
-        final = max((index for index, loss in enumerate(losses) if loss is not None), default=0)
-        for index, (loss, row) in enumerate(zip(losses, rows.unbind(), strict=True)):
-            if loss is None:
-                row.zero_()
-                continue
-            parts = []
-            for column, grad in enumerate(self._gradients(loss, keep_graph or index < final)):
-                reached[column] |= grad is not None
-                parts.append(zero.expand(self.sizes[column]) if grad is None else self._flat(grad))
-            torch.cat(parts, out=row)
-        return rows, reached
+    def new_rows(self, count: int) -> Float[Tensor, "count columns"]:
+        return torch.empty(count, sum(self.sizes), dtype=self.dtype, device=self.device)
+
+    def flatten(self, grads: Sequence[Tensor | None], row: Float[Tensor, "columns"]) -> None:
+        """Writes them into `row`, with 0 for None."""
+        zero, pairs = row.new_zeros(()), zip(grads, self.sizes, strict=True)
+        torch.cat([zero.expand(n) if g is None else self._flat(g) for g, n in pairs], out=row)
 
     def add_to_grads(self, flat: Float[Tensor, "columns"], reached: Iterable[bool]) -> None:
         parts = flat.split_with_sizes(self.sizes)
@@ -102,7 +98,7 @@ class Columns:
             for p in params
         ]
 
-    def _gradients(self, loss: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:
+    def differentiate(self, loss: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:
         if not self.sharded:
             return torch.autograd.grad(
                 loss, self.params, retain_graph=keep_graph, allow_unused=True

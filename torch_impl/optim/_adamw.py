@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch_impl.optim._groups import Model, group_parameters, param_group
 from torch_impl.optim._shards import local
 from torch_impl.optim._state import FORMAT_VERSION, check_state
 from torch_impl.optim._stats import Meter
+from torch_impl.optim._takeover import groups_by_parameter, settings_of, splits
 from twinspec.optim import (
     AUTO_RULES,
     BETAS,
@@ -90,6 +91,45 @@ class SlabAdamW(torch.optim.Optimizer):
         for param in (param for params in tensors for param in params if not param.is_meta):
             self._state_of(param)
         self._thaw()
+
+    @classmethod
+    def from_adamw(
+        cls,
+        model: torch.nn.Module,
+        adamw: torch.optim.Optimizer,
+        *,
+        rules: GroupRules = AUTO_RULES,
+        stats_every: int | None = None,
+    ) -> Self:
+        """Take over from a plain AdamW in mid-run, so that training goes on as it would have.
+
+        Each parameter keeps its moments, rate and decay. Those that `adamw` lacks stay out. `adamw` is
+        left as it is; a scheduler must be built anew, on the result.
+        """
+        source = groups_by_parameter(adamw)
+        named = list(model.named_parameters(remove_duplicate=False))
+        if strays := source.keys() - {param for _, param in named}:
+            raise ValueError(
+                f"adamw holds a tensor of shape {list(strays.pop().shape)} that is not the model's"
+            )
+        own = [(name, param) for name, param in named if param in source]
+        # Those that are frozen now are members too, since `adamw` would train them once they thaw.
+        frozen = [param for param in source if not param.requires_grad]
+        try:
+            for param in frozen:
+                param.requires_grad_()
+            scales = splits(*group_parameters(own, rules), source)
+            optimizer = cls(own, rules=rules, lr_scales=scales, stats_every=stats_every)
+        finally:
+            for param in frozen:
+                param.requires_grad_(False)
+        steps = max((int(state["step"]) for state in adamw.state.values() if state), default=0)
+        for group in optimizer.param_groups:
+            group |= settings_of(source[group["params"][0]]) | {"step": steps}
+            for param in group["params"]:
+                for name, value in adamw.state.get(param, {}).items():
+                    optimizer.state[param][name].copy_(value)
+        return optimizer
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

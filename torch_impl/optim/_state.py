@@ -19,7 +19,8 @@ def check_state(state_dict: Mapping[str, Any], param_groups: Sequence[Mapping[st
             else f"has format version {max(versions)}"
         )
         raise ValueError(
-            f"the state {found}; this gradtwin reads SlabAdamW's version {FORMAT_VERSION}"
+            f"the state {found}; this gradtwin reads SlabAdamW's version {FORMAT_VERSION}. "
+            "To go on from a plain AdamW, load its state there, and call SlabAdamW.from_adamw"
         )
 
     ours = {

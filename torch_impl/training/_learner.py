@@ -27,6 +27,7 @@ from twinspec.training import (
     CheckpointFolder,
     StepReport,
     TokenCounts,
+    check_model,
     check_same_run,
     describe_run,
     drained,
@@ -35,6 +36,8 @@ from twinspec.training import (
     unsound_loss,
     unsound_step,
 )
+
+_METHODS = ("training_step", "on_train_start", "on_after_backward", "on_before_zero_grad")
 
 
 class Learner:
@@ -60,6 +63,7 @@ class Learner:
         loader: SeededLoader | None = None,
         mesh: DeviceMesh | None = None,
     ) -> None:
+        check_model(model, _METHODS)
         if mesh is None and world()[1] > 1:
             raise ValueError(
                 f"mesh is None, but there are {world()[1]} processes; pass the model's mesh"

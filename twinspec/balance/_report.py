@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from twinspec.balance._terms import LossTerm, refuse_non_finite, unsound_step
+from twinspec.balance._terms import LossTerm, check_activations, non_finite_step, refuse_non_finite
 from twinspec.files import replace_atomically
 
 FORMAT = "gradtwin balance report"
@@ -33,8 +33,8 @@ class BalanceReport:
 
     In reports that `scan` or `vmap` has stacked, each figure has their leading axes.
 
-    A figure that does not exist, such as an absent term's loss, is NaN. If a step did not take the
-    terms' gradients apart, `grad_norms`, `cosines` and `projections` are empty; under `jit`, where
+    A figure that does not exist, such as an absent term's loss, is NaN. If a step took only the
+    gradient of the sum, `grad_norms`, `cosines` and `projections` are empty; under `jit`, where
     that varies from step to step, they are NaN.
 
     Attributes:
@@ -72,7 +72,7 @@ class BalanceReport:
 
     @property
     def activation(self) -> dict[str, Any]:
-        """The ramp's value."""
+        """The schedule's value at `step`."""
         return self._by_term(_row(self.table, 3))
 
     @property
@@ -81,8 +81,16 @@ class BalanceReport:
         return self._by_term(_row(self.table, 4))
 
     @property
+    def total(self) -> Any:
+        """`sum(weights * normalized)` over the active terms: the loss whose gradient `sum` gives."""
+        losses, weights = _row(self.table, 1), _row(self.table, 4)
+        if isinstance(weights, list):
+            return math.fsum(w * x for w, x in zip(weights, losses, strict=True) if w)
+        return (weights * weights.__array_namespace__().where(weights != 0, losses, 0)).sum(-1)
+
+    @property
     def grad_norms(self) -> dict[str, Any]:
-        """Of the normalised, unweighted losses, over the shared parameters; 0 if inactive."""
+        """Of the normalised, unweighted losses, over the shared parameters or the features; 0 if inactive."""
         return self._by_term(self.norms)
 
     @property
@@ -104,17 +112,24 @@ class BalanceReport:
     def check(self) -> None:
         """Raise if an active loss or gradient was not finite. For steps under `jit`, which cannot."""
         count = len(self.terms)
-        _, losses, _, ramps, _ = np.moveaxis(np.asarray(self.table).reshape(-1, 5, count), 1, 0)
-        active = (ramps > 0) & [term.weight > 0 for term in self.terms]
-        refuse_non_finite("loss", self.terms, (active & ~np.isfinite(losses)).any(axis=0))
+        table = np.asarray(self.table).reshape(-1, 5, count)
+        _, losses, _, activations, weights = np.moveaxis(table, 1, 0)
+        for extreme in activations.min(axis=0, initial=0), activations.max(axis=0, initial=0):
+            check_activations(self.terms, extreme)
+        refuse_non_finite("loss", self.terms, ((weights != 0) & ~np.isfinite(losses)).any(axis=0))
         if self.norms is not None:
             refuse_non_finite(
                 "gradient",
                 self.terms,
                 np.isinf(np.asarray(self.norms).reshape(-1, count)).any(axis=0),
             )
+        if np.isnan(weights).any() and not np.all(self.sound):
+            raise ValueError(
+                "a weight is no number: the weighting gave one that is not 0 or more, or update is "
+                "False and the state was saved without its last weights"
+            )
         if not np.all(self.sound):
-            raise unsound_step()
+            raise non_finite_step()
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types. A figure that is not finite becomes None."""

@@ -1,15 +1,18 @@
 """The weightings' settings, the combiners' names, and the constants that both sides use."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from twinspec.balance._terms import LAST_STEP, LossTerm, checked_terms
+from twinspec.balance._records import WeightingInputs
 from twinspec.checks import check_integer, check_number, unwrap_numbers
-from twinspec.optim import suggestion
 
 EMA_DECAY = 0.95
 COMBINERS = ("sum", "protect_main", "pcgrad", "upgrad", "config", "mgda")
+
+# For the weightings that learn their factors.
+ADAM_BETAS = (0.9, 0.999)
+LEAST_GRADNORM_FACTOR = 1e-3
 
 # Eigenvalues of the cosine matrix under this many roundings for each term count as noise.
 NOISE_ROUNDINGS = 4
@@ -24,8 +27,10 @@ class Weighting:
     """How each term's weight follows from its base weight `b`, loss `L` and gradient `g`."""
 
     name: ClassVar[str]
-    reads_losses: ClassVar[bool] = False
+    reads_losses: ClassVar[bool] = False  # those of the step itself, to get its weights
     reads_magnitudes: ClassVar[bool] = False  # of the weight matrices, in place of the norms
+    needs_main: ClassVar[bool] = False
+    extra_numbers: ClassVar[int] = 0  # that it keeps for each term, beside `carried`
 
     def reads_gradients(self, step: Any) -> Any:
         """A bool, or a traced one if the step is traced."""
@@ -34,7 +39,7 @@ class Weighting:
 
 @dataclass(frozen=True, kw_only=True)
 class Fixed(Weighting):
-    """`b`."""
+    """Each term keeps its base weight `b`."""
 
     name = "fixed"
 
@@ -44,6 +49,7 @@ class GradientStatistics(Weighting):
     """`b * clip(norm(g_main) / norm(g), low, high)`, and `b` for the main term."""
 
     name = "gradient_statistics"
+    needs_main = True
     low: float = 0.05
     high: float = 20.0
 
@@ -88,13 +94,15 @@ class ReLoBRaLoStyle(_Relative):
 class ReLoBRaLo(_Relative):
     """Bischof and Kraus (2021): `b * s`, with `s = a (r s + (1 - r) bal(first)) + (1 - a) bal(previous)`.
 
-    `s` starts at 1, `a` is `retention`, and `r` is 1 with probability `lookback`, and else 0.
+    `s` starts at 1, `a` is `retention`, and `r` is 1 with probability `lookback`, and else 0. With
+    `fast_start`, `a` is 0 at the second step, as in the authors' code.
     """
 
     name = "relobralo"
     temperature: float = 0.1
     lookback: float = 0.9999
     retention: float = 0.999
+    fast_start: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +114,7 @@ class Annealing(Weighting):
     """
 
     name = "annealing"
+    needs_main = True
     reads_magnitudes = True
     every: int = 10
     retention: float = 0.9
@@ -119,80 +128,114 @@ class Annealing(Weighting):
         return step % self.every == 0
 
 
-WEIGHTINGS: dict[str, type[Weighting]] = {
-    kind.name: kind for kind in (Fixed, GradientStatistics, ReLoBRaLoStyle, ReLoBRaLo, Annealing)
-}
+@dataclass(frozen=True, kw_only=True)
+class GradientNorms(Weighting):
+    """Wang, Sankaran, Wang and Perdikaris (2023): `b * s`, so that the gradients have equal norms.
 
-
-def _checked_weighting(weighting: str | Weighting) -> Weighting:
-    if isinstance(weighting, str):
-        _check_name("weighting", weighting, tuple(WEIGHTINGS))
-        return WEIGHTINGS[weighting]()
-    if not isinstance(weighting, tuple(WEIGHTINGS.values())):
-        raise TypeError(f"weighting is {weighting!r}; pass a name, or settings such as Annealing()")
-    return weighting
-
-
-class Recipe:
-    """A balancer's checked settings.
-
-    Args:
-        terms: The losses.
-        weighting: A name from `WEIGHTINGS` for its defaults, or settings such as `Annealing(every=5)`.
-        combiner: A name from `COMBINERS`, or a function from the Gram matrix of the `m` active terms'
-            weighted gradients to `m` coefficients.
-        seed: With the step, it decides every random draw.
-        diagnostics_every: Report gradient norms and cosines at every n-th step, also where the method
-            does not need them.
+    `s` starts at 1. At each `every`-th step, `s = retention * s + (1 - retention) * sum(norms) / norm(g)`.
     """
 
-    def __init__(
-        self,
-        terms: Iterable[LossTerm],
-        weighting: str | Weighting = "fixed",
-        combiner: str | Callable[[Any], Any] = "sum",
-        seed: int = 0,
-        *,
-        diagnostics_every: int | None = None,
-    ) -> None:
-        self.terms, self.main = checked_terms(terms)
-        self.weighting = _checked_weighting(weighting)
-        if getattr(combiner, "__module__", "").endswith("_impl.balance._combiners"):
-            combiner = combiner.__name__  # type: ignore[union-attr]  # ours need more than the matrix
-        if not callable(combiner):
-            _check_name("combiner", combiner, COMBINERS)
-        check_integer("seed", seed, 0, 2**64 - 1)
-        if diagnostics_every is not None:
-            check_integer("diagnostics_every", diagnostics_every, 1)
-        self.combiner = combiner
-        self.seed = int(seed)
-        self.diagnostics_every = diagnostics_every
+    name = "gradient_norms"
+    every: int = 1000
+    retention: float = 0.9
+
+    def __post_init__(self) -> None:
+        unwrap_numbers(self)
+        check_integer("every", self.every, 1)
+        check_number("retention", self.retention, 1)
 
     def reads_gradients(self, step: Any) -> Any:
-        """Whether the step's result depends on the terms' separate gradients."""
-        return self.combiner != "sum" or self.weighting.reads_gradients(step)
-
-    def diagnostics_due(self, step: Any) -> Any:
-        return self.diagnostics_every is not None and step % self.diagnostics_every == 0
+        return step % self.every == 0
 
 
-def checked_step(step: Any) -> int:
-    """Takes an integer of any framework."""
-    number = step.item() if getattr(step, "shape", None) == () else step
-    check_integer("step", number, 0, LAST_STEP)
-    return int(number)
+@dataclass(frozen=True, kw_only=True)
+class GradNorm(Weighting):
+    """Chen et al. (2018): `b * s`, where a term that learns slowly is given a longer gradient.
+
+    `s` starts at 1. After each step it takes one of Adam's on `sum|G - mean(G) r**alpha|`, with the
+    second part held constant, and is scaled to a mean of 1. `G = s * norm(g)`, and `r` is
+    `|L / first|` over its mean.
+    """
+
+    name = "gradnorm"
+    extra_numbers = 3
+    alpha: float = 1.5
+    lr: float = 0.025
+
+    def __post_init__(self) -> None:
+        unwrap_numbers(self)
+        check_number("alpha", self.alpha)
+        check_number("lr", self.lr)
+
+    def reads_gradients(self, step: Any) -> Any:
+        return True
 
 
-def check_coefficients(shape: tuple[int, ...], count: int) -> None:
-    if shape != (count,):
-        raise ValueError(
-            f"the combiner returned shape {list(shape)}; it must return {count} coefficients, "
-            "one for each row of the Gram matrix"
-        )
+@dataclass(frozen=True, kw_only=True)
+class Uncertainty(Weighting):
+    """Kendall, Gal and Cipolla (2018): `b / (2 variance)`, for losses that are positive.
+
+    The variance starts at 1. After each step, its logarithm takes one of Adam's on
+    `L / (2 variance) + log(variance) / 2`.
+    """
+
+    name = "uncertainty"
+    extra_numbers = 3
+    lr: float = 0.01
+
+    def __post_init__(self) -> None:
+        unwrap_numbers(self)
+        check_number("lr", self.lr, 1)
 
 
-def _check_name(kind: str, name: object, known: tuple[str, ...]) -> None:
-    if name not in known:
-        raise ValueError(
-            f"{kind} is {name!r}; it must be one of {list(known)}{suggestion(name, known)}"
-        )
+@dataclass(frozen=True, kw_only=True)
+class DynamicWeightAverage(Weighting):
+    """Liu, Johns and Davison (2019): `b * m * softmax(r / temperature)` over the `m` active terms.
+
+    `r` is the mean loss of the last whole period over that of the one before, and 1 until there have
+    been two. A period is `every` updates; in the paper it is an epoch.
+    """
+
+    name = "dwa"
+    extra_numbers = 3
+    temperature: float = 2.0
+    every: int = 100
+
+    def __post_init__(self) -> None:
+        unwrap_numbers(self)
+        check_number("temperature", self.temperature, zero=False)
+        check_integer("every", self.every, 1)
+
+
+@dataclass(frozen=True)
+class CustomWeighting(Weighting):
+    """`b * s`, where `s = function(inputs)` has a finite factor of 0 or more for each term.
+
+    Attributes:
+        function: Takes `WeightingInputs`. The result for an inactive term is ignored.
+        needs_grad_norms: Whether the inputs are to hold them, which costs a backward pass for each term.
+    """
+
+    name = "custom"
+    reads_losses = True
+    function: Callable[[WeightingInputs], Any]
+    needs_grad_norms: bool = field(default=False, kw_only=True)
+
+    def reads_gradients(self, step: Any) -> Any:
+        return self.needs_grad_norms
+
+
+WEIGHTINGS: dict[str, type[Weighting]] = {
+    kind.name: kind
+    for kind in (
+        Fixed,
+        GradientStatistics,
+        ReLoBRaLoStyle,
+        ReLoBRaLo,
+        Annealing,
+        GradientNorms,
+        GradNorm,
+        Uncertainty,
+        DynamicWeightAverage,
+    )
+}

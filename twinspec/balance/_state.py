@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Bool, Float, Int
 
-from twinspec.balance._settings import Weighting
+from twinspec.balance._settings import Annealing, Fixed, ReLoBRaLo, ReLoBRaLoStyle, Weighting
 from twinspec.balance._terms import LossTerm
 from twinspec.checks import check_format, check_integer
 
@@ -26,6 +26,8 @@ class BalancerState(NamedTuple):
         ema: The running mean of the finite losses; 0 until there is one.
         carried: The weighting's own number for each term: its `w` or `s`.
         seen: Whether `ema` has started.
+        weights: Those of the last update. They are NaN where a saved state does not tell them.
+        extra: The weighting's further numbers, such as Adam's moments.
     """
 
     calls: Int[Any, ""]
@@ -34,24 +36,36 @@ class BalancerState(NamedTuple):
     ema: Float[Any, "terms"]
     carried: Float[Any, "terms"]
     seen: Bool[Any, "terms"]
+    weights: Any = None
+    extra: tuple[Float[Any, "terms"], ...] = ()
 
 
-def initial_state(count: int) -> BalancerState:
+def initial_state(count: int, weighting: Weighting) -> BalancerState:
     zeros = [0.0] * count
-    return BalancerState(0, zeros, zeros, zeros, [1.0] * count, [False] * count)
+    extra = (zeros,) * weighting.extra_numbers
+    return BalancerState(0, zeros, zeros, zeros, [1.0] * count, [False] * count, zeros, extra)
+
+
+def unknown_weights() -> ValueError:
+    return ValueError(
+        "update is False, but the state was saved without its last weights; first take a step that updates"
+    )
 
 
 def state_to_dict(
     state: BalancerState, terms: Sequence[LossTerm], weighting: Weighting
 ) -> dict[str, Any]:
-    columns = {field: [float(x) for x in getattr(state, field)] for field in _NUMBERS}
+    columns = {field: getattr(state, field) for field in _NUMBERS}
+    columns |= dict(zip(_extra_fields(weighting), state.extra, strict=True))
+    if state.weights is not None and all(map(math.isfinite, state.weights)):
+        columns["weight"] = state.weights
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "weighting": weighting.name,
         "calls": int(state.calls),
         "terms": {
-            term.name: {field: column[index] for field, column in columns.items()}
+            term.name: {field: float(column[index]) for field, column in columns.items()}
             | {"seen": bool(state.seen[index])}
             for index, term in enumerate(terms)
         },
@@ -72,11 +86,30 @@ def state_from_dict(
         found = list(records) if isinstance(records, Mapping) else []
         raise ValueError(f"the state is for the terms {found}, not {names}")
     check_integer("the state's count of calls", saved.get("calls"), 0, 2**31 - 1)
-    columns = (
-        [_number(records[name], name, field) for name in names] for field in (*_NUMBERS, "seen")
-    )
-    first, previous, ema, carried, seen = columns
-    return BalancerState(saved["calls"], first, previous, ema, carried, list(map(bool, seen)))
+
+    def column(field: str) -> list[float]:
+        return [_number(records[name], name, field) for name in names]
+
+    first, previous, ema, carried = map(column, _NUMBERS)
+    has_weights = "weight" in records[names[0]]
+    weights = column("weight") if has_weights else _implied_weights(carried, terms, weighting)
+    seen, extra = list(map(bool, column("seen"))), tuple(map(column, _extra_fields(weighting)))
+    return BalancerState(saved["calls"], first, previous, ema, carried, seen, weights, extra)
+
+
+def _extra_fields(weighting: Weighting) -> list[str]:
+    return [f"extra_{index}" for index in range(weighting.extra_numbers)]
+
+
+def _implied_weights(
+    carried: list[float], terms: Sequence[LossTerm], weighting: Weighting
+) -> list[float]:
+    """Version 0.1 saved neither the last weights nor their step."""
+    if isinstance(weighting, ReLoBRaLoStyle):
+        return carried
+    if isinstance(weighting, Fixed | ReLoBRaLo | Annealing) and not any(t.schedule for t in terms):
+        return [term.weight * factor for term, factor in zip(terms, carried, strict=True)]
+    return [math.nan] * len(terms)
 
 
 def _number(record: Any, name: str, field: str) -> float:

@@ -1,6 +1,7 @@
 """The losses to balance, and the checks of what a step gives for them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +36,11 @@ class LossTerm:
     """One loss. It is divided by `scale`, and its base weight is `weight * schedule(step)`.
 
     Attributes:
-        main: Whether the other terms are measured against this one. Exactly one term is main.
+        main: Whether the other terms are measured against this one. At most one term is main.
         scale: A typical size of the raw loss, in its unit.
         unit: Only for the report.
+        schedule: A `Ramp`, or any function from the step to a number of 0 or more. Under `jit` it gets
+            a traced step, as optax's schedules do.
     """
 
     name: str
@@ -45,7 +48,7 @@ class LossTerm:
     weight: float = 1.0
     scale: float = 1.0
     unit: str = ""
-    schedule: Ramp | None = None
+    schedule: Ramp | Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         unwrap_numbers(self)
@@ -55,15 +58,17 @@ class LossTerm:
             raise TypeError(f"main of term {self.name!r} is {self.main!r}; pass True or False")
         check_number(f"the weight of term {self.name!r}", self.weight)
         check_number(f"the scale of term {self.name!r}", self.scale, zero=False)
-        if not isinstance(self.schedule, Ramp | None):
+        if not (isinstance(self.schedule, Ramp | None) or callable(self.schedule)):
             raise TypeError(
-                f"the schedule of term {self.name!r} is {self.schedule!r}; pass a Ramp or None"
+                f"the schedule of term {self.name!r} is {self.schedule!r}; "
+                "pass a Ramp, a function or None"
             )
 
 
-def checked_terms(terms: Iterable[LossTerm]) -> tuple[tuple[LossTerm, ...], int]:
+def checked_terms(terms: Iterable[LossTerm]) -> tuple[tuple[LossTerm, ...], int | None]:
     """The terms, and the index of the main one."""
-    found = tuple(terms)
+    if not (found := tuple(terms)):
+        raise ValueError("terms is empty; pass a list of LossTerm")
     for term in found:
         if not isinstance(term, LossTerm):
             raise TypeError(f"terms holds {term!r}; pass a list of LossTerm")
@@ -71,11 +76,9 @@ def checked_terms(terms: Iterable[LossTerm]) -> tuple[tuple[LossTerm, ...], int]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"two terms are called {repeated[0]!r}")
     mains = [term.name for term in found if term.main]
-    if not mains:
-        raise ValueError(f"none of the terms {names} is main; give exactly one main=True")
     if len(mains) > 1:
-        raise ValueError(f"the terms {mains} are all main; give exactly one main=True")
-    return found, names.index(mains[0])
+        raise ValueError(f"the terms {mains} are all main; give at most one main=True")
+    return found, names.index(mains[0]) if mains else None
 
 
 def check_losses(terms: Sequence[LossTerm], losses: Any, required: Iterable[bool]) -> None:
@@ -114,8 +117,17 @@ def refuse_non_finite(what: str, terms: Sequence[LossTerm], faulty: Iterable[boo
         )
 
 
-def unsound_step() -> ValueError:
+def check_activations(terms: Sequence[LossTerm], activations: Iterable[float]) -> None:
+    for term, value in zip(terms, activations, strict=True):
+        if not 0 <= value < math.inf:
+            raise ValueError(
+                f"the schedule of term {term.name!r} gave {value}; it must be finite and 0 or more"
+            )
+
+
+def non_finite_step() -> ValueError:
     return ValueError(
         "the combined gradient is not finite, though each term's is: a weight or a combiner's "
-        "coefficient is too large, or the step is negative; the balancer is left as it was"
+        "coefficient is too large or is no number, the derivative of the trunk below features is not "
+        "finite, or the step is negative; the balancer is left as it was"
     )

@@ -10,7 +10,7 @@ from twinspec.optim._checks import (
 )
 from twinspec.optim._describe import describe_groups
 from twinspec.optim._groups import Group, plan_groups
-from twinspec.optim._patterns import plain_name, suggestion
+from twinspec.optim._patterns import plain_name, prefixes, suggestion
 from twinspec.optim._rules import GroupRules, Rule
 from twinspec.optim._stats import GroupStats, StepStats, stats_rows
 from twinspec.optim._tables import AUTO_RULES, SLAB_RULES
@@ -32,6 +32,7 @@ __all__ = [
     "describe_groups",
     "plain_name",
     "plan_groups",
+    "prefixes",
     "stats_rows",
     "suggestion",
 ]

@@ -118,3 +118,12 @@ def unsound_step(step: int, what: str) -> ValueError:
 def unsound_loss(step: int, metrics: Mapping[str, float]) -> ValueError:
     names = [name for name, value in metrics.items() if name != "loss" and not math.isfinite(value)]
     return unsound_step(step, f"the loss ({', '.join(sorted(names))})")
+
+
+def check_model(model: object, methods: tuple[str, ...]) -> None:
+    if lacking := [name for name in methods if not hasattr(model, name)]:
+        raise TypeError(
+            f"model is a {type(model).__name__}, which lacks {', '.join(lacking)}. Learner trains a "
+            "VisionLanguageModel: make one of your own encoder, projection and language model, or "
+            "subclass it. For any other model, call the balancer and the optimizer in your own loop"
+        )

@@ -7,12 +7,17 @@ import numpy as np
 
 from twinspec.balance import (
     Annealing,
+    CustomWeighting,
+    DynamicWeightAverage,
     Fixed,
+    GradientNorms,
     GradientStatistics,
+    GradNorm,
     LossTerm,
     Ramp,
     ReLoBRaLo,
     ReLoBRaLoStyle,
+    Uncertainty,
 )
 
 STEPS, RATE, SEED = 200, 0.01, 2**40 + 7
@@ -20,7 +25,7 @@ TERMS = (
     LossTerm("early", weight=2.0, scale=5.0, schedule=Ramp(end=150)),
     LossTerm("data", main=True),
     LossTerm("late", weight=0.5, scale=0.5, schedule=Ramp(start=20, full=60)),
-    LossTerm("steady", weight=0.3),
+    LossTerm("steady", weight=0.3, schedule=lambda step: 1 - step / 400),
 )
 # With the default `lookback`, 200 steps would hardly see a draw fall both ways.
 SETTINGS = {
@@ -31,8 +36,23 @@ SETTINGS = {
         ReLoBRaLoStyle(lookback=0.6),
         ReLoBRaLo(lookback=0.8, retention=0.9, temperature=0.5),
         Annealing(),
+        GradientNorms(every=7),
+        GradNorm(),
+        Uncertainty(),
+        DynamicWeightAverage(every=15),
     )
+} | {
+    "relobralo, fast start": ReLoBRaLo(fast_start=True),
+    "custom": CustomWeighting(
+        lambda x: (x.factors + (x.losses / x.first + x.previous) / (1 + x.grad_norms)) / 2,
+        needs_grad_norms=True,
+    ),
 }
+
+
+def updates(step: Any) -> Any:
+    """Some steps hold the weights: the first, and those round the start and the end of a term."""
+    return (step > 0) & (abs(step - 21) > 2) & (abs(step - 150) > 2)
 
 
 def make_case(seed: int = 0) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
@@ -47,8 +67,19 @@ def make_case(seed: int = 0) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndar
     )
 
 
+def trunk(weights: dict[str, Any], inputs: Any, _: Any, tanh: Callable[[Any], Any]) -> Any:
+    return tanh(inputs @ weights["inner"] + weights["bias"])
+
+
+def heads(
+    weights: dict[str, Any], hidden: Any, inputs: Any, targets: Any, _: Any = None
+) -> dict[str, Any]:
+    """They use the trunk's bias too, so that one parameter is reached both ways."""
+    outputs = hidden @ weights["outer"] + weights["bias"][:2]
+    return {term.name: ((outputs - targets[index]) ** 2).mean() for index, term in enumerate(TERMS)}
+
+
 def losses(
     weights: dict[str, Any], inputs: Any, targets: Any, tanh: Callable[[Any], Any]
 ) -> dict[str, Any]:
-    outputs = tanh(inputs @ weights["inner"] + weights["bias"]) @ weights["outer"]
-    return {term.name: ((outputs - targets[index]) ** 2).mean() for index, term in enumerate(TERMS)}
+    return heads(weights, trunk(weights, inputs, targets, tanh), inputs, targets)

@@ -2,103 +2,54 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from parity.twins.balance import problem
-from parity.twins.balance.problem import RATE, SEED, SETTINGS, TERMS
+from parity.twins.balance.problem import RATE, SETTINGS, TERMS
+from parity.twins.balance.reference_weightings import MAIN, Weigher, bits_of
 from twinspec.balance import LossTerm
 
-MAIN = "data"
 Vectors = dict[str, np.ndarray]
-Numbers = dict[str, float]
-Gradients = dict[str, list[np.ndarray]]  # for each term, one array for each parameter
 
 
 def train_by_hand(
-    weighting: str, combiner: str, start: dict[str, Any], inputs: Any, targets: Any
+    weighting: str,
+    combiner: str,
+    at_features: bool,
+    start: dict[str, Any],
+    inputs: Any,
+    targets: Any,
 ) -> Any:
-    """The final parameters, and each step's weights."""
+    """The final parameters, and each step's weights and weighted loss."""
     params = {name: value.clone().requires_grad_() for name, value in start.items()}
-    weigher, history = Weigher(SETTINGS[weighting]), []
+    weigher, history, last = Weigher(SETTINGS[weighting]), [], None
     for step, batch in enumerate(zip(inputs, targets, strict=True)):
-        raw = problem.losses(params, batch[0], batch[1], torch.tanh)
+        hidden = problem.trunk(params, batch[0], None, torch.tanh)
+        given = hidden.detach().requires_grad_() if at_features else hidden
+        raw = problem.heads(params, given, *batch)
         losses = {term.name: raw[term.name] / term.scale for term in TERMS}
         base = {term.name: b for term in TERMS if (b := _base_weight(term, step)) > 0}
-        grads = {name: _gradient(losses[name], params) for name in base}
-        weights = weigher.weigh(step, base, {k: v.item() for k, v in losses.items()}, grads)
-        history.append([weights.get(term.name, 0.0) for term in TERMS])
-        weighted = {name: weights[name] * np.concatenate(grads[name], axis=None) for name in base}
+        compared = [given] if at_features else list(params.values())
+        grads = {name: _gradient(loss, compared) for name, loss in losses.items()}
+        if problem.updates(step):
+            last = weigher.weigh(step, base, {k: v.item() for k, v in losses.items()}, grads)
+        weights = last or base
+        total = torch.stack([weight * losses[name] for name, weight in weights.items()]).sum()
+        history.append([*(weights.get(term.name, 0.0) for term in TERMS), total.item()])
+        weighted = {name: w * np.concatenate(grads[name], axis=None) for name, w in weights.items()}
         direction = torch.from_numpy(combine(combiner, weighted, step))
+        if at_features:  # the heads get the weighted sum, and the trunk the combination
+            whole = _gradient(total + hidden.flatten() @ direction, list(params.values()))
+            direction = torch.from_numpy(np.concatenate(whole, axis=None))
         parts = direction.split([param.numel() for param in params.values()])
         for param, part in zip(params.values(), parts, strict=True):
             param.data -= RATE * part.view_as(param)
     final = {name: param.detach() for name, param in params.items()}
     return final, torch.tensor(history, dtype=torch.float64)
-
-
-class Weigher:
-    """For a main term that is always active, and losses that are never 0."""
-
-    def __init__(self, settings: Any) -> None:
-        self._settings = settings
-        self._first: Numbers = {}
-        self._previous: Numbers = {}
-        self._kept: Numbers = {}
-
-    def weigh(self, step: int, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
-        """`base` holds the active terms alone."""
-        rules: dict[str, Callable[[], Numbers]] = {
-            "fixed": lambda: base,
-            "gradient_statistics": lambda: _gradient_statistics(base, grads),
-            "relobralo_style": lambda: self._relobralo_style(step, base, losses),
-            "relobralo": lambda: self._relobralo(step, base, losses),
-            "annealing": lambda: self._annealing(step, base, grads),
-        }
-        weights = rules[self._settings.name]()
-        self._first, self._previous = self._first or losses, losses
-        return weights
-
-    def _relobralo_style(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
-        keep, weights = self._settings.retention, dict(base)
-        if step:
-            shares = self._balance(
-                base, losses, self._first if self._draw(step) else self._previous
-            )
-            for name, b in base.items():
-                weights[name] = keep * self._kept.get(name, 0) + (1 - keep) * (b * shares[name])
-        self._kept = weights
-        return weights
-
-    def _relobralo(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
-        keep, kept = self._settings.retention, self._kept
-        if step:
-            past = kept if self._draw(step) else self._balance(base, losses, self._first)
-            for name, recent in self._balance(base, losses, self._previous).items():
-                kept[name] = keep * past.get(name, 1) + (1 - keep) * recent
-        return {name: b * kept.get(name, 1) for name, b in base.items()}
-
-    def _annealing(self, step: int, base: Numbers, grads: Gradients) -> Numbers:
-        kept = self._kept
-        if step % 10 == 0:
-            peak = max(abs(g).max() for g in grads[MAIN] if g.ndim == 2)
-            for name in base.keys() - {MAIN}:
-                old = kept.get(name, 1)
-                mean = np.mean([abs(old * g).mean() for g in grads[name] if g.ndim == 2])
-                kept[name] = 0.9 * old + 0.1 * peak / mean
-        return {name: b * kept.get(name, 1) for name, b in base.items()}
-
-    def _balance(self, base: Numbers, losses: Numbers, reference: Numbers) -> Numbers:
-        temperature = self._settings.temperature
-        powers = {k: math.exp(losses[k] / (temperature * abs(reference[k]))) for k in base}
-        return {k: len(base) * power / sum(powers.values()) for k, power in powers.items()}
-
-    def _draw(self, step: int) -> bool:
-        """True with the probability `lookback`."""
-        return bool(_bits(step, 0) // 2 < self._settings.lookback * 2**31)
 
 
 def combine(combiner: str, named: Vectors, step: int) -> np.ndarray:
@@ -115,33 +66,21 @@ def combine(combiner: str, named: Vectors, step: int) -> np.ndarray:
     return _shortest_in_hull(grads) if combiner == "mgda" else np.asarray(grads.sum(axis=0))
 
 
-def _gradient(loss: torch.Tensor, params: dict[str, torch.Tensor]) -> list[np.ndarray]:
-    return [g.numpy() for g in torch.autograd.grad(loss, list(params.values()), retain_graph=True)]
-
-
-def _gradient_statistics(base: Numbers, grads: Gradients) -> Numbers:
-    norms = {name: math.hypot(*np.concatenate(grads[name], axis=None)) for name in base}
-    return {name: b * min(max(norms[MAIN] / norms[name], 0.05), 20) for name, b in base.items()}
+def _gradient(loss: torch.Tensor, inputs: list[torch.Tensor]) -> list[np.ndarray]:
+    return [g.numpy() for g in torch.autograd.grad(loss, inputs, retain_graph=True)]
 
 
 def _base_weight(term: LossTerm, step: int) -> float:
     ramp = term.schedule
     if ramp is None:
         return term.weight
+    if callable(ramp):
+        return float(term.weight * ramp(step))
     if not ramp.start <= step < (ramp.end or math.inf):
         return 0.0
     return term.weight * (
         min(1, (step - ramp.start) / (ramp.full - ramp.start)) if ramp.full else 1
     )
-
-
-def _bits(step: int, index: int) -> int:
-    bits = 0
-    for word in SEED // 2**32, SEED % 2**32, step, index:
-        bits = ((bits ^ word) + 0x9E3779B9) % 2**32
-        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
-            bits = (bits ^ bits // 2**shift) * factor % 2**32
-    return bits
 
 
 def _without_conflict(grad: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -150,7 +89,7 @@ def _without_conflict(grad: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 def _after_surgery(grads: np.ndarray, own: int, step: int) -> np.ndarray:
     grad: np.ndarray = grads[own]
-    for other in sorted(range(len(grads)), key=lambda j: _bits(step, 1 + own * len(grads) + j)):
+    for other in sorted(range(len(grads)), key=lambda j: bits_of(step, 1 + own * len(grads) + j)):
         grad = grad if other == own else _without_conflict(grad, grads[other])
     return grad
 

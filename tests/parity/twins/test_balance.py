@@ -1,5 +1,6 @@
 """What must hold for the balancer on both sides."""
 
+import itertools
 import json
 import sys
 from dataclasses import replace
@@ -75,14 +76,21 @@ def test_golden_traces(make, trace, ramped):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("weighting", WEIGHTINGS)
-@pytest.mark.parametrize("combiner", COMBINERS)
-def test_three_witnesses_agree_to_1e_9_over_200_steps(weighting, combiner):
+@pytest.mark.parametrize(
+    "method",
+    [
+        *itertools.product(problem.SETTINGS, ["sum"], [False]),
+        *zip(problem.SETTINGS, itertools.cycle(COMBINERS[1:]), itertools.repeat(False)),
+        *zip(problem.SETTINGS, itertools.cycle(COMBINERS[::-1]), itertools.repeat(True)),
+    ],
+    ids=str,
+)
+def test_three_witnesses_agree_to_1e_9_over_200_steps(method):
     case = problem.make_case()
     tensors = jax.tree.map(torch.from_numpy, case)
-    results = [train(weighting, combiner, *tensors) for train in (train_in_torch, train_by_hand)]
+    results = [train(*method, *tensors) for train in (train_in_torch, train_by_hand)]
     ours, reference = ([x.detach().numpy() for x in jax.tree.leaves(one)] for one in results)
-    mirror = jax.tree.leaves(train_in_jax(weighting, combiner, *case))
+    mirror = jax.tree.leaves(train_in_jax(*method, *case))
     for one, other in (ours, reference), (mirror, reference), (ours, mirror):
         for left, right in zip(one, other, strict=True):
             np.testing.assert_allclose(left, right, rtol=0, atol=1e-9)
@@ -174,9 +182,7 @@ def test_the_cases_that_an_absolute_epsilon_gets_wrong(make, grads, protected, p
         np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
-@pytest.mark.parametrize(
-    ("weighting", "combiner"), [*zip([*WEIGHTINGS, "annealing"], COMBINERS, strict=True)]
-)
+@pytest.mark.parametrize(("weighting", "combiner"), [*zip(WEIGHTINGS, itertools.cycle(COMBINERS))])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_degenerate_gradients_and_losses_stay_finite(make, weighting, combiner, dtype):
     with jax.enable_x64(dtype is np.float64):
@@ -220,7 +226,7 @@ def run(side, steps, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("weighting", WEIGHTINGS)
+@pytest.mark.parametrize("weighting", problem.SETTINGS)
 def test_a_resumed_run_equals_an_uninterrupted_one_on_either_side(make, weighting):
     settings = problem.TERMS, problem.SETTINGS[weighting], "pcgrad"
     first = make(*settings)
@@ -298,7 +304,9 @@ def test_a_foreign_state_is_refused(make, damage, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"terms": [LossTerm("a"), LossTerm("b")]}, r"none of the terms \['a', 'b'\] is main"),
+        ({"terms": [LossTerm("a")], "combiner": "protect_main"}, "and protect_main needs one"),
+        ({"terms": [LossTerm("a")], "weighting": "annealing"}, "is main, and annealing needs one"),
+        ({"terms": []}, "terms is empty"),
         ({"terms": [LossTerm("a", True), LossTerm("b", True)]}, r"\['a', 'b'\] are all main"),
         ({"terms": [LossTerm("a", True), LossTerm("a")]}, "two terms are called 'a'"),
         ({"weighting": "relobralo-style"}, "relobralo_style"),

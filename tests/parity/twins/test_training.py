@@ -3,8 +3,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
+from flax import nnx
 
 from jax_impl import training as jax_side
 from jax_impl.distill import bucket_loss as jax_bucket_loss
@@ -210,3 +212,11 @@ def test_a_loader_is_evaluated_whole_and_keys_that_are_not_read_are_named(make):
     for key, advice in {"labels": "pass 'mask'", "pixel_values": "call it 'images'"}.items():
         with pytest.warns(UserWarning, match=f"'{key}' is not read.*{advice}"):
             learner.evaluate({"tokens": tokens, key: tokens})
+
+
+def test_a_learner_says_what_it_needs_of_another_model():
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(TypeError, match=r"Linear, which lacks training_step.*VisionLanguageModel"):
+        torch_side.Learner(model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(TypeError, match="lacks training_step, trainable"):
+        jax_side.Learner(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.sgd(0.1))

@@ -1,0 +1,34 @@
+"""A step's numbers as a report."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jax_impl.balance._geometry import Geometry
+from twinspec.balance import BalanceReport, BalancerState, Observation, Recipe
+
+jax.tree_util.register_dataclass(
+    BalanceReport,
+    data_fields=["step", "table", "norms", "cosine_matrix", "projection_table", "aux", "sound"],
+    meta_fields=["terms"],
+)
+
+
+def report_of(
+    recipe: Recipe,
+    now: Observation,
+    raw: Float[Array, "terms"],
+    activations: Float[Array, "terms"],
+    state: BalancerState,
+    geometry: Geometry | None,
+) -> BalanceReport:
+    """`state` holds the step's weights."""
+    ema = jnp.where(state.seen, state.ema, jnp.nan)
+    table = jnp.stack([raw, now.losses, ema.astype(raw.dtype), activations, state.weights])
+    if geometry is None:
+        return BalanceReport(recipe.terms, now.step, table)
+    projections = None
+    if recipe.combiner == "protect_main":
+        before = geometry.cosines[now.main]
+        projections = jnp.stack([before, jnp.maximum(before, 0)], axis=1)
+    return BalanceReport(recipe.terms, now.step, table, *geometry, projections)

@@ -1,0 +1,173 @@
+"""Several losses' gradients, compared at a trunk's outputs (Sener and Koltun, 2018)."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
+from typing import NamedTuple, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torch_impl.balance._geometry import Geometry, finite_rows, gram_of, peaks_and_sums
+from torch_impl.balance._gradients import Combined
+from torch_impl.balance._graph import cut_at, edge_of, leaves_above
+from torch_impl.balance._parameters import Columns
+from torch_impl.balance._ranks import Ranks
+
+Features = Tensor | Mapping[str, Tensor] | Iterable[Tensor]
+
+
+def checked_features(features: Features, columns: Columns) -> list[Tensor]:
+    """Those that require a gradient, each once."""
+    if columns.sharded:
+        raise TypeError("features does not work with FSDP2's sharded parameters; use shared")
+    items = features.values() if isinstance(features, Mapping) else features
+    given = [items] if isinstance(items, Tensor) or not isinstance(items, Iterable) else list(items)
+    for item in given:
+        if not isinstance(item, Tensor):
+            raise TypeError(
+                f"features holds a {type(item).__name__}; pass the tensors that the trunk returned"
+            )
+        # It would run once for each loss, and again on their combination.
+        if item._backward_hooks:
+            raise ValueError(
+                "a tensor of features has a gradient hook; give the heads and features "
+                "hooked.view_as(hooked), so that it runs once, on the combined gradient"
+            )
+    if not (found := [item for item in dict.fromkeys(given) if item.requires_grad]):
+        raise ValueError(
+            "no tensor of features requires a gradient; if the trunk is frozen, leave features out"
+        )
+    return found
+
+
+class FeatureGradients(NamedTuple):
+    """The features of all micro-batches and ranks count as one long vector.
+
+    Attributes:
+        features: Each micro-batch's, in turn. They keep the trunk's graph.
+        reached: For each of those tensors, whether any loss depends on it.
+        rows: For each of those tensors, every loss's gradient there.
+        heads: For each loss, its gradient by the paths that avoid the features, by parameter.
+        outputs: How many tensors a micro-batch has.
+    """
+
+    features: list[Tensor]
+    reached: list[bool]
+    rows: list[Float[Tensor, "losses elements"]]
+    heads: list[dict[int, Tensor]]
+    outputs: int
+    columns: Columns
+    ranks: Ranks
+    keep_graph: bool
+
+    @classmethod
+    def of(
+        cls,
+        targets: Sequence[Tensor | None],
+        features: list[Tensor],
+        columns: Columns,
+        ranks: Ranks,
+        keep_graph: bool,
+    ) -> Self:
+        dtype = functools.reduce(torch.promote_types, (x.dtype for x in features), columns.dtype)
+        rows = [x.new_empty(len(targets), x.numel(), dtype=dtype) for x in features]
+        cut, heads, reached = set(map(edge_of, features)), [], [False] * len(features)
+        column_of = {param: column for column, param in enumerate(columns.params)}
+        for index, target in enumerate(targets):
+            own = [leaf for leaf in leaves_above([target], cut) if leaf in column_of]
+            grads: Sequence[Tensor | None] = [None] * len(features)
+            if target is not None:
+                with cut_at(cut):
+                    grads = torch.autograd.grad(
+                        target, [*features, *own], retain_graph=True, allow_unused=True
+                    )
+            for feature, row, grad in zip(features, rows, grads, strict=False):
+                _store(row[index].view(feature.shape), grad)
+            reached = [was or grad is not None for was, grad in zip(reached, grads, strict=False)]
+            pairs = zip(own, grads[len(features) :], strict=True)
+            heads.append({column_of[x]: _wide(g, dtype) for x, g in pairs if g is not None})
+        if not any(reached) and sum(target is not None for target in targets) > 1:
+            raise ValueError(
+                "no active loss depends on features; pass the very tensors that the heads were given. "
+                "A wrapper such as DDP may return copies, so keep them with a forward hook"
+            )
+        return cls(features, reached, rows, heads, len(features), columns, ranks, keep_graph)
+
+    def plus(self, earlier: Self) -> Self:
+        if self.outputs != earlier.outputs:
+            raise ValueError("features has another number of tensors than earlier in this step")
+        heads = [
+            old | new | {column: old[column] + new[column] for column in old.keys() & new.keys()}
+            for old, new in zip(earlier.heads, self.heads, strict=True)
+        ]
+        return self._replace(
+            features=earlier.features + self.features,
+            reached=earlier.reached + self.reached,
+            rows=earlier.rows + self.rows,
+            heads=heads,
+            keep_graph=True,  # if the step fails, its earlier micro-batches must be left whole
+        )
+
+    def averaged(self) -> Self:
+        """The ranks' features differ, so they exchange nothing until there is one gradient."""
+        return self
+
+    def geometry(self) -> Geometry:
+        device = self.columns.device
+        gram = torch.stack([gram_of(rows).to(device) for rows in self.rows]).sum(0)
+        # The largest magnitude is finite only if all are.
+        peaks = gram.new_zeros(len(gram))
+        for index, grads in enumerate(self.heads):
+            peaks[index] = torch.nn.utils.get_total_norm(grads.values(), torch.inf)
+        both = torch.stack([gram, gram + peaks]) / self.ranks.size**2
+        summed, whole = self.ranks.sum(both.tolist())
+        return Geometry(summed, finite_rows(whole))
+
+    def magnitudes(self) -> tuple[list[float], list[float]]:
+        """`max|g|`, and the mean of each output's `mean|g|`."""
+        ranks, device = self.ranks, self.columns.device
+        each = torch.stack([peaks_and_sums(rows).to(device) for rows in self.rows], 1) / ranks.size
+        peaks, sums = each.unflatten(1, (-1, self.outputs))
+        counts = sums.new_tensor([rows.shape[1] for rows in self.rows]).view(-1, self.outputs, 1)
+        totals = sums.new_tensor(ranks.sum(torch.cat([sums, counts], 2).sum(0).tolist()))
+        filled = totals[totals[:, -1] > 0]
+        return ranks.max(peaks.amax((0, 1)).tolist()), (filled[:, :-1] / filled[:, -1:]).mean(
+            0
+        ).tolist()
+
+    def combined(self, factors: list[float], weights: list[float]) -> Combined:
+        """With `factors` on what passes through the features, and `weights` on the rest."""
+        columns, roots, cotangents = self.columns, [], []
+        for feature, rows in compress(zip(self.features, self.rows, strict=True), self.reached):
+            # With `out=`, autocast leaves the product alone.
+            mixed = torch.mv(rows.T, rows.new_tensor(factors), out=rows.new_empty(rows.shape[1]))
+            roots.append(feature)
+            cotangents.append(mixed.view(feature.shape).to(feature.dtype))
+        grads: Sequence[Tensor | None] = [None] * len(columns.params)
+        if roots:
+            grads = torch.autograd.grad(
+                roots, columns.params, cotangents, self.keep_graph, allow_unused=True
+            )
+        flat, reached = columns.new_rows(1)[0], [grad is not None for grad in grads]
+        columns.flatten(grads, flat)
+        parts = flat.split_with_sizes(columns.sizes)
+        for weight, own in zip(weights, self.heads, strict=True):
+            for column, grad in own.items():
+                parts[column].view(grad.shape).add_(grad.to(flat.device), alpha=weight)
+                reached[column] = True
+        if not all(reached):
+            leaves_above(roots)  # which refuses a reentrant checkpoint
+        return Combined(self.ranks.average_(flat), self.ranks.max(reached))
+
+
+def _store(row: Tensor, grad: Tensor | None) -> None:
+    if grad is None:
+        row.zero_()
+    else:
+        row.copy_(grad.to_dense())
+
+
+def _wide(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return grad.to_dense().to(dtype)
