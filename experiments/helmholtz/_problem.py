@@ -16,7 +16,7 @@ TERMS = (LossTerm("residual", main=True), LossTerm("boundary"))
 WIDTHS = (2, 50, 50, 50, 1)
 POINTS = 128
 RATE, DECAY, DECAY_STEPS = 1e-3, 0.9, 1000
-LBFGS_POINTS, LBFGS_HISTORY = 2048, 50
+LBFGS_POINTS, LBFGS_HISTORY = 2048, 200
 INPUT_GAIN = 3**0.5  # gives the coordinates unit variance
 
 Layers = list[tuple[Float[np.ndarray, "inputs outputs"], Float[np.ndarray, "outputs"]]]

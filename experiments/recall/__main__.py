@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from matplotlib.figure import Figure
 from sklearn import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -62,6 +63,8 @@ class Settings:
 def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, steps=min(settings.steps, 8), sources=2, sweeps=False)
+    # A sure answer leaves the other tokens denormal gradients, which some CPUs take twice as long over.
+    torch.set_flush_denormal(True)
     unseen = read_wordings(settings.wordings) if settings.wordings else UNSEEN[settings.split]
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
     base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="float32")
