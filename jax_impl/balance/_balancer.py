@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, Bool, Int
 
 from jax_impl.balance._branches import is_traced, when
-from jax_impl.balance._features import run_trunk
 from jax_impl.balance._geometry import all_finite
 from jax_impl.balance._objective import Objective
 from jax_impl.balance._parameters import checked_leaves, shared_marks
 from jax_impl.balance._report import report_of
 from jax_impl.balance._schedules import schedule
 from jax_impl.balance._step import Step
+from jax_impl.balance._trunk import run_trunk
 from jax_impl.balance._weightings import remember
 from twinspec.balance import (
     BalanceReport,

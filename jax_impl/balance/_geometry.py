@@ -17,23 +17,30 @@ class Geometry(NamedTuple):
     norms: Float[Array, "terms"]
     cosines: Float[Array, "terms terms"]
 
+    def with_faults_of(self, others: Sequence[Any]) -> "Geometry":
+        """`others` holds, for each term, the leaves that are not compared."""
+        finite = jnp.stack([all_finite(leaves) for leaves in others])
+        return self._replace(norms=jnp.where(finite, self.norms, jnp.inf))
 
-@partial(jax.jit, static_argnums=2)
-def measure(rows: Rows, others: Sequence[Any], axis_name: Hashable | None) -> Geometry:
+
+@partial(jax.jit, static_argnums=1)
+def measure(rows: Rows, axis_name: Hashable | None) -> Geometry:
     """Each gradient is first divided by its largest element, since its square may not fit float32.
 
-    Args:
-        others: For each term, the leaves that are not compared.
-        axis_name: That over which the rows are split, if any.
+    `axis_name` is that over which the rows are split, if any.
     """
     peaks = _peaks(rows, axis_name)
     divisors = jnp.where(peaks > 0, peaks, 1)
     gram = reduce(jnp.add, [_gram(jax.vmap(jnp.divide)(leaf, divisors)) for leaf in rows])
-    gram = gram if axis_name is None else jax.lax.psum(gram, axis_name)
+    return from_gram(gram if axis_name is None else jax.lax.psum(gram, axis_name), peaks)
+
+
+def from_gram(gram: Float[Array, "terms terms"], divisors: Any) -> Geometry:
+    """The matrix is of the gradients over their `divisors`."""
     lengths = jnp.sqrt(jnp.diagonal(gram))
-    finite = jnp.isfinite(lengths) & jnp.stack([all_finite(leaves) for leaves in others])
     safe = jnp.where(lengths > 0, lengths, 1)
-    return Geometry(jnp.where(finite, peaks * lengths, jnp.inf), gram / jnp.outer(safe, safe))
+    norms = jnp.where(jnp.isfinite(lengths), divisors * lengths, jnp.inf)
+    return Geometry(norms, gram / jnp.outer(safe, safe))
 
 
 def magnitudes(

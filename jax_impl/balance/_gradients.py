@@ -1,4 +1,4 @@
-"""Several losses' gradients, compared at the parameters or at the features."""
+"""Several losses' gradients, compared at the parameters."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -12,39 +12,32 @@ from jax_impl.balance._objective import Gradient, Objective
 Vector = Float[Array, "terms"]
 
 
-class Gradients:
-    """`marks` says which leaves of the parameters are shared. With features, those are instead."""
+class ParameterGradients:
+    """`marks` says which leaves are shared."""
 
     def __init__(self, objective: Objective, marks: Sequence[bool]) -> None:
-        each = objective.per_loss()
-        self._params, self._has_features = len(marks), objective.features is not None
-        if self._has_features:
-            marks = [False] * len(marks) + [True] * len(each[0][1])
-        self._marks = marks
-        self._scale = objective.feature_scale() if self._has_features else 1
-        self._axis_name = objective.axis_name if self._has_features else None
-        by_term = [[*at_params, *at_features] for at_params, at_features in each]
+        by_term, self._marks = [at_params for at_params, _ in objective.per_loss()], marks
         self._others = [list(compress(leaves, [not x for x in marks])) for leaves in by_term]
         self._rows = [jnp.stack(parts) for parts in compress(zip(*by_term, strict=True), marks)]
 
     def geometry(self) -> Geometry:
-        rows = [self._scale * leaf for leaf in self._rows]
-        return measure(rows, self._others, self._axis_name)  # type: ignore[no-any-return]
+        return Geometry(*measure(self._rows, None)).with_faults_of(self._others)
 
     def magnitudes(self) -> tuple[Vector, Vector]:
-        """Over the features, or the shared matrices, or all shared tensors where there is no matrix."""
-        filled = [self._scale * leaf for leaf in self._rows if leaf.size]
-        matrices = [leaf for leaf in filled if leaf.ndim > 2 or self._has_features]
-        return magnitudes(matrices or filled, self._axis_name)
+        """Over the shared matrices. Where there is no matrix, all shared tensors count."""
+        filled = [leaf for leaf in self._rows if leaf.size]
+        return magnitudes([leaf for leaf in filled if leaf.ndim > 2] or filled, None)
 
     def combined(self, factors: Vector, weights: Vector) -> Gradient:
-        """With `factors` where the gradients are compared, and `weights` elsewhere."""
-        dtype = self._rows[0].dtype
-        factors, weights = factors.astype(dtype), weights.astype(dtype)
-        compared = (jnp.tensordot(factors, leaf, 1, precision="highest") for leaf in self._rows)
-        others = (
-            sum(weights[index] * part for index, part in enumerate(parts))
-            for parts in zip(*self._others, strict=True)
-        )
-        leaves = [jnp.asarray(next(compared if mark else others)) for mark in self._marks]
-        return leaves[: self._params], leaves[self._params :]
+        """With `factors` on the shared parameters, and `weights` on the others."""
+        factors = factors.astype(self._rows[0].dtype)
+        shared = (jnp.tensordot(factors, leaf, 1, precision="highest") for leaf in self._rows)
+        others = iter(weighted_sum(weights, self._others))
+        return [next(shared if mark else others) for mark in self._marks], []
+
+
+def weighted_sum(weights: Vector, by_term: Sequence[Sequence[Array]]) -> list[Array]:
+    return [
+        jnp.asarray(sum(weights[index].astype(x.dtype) * x for index, x in enumerate(parts)))
+        for parts in zip(*by_term, strict=True)
+    ]

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from jax_impl._dtypes import wide_dtype
 from jax_impl.balance._branches import is_traced, when
-from jax_impl.balance._features import Features
 from jax_impl.balance._parameters import like
+from jax_impl.balance._trunk import Features
 from twinspec.balance import LossTerm, check_losses
 
 # The leaves of a gradient at the parameters, and then at the features. They are float32 or wider.

@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool
 
 from jax_impl.balance._branches import is_traced, when
 from jax_impl.balance._combiners import combine
+from jax_impl.balance._features import FeatureGradients
 from jax_impl.balance._geometry import Geometry, all_finite
-from jax_impl.balance._gradients import Gradients
+from jax_impl.balance._gradients import ParameterGradients
 from jax_impl.balance._objective import Objective
 from jax_impl.balance._weightings import weigh
 from twinspec.balance import BalancerState, Observation, Weighting
@@ -41,8 +42,13 @@ class Step(NamedTuple):
     def resolve(self, diagnostics: Any) -> Outcome:
         return when(self.reads_gradients(), self._per_loss, partial(self._summed, diagnostics))
 
+    def _gradients(self) -> ParameterGradients | FeatureGradients:
+        if self.objective.features:
+            return FeatureGradients(self.objective)
+        return ParameterGradients(self.objective, self.marks)
+
     def _per_loss(self) -> Outcome:
-        gradients, dtype = Gradients(self.objective, self.marks), self.now.base.dtype
+        gradients, dtype = self._gradients(), self.now.base.dtype
         geometry = gradients.geometry()
         now = self.now._replace(norms=geometry.norms.astype(dtype))
         if self.weighting.reads_magnitudes:
@@ -64,7 +70,7 @@ class Step(NamedTuple):
         unknown = jnp.full((len(weighed.weights),) * 2, jnp.nan, self.objective.dtype)
         geometry = when(
             diagnostics is True or diagnostics | ~finite,
-            lambda: Gradients(self.objective, self.marks).geometry(),
+            lambda: self._gradients().geometry(),
             lambda: Geometry(unknown[0], unknown),
         )
         return Outcome(gradient, weighed, geometry, finite)

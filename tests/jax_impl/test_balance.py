@@ -59,6 +59,20 @@ def test_micro_batches_of_features_count_as_one_long_vector(route):
     chex.assert_trees_all_close(split, whole, atol=1e-12, rtol=0)
 
 
+def test_gradients_at_features_may_be_too_small_or_large_to_square():
+    balancer = Balancer(TERMS, combiner="upgrad")
+
+    @jax.jit
+    def gradient(scale):
+        def losses(_, x):
+            return {"fit": scale * x[0], "against": scale * (x[1] - 3 * x[0])}
+
+        return balancer.grad(losses, jnp.ones(2), balancer.init(), step=0, features=jnp.sin)[0]
+
+    for scale in 1e-25, 1e25:
+        np.testing.assert_allclose(gradient(scale) / scale, gradient(1.0), rtol=1e-5)
+
+
 def test_the_trunk_is_differentiated_once():
     balancer, w = Balancer(TERMS, combiner="pcgrad"), jnp.ones((3, 2))
     step = partial(

@@ -9,7 +9,8 @@ from torch import Tensor
 
 Matrix = list[list[float]]
 
-_BLOCK = 1 << 18  # columns widened to float64 at a time
+# Columns widened to float64 at a time. On a CPU they should stay in the cache.
+_BLOCK, _ACCELERATOR_BLOCK = 1 << 15, 1 << 18
 
 
 class Geometry(NamedTuple):
@@ -21,10 +22,11 @@ class Geometry(NamedTuple):
 
 def gram_of(rows: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows rows"]:
     """In float64, which holds the square of any float32."""
-    if rows.shape[1] <= _BLOCK:
+    size = _BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK
+    if rows.shape[1] <= size:
         wide = rows.double()
         return wide @ wide.T
-    return torch.stack([gram_of(block) for block in rows.split(_BLOCK, 1)]).sum(0)
+    return torch.stack([gram_of(block) for block in rows.split(size, 1)]).sum(0)
 
 
 def peaks_and_sums(block: Float[Tensor, "rows columns"]) -> Float[Tensor, "2 rows"]:
