@@ -52,7 +52,7 @@ class Settings:
     """Also try more facts, small changes of wording, and the source in the context."""
     seed: int = 0
     quick: bool = False
-    """A few steps and sources, in under a minute."""
+    """A few steps and sources, in about a minute."""
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "lr")
@@ -62,7 +62,7 @@ class Settings:
 
 def main(settings: Settings) -> None:
     if settings.quick:
-        settings = replace(settings, steps=min(settings.steps, 8), sources=2, sweeps=False)
+        settings = replace(settings, steps=min(settings.steps, 24), sources=2, sweeps=False)
     # A sure answer leaves the other tokens denormal gradients, which some CPUs take twice as long over.
     torch.set_flush_denormal(True)
     unseen = read_wordings(settings.wordings) if settings.wordings else UNSEEN[settings.split]

@@ -12,6 +12,7 @@ def protect_main(gram: Float[Tensor, "m m"], main: int = 0) -> Float[Tensor, "m"
     """The sum, after each gradient that opposes the main one has lost its component along it.
 
     Example:
+        >>> import torch
         >>> grads = torch.tensor([[1.0, 0.0], [-5.0, 1.0]])
         >>> protect_main(grads @ grads.T) @ grads
         tensor([1., 1.])
