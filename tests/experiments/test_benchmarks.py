@@ -70,7 +70,7 @@ def test_the_balancer_is_timed_against_the_same_computation():
 
 @pytest.mark.slow
 def test_torchjd_does_the_same_work_on_a_shared_trunk():
-    jobs = _trunk.torch_jobs(np.random.default_rng(0), 4, 3)
+    jobs = _trunk.torch_jobs(np.random.default_rng(0), 32, 16)  # TorchJD regularises narrower ones
     expected = jobs["upgrad"]()[:8]  # the trunk's
     for peer in "chunk 1, Gram by parts True", "Gramian engine":
         for left, right in zip(expected, jobs[f"TorchJD upgrad, {peer}"](), strict=False):

@@ -81,7 +81,8 @@ def _forward(
     run: Any = _run_group
     if recompute and plan.stride > 1:
         run = functools.partial(checkpoint, _run_group, use_reentrant=False)
-    reads, kept = [], list[Tensor]()
+    reads: list[Tensor] = []
+    kept: list[Tensor] = []
     for group in plan.groups():
         if keep and group.start:
             kept += [*carry.weights, *carry.momentum]
