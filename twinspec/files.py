@@ -107,7 +107,7 @@ def read_json_lines(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each line's number and object. Takes CRLF, a byte-order mark and blank lines.
 
-    A line holds at most `MAX_LINE_BYTES`, and nests no deeper than Python's recursion limit. With
+    A line holds at most `MAX_LINE_BYTES`, and is no deeper than Python's recursion limit. With
     `lists`, it may also be a list of objects.
     """
     with Path(path).open("rb") as file:

@@ -71,16 +71,18 @@ def test_labels_stay_valid_while_their_axis_shrinks(labels):
     assert labels.max() < logits.shape[1]
 
 
-@pytest.mark.slow
-def test_rounding_noise_around_0_is_not_called_unstable():
+@pytest.mark.parametrize("scale", [1e3, 1e8])
+def test_rounding_noise_around_0_is_not_called_unstable(scale):
+    """The softmax is saturated, so q and k have a gradient of 0. A fused kernel gives noise there."""
+
     def original(*qkv):
         heads_first = (x.transpose(1, 2) for x in qkv)
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(*heads_first, is_causal=True).transpose(1, 2)
 
-    qkv = np.random.default_rng(0).normal(size=(3, 2, 4, 2, 8)).astype(np.float32)
+    qkv = (scale * np.random.default_rng(0).normal(size=(3, 2, 4, 2, 8))).astype(np.float32)
     port = functools.partial(jax.nn.dot_product_attention, is_causal=True)
-    parity.search(original, port, *qkv, trials=30).raise_if_failed()
+    parity.compare(original, port, *qkv).raise_if_failed()
 
 
 def test_a_search_takes_any_two_frameworks():

@@ -106,17 +106,8 @@ class ReLoBRaLo(_Relative):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Annealing(Weighting):
-    """Wang, Teng and Perdikaris (2021): `b * s`, and `b` for the main term.
-
-    `s` starts at 1. At each `every`-th step, `s = retention * s + (1 - retention) * max|g_main| /
-    mean|s g|`, over the weight matrices.
-    """
-
-    name = "annealing"
-    needs_main = True
-    reads_magnitudes = True
-    every: int = 10
+class _Periodic(Weighting):
+    every: int
     retention: float = 0.9
 
     def __post_init__(self) -> None:
@@ -129,7 +120,21 @@ class Annealing(Weighting):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradientNorms(Weighting):
+class Annealing(_Periodic):
+    """Wang, Teng and Perdikaris (2021): `b * s`, and `b` for the main term.
+
+    `s` starts at 1. At each `every`-th step, `s = retention * s + (1 - retention) * max|g_main| /
+    mean|s g|`, over the weight matrices.
+    """
+
+    name = "annealing"
+    needs_main = True
+    reads_magnitudes = True
+    every: int = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientNorms(_Periodic):
     """Wang, Sankaran, Wang and Perdikaris (2023): `b * s`, so that the gradients have equal norms.
 
     `s` starts at 1. At each `every`-th step, `s = retention * s + (1 - retention) * sum(norms) / norm(g)`.
@@ -137,15 +142,6 @@ class GradientNorms(Weighting):
 
     name = "gradient_norms"
     every: int = 1000
-    retention: float = 0.9
-
-    def __post_init__(self) -> None:
-        unwrap_numbers(self)
-        check_integer("every", self.every, 1)
-        check_number("retention", self.retention, 1)
-
-    def reads_gradients(self, step: Any) -> Any:
-        return step % self.every == 0
 
 
 @dataclass(frozen=True, kw_only=True)
