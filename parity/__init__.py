@@ -3,13 +3,17 @@
 from parity._backends.device import current_device, on_device
 from parity._checks.functions import compare
 from parity._checks.gradients import check_gradients
-from parity._checks.modules import compare_modules, copy_weights
+from parity._checks.modules import compare_modules
 from parity._checks.optimizers import compare_optimizers
 from parity._checks.search import search
 from parity._checks.twin import Check, Twin, pytest_cases
 from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
 from parity._core.inputs import Constant
+from parity._interop.bridges import as_jax, as_torch
+from parity._interop.optimizers import copy_optimizer_state
+from parity._interop.runs import copy_run
+from parity._interop.weights import copy_weights
 from parity._report import Finding, Measurement, Origin, Report, Site, WeightSource
 
 __all__ = [
@@ -23,10 +27,14 @@ __all__ = [
     "Site",
     "Twin",
     "WeightSource",
+    "as_jax",
+    "as_torch",
     "check_gradients",
     "compare",
     "compare_modules",
     "compare_optimizers",
+    "copy_optimizer_state",
+    "copy_run",
     "copy_weights",
     "current_device",
     "load_inputs",

@@ -5,15 +5,18 @@ import itertools
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+import parity
 from experiments._run import RunFolder, print_table, progress, run_script
 from experiments.train_vlm._data import examples, names_only, shuffled, stacked
 from experiments.train_vlm._settings import Settings
 from experiments.train_vlm._teacher import ensure_teacher
+from twinspec.training import OtherSideError
 
 _TERMS = ("tokens", "distill", "memory")
 
@@ -28,8 +31,7 @@ def main(settings: Settings) -> None:
     first = settings.process == 0 and os.environ.get("RANK", "0") == "0"
     folder = RunFolder(settings.out, settings)
     teacher = ensure_teacher(settings) if first else {}
-    backend = importlib.import_module(f"experiments.train_vlm._{settings.backend}_run")
-    with backend.start(settings) as learner:
+    with _backend(settings.backend).start(settings) as learner:
         _train(learner, settings, folder if first else None)
         results = _test(learner, settings)
     if first:
@@ -45,13 +47,29 @@ def main(settings: Settings) -> None:
         folder.finish(results, _draw(folder.records()))
 
 
+def _backend(name: str) -> Any:
+    return importlib.import_module(f"experiments.train_vlm._{name}_run")
+
+
+def _resume(learner: Any, settings: Settings, checkpoints: Path) -> bool:
+    """Each process reads the other backend's checkpoint whole, and keeps its own shards."""
+    try:
+        return bool(learner.resume(checkpoints, settings.fixed))
+    except OtherSideError:
+        other = _backend("jax" if settings.backend == "torch" else "torch").make_learner(settings)
+    other.resume(checkpoints, settings.fixed)
+    parity.copy_run(other, learner)
+    return True
+
+
 def _train(learner: Any, settings: Settings, folder: RunFolder | None) -> None:
     checkpoints = settings.out / "checkpoints"
-    if learner.resume(checkpoints, settings.fixed) and folder:
+    if _resume(learner, settings, checkpoints) and folder:
         print(f"Resuming from step {learner.steps}")
         folder.keep_metrics(learner.steps)
     batches = itertools.chain.from_iterable(itertools.repeat(learner.loader))
-    steps = range(learner.steps + 1, settings.steps + 1)
+    last = min(settings.stop_at or settings.steps, settings.steps)
+    steps = range(learner.steps + 1, last + 1)
     parts = settings.micro_batches
     for step in progress(steps, "student") if folder else steps:
         batch = next(batches)
@@ -65,7 +83,7 @@ def _train(learner: Any, settings: Settings, folder: RunFolder | None) -> None:
                 for name, x in report.stats.slabs.items()
             }
             folder.log(step=step, **report.metrics, **weights, **ratios)
-        if step % settings.save_every == 0 or step == settings.steps:
+        if step % settings.save_every == 0 or step == last:
             learner.save(checkpoints, settings.fixed)
 
 
@@ -77,6 +95,7 @@ def _test(learner: Any, settings: Settings) -> dict[str, float]:
 
     held_out = stacked(examples(settings.split))
     return {
+        "steps": learner.steps,
         "final_loss": evaluate(held_out)["cross_entropy"],
         "accuracy": evaluate(names_only(held_out))["accuracy"],
         "shuffled_accuracy": evaluate(names_only(shuffled(held_out, settings.seed)))["accuracy"],

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 import parity
 from experiments.train_vlm._settings import STUDENT, Settings, schedule
@@ -39,7 +40,10 @@ def start(settings: Settings) -> Iterator[Learner]:
             initialization_timeout=_WAIT_FOR_TEACHER,
             coordinator_bind_address=settings.coordinator,
         )
-    mesh = Parallelism(**settings.degrees(jax.device_count())).build_mesh()
+    yield make_learner(settings, Parallelism(**settings.degrees(jax.device_count())).build_mesh())
+
+
+def make_learner(settings: Settings, mesh: Mesh | None = None) -> Learner:
     rank, ranks = data_rank(mesh)
     rows = taught_examples(settings.out)
     loader = SeededLoader(
@@ -49,4 +53,4 @@ def start(settings: Settings) -> Iterator[Learner]:
     blank = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), outline)
     model = parallelize(parity.copy_weights(initial_model(settings.seed), blank), mesh)
     optimizer = model.configure_optimizer(warmup_decay(settings.lr, **schedule(settings.steps)))
-    yield Learner(model, optimizer, balancer=settings.balancer(balance), loader=loader, mesh=mesh)
+    return Learner(model, optimizer, balancer=settings.balancer(balance), loader=loader, mesh=mesh)

@@ -26,6 +26,8 @@ class Settings:
     """Folder for the results, the teacher and the checkpoints. All ranks must see it."""
     backend: Literal["torch", "jax"] = "torch"
     steps: int = 800
+    stop_at: int | None = None
+    """Save and stop after this step. Run it again to go on, with either backend."""
     teacher_steps: int = 800
     batch_size: int = 64
     """Of the whole batch, over all ranks and micro-batches."""
@@ -59,6 +61,8 @@ class Settings:
             self, "steps", "teacher_steps", "batch_size", "micro_batches", "lr", "save_every"
         )
         require_positive(self, "shard", "tensor", "context", "pipeline", "processes")
+        if self.stop_at is not None:
+            require_positive(self, "stop_at")
         if self.backend == "torch" and (self.coordinator or self.cpu_devices):
             raise ValueError(
                 "--coordinator and --cpu-devices are for --backend jax; use torchrun for torch"

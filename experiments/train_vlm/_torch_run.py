@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from experiments.train_vlm._settings import STUDENT, Settings, schedule
 from experiments.train_vlm._teacher import taught_examples
@@ -35,22 +36,22 @@ def start(settings: Settings) -> Iterator[Learner]:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         mesh = Parallelism(**settings.degrees(int(os.environ.get("WORLD_SIZE", 1)))).build_mesh()
-        rank, ranks = data_rank(mesh)
-        rows = taught_examples(settings.out)
-        loader = SeededLoader(
-            rows, settings.batch_size, seed=settings.seed, drop_last=True, rank=rank, ranks=ranks
-        )
-        model = parallelize(initial_model(settings.seed).to(device), mesh)
-        optimizer = model.configure_optimizer(settings.lr)
-        scheduler = warmup_decay(optimizer, **schedule(settings.steps))
-        yield Learner(
-            model,
-            optimizer,
-            scheduler,
-            balancer=settings.balancer(balance),
-            loader=loader,
-            mesh=mesh,
-        )
+        yield make_learner(settings, mesh, device)
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def make_learner(
+    settings: Settings, mesh: DeviceMesh | None = None, device: torch.device | None = None
+) -> Learner:
+    rank, ranks = data_rank(mesh)
+    rows = taught_examples(settings.out)
+    loader = SeededLoader(
+        rows, settings.batch_size, seed=settings.seed, drop_last=True, rank=rank, ranks=ranks
+    )
+    model = parallelize(initial_model(settings.seed).to(device), mesh)
+    optimizer = model.configure_optimizer(settings.lr)
+    scheduler = warmup_decay(optimizer, **schedule(settings.steps))
+    balancer = settings.balancer(balance)
+    return Learner(model, optimizer, scheduler, balancer=balancer, loader=loader, mesh=mesh)

@@ -57,6 +57,7 @@ class Learner:
 
     Attributes:
         steps: How many have been taken.
+        last_checkpoint: The last that this run saved or resumed. It saves after no other.
         optimizer_state: Sharded as the parameters are.
     """
 
@@ -77,7 +78,7 @@ class Learner:
         self.model, self.optimizer, self.balancer = model, optimizer, balancer
         self.loader, self.mesh = loader, mesh
         self.steps, self._started = 0, False
-        self._checkpoint: Path | None = None  # the last that was saved or resumed
+        self.last_checkpoint: Path | None = None
         self.optimizer_state = self._placed(optimizer.init(nnx.state(model, nnx.Param)))
         self.balancer_state = self._placed(balancer and balancer.init())
         stepper = Stepper(optimizer, balancer)
@@ -141,9 +142,9 @@ class Learner:
         try:
             with interrupt_deferred():
                 write = self._arrays().write
-                return checkpoints.save(self.steps, state, write, keep, own=self._checkpoint)
+                return checkpoints.save(self.steps, state, write, keep, own=self.last_checkpoint)
         finally:
-            self._checkpoint = checkpoints.published or self._checkpoint
+            self.last_checkpoint = checkpoints.published or self.last_checkpoint
 
     def resume(
         self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
@@ -164,7 +165,7 @@ class Learner:
         if self.loader:
             self.loader.load_state_dict(saved["loader"])
         self._state = self._arrays().read(path)._replace(balancer=balanced)
-        self.steps, self._checkpoint = manifest["step"], path.parent
+        self.steps, self.last_checkpoint = manifest["step"], path.parent
         return True
 
     @property

@@ -1,6 +1,7 @@
 """Runs a torch function for the harness."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from parity._backends.torch_inspection import Inspector
 from parity._backends.torch_program import Tracer
-from parity._backends.torch_tensors import scattered, to_torch, with_strides
+from parity._backends.torch_tensors import scattered, to_torch, with_strides, writable
 from parity._backends.torch_widening import Widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
 from parity._core.inputs import Inputs
@@ -178,21 +179,8 @@ class TorchSide(DifferentiableSide):
             return results if widening is None else widening.finish(results)
 
 
-class _Writable(torch.autograd.Function):
-    """The same memory and strides, as a tensor that the function may change in place."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return leaf.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
-        return upstream[0]
-
-
 def _writable(variables: Tensors) -> dict[KeyPath, Tensor]:
-    apply: Any = _Writable.apply
-    return {path: apply(tensor) for path, tensor in variables.items()}
+    return {path: writable(tensor) for path, tensor in variables.items()}
 
 
 def _has_written_backward(results: Mapping[KeyPath, Any]) -> bool:
@@ -241,7 +229,9 @@ def _defaults_for(inputs: Inputs, device: str) -> Iterator[None]:
     torch.set_default_dtype(torch.float64 if inputs.precision == FLOAT64 else torch.float32)
     try:
         placed = nullcontext() if device == "cpu" else torch.device(device)
-        with placed, torch.inference_mode(False), torch.enable_grad():
+        jax = sys.modules.get("jax")  # for a JAX function behind `as_torch`
+        x64 = jax.enable_x64(True) if jax and inputs.precision == FLOAT64 else nullcontext()
+        with placed, x64, torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch.set_default_dtype(previous)

@@ -1,5 +1,7 @@
 """Tensors from NumPy arrays, laid out in memory as a real program might have them."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,15 @@ def to_torch(array: Array) -> Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def sharded_like(like: Any, tensor: Tensor) -> Tensor:
+    """This rank's part, if `like` is a DTensor. Every rank must hold the same whole."""
+    if not hasattr(like, "placements"):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -34,3 +45,20 @@ def scattered(tensor: Tensor, *, transposed: bool) -> Tensor:
     axes = list(range(tensor.ndim))[:: -1 if transposed else 1]
     pairs = torch.stack([tensor.permute(axes), torch.full_like(tensor.permute(axes), 77)], -1)
     return pairs.contiguous()[..., 0].permute(axes)
+
+
+def writable(leaf: Tensor) -> Tensor:
+    """The same memory and strides, as a tensor that a function may change in place."""
+    apply: Any = _Writable.apply
+    alias: Tensor = apply(leaf)
+    return alias
+
+
+class _Writable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Tensor:
+        return upstream[0]

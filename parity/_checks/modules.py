@@ -1,8 +1,6 @@
-"""Whole modules: copying their weights, comparing them, and finding the layer at fault."""
+"""Whole modules: comparing them, and finding the layer at fault."""
 
-import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, Literal
 
 from parity._checks import fresh_weights
@@ -10,18 +8,11 @@ from parity._checks.converter import Converter
 from parity._checks.module_stages import compare_pair
 from parity._checks.unlinked import check_unlinked
 from parity._core.accept import Accept, checked_accept
-from parity._core.arrays import is_array, to_numpy
 from parity._core.comparison import compare_sides
-from parity._core.inputs import Constant
-from parity._core.isolation import preserve_rng
-from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
-from parity._models import Layout, framework_of, load_model
-from parity._models.model import Call, Model
-from parity._models.names import Rename, renamer
-from parity._pairing.by_execution import values_of
-from parity._pairing.by_name import pair_by_name
-from parity._pairing.links import assemblies, taken_back
-from parity._pairing.pair import Giver, ModulePair, can_run, has_channels, move_channels
+from parity._models import Layout, framework_of
+from parity._models.names import Rename
+from parity._pairing.direction import load_models, pair_models
+from parity._pairing.pair import ModulePair
 from parity._pairing.weight_map import weight_map
 from parity._report import Report
 from twinspec.checks import check_integer
@@ -93,13 +84,13 @@ def compare_modules(
     first, second = torch_module, flax_module
     if variables is not None:
         first, second = _with_variables([first, second], variables)
-    original, port = _loaded([first, second], torch_call, jax_call, train)
+    original, port = load_models([first, second], torch_call, jax_call, train)
     converter = Converter(original, port, weights) if callable(weights) else None
 
     def check() -> tuple[ModulePair, Report]:
         if converter:
             converter.load()
-        pair = _paired(original, port, args, layout, rename, copies=weights == "auto")
+        pair = pair_models(original, port, args, layout, rename, copies=weights == "auto")
         if converter and pair.audit.unchecked and pair.right is port:
             pair.refine(converter.wide())
         report = compare_pair(pair, seed, accept)
@@ -122,87 +113,6 @@ def compare_modules(
             second.notes.insert(0, fresh_weights.NOTE)
             return second
     return report
-
-
-def copy_weights(
-    source: Any,
-    target: Any,
-    *example_args: Any,
-    rename: Rename = None,
-    layout: Layout = "auto",
-    torch_call: Callable[..., Any] | None = None,
-    jax_call: Callable[..., Any] | None = None,
-) -> Any:
-    """Copy parameters and running statistics from one model to another, in any frameworks.
-
-    A torch or nnx `target` is changed in place and returned, keeping its dtypes. Any other is
-    returned anew, in the form in which it came. On an error nothing is changed.
-
-    Args:
-        source: A model, as `compare_modules` takes it.
-        target: Another.
-        example_args: With these, the weights are paired as in `compare_modules`, and a warning says
-            if a fault in the port left some to be paired by order. Without, names alone pair them.
-        rename: From torch's names to JAX's, in either direction of copying.
-        layout: As in `compare_modules`.
-        torch_call: As in `compare_modules`.
-        jax_call: As in `compare_modules`.
-    """
-    original, port = _loaded([source, target], torch_call, jax_call, False)
-    left, right = (port, original) if _is_reversed(original, port) else (original, port)
-    if example_args:
-        pairing = _paired(original, port, example_args, layout, rename, copies=True).pairing
-        links = pairing.links
-        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.doubt, pairing.advice])]:
-            warnings.warn(" ".join([*doubts, "Run compare_modules on the two."]), stacklevel=2)
-    else:
-        names = renamer(rename, [*left.aliases, *left.layers])
-        links, problems = named = pair_by_name(left, right, names, is_checked=False)
-        if problems:
-            raise named.error("Pass example inputs, so that running the models can pair them")
-    if left is port:
-        return port.assign(taken_back(links, partial(values_of, left), partial(values_of, right)))
-    state = {name: values_of(left, name) for link in links for name in link.sources}
-    return port.assign(
-        {name: make(state).copy() for name, make in assemblies(links, port.arrays).items()}
-    )
-
-
-def _loaded(models: list[Any], torch_call: Call, jax_call: Call, train: bool) -> list[Model]:
-    return [
-        load_model(model, torch_call if framework_of(model) == "torch" else jax_call, train)
-        for model in models
-    ]
-
-
-def _is_reversed(original: Model, port: Model) -> bool:
-    return (original.framework, port.framework) == ("jax", "torch")
-
-
-def _paired(
-    original: Model,
-    port: Model,
-    args: tuple[Any, ...],
-    layout: Layout,
-    rename: Rename,
-    *,
-    copies: bool,
-) -> ModulePair:
-    if not _is_reversed(original, port):
-        return ModulePair(original, port, args, layout, rename, "left" if copies else "both")
-
-    def channels_first(path: KeyPath, leaf: Any) -> Any:
-        if isinstance(leaf, Constant):
-            return Constant(map_leaves(channels_first, leaf.value, path))
-        return move_channels(to_numpy(leaf), -1, 1) if is_array(leaf) else leaf
-
-    moved = map_leaves(channels_first, args, OUTPUT)
-    with preserve_rng():
-        moves = layout == "channels_last" or (
-            layout == "auto" and has_channels(port) and can_run(port, moved)
-        )
-    giver: Giver = "right" if copies else "both"
-    return ModulePair(port, original, moved if moves else args, layout, rename, giver)
 
 
 def _differs_now(pair: ModulePair, converter: Converter | None, seed: int, accept: Accept) -> bool:

@@ -1,6 +1,7 @@
 """NumPy is the harness's common ground. This is how arrays and precisions are spelled there."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -25,13 +26,20 @@ def is_array(value: Any) -> bool:
 
 
 def to_numpy(value: Any, *, copy: bool = True) -> Array:
-    """Any array or number in NumPy. Without `copy`, the two may share their memory."""
+    """Any array or number in NumPy. Without `copy`, the two may share their memory.
+
+    A sharded array is gathered, so every process must make the call.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        tensor = value.detach().to_dense()
+        tensor = value.detach()
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
         if tensor.dtype == torch.bfloat16:
             return np.array(tensor.float().numpy(force=True), dtype=BFLOAT16)
         value = tensor.numpy(force=True)
+    elif not getattr(value, "is_fully_addressable", True):
+        gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
+        value = gather(value, tiled=True)
     array = np.array(value, copy=copy or None)
     return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
 

@@ -14,12 +14,15 @@ def framework_of(model: Any) -> Framework | None:
     return None if kind is None else "torch" if kind == "torch" else "jax"
 
 
-def load_model(model: Any, call: Call = None, train: bool | None = False) -> Model:
+def load_model(
+    model: Any, call: Call = None, train: bool | None = False, *, runs: bool = True
+) -> Model:
+    """Without `runs`, the model is only read and assigned to, and may be sharded."""
     kind = _kind_of(model)
     if kind == "torch":
         from parity._models.torch_model import TorchModel
 
-        return TorchModel(model, call, train)
+        return TorchModel(model, call, train, runs=runs)
     if kind == "flax":
         from parity._models.flax_models import load_flax
 

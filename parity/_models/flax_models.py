@@ -9,12 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx, traverse_util
+from flax import core, linen, nnx, traverse_util
 from jax.extend.core import get_opaque_trace_state
 
 from parity._models.model import Call, InputAxis, Model, dropout_stand_in
 from parity._models.names import owner
-from parity._models.pytree_models import named_arrays
+from parity._models.pytree_models import named_arrays, placed_like
 from parity._models.taps import Tap
 
 _ATTENTIONS = (nnx.MultiHeadAttention, linen.MultiHeadDotProductAttention)
@@ -83,6 +83,15 @@ def load_flax(module: Any, call: Call = None, train: bool | None = False) -> Fla
         f"the Flax module is a {type(module).__name__}; pass an nnx.Module, or a linen module with "
         "its variables, as module.bind(variables) or (module, variables)"
     )
+
+
+def unboxed(tree: Any) -> Any:
+    """With each nnx variable's array in its place."""
+    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
+
+
+def is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
@@ -185,13 +194,17 @@ class _NnxModel(FlaxModel):
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         variables = self._variables(self._module)
         for name, array in arrays.items():
-            variables[name].set_value(jnp.asarray(array, self.arrays[name].dtype))
+            variables[name].set_value(placed_like(self.arrays[name], array))
         return self._module
 
     def converted(self, result: Any) -> dict[str, Any]:
         if isinstance(result, nnx.Module):
             return _NnxModel(result, None, None).arrays
         return named_arrays(result)
+
+    def parameter_trees(self) -> list[Any]:
+        params = nnx.state(self._module, nnx.Param)
+        return [params, unboxed(params), nnx.to_pure_dict(params), nnx.state(self._module)]
 
     @staticmethod
     def _variables(module: nnx.Module) -> dict[str, Any]:
@@ -263,9 +276,7 @@ class _LinenModel(FlaxModel):
         return output, self._buffers(arrays, lambda name: after[self._paths[name]])
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
-        plain = self._with(
-            {name: jnp.asarray(a, self.arrays[name].dtype) for name, a in arrays.items()}
-        )
+        plain = self._with({name: placed_like(self.arrays[name], a) for name, a in arrays.items()})
         variables = linen.meta.replace_boxed(linen.FrozenDict(self._boxed).unfreeze(), plain)
         return self._module.bind(variables) if self._bound else (self._module, variables)
 
@@ -274,6 +285,11 @@ class _LinenModel(FlaxModel):
             return load_flax(result).arrays
         collections = result.values() if "params" in result else [result]
         return {n: x for c in collections for n, x in named_arrays(c).items()}
+
+    def parameter_trees(self) -> list[Any]:
+        params = self._boxed.get("params", {})
+        trees: list[Any] = [params, {"params": params}, self._boxed]
+        return [form(tree) for tree in trees for form in (core.unfreeze, core.freeze, linen.unbox)]
 
     def _with(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {self._paths[name]: array for name, array in arrays.items()}

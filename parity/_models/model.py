@@ -75,6 +75,10 @@ class Model(ABC):
         """Take these for the model's values, in this copy alone."""
         self.arrays = self.arrays | dict(arrays)
 
+    def parameter_trees(self) -> list[Any]:
+        """The pytrees in which people hand its parameters to optax."""
+        return []
+
     def input_axis(self, name: str) -> InputAxis:
         return None
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
 from jax.tree_util import GetAttrKey, keystr
 
 from parity._models.model import Call, InputAxis, Model, dropout_stand_in
@@ -25,7 +27,7 @@ class PytreeModel(Model):
         super().__init__(call, train)
         self._apply, self.concatenate = apply, jnp.concatenate
         keyed, self._structure = jax.tree.flatten_with_path(params)
-        self._leaves = {_dotted(path): leaf for path, leaf in keyed}
+        self._leaves = {dotted(path): leaf for path, leaf in keyed}
         if len(self._leaves) < len(keyed):
             raise ValueError("two of the port's arrays have the same dotted name; rename one key")
         self.arrays = named_arrays(params)
@@ -51,6 +53,14 @@ class PytreeModel(Model):
     def dropout_rates(self) -> dict[str, float]:
         return {}
 
+    def parameter_trees(self) -> list[Any]:
+        return [
+            jax.tree.unflatten(
+                self._structure, [x if n in names else None for n, x in self._leaves.items()]
+            )
+            for names in (set(self.parameters), self.arrays)
+        ]
+
     def _callable(self, params: Any) -> Any:
         return partial(self._apply, params)
 
@@ -60,7 +70,7 @@ class PytreeModel(Model):
         )
 
     def _holding(self, arrays: Mapping[str, Any]) -> Any:
-        return self._with({n: jnp.asarray(x, self.arrays[n].dtype) for n, x in arrays.items()})
+        return self._with({n: placed_like(self.arrays[n], x) for n, x in arrays.items()})
 
 
 class EquinoxModel(PytreeModel):
@@ -101,7 +111,15 @@ class EquinoxModel(PytreeModel):
 
 def named_arrays(pytree: Any) -> dict[str, Any]:
     keyed = jax.tree.leaves_with_path(pytree)
-    return {_dotted(path): leaf for path, leaf in keyed if _is_numeric(leaf)}
+    return {dotted(path): leaf for path, leaf in keyed if is_numeric(leaf)}
+
+
+def placed_like(like: Any, values: Any) -> jax.Array:
+    """In its dtype and, if it is on a mesh, sharded as it is."""
+    sharding = getattr(like, "sharding", None)
+    if isinstance(like, jax.Array) and isinstance(sharding, NamedSharding):
+        return jax.device_put(np.asarray(values, like.dtype), sharding)  # type: ignore[no-any-return]
+    return jnp.asarray(values, like.dtype)
 
 
 def _submodules(module: Any, name: str, kind: type) -> Iterator[tuple[str, Any]]:
@@ -109,14 +127,14 @@ def _submodules(module: Any, name: str, kind: type) -> Iterator[tuple[str, Any]]
     below = jax.tree.leaves_with_path(module, lambda x: isinstance(x, kind) and x is not module)
     for path, node in below:
         if isinstance(node, kind):
-            yield from _submodules(node, join(name, _dotted(path)), kind)
+            yield from _submodules(node, join(name, dotted(path)), kind)
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def dotted(path: tuple[Any, ...]) -> str:
     is_boxed = bool(path) and path[-1] == GetAttrKey("value")  # in an nnx.Param
     return keystr(path[:-1] if is_boxed else path, simple=True, separator=".")
 
 
-def _is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: Any) -> bool:
     is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
     return is_array and not jnp.issubdtype(leaf.dtype, jax.dtypes.extended)

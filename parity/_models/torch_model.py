@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from parity._backends.device import current_device
-from parity._backends.torch_tensors import to_torch
+from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import to_numpy
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
 from parity._models.model import Call, InputAxis, Model, dropout_stand_in
@@ -27,11 +27,11 @@ _OUTPUTS_FIRST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttent
 class TorchModel(Model):
     framework = "torch"
 
-    def __init__(self, module: nn.Module, call: Call, train: bool | None) -> None:
+    def __init__(self, module: nn.Module, call: Call, train: bool | None, *, runs: bool) -> None:
         super().__init__(call, train)
         # Every run puts other tensors in their place, so the copy can share these.
         shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-        self.module = copy.deepcopy(module, shared)
+        self.module = copy.deepcopy(module, shared) if runs else module
         self._original, self.concatenate = module, torch.cat
         self.signature = self.module.forward if call is None else partial(call, None)
         self.layers = dict(self.module.named_modules())
@@ -55,7 +55,7 @@ class TorchModel(Model):
         self._rates = {name: _rate(layer) for name, layer in self.layers.items()}
         self._caller = _Caller(self.module, call)
         self._tap: Tap | None = None
-        for name, layer in self.layers.items():
+        for name, layer in self.layers.items() if runs else ():
             if isinstance(layer, _DROPOUTS):
                 layer.forward = partial(self._dropout, layer, layer.forward)  # type: ignore[method-assign]
             if name and not isinstance(layer, torch.jit.ScriptModule):
@@ -114,7 +114,7 @@ class TorchModel(Model):
         own = dict(_named_tensors(self._original, recurse=True))
         with torch.no_grad():
             for name, array in arrays.items():
-                own[name].copy_(to_torch(array))
+                own[name].copy_(sharded_like(own[name], to_torch(array)))
         return self._original
 
     def converted(self, result: Any) -> dict[str, Any]:

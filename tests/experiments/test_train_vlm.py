@@ -78,9 +78,15 @@ def test_a_finished_rank_has_written_everything_and_skips_pythons_shutdown(alone
     assert json.loads((tmp_path / "summary.json").read_text())["results"] == alone[1]
 
 
-def test_jax_ends_where_torch_does(alone, tmp_path):
-    results, _ = finish(tmp_path, "--backend", "jax", "--cpu-devices", "2")
+def test_each_backend_resumes_the_other_and_they_end_where_torch_does(alone, tmp_path):
+    shutil.copytree(alone[0], tmp_path, dirs_exist_ok=True)
+    for step in 20, 30:
+        shutil.rmtree(tmp_path / f"checkpoints/step-000000{step}")
+    assert finish(tmp_path, "--stop-at", "4")[0]["steps"] == 4
+    finish(tmp_path, "--backend", "jax", "--cpu-devices", "2", "--stop-at", "23")
+    results, metrics = finish(tmp_path)
     assert results["final_loss"] == pytest.approx(alone[1]["final_loss"], rel=1e-3)
+    assert [json.loads(line)["step"] for line in metrics.splitlines()] == list(range(1, 31))
 
 
 @pytest.mark.parametrize("flags", [("--lr", "0.1"), ("--seed", "1")], ids=str)

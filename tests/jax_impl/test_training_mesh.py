@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec
 
+import parity
 from jax_impl import training
 from jax_impl.distill import bucket_loss
 from jax_impl.models import SlabVLM
@@ -88,6 +89,11 @@ def on_two_processes(rank, port, folder):
     assert resumed.resume(folder)
     whole, shares = awkward_steps()[5]
     assert_same_step(resumed.step(shares[rank]), single.step(whole), 1e-10)
+    single = parity.copy_run(resumed, torch_learner(None, False, PLAIN))
+    parity.copy_run(single, learner)
+    whole, shares = awkward_steps()[4]
+    assert_same_step(learner.step(shares[rank]), single.step(whole), 1e-10)
+    assert_same_weights(learner.model, single.model, 1e-10, PLAIN)
 
 
 def test_two_processes_give_one_processs_numbers_and_one_resumes(tmp_path, x64):

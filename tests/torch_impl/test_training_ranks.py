@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
+import parity
 from tests.disk import full_disk
 from tests.ranks import alone, run_on_ranks
 from tests.vlm_problem import (
@@ -50,7 +51,9 @@ def give_the_single_process_numbers(rank, folder, degrees):
         learner.save(f"{folder}/{number}")
         learner = torch_learner(mesh, *run)
         assert learner.resume(f"{folder}/{number}")
-        found += trace(learner, own[2:])
+        found += trace(learner, own[2:4])
+        learner = parity.copy_run(learner, torch_learner(mesh, *run))
+        found += trace(learner, own[4:])
         assert_close((found, learner.evaluate(own[0])), wanted, rtol=0, atol=1e-10)
         assert learner.model.stepped
         assert learner.model.parameter_counts() == singles[number].model.parameter_counts()

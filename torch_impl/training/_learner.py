@@ -51,6 +51,7 @@ class Learner:
 
     Attributes:
         steps: How many have been taken.
+        last_checkpoint: The last that this run saved or resumed. It saves after no other.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Learner:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self.balancer, self.loader, self.mesh = balancer, loader, mesh
         self.steps, self._started = 0, False
-        self._checkpoint: Path | None = None  # the last that was saved or resumed
+        self.last_checkpoint: Path | None = None
 
     def step(self, batches: Batch | Sequence[Batch], *, stats: bool = False) -> StepReport:
         """One update from this rank's batch, or from a list of micro-batches.
@@ -137,9 +138,9 @@ class Learner:
         try:
             with interrupt_deferred():
                 write = self._arrays().write
-                return checkpoints.save(self.steps, state, write, keep, own=self._checkpoint)
+                return checkpoints.save(self.steps, state, write, keep, own=self.last_checkpoint)
         finally:
-            self._checkpoint = checkpoints.published or self._checkpoint
+            self.last_checkpoint = checkpoints.published or self.last_checkpoint
 
     def resume(
         self, folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
@@ -156,7 +157,7 @@ class Learner:
         for name, part in self._plain_parts().items():
             part.load_state_dict(manifest["state"][name])
         self._arrays().read(path)
-        self.steps, self._checkpoint = manifest["step"], path.parent
+        self.steps, self.last_checkpoint = manifest["step"], path.parent
         return True
 
     def _arrays(self) -> Arrays:

@@ -1,7 +1,12 @@
 """The training step's settings, records and checks; the order of batches; the checkpoint folder."""
 
 from twinspec.training._batches import TEACHER_KEYS, check_batch, drained, micro_batches
-from twinspec.training._checkpoints import CheckpointFolder, check_same_run, describe_run
+from twinspec.training._checkpoints import (
+    CheckpointFolder,
+    OtherSideError,
+    check_same_run,
+    describe_run,
+)
 from twinspec.training._examples import Ticket, make_batch, stack_examples
 from twinspec.training._fingerprint import RawArray, digest
 from twinspec.training._interrupts import interrupt_deferred
@@ -43,6 +48,7 @@ __all__ = [
     "Decoded",
     "Degrees",
     "LoadedKeys",
+    "OtherSideError",
     "ParameterCounts",
     "RawArray",
     "StepOutput",

@@ -26,6 +26,10 @@ MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)")
 
 
+class OtherSideError(ValueError):
+    """The checkpoint is the other framework's."""
+
+
 class CheckpointFolder:
     """Everything about checkpoints but their arrays, which a framework's engine writes and reads.
 
@@ -122,8 +126,9 @@ class CheckpointFolder:
 
     def _check_settings(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         if manifest["side"] != self._side:
-            raise ValueError(
-                f"{folder} was saved by the {manifest['side']} side, not by {self._side}"
+            raise OtherSideError(
+                f"{folder} was saved by the {manifest['side']} side, not by {self._side}; resume it "
+                "there, and move the run with parity.copy_run"
             )
         old, new = manifest["settings"], self._settings
         changes = [
@@ -270,11 +275,13 @@ def describe_run(model: Any, parts: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def check_same_run(saved: Mapping[str, str], ours: Mapping[str, str]) -> None:
+def check_same_run(
+    saved: Mapping[str, str], ours: Mapping[str, str], origin: str = "the checkpoint"
+) -> None:
     """Both describe a run's parts and arrays, by name."""
     for name in sorted(saved.keys() | ours.keys()):
         if saved.get(name) != ours.get(name):
             raise ValueError(
-                f"the checkpoint is from another kind of run: {name} was "
+                f"{origin} is from another kind of run: {name} was "
                 f"{saved.get(name, 'absent')}, and is now {ours.get(name, 'absent')}"
             )

@@ -1,0 +1,55 @@
+"""Runs torch code on JAX arrays: at once if they have values, and else when XLA gets to it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import torch
+from jax.experimental.buffer_callback import buffer_callback
+from torch import Tensor
+
+from parity._interop.dlpack import to_jax, to_tensor
+
+Work = Callable[[list[Tensor]], list[Tensor]]
+
+# XLA runs independent calls side by side, and torch has one generator for all its threads.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def is_traced(arrays: Sequence[Any]) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+@torch.inference_mode(False)
+def run_now(work: Work, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """`work` returns tensors that nothing else refers to, though their memory may be shared."""
+    tensors = [to_tensor(array) for array in arrays]
+    lent = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    return [to_jax(x if _may_keep(x, lent) else x.clone()) for x in work(tensors)]
+
+
+def staged(
+    work: Work, shapes: Sequence[jax.ShapeDtypeStruct], *, has_side_effect: bool = False
+) -> Callable[..., list[jax.Array]]:
+    """A JAX function that calls back. It reads XLA's buffers where they are."""
+
+    @torch.inference_mode(False)
+    def call_back(context: Any, outputs: list[Any], *inputs: Any) -> None:
+        tensors, targets = ([to_tensor(x) for x in buffers] for buffers in (inputs, outputs))
+        is_cuda = any(tensor.is_cuda for tensor in targets)
+        stream = torch.cuda.ExternalStream(context.stream) if is_cuda else None
+        with _ONE_AT_A_TIME, stream or nullcontext():
+            for target, result in zip(targets, work(tensors), strict=True):
+                target.copy_(result)
+
+    options = {"has_side_effect": has_side_effect, "vmap_method": "sequential"}
+    return jax.jit(buffer_callback(call_back, list(shapes), **options))  # type: ignore[arg-type]
+
+
+def _may_keep(tensor: Tensor, lent: set[int]) -> bool:
+    """Whether no later write in torch, as to a parameter that was returned, can reach its memory."""
+    storage = tensor.untyped_storage()
+    # No public function counts a storage's users. These two are `tensor` and `storage`.
+    return storage.data_ptr() in lent or torch._C._storage_Use_Count(storage._cdata) <= 2

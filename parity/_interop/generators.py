@@ -1,0 +1,32 @@
+"""The state of torch's global generator, so that a second run draws the same numbers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+
+_CPU_BYTES = len(torch.get_rng_state())
+_CUDA_BYTES = 16  # a seed and an offset
+STATE_BYTES = _CPU_BYTES + _CUDA_BYTES
+
+
+def generator_state(tensors: Sequence[Tensor]) -> UInt8[Tensor, " bytes"]:
+    """That of the CPU, and that of the tensors' GPU, if any."""
+    cpu, gpu = torch.get_rng_state(), _gpu_of(tensors)
+    return torch.cat([cpu, torch.cuda.get_rng_state(gpu[0]) if gpu else cpu[:_CUDA_BYTES]])
+
+
+@contextmanager
+def drawing_from(state: UInt8[Tensor, " bytes"], tensors: Sequence[Tensor]) -> Iterator[None]:
+    cpu, cuda = (part.to("cpu", copy=True) for part in state.split([_CPU_BYTES, _CUDA_BYTES]))
+    with torch.random.fork_rng(devices=(gpu := _gpu_of(tensors))):
+        torch.set_rng_state(cpu)
+        if gpu:
+            torch.cuda.set_rng_state(cuda, gpu[0])
+        yield
+
+
+def _gpu_of(tensors: Sequence[Tensor]) -> list[torch.device]:
+    return [tensor.device for tensor in tensors[:1] if tensor.is_cuda]

@@ -1,0 +1,177 @@
+"""Reads, tries out and sets the state of an optax transformation, or of an `nnx.Optimizer`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from parity._backends.jax_hooks import widening
+from parity._core.arrays import FLOAT64, Array, to_numpy
+from parity._interop.optimizer_state import COVERED, Position, Probe
+from parity._models.flax_models import is_variable, unboxed
+from parity._models.model import Model
+from parity._models.pytree_models import dotted, placed_like
+from twinspec.optim import plain_name
+
+# Fields that say nothing of the gradients so far, and stay as the target has them.
+_KEPT = ("hyperparams", "notfinite_count", "last_finite", "total_notfinite")
+
+
+class _Role(NamedTuple):
+    """What a leaf of the state is, and which parameters it is for."""
+
+    kind: Literal["moment", "count", "steps", "kept"]
+    names: tuple[str, ...] = ()
+    order: int = 0  # of a moment: 0 for the first, 1 for the second
+
+
+class OptaxState:
+    """An `OptimizerState`. Steps are tried under `jit` on broadcast numbers, which take no memory."""
+
+    def __init__(self, given: Any, model: Model, argument: str) -> None:
+        self._given, self._model, self._argument = given, model, argument
+        self._is_nnx = isinstance(given, nnx.Optimizer)
+        self._tx, state = (given.tx, unboxed(given.opt_state)) if self._is_nnx else given
+        self._names = {plain_name(n): n for n in model.arrays} | {n: n for n in model.arrays}
+        self._leaves, self._structure = jax.tree.flatten(state)
+        self._moment_trees: list[Any] = []
+        self._roles = list(self._roles_in(state, "", "the state"))
+        self._params = self._parameter_tree()
+        self.name = "the optax optimizer"
+        self.moments: dict[str, list[Any]] = {name: [] for name in self._names_in(self._params)}
+        counts: dict[str, int] = {}
+        steps, self.tolerance = [], 1e-6
+        for (kind, names, order), leaf in zip(self._roles, self._leaves, strict=True):
+            if kind == "moment":
+                if len(self.moments[names[0]]) != order:
+                    raise ValueError(
+                        f"{argument} keeps two kinds of moment for {names[0]}; {COVERED}"
+                    )
+                self.moments[names[0]].append(leaf)
+            elif kind == "count":
+                counts |= dict.fromkeys(names, int(leaf))
+            elif kind == "steps":
+                steps.append(int(leaf))
+            elif jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != FLOAT64:
+                self.tolerance = 1e-3  # a rounded beta of 0.9999 leaves 1 - beta with four digits
+        known = steps or ([int(given.step[...])] if self._is_nnx else counts.values())
+        self.position = Position(max(known, default=None), counts)
+
+    def frozen(self, position: Position) -> set[str]:
+        return set()
+
+    def next_steps(
+        self, position: Position, probes: Sequence[Mapping[str, Probe]]
+    ) -> list[dict[str, list[float]]]:
+        names, shapes = list(self.moments), [x.shape for x in jax.tree.leaves(self._params)]
+        rows = {name: row for row, name in enumerate(names)}
+        pairs = list(zip(self._roles, self._leaves, strict=True))
+        moments = [(index, role) for index, (role, _) in enumerate(pairs) if role.kind == "moment"]
+        others = [None if r.kind == "moment" else _counter(r, x, position) for r, x in pairs]
+
+        def step(table: jax.Array, leaves: list[Any]) -> list[jax.Array]:
+            weights, gradients = (
+                jax.tree.unflatten(
+                    jax.tree.structure(self._params),
+                    [jnp.full(shape, table[row, column]) for row, shape in enumerate(shapes)],
+                )
+                for column in (0, 1)
+            )
+            for index, role in moments:
+                row = rows[role.names[0]]
+                leaves[index] = jnp.full(shapes[row], table[row, 2 + role.order])
+            updates, state = self._tx.update(
+                gradients, jax.tree.unflatten(self._structure, leaves), weights
+            )
+            after = jax.tree.leaves(state)
+            found = [*jax.tree.leaves(updates), *(after[index] for index, _ in moments)]
+            return [x[(0,) * x.ndim] if x.size else jnp.zeros(()) for x in found]
+
+        owners = [*names, *(role.names[0] for _, role in moments)]
+        results, compiled = [], jax.jit(step)
+        with jax.enable_x64(True), widening(FLOAT64):
+            for probe in probes:
+                results.append({name: list[float]() for name in names})
+                values = compiled(np.array([probe[name] for name in names]), others)
+                for name, value in zip(owners, values, strict=True):
+                    results[-1][name].append(float(value))
+        return results
+
+    def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
+        leaves = [
+            placed_like(leaf, moments[role.names[0]][role.order])
+            if role.kind == "moment"
+            else placed_like(leaf, _counter(role, leaf, position))
+            for role, leaf in zip(self._roles, self._leaves, strict=True)
+        ]
+        if not self._is_nnx:
+            return self._tx, jax.tree.unflatten(self._structure, leaves)
+        boxes = jax.tree.leaves(self._given.opt_state, is_variable)
+        variables = [box for box in boxes if jax.tree.leaves(box)]  # a masked one holds no array
+        for variable, leaf in zip(variables, leaves, strict=True):
+            variable.set_value(leaf)
+        if position.steps is not None:
+            self._given.step.set_value(placed_like(self._given.step[...], position.steps))
+        return self._given
+
+    def _roles_in(self, node: Any, key: str, owner: str) -> Iterator[_Role]:
+        """One for each leaf, in order. `key` is what the node is called in its parent."""
+        if isinstance(node, optax.ScaleByAdamState | optax.TraceState):
+            self._moment_trees.append(node[-1])
+            names = self._names_in(node[-1], key)
+            is_adam = isinstance(node, optax.ScaleByAdamState)
+            yield from [_Role("count", tuple(names))] if is_adam else []
+            yield from (_Role("moment", (n,), order) for order in range(1 + is_adam) for n in names)
+        elif key in _KEPT:
+            yield from (_Role("kept") for _ in jax.tree.leaves(node))
+        elif not jax.tree_util.all_leaves([node]):
+            owner = type(node).__name__ if hasattr(node, "_fields") else owner
+            for path, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
+                yield from self._roles_in(child, dotted(path), owner)
+        elif key in ("count", "step") and not np.ndim(node):
+            yield _Role("steps")
+        else:
+            raise ValueError(f"{self._argument} keeps {key!r} in a {owner}; {COVERED}")
+
+    def _names_in(self, tree: Any, key: str = "") -> list[str]:
+        """The model's names for its leaves. `slab_adamw` keeps each lone array under its name."""
+        names = []
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            spelled = dotted(path)
+            spelled = spelled if spelled or spelled in self._names else key
+            name = self._names.get(spelled, self._names.get(plain_name(spelled)))
+            if name is None or self._model.arrays[name].shape != leaf.shape:
+                raise ValueError(
+                    f"{self._argument} holds an array {spelled!r} of shape {list(leaf.shape)} that "
+                    "is not its model's"
+                )
+            names.append(name)
+        return names
+
+    def _parameter_tree(self) -> Any:
+        """The pytree that the state was made for."""
+        if self._is_nnx:
+            return unboxed(nnx.filter_state(self._model.parameter_trees()[-1], self._given.wrt))
+        for tree in *self._model.parameter_trees(), *self._moment_trees:
+            with suppress(Exception):  # a mask or label of another structure
+                structure: Any = jax.tree.structure(jax.eval_shape(self._tx.init, tree))
+                if structure == self._structure:
+                    return tree
+        raise ValueError(
+            f"the state in {self._argument} is not what its init gives for the model's parameters; "
+            "pass (tx, state), and the model as (apply, params) if params has a form of its own"
+        )
+
+
+def _counter(role: _Role, leaf: jax.Array, position: Position) -> Array:
+    """Where many parameters share one count, the probe shows whether the largest will do."""
+    if role.kind == "count":
+        return np.array(max((position.counts.get(n, 0) for n in role.names), default=0), leaf.dtype)
+    if role.kind == "steps" and position.steps is not None:
+        return np.array(position.steps, leaf.dtype)
+    return to_numpy(leaf)

@@ -1,0 +1,60 @@
+"""Finds what a torch function returns, from its arguments' shapes alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
+
+from parity._core.isolation import preserve_rng
+from parity._interop.dlpack import torch_dtype
+from parity._interop.generators import generator_state
+
+_ADVICE = (
+    "as_jax ran the function on zeros, to learn its results' shapes. If the zeros are at fault, "
+    "call it once outside jit and vmap, or pass result_shapes."
+)
+
+
+def run_on_placeholders(
+    call: Callable[[list[Tensor]], Any], types: Sequence[jax.ShapeDtypeStruct]
+) -> tuple[Any, bool]:
+    """The result, and whether the function draws random numbers.
+
+    Zeros suit most code. Code that checks its values may refuse them, and run on the meta device.
+    """
+
+    def zeros(device: str) -> list[Tensor]:
+        return [torch.zeros(x.shape, dtype=torch_dtype(x.dtype), device=device) for x in types]
+
+    with preserve_rng(), jax.core.eval_context():  # the function may call JAX in turn
+        tensors = zeros("cuda" if jax.default_backend() == "gpu" else "cpu")
+        before = generator_state(tensors)
+        try:
+            return call(tensors), not torch.equal(before, generator_state(tensors))
+        except Exception as error:
+            try:
+                with torch.compiler.set_stance("force_eager"), _OnMeta() as mode:
+                    return call(zeros("meta")), mode.is_random
+            except Exception:
+                error.add_note(_ADVICE)
+                raise error from error.__cause__
+
+
+class _OnMeta(TorchDispatchMode):
+    """Moves the tensors that the function brings along to the meta device, where they meet one."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_random = False
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
+        operands = args, kwargs or {}
+        if any(isinstance(x, Tensor) and x.is_meta for x in jax.tree.leaves(operands)):
+            operands = jax.tree.map(
+                lambda x: x.to("meta") if isinstance(x, Tensor) else x, operands
+            )
+        return op(*operands[0], **operands[1])

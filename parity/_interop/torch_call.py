@@ -1,0 +1,197 @@
+"""A torch function's forward and backward pass, from flat tensors to flat tensors."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jaxtyping import UInt8
+from torch import Tensor
+
+from parity._backends.torch_tensors import writable
+from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
+from parity._interop.borrowing import Borrower, is_large
+from parity._interop.dlpack import (
+    PLAIN_VALUES,
+    conjugate,
+    in_jax_dtype,
+    jax_dtype,
+    numpy_dtype,
+    plain,
+)
+from parity._interop.generators import STATE_BYTES, drawing_from, generator_state
+from parity._interop.linearizing import replaced
+
+# What the forward pass leaves for the backward pass: the number of its graph, and the generator.
+Ticket = UInt8[Tensor, " bytes"]
+_NUMBER_BYTES = 8
+TICKET = jax.ShapeDtypeStruct((_NUMBER_BYTES + STATE_BYTES,), np.uint8)
+
+# Nothing says that a backward pass will never come, so only the last few graphs are kept.
+_MOST_GRAPHS = 4
+
+
+class _Graph(NamedTuple):
+    """It may read the arguments' memory, so it holds only while they are at these addresses."""
+
+    addresses: list[int]
+    variables: list[Tensor]
+    outputs: list[Tensor]
+
+
+class TorchCall:
+    """The function with all but its tensors fixed.
+
+    Attributes:
+        layout: Its result, with a `ShapeDtypeStruct` for each tensor. None until that is known.
+        is_random: Whether it draws from torch's generator.
+    """
+
+    def __init__(self, function: Callable[[list[Tensor]], Any], x64: bool) -> None:
+        self._function, self._x64 = function, x64
+        self.layout: Any = None
+        self.is_random = False
+        self._expected: dict[KeyPath, Any] | None = None
+        self._graphs: dict[int, _Graph] = {}
+        self._numbers = itertools.count()
+        self._borrowers: dict[Any, Borrower] = {}
+
+    @property
+    def is_known(self) -> bool:
+        return self._expected is not None
+
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [x for x in (self._expected or {}).values() if isinstance(x, jax.ShapeDtypeStruct)]
+
+    def must_run(self) -> bool:
+        """Whether XLA may neither drop the call, nor merge it with its like, nor repeat it.
+
+        A number or an empty result is a constant to XLA, and only the call shows if it is right.
+        """
+        expected = (self._expected or {}).values()
+        return self.is_random or any(
+            x.size == 0 if isinstance(x, jax.ShapeDtypeStruct) else not isinstance(x, str)
+            for x in expected
+        )
+
+    def result(self, arrays: Sequence[jax.Array]) -> Any:
+        rest = iter(arrays)
+        return map_leaves(
+            lambda _, x: next(rest) if isinstance(x, jax.ShapeDtypeStruct) else x,
+            self.layout,
+            OUTPUT,
+        )
+
+    def evaluate(self, tensors: list[Tensor], varied: Sequence[int] = ()) -> Any:
+        """Each framework's usual integer becomes the other's, since torch indexes with int64 alone."""
+        if not self._x64:
+            tensors = [x.long() if x.dtype == torch.int32 else x for x in tensors]
+        with torch.set_grad_enabled(bool(varied)):
+            return self._function(tensors)
+
+    def learn(self, result: Any) -> None:
+        """Take the layout from a result, which may hold `ShapeDtypeStruct`s already."""
+        expected = {path: self._describe(path, x) for path, x in leaves(result, OUTPUT).items()}
+        self.layout = map_leaves(lambda path, _: expected[path], result, OUTPUT)
+        self._expected = expected
+
+    def forward(
+        self, varied: tuple[int, ...], is_staged: bool, tensors: list[Tensor]
+    ) -> list[Tensor]:
+        """The results' tensors and, if any argument is varied, a ticket after them."""
+        state = generator_state(tensors) if varied or not is_staged else None
+        variables, result = self._borrow(bool(varied), lambda x: self._record(x, varied), tensors)
+        if not is_staged and state is not None:
+            self.learn(result)
+            self.is_random = not torch.equal(state, generator_state(tensors))
+        outputs = self._outputs(result)
+        found = [in_jax_dtype(plain(output), self._x64) for output in outputs]
+        if not varied or state is None:
+            return found
+        number = next(self._numbers)
+        self._graphs[number] = _Graph(_addresses(tensors), variables, outputs)
+        self._graphs.pop(number - _MOST_GRAPHS, None)
+        return [*found, torch.cat([torch.tensor([number]).view(torch.uint8), state])]
+
+    def backward(
+        self, varied: tuple[int, ...], used: tuple[int, ...], tensors: list[Tensor]
+    ) -> list[Tensor]:
+        """From the arguments, the cotangents of the `used` results and the ticket, the gradients.
+
+        If the forward pass's graph is gone, as in a loop or for a second cotangent, it runs again.
+        """
+        *tensors, ticket = tensors
+        count = len(tensors) - len(used)
+        number = int(ticket[:_NUMBER_BYTES].clone().view(torch.int64))
+
+        def differentiate(given: list[Tensor]) -> list[Tensor]:
+            graph = self._graphs.pop(number, None)
+            is_lent = _addresses(given[:count]) == _addresses(tensors[:count])
+            if graph and is_lent and graph.addresses == _addresses(tensors[:count]):
+                _, variables, outputs = graph
+            else:
+                with drawing_from(ticket[_NUMBER_BYTES:], tensors):
+                    variables, result = self._record(given[:count], varied)
+                outputs = [x for x in leaves(result, OUTPUT).values() if isinstance(x, Tensor)]
+            return _gradients([outputs[index] for index in used], variables, given[count:])
+
+        return self._borrow(used, differentiate, tensors)  # type: ignore[no-any-return]
+
+    def _borrow(self, kind: Any, work: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+        return self._borrowers.setdefault(kind, Borrower()).run(work, tensors)
+
+    def _record(self, tensors: list[Tensor], varied: Sequence[int]) -> tuple[list[Tensor], Any]:
+        """The varied tensors as leaves of a graph, and the result."""
+        variables = [tensors[index].detach().requires_grad_() for index in varied]
+        with torch.enable_grad():
+            given = replaced(tensors, varied, [writable(x) for x in variables])
+        return variables, self.evaluate(given, varied)
+
+    def _outputs(self, result: Any) -> list[Tensor]:
+        found, expected = leaves(result, OUTPUT), self._expected or {}
+        for path in found if found.keys() == expected.keys() else found | expected:
+            now, before = found.get(path), expected.get(path)
+            if not self._is_as_expected(now, before):
+                now = None if now is None else self._describe(path, now)
+                raise ValueError(
+                    f"the torch function's {path.name} is {now}, but {before} was expected. Under jit "
+                    "and vmap only the values in its tensors may depend on those of its arguments"
+                )
+        return [found[path] for path in expected if isinstance(found[path], Tensor)]
+
+    def _is_as_expected(self, leaf: Any, expected: Any) -> bool:
+        if not isinstance(leaf, Tensor):
+            return isinstance(leaf, PLAIN_VALUES) and repr(leaf) == repr(expected)
+        is_array = isinstance(expected, jax.ShapeDtypeStruct)
+        return is_array and (leaf.shape, self._dtype(leaf)) == (expected.shape, expected.dtype)
+
+    def _describe(self, path: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return jax.ShapeDtypeStruct(tuple(leaf.shape), self._dtype(leaf))
+        if isinstance(leaf, (jax.ShapeDtypeStruct, *PLAIN_VALUES)):
+            return leaf
+        raise TypeError(
+            f"the torch function's {path.name} is a {type(leaf).__name__}, which is neither a tensor "
+            "nor a pytree; return only what you need, as with use_cache=False in transformers"
+        )
+
+    def _dtype(self, tensor: Tensor) -> np.dtype[Any]:
+        return numpy_dtype(jax_dtype(tensor.dtype, self._x64))
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors if is_large(tensor)]
+
+
+def _gradients(
+    outputs: list[Tensor], variables: list[Tensor], cotangents: list[Tensor]
+) -> list[Tensor]:
+    live = [(y, conjugate(x)) for y, x in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(variables)
+    if live:
+        roots, seeds = zip(*live, strict=True)
+        found = torch.autograd.grad(roots, variables, seeds, allow_unused=True)
+    pairs = zip(found, variables, strict=True)
+    return [torch.zeros_like(x) if grad is None else conjugate(plain(grad)) for grad, x in pairs]

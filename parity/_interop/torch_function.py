@@ -1,0 +1,167 @@
+"""A torch function as one operation that JAX can trace, differentiate and map."""
+
+import functools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from torch import Tensor
+
+from parity._interop.callbacks import Work, is_traced, run_now, staged
+from parity._interop.dlpack import has_x64, needs_x64
+from parity._interop.linearizing import FlatFunction, is_inexact, replaced
+from parity._interop.placeholders import run_on_placeholders
+from parity._interop.torch_call import TICKET, TorchCall
+
+_MOST_SIGNATURES = 32  # for which shapes and compiled callbacks are remembered
+
+
+def wrap_function(fn: Callable[..., Any], result_shapes: Any) -> Callable[..., Any]:
+    @functools.lru_cache(_MOST_SIGNATURES)
+    def operation_for(signature: _Signature) -> _Operation:
+        return _Operation(FlatFunction(fn, signature.structure), signature)
+
+    @functools.wraps(fn, updated=())
+    def bridged(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves = [_checked(leaf) for leaf in leaves]
+        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        operation = operation_for(_Signature(structure, tuple(map(_kind_of, leaves)), has_x64()))
+        if result_shapes is not None and not operation.call.is_known:
+            shapes = result_shapes(*args, **kwargs) if callable(result_shapes) else result_shapes
+            operation.call.learn(shapes)
+            operation.call.is_random = True  # for all that is known
+        outputs = operation.traceable(*arrays) if is_traced(arrays) else operation.primal(*arrays)
+        return operation.call.result(outputs)
+
+    return bridged
+
+
+class _Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class _Static:
+    """An argument that is no array. Plain values are the same if equal, and others if identical."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        is_plain = isinstance(value, int | float | complex | str | bytes)
+        self._key = (type(value), repr(value)) if is_plain else id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key == other._key
+
+
+class _Signature(NamedTuple):
+    structure: Any
+    leaves: tuple[_Type | _Static, ...]
+    x64: bool
+
+
+@jax.tree_util.register_static
+class _Varied(tuple[int, ...]):
+    """The arguments that are differentiated, by index."""
+
+
+class _Operation:
+    """The function for one signature, from a list of arrays to a list of arrays."""
+
+    def __init__(self, function: FlatFunction, signature: _Signature) -> None:
+        kinds = signature.leaves
+        indices = [index for index, kind in enumerate(kinds) if isinstance(kind, _Type)]
+        rest = [kind.value if isinstance(kind, _Static) else None for kind in kinds]
+
+        def of_tensors(tensors: list[Tensor]) -> Any:
+            return function(replaced(rest, indices, tensors))
+
+        self.call = TorchCall(of_tensors, signature.x64)
+        self._types = [jax.ShapeDtypeStruct(*kind) for kind in kinds if isinstance(kind, _Type)]
+        self._staged: dict[Any, Callable[..., list[jax.Array]]] = {}
+        self.traceable = jax.custom_vjp(self.primal)
+        self.traceable.defvjp(self._forward, self._backward, symbolic_zeros=True)
+
+    def primal(self, *arrays: jax.Array) -> list[jax.Array]:
+        return self._run((), arrays)
+
+    def _forward(self, *primals: Any) -> tuple[list[jax.Array], Any]:
+        arrays = [_checked_primal(primal.value) for primal in primals]
+        varied = _Varied(i for i, x in enumerate(primals) if x.perturbed and is_inexact(arrays[i]))
+        found = self._run(tuple(varied), arrays)
+        return (found[:-1], (varied, arrays, found[-1])) if varied else (found, (varied, [], None))
+
+    def _backward(self, residuals: Any, cotangents: list[Any]) -> tuple[jax.Array | None, ...]:
+        varied, arrays, ticket = residuals
+        nothing = [None] * len(self._types)
+        used = tuple(
+            index
+            for index, cotangent in enumerate(cotangents)
+            if not isinstance(cotangent, SymbolicZero) and is_inexact(cotangent)
+        )
+        if not (varied and used):
+            return tuple(nothing)
+        given = [*arrays, *(_checked_primal(cotangents[index]) for index in used), ticket]
+        work = partial(self.call.backward, tuple(varied), used)
+        if is_traced(given):
+            shapes = [self._types[index] for index in varied]
+            found = self._stage((*varied, used), work, shapes, False)(*given)
+        else:
+            found = run_now(work, given)
+        return tuple(replaced(nothing, varied, found))
+
+    def _run(self, varied: tuple[int, ...], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        call = self.call
+        if not is_traced(arrays):
+            return run_now(partial(call.forward, varied, False), arrays)
+        if not call.is_known:
+            result, call.is_random = run_on_placeholders(call.evaluate, self._types)
+            call.learn(result)
+        shapes = call.shapes() + [TICKET] * bool(varied)
+        work = partial(call.forward, varied, True)
+        return self._stage(varied, work, shapes, call.must_run())(*arrays)
+
+    def _stage(
+        self, name: Any, work: Work, shapes: list[jax.ShapeDtypeStruct], has_side_effect: bool
+    ) -> Callable[..., list[jax.Array]]:
+        key = name, *shapes, has_side_effect
+        if key not in self._staged:
+            self._staged[key] = jax.custom_jvp(
+                staged(work, shapes, has_side_effect=has_side_effect)
+            )
+            self._staged[key].defjvp(_refuse_derivative)  # type: ignore[attr-defined]
+        return self._staged[key]
+
+
+def _refuse_derivative(*_: Any) -> Any:
+    raise NotImplementedError(
+        "as_jax gives first derivatives in reverse mode alone. Take a higher one inside the torch "
+        "function, with torch.func.grad"
+    )
+
+
+def _checked(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        array = jnp.asarray(leaf)
+        if array.dtype != leaf.dtype and (is_inexact(leaf) or (np.asarray(array) != leaf).any()):
+            raise needs_x64(leaf.dtype)
+        return array
+    if isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype):
+        raise TypeError(f"an array of {leaf.dtype} has no form in torch; pass the random numbers")
+    return leaf
+
+
+def _checked_primal(value: Any) -> jax.Array:
+    """JAX hands a rule the Python number that it was asked to differentiate at."""
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def _kind_of(leaf: Any) -> _Type | _Static:
+    return _Type(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else _Static(leaf)

@@ -1,0 +1,285 @@
+import gc
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import parity
+
+either_way = pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+LARGE = 1 << 15  # elements, from which an array is lent and not copied
+
+
+def normal(*shape, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype)
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    jax.tree.map(
+        partial(assert_allclose, rtol=tolerance, atol=tolerance, strict=True), found, expected
+    )
+
+
+@either_way
+def test_pytrees_integers_plain_values_and_results_without_a_gradient(transform):
+    def compute(batch, *, scale):
+        loss = functional.cross_entropy(scale * batch["x"], batch["labels"])
+        return loss, {"best": batch["x"].argmax(1), "large": batch["x"].T > 0, "raw": loss.detach()}
+
+    def mirror(batch, *, scale):
+        loss = -jax.nn.log_softmax(scale * batch["x"])[jnp.arange(2), batch["labels"]].mean()
+        return loss, {"best": batch["x"].argmax(1), "large": batch["x"].T > 0, "raw": loss}
+
+    def differentiate(fn):
+        def loss(x, labels):
+            return fn({"x": x, "labels": labels}, scale=2.0)
+
+        return transform(jax.value_and_grad(loss, has_aux=True))(normal(2, 3), jnp.array([2, 0]))
+
+    assert_same(differentiate(parity.as_jax(compute)), differentiate(mirror))
+
+
+@either_way
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64], ids=lambda dtype: dtype.__name__)
+@pytest.mark.parametrize("size", [0, 5])
+def test_dtypes_and_gradients_are_jaxs_own(transform, dtype, size):
+    x = normal(size, dtype=dtype) * (1 + 2j if dtype == jnp.complex64 else 1)
+
+    def square(x):
+        return x * x
+
+    def pull(fn):
+        return transform(lambda x: (fn(x), jax.vjp(fn, x)[1](x + 1)[0]))(x)
+
+    for found, expected in zip(pull(parity.as_jax(square)), pull(square), strict=True):
+        assert found.dtype == dtype
+        assert_allclose(np.complex64(found), np.complex64(expected), rtol=1e-2)
+
+
+@pytest.mark.parametrize("size", [3, LARGE])
+def test_it_composes_with_jaxs_transformations(size):
+    bridged, rows = parity.as_jax(lambda x, w: (x * w).sin() * x), normal(6, size)
+
+    def scanned(fn, w):
+        return jax.lax.scan(lambda w, x: (fn(x, w), None), w, rows)[0].sum()
+
+    def unrolled(fn, w):
+        for row in rows:
+            w = fn(row, w)
+        return w.sum()
+
+    for use in [
+        lambda fn: jax.vmap(jax.grad(lambda x: fn(x, rows[0]).sum()))(rows),
+        lambda fn: jax.grad(lambda w: jax.vmap(jax.jit(fn), (0, None))(rows, w).sum())(rows[0]),
+        lambda fn: jax.jacrev(lambda w: fn(rows[0], w)[:3])(rows[1]),
+        lambda fn: jax.jit(jax.grad(partial(scanned, fn)))(rows[0]),
+        lambda fn: jax.jit(jax.grad(partial(unrolled, jax.checkpoint(fn))))(rows[0]),
+        lambda fn: jax.jit(jax.grad(partial(unrolled, fn)))(rows[0]),
+    ]:
+        assert_same(use(bridged), use(lambda x, w: jnp.sin(x * w) * x), 1e-3)
+
+
+@either_way
+def test_a_gradient_costs_one_forward_pass_and_an_unused_result_lets_no_nan_through(transform):
+    calls = []
+    fn = parity.as_jax(lambda x: (calls.append(1), x.sum(), x.sqrt()))
+    step = transform(jax.value_and_grad(lambda x: fn(x)[1]))
+    step(jnp.zeros(LARGE))[1].block_until_ready()
+    calls.clear()
+    assert (step(jnp.zeros(LARGE))[1] == 1).all()
+    assert len(calls) == 1
+
+
+@either_way
+def test_a_large_argument_is_not_copied(transform):
+    seen, x = [], normal(LARGE)
+    transform(parity.as_jax(lambda x: seen.append(x.data_ptr()) or x.sum()))(x).block_until_ready()
+    assert seen[-1] == x.unsafe_buffer_pointer()
+
+
+def test_a_result_is_copied_only_if_torch_still_holds_it():
+    weights, seen = torch.ones(2, 64), []
+    held = parity.as_jax(lambda: (weights, weights[1], weights.detach()))()
+    weights.zero_()
+    assert all((array == 1).all() for array in held)
+
+    def fresh(x):
+        seen.append((y := x + 1).data_ptr())
+        return y.view(2, -1)
+
+    assert [parity.as_jax(fresh)(normal(LARGE)).unsafe_buffer_pointer()] == seen
+
+
+class Scribbling(torch.autograd.Function):
+    """Twice its input, with a backward pass that writes to all it is given."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.saved_tensors[0].zero_()
+        return grad.mul_(2)
+
+
+@either_way
+@pytest.mark.parametrize("size", [3, LARGE])
+@pytest.mark.parametrize("fn", [lambda x: x.mul_(2), Scribbling.apply], ids=["forward", "backward"])
+def test_a_write_in_place_does_not_reach_jax(transform, size, fn):
+    x, seed, bridged = jnp.ones(size), jnp.ones(size), parity.as_jax(fn)
+    step = transform(lambda x, seed: (bridged(x), jax.vjp(bridged, x)[1](seed)[0]))
+    for _ in range(2):
+        assert [float(array.mean()) for array in (*step(x, seed), x, seed)] == [2, 2, 1, 1]
+
+
+def test_a_write_that_the_first_call_did_not_show_is_reported():
+    fn = parity.as_jax(lambda x: x.zero_() if x[0] else x + 1)
+    fn(jnp.zeros(LARGE))
+    with pytest.raises(RuntimeError, match="overwritten the JAX array"):
+        fn(jnp.ones(LARGE))
+
+
+def test_the_gradient_has_the_forward_passs_dropout():
+    fn, x = parity.as_jax(partial(functional.dropout, p=0.5)), jnp.ones((8, 32))
+
+    def both(x):
+        y, pull = jax.vjp(fn, x)
+        return y, pull(x)[0], pull(x)[0]
+
+    for y, *gradients in jax.jit(jax.vmap(both))(x), jax.jit(both)(x), both(x):
+        assert_same(gradients, [y, y])
+        assert len(np.unique(y, axis=0)) == len(y)
+    assert jax.jit(lambda x: (fn(x) != fn(x)).any())(x)
+    with pytest.raises(NotImplementedError, match="Effects"):  # it would draw another mask
+        jax.grad(lambda x: jax.checkpoint(fn)(x).sum())(x)
+
+
+def test_graphs_that_are_never_used_do_not_pile_up():
+    fn = parity.as_jax(lambda x: x.exp().sin())
+    for _ in range(20):
+        jax.vjp(fn, jnp.ones((5, 13)))
+    alive = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape == (5, 13)]
+    assert len(alive) <= 12
+
+
+def test_shapes_come_from_zeros_the_meta_device_an_earlier_call_or_the_caller():
+    table, x = torch.tensor([1.0, 2.0]), jnp.array([[2.0, 0.0], [0.0, 4.0]])
+    assert_same(jax.jit(parity.as_jax(lambda x: x.inverse() * table))(x), np.float32(np.eye(2) / 2))
+
+    def positive(x):
+        return x[x > 0] / max(x[x > 0].tolist())
+
+    with pytest.raises(ValueError, match=r"(?s)empty.*pass result_shapes"):
+        jax.jit(parity.as_jax(positive))(x)
+    (known := parity.as_jax(positive))(x)
+    for fn in known, parity.as_jax(positive, result_shapes=jax.ShapeDtypeStruct((2,), "float32")):
+        assert jax.jit(fn)(x).tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize("fn", [lambda x: x[x > 0], lambda x: x.sum().item()])
+def test_a_shape_or_number_from_the_placeholders_is_not_passed_off(fn):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="was expected"):
+        jax.block_until_ready(jax.jit(parity.as_jax(fn))(jnp.ones(3)))
+
+
+@either_way
+def test_an_exception_keeps_its_message_and_the_next_call_works(transform):
+    def fail(grad):
+        if grad.sum() > 10:
+            raise KeyError("in the backward pass")
+
+    def fn(x):
+        if x.sum() < 0:
+            raise ValueError("in the forward pass")
+        if (y := x * 2).requires_grad:
+            y.register_hook(fail)
+        return y
+
+    bridged = parity.as_jax(fn)
+    step = transform(jax.grad(lambda x, scale: scale * bridged(x).sum()))
+    for x, scale, message in (-1, 1, "in the forward pass"), (1, 100, "in the backward pass"):
+        with pytest.raises(Exception, match=message):
+            step(jnp.full(3, x, float), scale).block_until_ready()
+    assert step(jnp.ones(3), 1).tolist() == [2, 2, 2]
+
+
+def test_what_cannot_be_right_is_refused():
+    fn = parity.as_jax(lambda x: x**3)
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        jax.grad(jax.grad(fn))(2.0)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(fn, (2.0,), (1.0,))
+    for wide in (
+        (fn, np.ones(2)),
+        (fn, np.array([2**31])),
+        (parity.as_jax(torch.Tensor.double), normal(2)),
+    ):
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            wide[0](wide[1])
+    with pytest.raises(TypeError, match=r"output\[1\] is a object"):
+        parity.as_jax(lambda x: (x, object()))(normal(2))
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1, "agree"), (1 + 1e-6, "differ")])
+def test_the_harness_sees_through_the_bridge_in_float64(slope, verdict):
+    fn = parity.as_jax(lambda x: slope * x.sin() + (1 - slope) * x.sin().detach())
+    x = np.linspace(-2, 2, 7, dtype=np.float32)
+    checked, compared = (
+        parity.check_gradients(fn, x, framework="jax"),
+        parity.compare(torch.sin, fn, x),
+    )
+    assert (checked.verdict, compared.verdict, compared.judged_at) == (verdict, verdict, "float64")
+
+
+@either_way
+def test_a_round_trip_does_not_hang(transform):
+    x = normal(256, 256) / 16
+    fn = parity.as_jax(parity.as_torch(lambda x: jnp.tanh(x @ x).sum(), jit=True))
+    expected = jax.grad(lambda x: jnp.tanh((x @ x) @ (x @ x)).sum())(x)
+    assert_same(transform(jax.grad(lambda x: fn(x @ x)))(x), expected, 1e-4)
+
+
+@either_way
+def test_a_module_with_tied_and_frozen_weights(transform):
+    module = nn.Sequential(nn.Embedding(5, 3), nn.LayerNorm(3), nn.ReLU(True), nn.Linear(3, 5))
+    module[3].weight = module[0].weight
+    module[1].bias.requires_grad_(False)
+    apply, params = parity.as_jax(module)
+    module(torch.tensor([1, 4])).square().sum().backward()
+    expected = {n: p.grad.numpy() for n, p in module.named_parameters() if p.requires_grad}
+    for param in module.parameters():
+        param.detach().zero_()
+
+    def loss(params, tokens):
+        return (apply(params, tokens) ** 2).sum()
+
+    assert_same(transform(jax.grad(loss))(params, jnp.array([1, 4])), expected)
+    with pytest.raises(ValueError, match=r"params lacks '0\.weight'"):
+        apply({}, jnp.array([1]))
+
+
+def test_running_statistics_are_left_alone_with_a_warning():
+    module, x = nn.BatchNorm1d(3), normal(8, 3)
+    apply, params = parity.as_jax(module)
+    with pytest.warns(UserWarning, match="does not keep"):
+        assert_allclose(apply(params, x).mean(0), 0, atol=1e-6)
+    assert not module.running_mean.any()
+
+
+def test_a_checkpointed_module_does_not_use_its_old_weights():
+    class Checkpointed(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    apply, params = parity.as_jax(Checkpointed(2, 2))
+    with pytest.raises(RuntimeError, match="meta"):
+        jax.grad(lambda x: apply(params, x).sum())(jnp.ones((1, 2)))
