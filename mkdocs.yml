@@ -31,6 +31,8 @@ nav:
       - devices.md
   - The harness:
       - porting.md
+      - porting-by-layer.md
+      - interop.md
       - parity.md
       - parity-method.md
       - real-ports.md

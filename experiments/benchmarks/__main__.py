@@ -10,7 +10,7 @@ from experiments._run import RunFolder, hardware, run_script
 from experiments.benchmarks._report import draw_bars
 from twinspec.files import read_json
 
-_NAMES = ("bucket_loss", "trainer", "slab_adamw", "balance", "memory", "joint_loss")
+_NAMES = ("bucket_loss", "trainer", "slab_adamw", "balance", "memory", "joint_loss", "bridges")
 _SIDES = ("torch", "jax")
 
 

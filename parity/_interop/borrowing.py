@@ -29,8 +29,10 @@ class Borrower:
 
     def run(self, work: Callable[[list[Tensor]], ResultT], tensors: Sequence[Tensor]) -> ResultT:
         lent = {i: x for i, x in enumerate(tensors) if is_large(x) and i not in self.written}
+        if not lent:
+            return work([tensor.clone() for tensor in tensors])
         given = [x if index in lent else x.clone() for index, x in enumerate(tensors)]
-        if self._is_known or not lent:
+        if self._is_known:
             result = work(given)
         else:
             try:

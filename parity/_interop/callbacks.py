@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -22,9 +21,10 @@ def is_traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
-@torch.inference_mode(False)
 def run_now(work: Work, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """`work` returns tensors that nothing else refers to, though their memory may be shared."""
+    if torch.is_inference_mode_enabled():
+        return torch.inference_mode(False)(run_now)(work, arrays)
     tensors = [to_tensor(array) for array in arrays]
     lent = {tensor.untyped_storage().data_ptr() for tensor in tensors}
     return [to_jax(x if _may_keep(x, lent) else x.clone()) for x in work(tensors)]
@@ -35,14 +35,21 @@ def staged(
 ) -> Callable[..., list[jax.Array]]:
     """A JAX function that calls back. It reads XLA's buffers where they are."""
 
-    @torch.inference_mode(False)
-    def call_back(context: Any, outputs: list[Any], *inputs: Any) -> None:
-        tensors, targets = ([to_tensor(x) for x in buffers] for buffers in (inputs, outputs))
-        is_cuda = any(tensor.is_cuda for tensor in targets)
-        stream = torch.cuda.ExternalStream(context.stream) if is_cuda else None
-        with _ONE_AT_A_TIME, stream or nullcontext():
+    def fill(targets: list[Tensor], tensors: list[Tensor]) -> None:
+        with _ONE_AT_A_TIME:
             for target, result in zip(targets, work(tensors), strict=True):
                 target.copy_(result)
+
+    def call_back(context: Any, outputs: list[Any], *inputs: Any) -> None:
+        if torch.is_inference_mode_enabled():
+            return torch.inference_mode(False)(call_back)(context, outputs, *inputs)
+        # From capsules, so that torch waits on no stream but XLA's own.
+        targets = [to_tensor(buffer.__dlpack__()) for buffer in outputs]
+        tensors = [to_tensor(buffer.__dlpack__()) for buffer in inputs]
+        if not (tensors and tensors[0].is_cuda):
+            return fill(targets, tensors)
+        with torch.cuda.ExternalStream(context.stream):
+            return fill(targets, tensors)
 
     options = {"has_side_effect": has_side_effect, "vmap_method": "sequential"}
     return jax.jit(buffer_callback(call_back, list(shapes), **options))  # type: ignore[arg-type]

@@ -1,7 +1,9 @@
 """A torch function's forward and backward pass, from flat tensors to flat tensors."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +58,7 @@ class TorchCall:
         self._expected: dict[KeyPath, Any] | None = None
         self._graphs: dict[int, _Graph] = {}
         self._numbers = itertools.count()
-        self._borrowers: dict[Any, Borrower] = {}
+        self._borrowers: dict[Any, Borrower] = defaultdict(Borrower)
 
     @property
     def is_known(self) -> bool:
@@ -84,12 +86,9 @@ class TorchCall:
             OUTPUT,
         )
 
-    def evaluate(self, tensors: list[Tensor], varied: Sequence[int] = ()) -> Any:
-        """Each framework's usual integer becomes the other's, since torch indexes with int64 alone."""
-        if not self._x64:
-            tensors = [x.long() if x.dtype == torch.int32 else x for x in tensors]
-        with torch.set_grad_enabled(bool(varied)):
-            return self._function(tensors)
+    def evaluate(self, tensors: list[Tensor]) -> Any:
+        with torch.set_grad_enabled(False):
+            return self._function(self._widened(tensors))
 
     def learn(self, result: Any) -> None:
         """Take the layout from a result, which may hold `ShapeDtypeStruct`s already."""
@@ -102,7 +101,8 @@ class TorchCall:
     ) -> list[Tensor]:
         """The results' tensors and, if any argument is varied, a ticket after them."""
         state = generator_state(tensors) if varied or not is_staged else None
-        variables, result = self._borrow(bool(varied), lambda x: self._record(x, varied), tensors)
+        record = partial(self._record, varied=varied)
+        variables, result = self._borrowers[bool(varied)].run(record, tensors)
         if not is_staged and state is not None:
             self.learn(result)
             self.is_random = not torch.equal(state, generator_state(tensors))
@@ -113,7 +113,10 @@ class TorchCall:
         number = next(self._numbers)
         self._graphs[number] = _Graph(_addresses(tensors), variables, outputs)
         self._graphs.pop(number - _MOST_GRAPHS, None)
-        return [*found, torch.cat([torch.tensor([number]).view(torch.uint8), state])]
+        return [
+            *found,
+            torch.cat([torch.from_numpy(np.array([number], np.int64).view(np.uint8)), state]),
+        ]
 
     def backward(
         self, varied: tuple[int, ...], used: tuple[int, ...], tensors: list[Tensor]
@@ -137,19 +140,26 @@ class TorchCall:
                 outputs = [x for x in leaves(result, OUTPUT).values() if isinstance(x, Tensor)]
             return _gradients([outputs[index] for index in used], variables, given[count:])
 
-        return self._borrow(used, differentiate, tensors)  # type: ignore[no-any-return]
-
-    def _borrow(self, kind: Any, work: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
-        return self._borrowers.setdefault(kind, Borrower()).run(work, tensors)
+        return self._borrowers[used].run(differentiate, tensors)
 
     def _record(self, tensors: list[Tensor], varied: Sequence[int]) -> tuple[list[Tensor], Any]:
         """The varied tensors as leaves of a graph, and the result."""
+        if not varied:
+            return [], self.evaluate(tensors)
         variables = [tensors[index].detach().requires_grad_() for index in varied]
         with torch.enable_grad():
-            given = replaced(tensors, varied, [writable(x) for x in variables])
-        return variables, self.evaluate(given, varied)
+            aliases = [writable(x) if is_large(x) else x.clone() for x in variables]
+            return variables, self._function(self._widened(replaced(tensors, varied, aliases)))
+
+    def _widened(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each framework's usual integer becomes the other's, since torch indexes with int64 alone."""
+        return (
+            tensors if self._x64 else [x.long() if x.dtype == torch.int32 else x for x in tensors]
+        )
 
     def _outputs(self, result: Any) -> list[Tensor]:
+        if isinstance(result, Tensor) and self._is_as_expected(result, self.layout):
+            return [result]
         found, expected = leaves(result, OUTPUT), self._expected or {}
         for path in found if found.keys() == expected.keys() else found | expected:
             now, before = found.get(path), expected.get(path)

@@ -14,7 +14,7 @@ from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
     results, _ = run_quick("benchmarks")
     mirrored = itertools.product(
-        ["bucket_loss", "slab_adamw", "balance", "memory"], ["torch", "jax"]
+        ["bucket_loss", "slab_adamw", "balance", "memory", "bridges"], ["torch", "jax"]
     )
     assert set(results) == {*map(", ".join, mirrored), "trainer, torch", "joint_loss, torch"}
     assert all(

@@ -11,11 +11,14 @@ from experiments._run import RunFolder, run_script
 from experiments.benchmarks._measure import ratio, time_interleaved
 from experiments.benchmarks._report import BenchmarkSettings, Seconds, fastest, record
 from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
-from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
+from experiments.benchmarks.bucket_loss._problem import (
+    FULL,
+    LARGE,
+    QUICK,
+    make_batches,
+    make_weights,
+)
 
-_FULL = Sizes(positions=1280, width=768, vocabulary=50257, rank=256, k=20)
-_LARGE = Sizes(positions=8192, width=4096, vocabulary=128256, rank=256, k=20)
-_QUICK = Sizes(positions=80, width=32, vocabulary=2000, rank=8, k=20)
 _SIDES = {"torch": _torch_jobs, "jax": _jax_jobs}
 
 
@@ -32,7 +35,7 @@ class Settings(BenchmarkSettings):
 
 
 def main(settings: Settings) -> None:
-    sizes = _QUICK if settings.quick else _LARGE if settings.large else _FULL
+    sizes = QUICK if settings.quick else LARGE if settings.large else FULL
     folder = RunFolder(settings.out, settings)
     rng = np.random.default_rng(settings.seed)
     weights = make_weights(sizes, rng)

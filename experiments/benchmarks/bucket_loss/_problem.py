@@ -14,6 +14,11 @@ class Sizes(NamedTuple):
     k: int
 
 
+FULL = Sizes(positions=1280, width=768, vocabulary=50257, rank=256, k=20)
+LARGE = Sizes(positions=8192, width=4096, vocabulary=128256, rank=256, k=20)
+QUICK = Sizes(positions=80, width=32, vocabulary=2000, rank=8, k=20)
+
+
 class Batch(NamedTuple):
     """Everything that has one row for each position."""
 
