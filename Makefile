@@ -10,13 +10,17 @@ OPTIMIZED := $(shell grep -rl 'mark.optimized' --include '*.py' tests)
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
 
-.PHONY: parity real-ports test test-slow test-all docs lint constraints
+.PHONY: parity real-ports gpu-check test test-slow test-all docs lint constraints
 
 parity: $(PLAIN)
 	$(BIN)/gradtwin run
 
 real-ports: $(INSTALLED) $(FLAX_MODELS)
 	$(BIN)/python -m experiments.real_ports
+
+# In the Python that it is given, which must have the extras cuda, experiments and bench.
+gpu-check:
+	$(PYTHON) -m experiments.gpu_check
 
 test: $(INSTALLED)
 	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not slow and not optimized"

@@ -1,1 +1,18 @@
 """Speed and memory, each as a ratio to a peer or floor measured in the same run."""
+
+NAMES = (
+    "bucket_loss",
+    "trainer",
+    "slab_adamw",
+    "balance",
+    "memory",
+    "joint_loss",
+    "bridges",
+    "launches",
+)
+
+
+def size_flags(name: str, *, quick: bool, large: bool = False) -> list[str]:
+    if name == "launches":  # which counts, and times nothing
+        return ["--quick"] if quick else []
+    return ["--quick", "--rounds", "1"] if quick else ["--large", "--rounds", "3"] if large else []

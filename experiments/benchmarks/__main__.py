@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from experiments._run import RunFolder, hardware, run_script
+from experiments.benchmarks import NAMES, size_flags
 from experiments.benchmarks._report import draw_bars
 from twinspec.files import read_json
 
-_NAMES = ("bucket_loss", "trainer", "slab_adamw", "balance", "memory", "joint_loss", "bridges")
 _SIDES = ("torch", "jax")
 
 
@@ -28,9 +28,9 @@ class Settings:
 def main(settings: Settings) -> None:
     folder, rows = RunFolder(settings.out, settings), []
     results: dict[str, Any] = {}
-    for name in _NAMES:
+    for name in NAMES:
         flags = ["--out", str(settings.out / name), "--seed", str(settings.seed)]
-        flags += ["--quick", "--rounds", "1"] if settings.quick else []
+        flags += size_flags(name, quick=settings.quick)
         subprocess.run([sys.executable, "-m", f"{__package__}.{name}", *flags], check=True)
         found = read_json(settings.out / name / "summary.json")["results"]
         ratios: dict[str, Any] = {

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
+import torch
 from matplotlib.figure import Figure
 
 from experiments._run import RunFolder, print_table, require_positive
@@ -20,12 +22,20 @@ class BenchmarkSettings:
     seed: int = 0
     quick: bool = False
     """Tiny sizes, to see that it runs. The figures then mean nothing."""
+    large: bool = False
+    """The sizes for a GPU."""
 
     def __post_init__(self) -> None:
         require_positive(self, "rounds")
 
     def backends(self) -> list[str]:
-        return ["torch", "jax"] if self.backend == "both" else [self.backend]
+        chosen = ["torch", "jax"] if self.backend == "both" else [self.backend]
+        if "jax" in chosen and torch.cuda.is_available() and jax.default_backend() == "cpu":
+            raise ValueError(
+                "torch has a GPU, but JAX would be timed on the CPU; install the extra [cuda], or "
+                "pass --backend torch"
+            )
+        return chosen
 
 
 def fastest(seconds: Seconds, prefix: str) -> str:

@@ -39,7 +39,7 @@ _SIZES = {"small": Size(WIDTHS, POINTS, 10), "large": Size((2, 128, 128, 128, 12
 _QUICK = {"small": Size((2, 4, 1), 4, 1)}
 _NAMES = ("residual", "left", "right", "bottom", "top")
 _TERMS = [LossTerm(name, main=name == "residual") for name in _NAMES]
-_TRUNK, _QUICK_TRUNK = (512, 1024), (4, 4)  # width and rows
+_TRUNK, _LARGE_TRUNK, _QUICK_TRUNK = (512, 1024), (4096, 8192), (4, 4)  # width and rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +58,14 @@ def main(settings: Settings) -> None:
         seconds: Seconds = {}
         ratios: dict[str, float] = {}
         cases = {}
-        for label, size in (_QUICK if settings.quick else _SIZES).items():
+        # On a GPU, the physics-informed networks would time little but launches and compiling.
+        for label, size in (_QUICK if settings.quick else {} if settings.large else _SIZES).items():
             batch = Batches(*(x[0] for x in next(draw_batches(rng, 1, 1, size.points))))
             make = {"torch": torch_jobs, "jax": jax_jobs}[backend]
             cases[label] = make(initial_layers(rng, size.widths), batch), size.steps
         make_trunk = {"torch": _trunk.torch_jobs, "jax": _trunk.jax_jobs}[backend]
-        cases["trunk"] = make_trunk(rng, *(_QUICK_TRUNK if settings.quick else _TRUNK)), 1
+        trunk = _QUICK_TRUNK if settings.quick else _LARGE_TRUNK if settings.large else _TRUNK
+        cases["trunk"] = make_trunk(rng, *trunk), 1
         for label, (jobs, steps) in cases.items():
             found = time_interleaved(jobs, settings.rounds, steps)
             seconds |= {f"{label}, {name}": times for name, times in found.items()}

@@ -51,13 +51,16 @@ def main(settings: Settings) -> None:
         seconds: Seconds = {}
         ratios: dict[str, float] = {}
         for size, (elements, calls) in (_QUICK_SIZES if settings.quick else _SIZES).items():
-            jobs = make_jobs(elements, not settings.quick)  # a peer takes minutes to build itself
+            # A peer takes minutes to build itself.
+            jobs = make_jobs(elements, not (settings.quick or settings.large))
             found = time_interleaved(jobs, settings.rounds, calls)
             seconds |= {f"{size}, {name}": times for name, times in found.items()}
             for name in (name for name in jobs if any(x.startswith(f"{name}: ") for x in jobs)):
                 peer = fastest(found, f"{name}: ")
                 ratios[f"{size}, {name} / fastest peer"] = ratio(found, name, peer)
-        sizes = QUICK if settings.quick else FULL
+        sizes = (
+            QUICK if settings.quick else FULL._replace(positions=8192) if settings.large else FULL
+        )
         problem = make_weights(sizes, rng), make_batches(sizes, rng)["bucket"]
         seconds |= time_interleaved(bucket_jobs(backend, *problem), min(settings.rounds, 7))
         ratios["bucket loss / native"] = ratio(seconds, "bridged loss", "native loss")
@@ -68,7 +71,7 @@ def main(settings: Settings) -> None:
 
 def torch_jobs(rng: np.random.Generator, elements: int, with_peers: bool) -> dict[str, Job]:
     """A peer's job is named as ours, with its own name after a colon."""
-    w, x, seed = (torch.tensor(array) for array in _arrays(rng, elements))
+    w, x, seed = (_tensor(array) for array in _arrays(rng, elements))
 
     def layer(w: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.tanh(x * w)
@@ -87,7 +90,7 @@ def torch_jobs(rng: np.random.Generator, elements: int, with_peers: bool) -> dic
         if with_peers:
             from torch_jax_interop import WrappedJaxFunction
 
-            peer: Any = WrappedJaxFunction(fn, jnp.asarray(w.detach().numpy()))
+            peer: Any = WrappedJaxFunction(fn, jnp.asarray(w.numpy(force=True)))
             jobs |= passes(peer, peer.params[0], f"{label}: torch-jax-interop")
     return jobs
 
@@ -106,7 +109,7 @@ def jax_jobs(rng: np.random.Generator, elements: int, with_peers: bool) -> dict[
     if with_peers:
         from wrap_torch2jax import torch2jax
 
-        examples = torch.zeros(elements), torch.zeros(elements)
+        examples = [_tensor(np.zeros(elements, np.float32))] * 2
         for functional in True, False:
             peer = torch2jax(layer, *examples, depth=1, use_torch_vjp=functional)
             bridges[f": wrap-torch2jax, use_torch_vjp={functional}"] = peer
@@ -123,7 +126,7 @@ def bucket_jobs(backend: str, weights: Weights, batch: Batch) -> dict[str, Job]:
     """The other side's loss with a frozen head: in its own framework, and through the bridge."""
     head, embed, proj = weights
     trained, rest = (batch.hidden, embed, proj), (head, batch._replace(hidden=None))
-    tensors = jax.tree.map(torch.tensor, (trained, rest))
+    tensors = jax.tree.map(_tensor, (trained, rest))
     variables = [tensor.requires_grad_() for tensor in tensors[0]]
 
     def in_torch(fn: Callable[..., Any]) -> Any:
@@ -147,6 +150,10 @@ def _bucket_loss(side: Any, trained: Any, rest: Any) -> Any:
     teacher = side.TeacherTopK(batch.ids, batch.logp, batch.tail_mass)
     markov = side.MarkovBias(embed, proj, batch.previous)
     return side.bucket_loss(hidden, head, teacher, markov=markov, mask=batch.mask)
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.tensor(array, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _arrays(rng: np.random.Generator, elements: int) -> list[np.ndarray]:

@@ -45,6 +45,8 @@ class Settings(BenchmarkSettings):
 def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, tokens=min(settings.tokens, 16))
+    elif settings.large:
+        settings = replace(settings, tokens=max(settings.tokens, 4096))
     sizes: dict[str, Any] = _QUICK if settings.quick else _FULL
     folder = RunFolder(settings.out, settings)
     device = "cuda" if torch.cuda.is_available() else "cpu"

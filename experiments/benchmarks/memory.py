@@ -42,6 +42,7 @@ class Case(NamedTuple):
 
 
 _FULL = Sizes(batch=2, tokens=1024, width=128, hidden=512, chunks=(64, 16))
+_LARGE = Sizes(batch=8, tokens=1024, width=256, hidden=1024, chunks=(64,))
 _QUICK = Sizes(batch=1, tokens=8, width=4, hidden=8, chunks=(4,))
 
 
@@ -56,7 +57,7 @@ class Settings(BenchmarkSettings):
 
 
 def main(settings: Settings) -> None:
-    sizes = _QUICK if settings.quick else _FULL
+    sizes = _QUICK if settings.quick else _LARGE if settings.large else _FULL
     folder = RunFolder(settings.out, settings)
     torch.manual_seed(settings.seed)
     rng = np.random.default_rng(settings.seed)

@@ -45,7 +45,9 @@ class Settings(BenchmarkSettings):
 def main(settings: Settings) -> None:
     folder = RunFolder(settings.out, settings)
     rng = np.random.default_rng(settings.seed)
-    shapes = _shapes(*((2, 16) if settings.quick else (24, 512)))
+    shapes = transformer_shapes(
+        *((2, 16) if settings.quick else (24, 1024 if settings.large else 512))
+    )
     weights, grads = (
         {name: 0.02 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
         for _ in range(2)
@@ -65,7 +67,7 @@ def main(settings: Settings) -> None:
     folder.finish(size | results, draw_bars(results, "seconds"))
 
 
-def _shapes(blocks: int, width: int) -> dict[str, tuple[int, ...]]:
+def transformer_shapes(blocks: int, width: int) -> dict[str, tuple[int, ...]]:
     layers = {"attn.qkv": (3, 1), "attn.out": (1, 1), "mlp.up": (4, 1), "mlp.down": (1, 4)}
     shapes: dict[str, tuple[int, ...]] = {"embed.weight": (2 * width, width)}
     for block in range(blocks):

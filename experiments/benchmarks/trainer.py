@@ -57,7 +57,8 @@ def main(settings: Settings) -> None:
     peaks: dict[str, int] = {}
     cases = {"": settings.vocabulary, "small vocabulary, ": settings.small_vocabulary}
     for case, vocabulary in cases.items():
-        sizes = Sizes(64, 2, 8, 16, 1) if settings.quick else Sizes(vocabulary)
+        sizes = Sizes(vocabulary, 8, 1024, 768) if settings.large else Sizes(vocabulary)
+        sizes = Sizes(64, 2, 8, 16, 1) if settings.quick else sizes
         with tempfile.TemporaryDirectory() as scratch:
             trainers = make_trainers(sizes, Path(scratch), settings.seed)
             jobs = {

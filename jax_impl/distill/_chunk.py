@@ -1,5 +1,6 @@
 """One chunk's work between the matrix products: from logits to scores and the logits' gradient."""
 
+from functools import partial
 from typing import NamedTuple
 
 import chex
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jax_impl.distill import _divergences
 from jax_impl.distill._coefficients import Coefficients
+from jax_impl.distill._shards import Axes, own_ids
 from jax_impl.distill._targets import Targets
 from twinspec.distill import LossSettings
 
@@ -18,6 +20,7 @@ class Plan(NamedTuple):
 
     settings: LossSettings
     has_labels: bool
+    vocabulary_axes: Axes = ()
 
 
 def score_chunk(
@@ -39,16 +42,17 @@ def score_chunk(
 
     z_weight = coefficients.z_weight if settings.z_weight else None
     smoothing = coefficients.label_smoothing if settings.label_smoothing else None
+    terms = partial(_terms, plan.vocabulary_axes)
     if settings.temperature == 1:
-        score, d_logits = _terms(logits, targets, weight, settings.divergence, z_weight, smoothing)
+        score, d_logits = terms(logits, targets, weight, settings.divergence, z_weight, smoothing)
     else:
         unlabelled = targets._replace(label_weight=jnp.zeros_like(weight))
-        score, d_logits = _terms(
+        score, d_logits = terms(
             logits / temperature, unlabelled, temperature * weight, settings.divergence
         )
         score *= temperature**2
         if plan.has_labels or settings.z_weight:
-            hard = _terms(logits, targets.without_teacher(), weight, "kl", z_weight, smoothing)
+            hard = terms(logits, targets.without_teacher(), weight, "kl", z_weight, smoothing)
             score, d_logits = score + hard[0], d_logits + hard[1]
 
     if settings.softcap is not None:
@@ -57,6 +61,7 @@ def score_chunk(
 
 
 def _terms(
+    axes: Axes,
     logits: Float[Array, "C V"],
     targets: Targets,
     weight: Float[Array, "C"],
@@ -65,15 +70,24 @@ def _terms(
     smoothing: Float[Array, ""] | None = None,
 ) -> tuple[Float[Array, "C"], Float[Array, "C V"]]:
     """The score and gradient of all the terms that share one softmax."""
-    row = jnp.arange(len(logits))
-    top_slots, label_slot = (row[:, None], targets.ids), (row, targets.label)
-    top = logits.at[top_slots].get(mode="fill", fill_value=-jnp.inf)
+    row, (ids, label), width = (
+        jnp.arange(len(logits)),
+        (targets.ids, targets.label),
+        logits.shape[1],
+    )
+    vocabulary = width * jax.lax.axis_size(axes) if axes else width
+    if axes:
+        ids, label = own_ids(ids, axes, width), own_ids(label, axes, width)
+    top_slots, label_slot = (row[:, None], ids), (row, label)
+    top = logits.at[top_slots].get(mode="fill", fill_value=0)
     label_logit = logits.at[label_slot].get(mode="fill", fill_value=0)
 
     tail = logits.at[top_slots].set(-jnp.inf, mode="drop")
     tail_peak = jnp.maximum(tail.max(-1), jnp.finfo(tail.dtype).min)  # finite if the tail is empty
+    tail_peak = jax.lax.pmax(tail_peak, axes)
     tail_exp = jnp.exp(tail - tail_peak[:, None])
-    tail_sum = tail_exp.sum(-1)
+    top, label_logit, tail_sum = jax.lax.psum((top, label_logit, tail_exp.sum(-1)), axes)
+    top = jnp.where(targets.ids < vocabulary, top, -jnp.inf)
 
     # Everything is taken relative to the row's peak, so a large common offset costs no digits.
     peak = jnp.maximum(top.max(-1, initial=-jnp.inf), tail_peak)
@@ -83,7 +97,7 @@ def _terms(
     log_sum_exp = peak + log_total
     cross_entropy = (peak - label_logit) + log_total
     if smoothing is not None:
-        uniform = (peak[:, None] - logits).mean(-1) + log_total
+        uniform = jax.lax.pmean((peak[:, None] - logits).mean(-1), axes) + log_total
         cross_entropy = (1 - smoothing) * cross_entropy + _times(smoothing, uniform)
 
     score, d_divergence = _divergences.BY_NAME[divergence](targets.log_p, log_q)
@@ -99,7 +113,7 @@ def _terms(
     d_logits = d_logits.at[top_slots].set(d_buckets[:, :-1], mode="drop")
     on_label = weight * targets.label_weight
     if smoothing is not None:
-        d_logits -= (smoothing * on_label / logits.shape[-1])[:, None]
+        d_logits -= (smoothing * on_label / vocabulary)[:, None]
         on_label *= 1 - smoothing
     return score, d_logits.at[label_slot].subtract(on_label, mode="drop")
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jax_impl.distill._chunk import Plan
 from jax_impl.distill._coefficients import Scalar, coefficients_of, split_settings
 from jax_impl.distill._derivative import weighted_scores, weighted_sum
+from jax_impl.distill._shards import AxisNames, Division, division_of, on_shards
 from jax_impl.distill._sweep import Product
 from jax_impl.distill._targets import Faults, build_targets
 from twinspec.distill import (
@@ -53,6 +55,8 @@ def bucket_loss(
     temperature: Scalar = 1.0,
     label_smoothing: Scalar = 0.0,
     reduction: Reduction = "mean",
+    batch_axes: AxisNames = None,
+    vocabulary_axes: AxisNames = None,
 ) -> BucketLossOutput[Array]:
     """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
 
@@ -68,6 +72,9 @@ def bucket_loss(
     The arguments are those of `torch_impl.distill.bucket_loss`. The terms' three weights,
     `temperature` and `label_smoothing` may be traced, but not differentiated; the other settings are
     static. A head that is not being differentiated costs no gradient work.
+
+    On an explicit mesh, the work is divided as `hidden`'s batch and `head`'s tokens are. On an
+    automatic one, name the mesh axes in `batch_axes` and `vocabulary_axes`.
 
     Example:
         >>> hidden, head = jnp.zeros((1, 8)), jnp.ones((4, 8))
@@ -107,10 +114,11 @@ def bucket_loss(
     check_shapes(**arrays)
 
     output: BucketLossOutput[Array]
-    output, faults, any_broken = _loss_and_faults(**arrays, scheduled=scheduled, settings=settings)
+    division = division_of(arrays, batch_axes, vocabulary_axes)
+    output, faults, any_broken = _divided(arrays | {"scheduled": scheduled}, settings, division)
     if not isinstance(any_broken, jax.core.Tracer) and any_broken:
         raise_first_fault(
-            faults,
+            jax.tree.map(np.ravel, faults),
             batch=output.per_position.shape,
             vocabulary=len(head),
             previous_size=len(markov.embed) if markov else 0,
@@ -122,7 +130,14 @@ def _place(array: Any) -> Any:
     return None if array is None else jnp.asarray(array)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _divided(arrays: dict[str, Any], settings: LossSettings, division: Division) -> Any:
+    def of_shard(arrays: dict[str, Any]) -> Any:
+        return _loss_and_faults(**arrays, settings=settings, division=division)
+
+    return on_shards(of_shard, arrays, division, settings)
+
+
 def _loss_and_faults(
     *,
     hidden: Float[Array, "*batch D"],
@@ -136,11 +151,13 @@ def _loss_and_faults(
     normalizer: Shaped[Array, ""] | None,
     scheduled: dict[str, Array],
     settings: LossSettings,
+    division: Division,
 ) -> tuple[BucketLossOutput[Array], Faults, Array]:
     student = jax.tree.leaves([hidden, head, bias, markov and markov[:2]])
     dtype = jnp.float64 if any(array.dtype == jnp.float64 for array in student) else jnp.float32
     batch = hidden.shape[:-1]
     positions = math.prod(batch)
+    by_batch, by_token = division.batch_axes, division.vocabulary
 
     def flat(array: Array) -> Array:
         return array.reshape(positions, *array.shape[len(batch) :])
@@ -150,7 +167,7 @@ def _loss_and_faults(
         jax.tree.map(flat, jax.lax.stop_gradient(teacher)),
         jnp.full(positions, NO_LABEL) if labels is None else flat(labels).astype(int),
         jnp.ones(positions, bool) if mask is None else flat(mask),
-        vocabulary=len(head),
+        vocabulary=len(head) * jax.lax.psum(1, by_token),
         divergence=settings.divergence,
         coefficients=coefficients,
     )
@@ -178,19 +195,22 @@ def _loss_and_faults(
         broken |= ~coefficients.are_valid
     weight_or_nan = jnp.where(broken, jnp.nan, weight)
     arrays = _varying_alike((tuple(products), weight_or_nan, targets, coefficients))
-    operands: Any = *arrays, Plan(settings, has_labels=labels is not None)
-    weight_sum = weight.sum()
+    operands: Any = *arrays, Plan(settings, labels is not None, by_token)
+    weight_sum = jax.lax.psum(weight.sum(), by_batch)
     if settings.reduction == "none":
         terms, scores = weighted_scores(*operands)
-        loss = terms.reshape(batch)
+        loss = jax.lax.psum(terms, by_token).reshape(batch)
     else:
         loss, scores = weighted_sum(*operands)
+        loss = jax.lax.psum(loss, by_batch + by_token)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
         loss /= jnp.where(divisor > 0, divisor, 1)
-    per_position = jnp.where(broken, jnp.nan, scores).reshape(batch)
+    per_position = jnp.where(broken, jnp.nan, jax.lax.psum(scores, by_token)).reshape(batch)
+    faults = jax.tree.map(lambda array: array.reshape(batch), faults)
     per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
-    return BucketLossOutput(loss, per_position, weight_sum), faults, broken.any()
+    any_broken = jax.lax.psum(broken.sum(), by_batch) > 0
+    return BucketLossOutput(loss, per_position, weight_sum), faults, any_broken
 
 
 def _varying_alike(tree: Any) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jax_impl.distill._chunk import Plan, score_chunk
 from jax_impl.distill._coefficients import Coefficients
+from jax_impl.distill._float16 import row_scales
 from jax_impl.distill._targets import Targets
 from twinspec.distill import even_chunk_size
 
@@ -65,16 +66,24 @@ def sweep(
             coefficients,
             plan,
         )
+        is_half = any(matrix.dtype == jnp.float16 for _, matrix in products)
+        scales = row_scales(d_logits) if is_half else None
+        d_logits = d_logits if scales is None else d_logits / scales
         updated = []
         for (features, matrix), (d_features, d_matrix) in zip(chunk, grads, strict=True):
             narrowed = d_logits.astype(matrix.dtype)
             if d_features is not None:
-                d_features = d_features.at[rows].set(
-                    contract("cv,vr->cr", narrowed, matrix), mode="drop"
-                )
-            if d_matrix is not None:
+                part = contract("cv,vr->cr", narrowed, matrix)
+                part = part if scales is None else part * scales
+                d_features = d_features.at[rows].set(part, mode="drop")
+            if d_matrix is not None and scales is None:
                 d_matrix += contract("cv,cr->vr", narrowed, features)
+            elif d_matrix is not None and scales is not None:
+                shares = (features.astype(dtype) * (scales / scales.max())).astype(features.dtype)
+                d_matrix += scales.max() * contract("cv,cr->vr", narrowed, shares)
             updated.append(Product(d_features, d_matrix))
+        if axes := plan.vocabulary_axes:  # the devices' scores add up, as their gradients do
+            score = jnp.where(jax.lax.axis_index(axes) == 0, score, 0)
         return scores.at[rows].set(score, mode="drop"), tuple(updated)
 
     zeros = jax.tree.map(

@@ -16,7 +16,7 @@ from jax_impl.models._vision import PatchEncoder, Projector
 from jax_impl.training import Decoded, VisionLanguageModel, next_token_targets
 from twinspec.distill import NO_LABEL
 from twinspec.models import BY_INPUT, BY_OUTPUT, VLM_RULES, VLMSettings, unknown_token
-from twinspec.training import TEACHER_KEYS
+from twinspec.training import AXES, DATA_AXES, TEACHER_KEYS
 
 
 class SlabVLM(VisionLanguageModel):
@@ -59,6 +59,7 @@ class SlabVLM(VisionLanguageModel):
                 labels=labels,
                 mask=scored,
                 normalizer=normalizer,
+                **_mesh_axes(decoded.hidden),
             ).loss
         return losses
 
@@ -74,6 +75,12 @@ class SlabVLM(VisionLanguageModel):
         return {
             f"language_model.{name}.kernel": axis for name, axis in (plan | {"head": 1}).items()
         }
+
+
+def _mesh_axes(hidden: Array) -> dict[str, Any]:
+    """For the bucket loss, on a mesh of `Parallelism`'s."""
+    is_ours = jax.typeof(hidden).sharding.mesh.axis_names == AXES
+    return {"batch_axes": DATA_AXES, "vocabulary_axes": "tensor"} if is_ours else {}
 
 
 class SlabDecoder(nnx.Module):

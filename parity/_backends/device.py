@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Literal, get_args
 
@@ -35,9 +35,27 @@ def on_device(device: Device) -> Iterator[None]:
             if "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ:
                 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
                 stack.callback(os.environ.pop, "XLA_PYTHON_CLIENT_PREALLOCATE")
-            backends: Any = torch.backends
-            for flags in backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn:
-                stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-                flags.fp32_precision = "ieee"
+            stack.enter_context(_without_tf32())
         stack.callback(_CURRENT.reset, _CURRENT.set(device))
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Through both of torch's sets of flags, since reading the older raises if they disagree."""
+    import torch
+
+    backends: Any = torch.backends
+    newer = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    with ExitStack() as stack:
+        for flags in (*newer, backends.mkldnn.matmul):
+            stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+        with suppress(RuntimeError):  # the caller has mixed the two already
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for flags in newer:
+            flags.fp32_precision = "ieee"
         yield

@@ -104,6 +104,9 @@ class JaxSide(DifferentiableSide):
         program.gradients = dict(zip(inputs.variables, nodes[len(paths) :], strict=True))
         return program
 
+    def may_use_tf32(self) -> bool:
+        return jax.default_backend() != "cpu"
+
     def pullback(
         self, inputs: Inputs, arrays: Arrays, cotangent: Arrays
     ) -> dict[KeyPath, jax.Array]:

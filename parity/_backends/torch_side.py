@@ -77,6 +77,9 @@ class TorchSide(DifferentiableSide):
                 program.gradients = {path: tracer.read(x) for path, x in gradients.items()}
         return program
 
+    def may_use_tf32(self) -> bool:
+        return self.device != "cpu"
+
     def eager(self) -> "TorchSide":
         def fn(*args: Any) -> Any:
             with torch.compiler.set_stance("force_eager"):

@@ -34,6 +34,10 @@ from parity._core.tolerance import strict_gap
 from parity._report import Finding, Report, at_element
 
 _GROUP_SIZE = 1 << 24
+_FULL_PRECISION = (
+    "float32 products were run at full precision. On an accelerator, JAX's and torch's convolutions, "
+    "and JAX's matrix products, default to TF32 or less, so your own runs may differ by about 1e-3."
+)
 
 
 class Comparison(NamedTuple):
@@ -146,6 +150,8 @@ def start_runs(
     """
     names = [path.name for path in inputs.variables]
     report.notes += [*inputs.notes, *accept.notes()]
+    if any(side.may_use_tf32() for side in sides):
+        report.notes.append(_FULL_PRECISION)
     inputs = inputs.varying(p for p in inputs.variables if not is_ignored(p.name, accept.ignore))
     if inputs.variables and (plain := [side for side in sides if side.framework == "numpy"]):
         report.notes.append(f"{plain[0].name} has no gradients, so only its outputs were compared.")

@@ -124,6 +124,10 @@ class Side(ABC):
         """
         raise UntraceableError(f"{self.framework} code shows no operations")
 
+    def may_use_tf32(self) -> bool:
+        """Whether, outside the harness, its float32 products could be rounded to fewer bits."""
+        return False
+
     def eager(self) -> "Side":
         """The same side, with anything that it compiles run as written."""
         return self

@@ -1,25 +1,21 @@
-import itertools
-
 import jax
 import numpy as np
 import pytest
 from torch.nn import functional
 
+from experiments.benchmarks import __main__ as all_benchmarks
 from experiments.benchmarks import _trunk, balance
 from experiments.benchmarks.bucket_loss import _jax_jobs, _torch_jobs
 from experiments.benchmarks.bucket_loss._problem import Sizes, make_batches, make_weights
 from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 
 
-def test_one_command_runs_every_benchmark_on_each_of_its_sides(run_quick):
-    results, _ = run_quick("benchmarks")
-    mirrored = itertools.product(
-        ["bucket_loss", "slab_adamw", "balance", "memory", "bridges"], ["torch", "jax"]
-    )
-    assert set(results) == {*map(", ".join, mirrored), "trainer, torch", "joint_loss, torch"}
-    assert all(
-        0 < value < np.inf for found in results.values() for value in found["ratios"].values()
-    )
+@pytest.mark.slow
+def test_one_command_gathers_the_benchmarks_in_a_table(tmp_path, monkeypatch, capsys):
+    """The rehearsal of `gpu_check` runs each of them."""
+    monkeypatch.setattr(all_benchmarks, "NAMES", ["slab_adamw"])
+    all_benchmarks.main(all_benchmarks.Settings(out=tmp_path, quick=True))
+    assert "| `slab_adamw` | plain / fused AdamW | " in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -35,6 +35,9 @@ def on_four_devices(_):
     for whole, _ in awkward_steps()[:3]:
         assert_same_step(learner.step(whole, stats=True), single.step(whole, stats=True), 1e-10)
     assert_same_weights(learner.model, single.model, 1e-10)
+    batch = training.shard_batch(make_batch(0), mesh)
+    traced = jax.jit(lambda model, batch: model(batch).loss).trace(learner.model, batch)
+    assert "pmax[axes=('tensor',)" in str(traced.jaxpr)  # the bucket loss is divided
     query = learner.model.language_model.slabs[0].attn.q.kernel[...]
     moment = learner.optimizer_state.moments["slab0/attn"][
         "language_model.slabs.0.attn.q.kernel"

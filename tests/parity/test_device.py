@@ -1,3 +1,5 @@
+import jax
+import numpy as np
 import pytest
 import torch
 
@@ -10,13 +12,28 @@ def precisions():
     return [flags.fp32_precision for flags in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)]
 
 
-def test_on_a_gpu_tf32_is_off_for_the_block_alone(monkeypatch):
+def older_flags():
+    tf32 = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    return *tf32, torch.get_float32_matmul_precision()
+
+
+@pytest.mark.parametrize("matmul", ["highest", "high"])
+def test_on_a_gpu_tf32_is_off_for_the_block_alone(matmul, monkeypatch, request):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    before = precisions()
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(matmul)
+    before = precisions(), older_flags()
     with parity.on_device("cuda"):
         assert (parity.current_device(), precisions()) == ("cuda", ["ieee"] * 3)
-    assert (parity.current_device(), precisions()) == ("cpu", before)
-    assert "tf32" in before
+        assert older_flags() == (False, False, "highest")
+    assert (parity.current_device(), precisions(), older_flags()) == ("cpu", *before)
+    assert "tf32" in before[0]
+
+
+def test_on_an_accelerator_the_report_says_that_products_were_at_full_precision(monkeypatch):
+    assert not parity.compare(torch.neg, jax.numpy.negative, np.ones(2)).notes
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "full precision" in parity.compare(torch.neg, jax.numpy.negative, np.ones(2)).notes[0]
 
 
 def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):

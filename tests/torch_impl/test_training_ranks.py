@@ -111,13 +111,9 @@ def broadcast_and_refuse(rank):
     assert_close(figures(learner.step(make_batch(rank), stats=True)), expected, rtol=0, atol=1e-10)
     with pytest.raises(ValueError, match=r"hold \[1, 1, 1, 2\] micro-batches"):
         learner.step([make_batch(0)] * (1 + rank // 3))
-    with pytest.raises(TypeError, match="takes no DTensor"):
-        bucket_loss(
-            torch.ones(1, 8),
-            learner.model.language_model.head.weight,
-            None,
-            labels=torch.tensor([1]),
-        )
+    head = learner.model.language_model.head.weight
+    with pytest.raises(ValueError, match="as under FSDP2"):
+        bucket_loss(torch.full((1, 8), float(rank)), head, None, labels=torch.tensor([1]))
 
 
 def test_the_first_ranks_batch_reaches_all_and_other_combinations_are_refused():

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.balance._geometry import Geometry, finite_rows, gram_of, peaks_and_sums
+from torch_impl.balance._geometry import Geometry, finite_rows, gram_of, mix_, peaks_and_sums
 from torch_impl.balance._gradients import Combined
 from torch_impl.balance._graph import cut_at, edge_of, leaves_above
 from torch_impl.balance._parameters import Columns
@@ -48,14 +48,14 @@ class FeatureGradients(NamedTuple):
     Attributes:
         features: Each micro-batch's, in turn. They keep the trunk's graph.
         reached: For each of those tensors, whether any loss depends on it.
-        rows: For each of those tensors, every loss's gradient there.
+        rows: For each of those tensors, every loss's gradient there. Stacking them would cost a pass.
         heads: For each loss, its gradient by the paths that avoid the features, by parameter.
         outputs: How many tensors a micro-batch has.
     """
 
     features: list[Tensor]
     reached: list[bool]
-    rows: list[Float[Tensor, "losses elements"]]
+    rows: list[list[Float[Tensor, " elements"]]]
     heads: list[dict[int, Tensor]]
     outputs: int
     columns: Columns
@@ -72,10 +72,10 @@ class FeatureGradients(NamedTuple):
         keep_graph: bool,
     ) -> Self:
         dtype = functools.reduce(torch.promote_types, (x.dtype for x in features), columns.dtype)
-        rows = [x.new_empty(len(targets), x.numel(), dtype=dtype) for x in features]
+        rows: list[list[Tensor]] = [[] for _ in features]
         cut, heads, reached = set(map(edge_of, features)), [], [False] * len(features)
         column_of = {param: column for column, param in enumerate(columns.params)}
-        for index, target in enumerate(targets):
+        for target in targets:
             own = [leaf for leaf in leaves_above([target], cut) if leaf in column_of]
             grads: Sequence[Tensor | None] = [None] * len(features)
             if target is not None:
@@ -84,7 +84,8 @@ class FeatureGradients(NamedTuple):
                         target, [*features, *own], retain_graph=True, allow_unused=True
                     )
             for feature, row, grad in zip(features, rows, grads, strict=False):
-                _store(row[index].view(feature.shape), grad)
+                zeros = feature.new_zeros((), dtype=dtype).expand(feature.numel())
+                row.append(zeros if grad is None else _wide(grad, dtype).reshape(-1))
             reached = [was or grad is not None for was, grad in zip(reached, grads, strict=False)]
             pairs = zip(own, grads[len(features) :], strict=True)
             heads.append({column_of[x]: _wide(g, dtype) for x, g in pairs if g is not None})
@@ -128,9 +129,12 @@ class FeatureGradients(NamedTuple):
     def magnitudes(self) -> tuple[list[float], list[float]]:
         """`max|g|`, and the mean of each output's `mean|g|`."""
         ranks, device = self.ranks, self.columns.device
-        each = torch.stack([peaks_and_sums(rows).to(device) for rows in self.rows], 1) / ranks.size
+        each = (
+            torch.stack([peaks_and_sums(torch.stack(rows)).to(device) for rows in self.rows], 1)
+            / ranks.size
+        )
         peaks, sums = each.unflatten(1, (-1, self.outputs))
-        counts = sums.new_tensor([rows.shape[1] for rows in self.rows]).view(-1, self.outputs, 1)
+        counts = sums.new_tensor([len(rows[0]) for rows in self.rows]).view(-1, self.outputs, 1)
         totals = sums.new_tensor(ranks.sum(torch.cat([sums, counts], 2).sum(0).tolist()))
         filled = totals[totals[:, -1] > 0]
         return ranks.max(peaks.amax((0, 1)).tolist()), (filled[:, :-1] / filled[:, -1:]).mean(
@@ -141,8 +145,7 @@ class FeatureGradients(NamedTuple):
         """With `factors` on what passes through the features, and `weights` on the rest."""
         columns, roots, cotangents = self.columns, [], []
         for feature, rows in compress(zip(self.features, self.rows, strict=True), self.reached):
-            # With `out=`, autocast leaves the product alone.
-            mixed = torch.mv(rows.T, rows.new_tensor(factors), out=rows.new_empty(rows.shape[1]))
+            mixed = mix_(rows[0].new_empty(len(rows[0])), rows, factors)
             roots.append(feature)
             cotangents.append(mixed.view(feature.shape).to(feature.dtype))
         grads: Sequence[Tensor | None] = [None] * len(columns.params)
@@ -160,13 +163,6 @@ class FeatureGradients(NamedTuple):
         if not all(reached):
             leaves_above(roots)  # which refuses a reentrant checkpoint
         return Combined(self.ranks.average_(flat), self.ranks.max(reached))
-
-
-def _store(row: Tensor, grad: Tensor | None) -> None:
-    if grad is None:
-        row.zero_()
-    else:
-        row.copy_(grad.to_dense())
 
 
 def _wide(grad: Tensor, dtype: torch.dtype) -> Tensor:

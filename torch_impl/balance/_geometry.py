@@ -1,16 +1,22 @@
 """What the weightings and combiners need to know of the gradients: a few numbers for each."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_impl.devices import on_accelerator
+
 Matrix = list[list[float]]
 
+Rows = Float[Tensor, "rows columns"] | Sequence[Float[Tensor, " columns"]]
+
 # Columns widened to float64 at a time. On a CPU they should stay in the cache.
-_BLOCK, _ACCELERATOR_BLOCK = 1 << 15, 1 << 18
+_BLOCK, _ACCELERATOR_BLOCK = 1 << 15, 1 << 23
+_BLAS_ELEMENTS = 2**31 - 1  # it counts them in 32 bits
 
 
 class Geometry(NamedTuple):
@@ -20,13 +26,33 @@ class Geometry(NamedTuple):
     finite: list[bool]
 
 
-def gram_of(rows: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows rows"]:
+def gram_of(rows: Rows) -> Float[Tensor, "rows rows"]:
     """In float64, which holds the square of any float32."""
-    size = _BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK
-    if rows.shape[1] <= size:
+    first = rows if isinstance(rows, Tensor) else rows[0]
+    size, columns = _ACCELERATOR_BLOCK if on_accelerator(first) else _BLOCK, first.shape[-1]
+    if isinstance(rows, Tensor) and columns <= size:
         wide = rows.double()
         return wide @ wide.T
-    return torch.stack([gram_of(block) for block in rows.split(size, 1)]).sum(0)
+    gram = first.new_zeros(len(rows), len(rows), dtype=torch.float64)
+    buffer = gram.new_empty(len(rows), min(size, columns))
+    for start in range(0, columns, size):
+        wide = buffer[:, : columns - start]
+        if isinstance(rows, Tensor):
+            wide.copy_(rows[:, start : start + size])
+        else:
+            torch._foreach_copy_(wide.unbind(), [row[start : start + size] for row in rows])
+        gram.addmm_(wide, wide.T)
+    return gram
+
+
+def mix_(out: Float[Tensor, " columns"], rows: Rows, factors: Sequence[float]) -> Tensor:
+    """Fills `out` with the rows' weighted sum. With `out=`, autocast leaves the products alone."""
+    if isinstance(rows, Tensor) and len(rows) * rows.stride(0) <= _BLAS_ELEMENTS:
+        return torch.mv(rows.T, rows.new_tensor(factors), out=out)
+    torch.mul(rows[0], factors[0], out=out)
+    for row, factor in zip(rows[1:], factors[1:], strict=True):
+        out.add_(row, alpha=factor)
+    return out
 
 
 def peaks_and_sums(block: Float[Tensor, "rows columns"]) -> Float[Tensor, "2 rows"]:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.balance._geometry import Geometry, finite_rows, gram_of, peaks_and_sums
+from torch_impl.balance._geometry import Geometry, finite_rows, gram_of, mix_, peaks_and_sums
 from torch_impl.balance._graph import leaves_above
 from torch_impl.balance._parameters import Columns
 from torch_impl.balance._ranks import Ranks
@@ -87,10 +87,9 @@ class ParameterGradients(NamedTuple):
         """With `factors` on the shared parameters, and `weights` on the others."""
         rows, edge = self.rows, self.columns.edge
         flat = rows.new_empty(rows.shape[1])
-        # With `out=`, autocast leaves the products alone.
         if edge == len(flat):
-            torch.mv(rows.T, rows.new_tensor(factors), out=flat)
+            mix_(flat, rows, factors)
         else:
-            for span, vector in (slice(edge), factors), (slice(edge, None), weights):
-                torch.mv(rows[:, span].T, rows.new_tensor(vector), out=flat[span])
+            mix_(flat[:edge], rows[:, :edge], factors)
+            mix_(flat[edge:], rows[:, edge:], weights)
         return Combined(flat, self.reached)

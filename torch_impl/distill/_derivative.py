@@ -1,11 +1,13 @@
 """Hands the gradients that the sweep finished in the forward pass to autograd."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_impl.distill._shards import VocabularyShard
 from torch_impl.distill._sweep import sweep, sweep_op
 from torch_impl.distill._targets import Targets
 from twinspec.distill import SECOND_DERIVATIVE_ERROR, LossSettings
@@ -15,22 +17,29 @@ _CPU_BUDGET = 128 << 20
 _ACCELERATOR_BUDGET = 1 << 30
 
 
+class Plan(NamedTuple):
+    """The settings, and this rank's part of a vocabulary that is divided."""
+
+    settings: LossSettings
+    shard: VocabularyShard | None
+
+
 def weighted_sum(
-    factors: list[Tensor], weight: Float[Tensor, "N"], targets: Targets, settings: LossSettings
+    factors: list[Tensor], weight: Float[Tensor, "N"], targets: Targets, plan: Plan
 ) -> tuple[Float[Tensor, ""], Float[Tensor, "N"]]:
     """`sum(weight * scores)`, differentiable in `factors` and `weight`, and the detached scores."""
     wanted = [torch.is_grad_enabled() and factor.requires_grad for factor in factors]
     apply: Any = _WeightedSum.apply
-    total, scores, *_ = apply(settings, targets, wanted, weight, *factors)
+    total, scores, *_ = apply(plan, targets, wanted, weight, *factors)
     return total, scores.detach().clone()
 
 
 def weighted_scores(
-    factors: list[Tensor], weight: Float[Tensor, "N"], targets: Targets, settings: LossSettings
+    factors: list[Tensor], weight: Float[Tensor, "N"], targets: Targets, plan: Plan
 ) -> tuple[Float[Tensor, "N"], Float[Tensor, "N"]]:
     """`weight * scores`, differentiable in `factors` and `weight`, and the detached scores."""
     apply: Any = _Scores.apply
-    scores = apply(settings, targets, *factors)
+    scores = apply(plan, targets, *factors)
     return weight * scores, scores.detach().clone()
 
 
@@ -38,20 +47,20 @@ class _Scores(torch.autograd.Function):
     """Each position's weight in the gradient is known only in the backward pass, which sweeps again."""
 
     @staticmethod
-    def forward(settings: LossSettings, targets: Targets, *factors: Tensor) -> Float[Tensor, "N"]:
+    def forward(plan: Plan, targets: Targets, *factors: Tensor) -> Float[Tensor, "N"]:
         unused = torch.zeros_like(targets.label_weight)
-        return _sweep(settings, targets, [False] * len(factors), unused, *factors)[0]
+        return _sweep(plan, targets, [False] * len(factors), unused, *factors)[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.settings, targets, *factors = inputs
+        ctx.plan, targets, *factors = inputs
         ctx.save_for_backward(*targets, *factors)
 
     @staticmethod
     def backward(ctx: Any, upstream: Float[Tensor, "N"]) -> Any:
         saved, count = ctx.saved_tensors, len(Targets._fields)
         wanted = list(ctx.needs_input_grad[2:])
-        operands: Any = ctx.settings, Targets(*saved[:count]), wanted, upstream, *saved[count:]
+        operands: Any = ctx.plan, Targets(*saved[:count]), wanted, upstream, *saved[count:]
         apply: Any = _WeightedSum.apply  # which refuses a second derivative
         grads = iter(apply(*operands)[2:] if torch.is_grad_enabled() else _sweep(*operands)[1:])
         return None, None, *(next(grads) if want else None for want in wanted)
@@ -66,13 +75,13 @@ class _WeightedSum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        settings: LossSettings,
+        plan: Plan,
         targets: Targets,
         wanted: list[bool],
         weight: Float[Tensor, "N"],
         *factors: Tensor,
     ) -> tuple[Tensor, ...]:
-        scores, *grads = _sweep(settings, targets, wanted, weight, *factors)
+        scores, *grads = _sweep(plan, targets, wanted, weight, *factors)
         return (weight * scores).sum(), scores, *grads
 
     @staticmethod
@@ -95,17 +104,18 @@ class _WeightedSum(torch.autograd.Function):
 
 
 def _sweep(
-    settings: LossSettings,
+    plan: Plan,
     targets: Targets,
     wanted: list[bool],
     weight: Float[Tensor, "N"],
     *factors: Tensor,
 ) -> list[Tensor]:
+    settings, shard = plan
     chunk_limit = settings.chunk_limit(
-        row_bytes=len(factors[1]) * weight.element_size(),
+        row_bytes=(shard.widest if shard else len(factors[1])) * weight.element_size(),
         budget_bytes=_CPU_BUDGET if weight.device.type == "cpu" else _ACCELERATOR_BUDGET,
     )
-    run: Any = sweep_op if torch.compiler.is_compiling() else sweep
+    run: Any = sweep_op if torch.compiler.is_compiling() else partial(sweep, shard=shard)
     results: list[Tensor] = run(
         list(factors),
         wanted,

@@ -9,11 +9,20 @@ import torch
 def as_tensor(
     array: Any, dtype: torch.dtype | None = None, *, device: torch.device | None = None
 ) -> Any:
-    if hasattr(array, "placements"):
-        raise TypeError(
-            "bucket_loss takes no DTensor. Under tensor parallelism pass head.full_tensor(); under "
-            "FSDP2 call it inside the forward pass of the module that holds the head"
-        )
+    if is_dtensor(array):
+        raise TypeError("only bucket_loss takes a DTensor; pass its full_tensor()")
     if isinstance(array, np.ndarray):
         array = array.copy()  # torch takes neither read-only nor reversed arrays
     return None if array is None else torch.as_tensor(array, dtype=dtype, device=device)
+
+
+def as_tensor_or_dtensor(
+    array: Any, dtype: torch.dtype | None = None, *, device: torch.device | None
+) -> Any:
+    if is_dtensor(array):
+        return array if dtype is None else array.to(dtype)
+    return as_tensor(array, dtype, device=device)
+
+
+def is_dtensor(array: Any) -> bool:
+    return hasattr(array, "placements")

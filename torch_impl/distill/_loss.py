@@ -10,8 +10,10 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from torch_impl._masks import has_values
-from torch_impl.distill._derivative import weighted_scores, weighted_sum
-from torch_impl.distill._inputs import as_tensor
+from torch_impl.devices import multiplies_16_bits
+from torch_impl.distill._derivative import Plan, weighted_scores, weighted_sum
+from torch_impl.distill._inputs import as_tensor_or_dtensor, is_dtensor
+from torch_impl.distill._shards import Division
 from torch_impl.distill._targets import build_targets
 from twinspec.distill import (
     FALLBACK_WEIGHT,
@@ -73,8 +75,10 @@ def bucket_loss(
         0.5
 
     Args:
-        hidden: The student's last hidden states.
-        head: The output matrix. It gets a gradient only if it requires one.
+        hidden: The student's last hidden states. As a `DTensor` it may be sharded by batch, and the
+            results are then `DTensor`s.
+        head: The output matrix. It gets a gradient only if it requires one. As a `DTensor` it may be
+            sharded by token.
         teacher: A constant. None gives plain cross-entropy on `labels`, at weight 1.
         markov: A low-rank term from the previous token.
         labels: The true tokens, -100 where there is none.
@@ -117,7 +121,7 @@ def bucket_loss(
     check_records(head, teacher, markov, labels)
     check_reduction(reduction, normalizer)
     device = hidden.device if isinstance(hidden, Tensor) else None
-    place = functools.partial(as_tensor, device=device)
+    place = functools.partial(as_tensor_or_dtensor, device=device)
     hidden, head, bias = place(hidden), place(head), place(bias)
     markov = None if markov is None else MarkovBias(*map(place, markov))
     student = [hidden, head, bias, *(markov[:2] if markov else ())]
@@ -135,7 +139,11 @@ def bucket_loss(
         "normalizer": place(normalizer, dtype),
     }
     check_shapes(**arrays)
-    return _checked_loss(**arrays, settings=settings)
+    if any(map(is_dtensor, [*arrays.values(), *(arrays["teacher"] or ()), *(markov or ())])):
+        from torch_impl.distill._dtensors import divided_loss  # DTensor is slow to import
+
+        return torch.compiler.disable(divided_loss)(_checked_loss, arrays, settings)  # type: ignore[no-any-return]
+    return _checked_loss(**arrays, settings=settings, division=Division())
 
 
 def _checked_loss(
@@ -150,8 +158,10 @@ def _checked_loss(
     bias: Float[Tensor, "V"] | None,
     normalizer: Float[Tensor, ""] | None,
     settings: LossSettings,
+    division: Division,
 ) -> BucketLossOutput[Tensor]:
-    dtype = weights.dtype
+    dtype, shard = weights.dtype, division.vocabulary
+    vocabulary = shard.size if shard else len(head)
     batch = tuple(hidden.shape[:-1])
     positions = math.prod(batch)
 
@@ -163,7 +173,7 @@ def _checked_loss(
         None if teacher is None else TeacherTopK(*map(flat, teacher)),
         everywhere * NO_LABEL if labels is None else flat(labels).long(),
         everywhere if mask is None else flat(mask),
-        vocabulary=len(head),
+        vocabulary=vocabulary,
         dtype=dtype,
         settings=settings,
     )
@@ -180,7 +190,7 @@ def _checked_loss(
         row = previous.clamp(0, len(markov.embed) - 1)
         faults["previous"] = Fault(targets.scored & (row != previous), previous)
         # Widened before the lookup, whose backward pass adds up every use of a row.
-        features = torch.nn.functional.embedding(row, markov.embed.to(dtype))
+        features = torch.nn.functional.embedding(row, division.of_weights(markov.embed.to(dtype)))
         factors += _product(features, markov.proj, dtype)
     if bias is not None:
         factors += [torch.ones_like(weight)[:, None], bias.to(dtype)[:, None]]
@@ -188,17 +198,22 @@ def _checked_loss(
     broken: Bool[Tensor, "N"] = functools.reduce(
         torch.logical_or, (f.broken for f in faults.values())
     )
+    if division.batch or division.copies:
+        division.check(flat(hidden), targets, bool(broken.any()))
     if has_values(broken) and broken.any():
         previous_size = len(markov.embed) if markov else 0
-        raise_first_fault(faults, batch=batch, vocabulary=len(head), previous_size=previous_size)
+        raise_first_fault(faults, batch=batch, vocabulary=vocabulary, previous_size=previous_size)
 
-    operands = factors, torch.where(broken, math.nan, weight), targets, settings
-    weight_sum = weight.sum()
+    factors[::2] = [division.of_features(features) for features in factors[::2]]
+    factors[1::2] = [division.of_weights(matrix) for matrix in factors[1::2]]
+    operands = factors, torch.where(broken, math.nan, weight), targets, Plan(settings, shard)
+    weight_sum = division.total(weight.sum())
     if settings.reduction == "none":
         terms, scores = weighted_scores(*operands)
         loss = terms.reshape(batch)
     else:
         loss, scores = weighted_sum(*operands)
+        loss = division.total(loss)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
         loss = loss / torch.where(divisor > 0, divisor, 1)
@@ -211,10 +226,10 @@ def _product(
 ) -> list[Tensor]:
     """Cast two factors to what they are multiplied in. The product itself is always of `dtype`.
 
-    Only CUDA can multiply 16-bit factors into float32; elsewhere they are widened first.
+    Where 16-bit factors cannot be multiplied into float32, they are widened first.
     """
-    if features.is_cuda and dtype == torch.float32:
-        autocast = torch.is_autocast_enabled("cuda")
+    if multiplies_16_bits(features) and dtype == torch.float32:
+        autocast = torch.is_autocast_enabled(features.device.type)
         common = torch.promote_types(features.dtype, matrix.dtype)
-        dtype = torch.get_autocast_dtype("cuda") if autocast else common
+        dtype = torch.get_autocast_dtype(features.device.type) if autocast else common
     return [features.to(dtype), matrix.to(dtype)]

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from torch_impl.distill import _chunk
 from torch_impl.distill._buckets import Terms
+from torch_impl.distill._float16 import Scaling
+from torch_impl.distill._shards import VocabularyShard
 from torch_impl.distill._targets import Targets
 from torch_impl.distill._temperature import score_softened_
 from twinspec.distill import even_chunk_size
@@ -34,12 +36,13 @@ def sweep(
     softcap: float | None,
     chunk_limit: int,
     backend: str,
+    shard: VocabularyShard | None = None,
 ) -> list[Tensor]:
     """Return the scores, then the gradient of `sum(weight * scores)` in each wanted factor.
 
-    The arguments are flat because this is also the schema of `sweep_op`.
+    The arguments are flat because this is also the schema of `sweep_op`, which takes no shard.
     """
-    score_chunk_ = _scorer(backend)
+    score_chunk_ = partial(_chunk.score_chunk_, shard=shard) if shard else _scorer(backend)
     scored, *_, label_weight = targets
     terms = Terms(divergence, z_weight, label_smoothing, softcap)
     if temperature != 1:
@@ -51,12 +54,16 @@ def sweep(
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
     scores = torch.zeros_like(weight)
     dtypes = {factor.dtype for factor, want in zip(factors, wanted, strict=True) if want}
-    narrow = dtypes.pop() if len(dtypes) == 1 else weight.dtype
+    narrow = (
+        next(iter(dtypes)) if len(dtypes) == 1 and torch.float16 not in dtypes else weight.dtype
+    )
     grads = {
         index: weight.new_zeros(factor.shape)
         for index, factor in enumerate(factors)
         if wanted[index]
     }
+    matrices = (grad for index, grad in grads.items() if index % 2)
+    scaling = Scaling(matrices) if torch.float16 in dtypes else None
 
     for start in range(0, len(scored_rows), chunk_size):
         rows = scored_rows[start : start + chunk_size]
@@ -73,6 +80,7 @@ def sweep(
             terms,
             narrow,
         )
+        scales, shares = scaling.normalize_(gradient) if scaling else (None, None)
         for index, features, matrix in products:
             if not (wanted[index] or wanted[index + 1]):
                 continue
@@ -80,9 +88,12 @@ def sweep(
             if wanted[index]:
                 d_features = logits.new_empty(features.shape)
                 _add_product_(d_features, d_logits, matrix, logit_scale, overwrite=True)
-                grads[index][rows] = d_features
+                grads[index][rows] = d_features if scales is None else d_features.mul_(scales)
             if wanted[index + 1]:
+                features = features if shares is None else (features * shares).to(features.dtype)
                 _add_product_(grads[index + 1], d_logits.T, features, logit_scale, overwrite=False)
+    if scaling:
+        scaling.finish_()
     return [scores, *grads.values()]
 
 
@@ -106,10 +117,11 @@ def _add_product_(
     overwrite: bool,
 ) -> None:
     beta = 0 if overwrite else 1
-    if left.dtype == total.dtype:
-        torch.addmm(total, left, right, beta=beta, alpha=scale, out=total)
-    else:
+    if left.dtype != total.dtype and left.is_cuda:
         torch.addmm(total, left, right, total.dtype, beta=beta, alpha=scale, out=total)
+    else:
+        left, right = left.to(total.dtype), right.to(total.dtype)
+        torch.addmm(total, left, right, beta=beta, alpha=scale, out=total)
 
 
 # The loop's length depends on the mask, so `torch.compile` is given it as one opaque operator.

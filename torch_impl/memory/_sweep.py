@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+from torch_impl.devices import on_accelerator
+from torch_impl.memory._batched import RunGradient, Step, read_all
 from torch_impl.memory._chunk import Chunk, read_chunk, updates_of, write_chunk
 from torch_impl.memory._chunk_derivative import ChunkGradient
-from torch_impl.memory._network import Weights, without_autocast
+from torch_impl.memory._network import Factors, Weights, without_autocast
 
 _FIELDS = len(Chunk._fields)
+_BATCHED_CHUNKS = 32  # each takes about eight more copies of the weights meanwhile
 
 
 class Plan(NamedTuple):
@@ -37,8 +40,18 @@ class Plan(NamedTuple):
     in_place: bool = False
 
     def groups(self) -> list[range]:
+        """The chunks that are gone through together."""
+        size = _BATCHED_CHUNKS if self.is_batched and self.stride == 1 else self.stride
         chunks = range(len(self.fresh))
-        return [chunks[at : at + self.stride] for at in chunks[:: self.stride]]
+        return [chunks[at : at + size] for at in chunks[::size]]
+
+    @property
+    def is_batched(self) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and on_accelerator(self.fresh)
+            and self.fresh.numel() > 0
+        )
 
 
 class Carry(NamedTuple):
@@ -76,7 +89,7 @@ def select(rows: Bool[Tensor, "B"], chosen: Weights, others: Weights) -> list[Te
 def _forward(
     plan: Plan, flat: Sequence[Tensor], *, recompute: bool = False, keep: bool = False
 ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-    """The results, and with `keep` the weights and momentum before each group but the first."""
+    """The results, and with `keep` the weights and momentum at each `stride`-th chunk but the first."""
     chunks, carry, initial = _unflatten(flat)
     run: Any = _run_group
     if recompute and plan.stride > 1:
@@ -84,25 +97,35 @@ def _forward(
     reads: list[Tensor] = []
     kept: list[Tensor] = []
     for group in plan.groups():
-        if keep and group.start:
-            kept += [*carry.weights, *carry.momentum]
-        more, carry = run(plan, group, chunks[group.start : group.stop], carry, initial)
+        own = chunks[group.start : group.stop]
+        more, carry = run(plan, group, own, carry, initial, kept if keep else None)
         reads += more
     return (torch.cat(reads, 1), *carry.weights, *carry.momentum, *carry.start), kept
 
 
 def _run_group(
-    plan: Plan, group: range, chunks: Sequence[Chunk], carry: Carry, initial: Weights
+    plan: Plan,
+    group: range,
+    chunks: Sequence[Chunk],
+    carry: Carry,
+    initial: Weights,
+    kept: list[Tensor] | None,
 ) -> tuple[list[Tensor], Carry]:
-    reads, (weights, momentum, start) = [], carry
+    reads, steps, (weights, momentum, start) = [], [], carry
     for index, chunk in zip(group, chunks, strict=True):
-        updates = updates_of(chunk, weights if index else start)
+        if kept is not None and index and index % plan.stride == 0:
+            kept += [*weights, *momentum]
+        step = Step(chunk, weights if index else start, weights, momentum)
+        updates = updates_of(chunk, step.start)
         if index and index in plan.ends:
             start = select(plan.last == index, weights, start)
-        reads.append(read_chunk(chunk, updates, weights, momentum))
+        if plan.is_batched:
+            steps.append(step)
+        else:
+            reads.append(read_chunk(chunk, updates, weights, momentum))
         weights, momentum = write_chunk(chunk, updates, weights, momentum)
         _restart_(plan, index + 1, weights, momentum, initial)
-    return reads, Carry(weights, momentum, start)
+    return read_all(steps) if steps else reads, Carry(weights, momentum, start)
 
 
 def _restart_(
@@ -160,35 +183,60 @@ def _backward(
 ) -> list[Tensor]:
     """Works out each group's weights and updates again, and goes back through it. Overwrites `grads`."""
     chunks, carry, initial = _unflatten(flat)
-    groups = plan.groups()
-    before = _split([*carry.weights, *carry.momentum, *kept], 2 * len(groups))
+    layers = [*carry.weights, *carry.momentum, *kept]
+    before = _split(layers, len(layers) // len(carry.weights))
     d_reads = grads[0].chunk(len(chunks), 1)
     d_weights, d_momentum, d_start = _split(grads[1:], 3)
     d_initial = [torch.zeros_like(x) for x in d_weights]
     d_chunks = []
-    for group in reversed(groups):
-        momentum, weights = before.pop(), before.pop()
-        steps = []
-        for index in group:
-            start = weights if index else carry.start
-            updates = updates_of(chunks[index], start)
-            steps.append((start, ChunkGradient(chunks[index], updates, weights, momentum)))
-            if index != group[-1]:
-                weights, momentum = write_chunk(chunks[index], updates, weights, momentum)
-                _restart_(plan, index + 1, weights, momentum, initial)
+    for group in reversed(plan.groups()):
+        steps, updates = _replay(plan, group, chunks, before, carry.start, initial)
+        run = RunGradient(steps, d_reads[group.start : group.stop]) if plan.is_batched else None
         for index in reversed(group):
-            start, gradient = steps.pop()
-            gradient.write(d_weights, d_momentum)
-            gradient.read(d_reads[index], d_weights, d_momentum)
-            d_chunks.append(gradient.updates(start, d_weights if index else d_start))
+            at, d_own_start = index - group.start, d_weights if index else d_start
+            if run:
+                run.step_back_(at, d_weights, d_momentum, d_own_start)
+            else:
+                chunk, start, weights, momentum = steps.pop()
+                factors = updates.pop(at, None) or updates_of(chunk, start)
+                gradient = ChunkGradient(chunk, factors, weights, momentum)
+                gradient.write(d_weights, d_momentum)
+                gradient.read(d_reads[index], d_weights, d_momentum)
+                gradient.updates(start, d_own_start)
+                d_chunks.append(Chunk(**gradient.d_fields))
             if index and index in plan.ends:
                 _move_(plan.last == index, d_start, d_weights)
             if index in plan.restarts:
                 _move_(plan.fresh[index], d_weights, d_initial)
                 for d_s in d_momentum:
                     d_s.masked_fill_(plan.fresh[index, :, None, None], 0)
+        d_chunks += run.fields() if run else []
     d_fields = [torch.stack(field[::-1]) for field in zip(*d_chunks, strict=True)]
     return [*d_fields, *d_weights, *d_momentum, *d_start, *d_initial]
+
+
+def _replay(
+    plan: Plan,
+    group: range,
+    chunks: Sequence[Chunk],
+    kept: list[Weights],
+    start: Weights,
+    initial: Weights,
+) -> tuple[list[Step], dict[int, Factors]]:
+    """A group's steps, from the kept weights and momentum; and the updates that this took, by place."""
+    steps: list[Step] = []
+    updates = {}
+    for index in group:
+        if index % plan.stride:
+            last = steps[-1]
+            updates[len(steps) - 1] = factors = updates_of(last.chunk, last.start)
+            weights, momentum = write_chunk(last.chunk, factors, last.weights, last.momentum)
+            _restart_(plan, index, weights, momentum, initial)
+        else:
+            at = 2 * (index // plan.stride)
+            weights, momentum = list(kept[at]), list(kept[at + 1])
+        steps.append(Step(chunks[index], weights if index else start, weights, momentum))
+    return steps, updates
 
 
 def _move_(rows: Bool[Tensor, "B"], source: Weights, target: Weights) -> None:

@@ -7,7 +7,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from torch_impl.distill import TeacherTopK, bucket_loss
@@ -59,10 +58,9 @@ class SlabVLM(VisionLanguageModel):
         if decoded.memory_loss is not None:
             losses["memory"] = (decoded.memory_loss * scored.sum(1)).sum() / normalizer
         if "teacher_ids" in batch and decoded.hidden is not None:
-            head: Tensor = self.language_model.head.weight
             losses["distill"] = bucket_loss(
                 decoded.hidden,
-                head.full_tensor() if isinstance(head, DTensor) else head,
+                self.language_model.head.weight,
                 TeacherTopK[Any](*map(batch.get, TEACHER_KEYS)),
                 labels=labels,
                 mask=scored,

@@ -9,9 +9,18 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from torch_impl.optim._groups import Model, group_parameters, param_group
+from torch_impl.optim._layouts import (
+    batches,
+    is_alike,
+    laid_out_like,
+    moment_dtype,
+    suits_the_kernel,
+    working_like,
+)
+from torch_impl.optim._meter import Member
 from torch_impl.optim._shards import local
 from torch_impl.optim._state import FORMAT_VERSION, check_state
-from torch_impl.optim._stats import Meter
+from torch_impl.optim._stats import make_meter
 from torch_impl.optim._takeover import groups_by_parameter, settings_of, splits
 from twinspec.optim import (
     AUTO_RULES,
@@ -141,12 +150,7 @@ class SlabAdamW(torch.optim.Optimizer):
             self.last_stats = self._measured_update()
             self._stats_requested = False
         else:
-            # A call has a fixed cost, and most groups have the same settings.
-            alike: dict[_Settings, list[Tensor]] = {}
-            for group in self.param_groups:
-                alike.setdefault(_settings(group), []).extend(_moving(group))
-            for settings, params in alike.items():
-                self._update(params, settings)
+            self._update(self._settings_of_moving())
         for group in self.param_groups:
             group["step"] += 1
         self._thaw()
@@ -181,8 +185,8 @@ class SlabAdamW(torch.optim.Optimizer):
         # That has rounded the moments to their parameters' dtype.
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, key in zip(group["params"], saved["params"], strict=True):
-                if param.dtype != _moment_dtype(param) and (state := state_dict["state"].get(key)):
-                    wide = {m: state[m].to(param.device, _moment_dtype(param)) for m in _MOMENTS}
+                if param.dtype != moment_dtype(param) and (state := state_dict["state"].get(key)):
+                    wide = {m: state[m].to(param.device, moment_dtype(param)) for m in _MOMENTS}
                     self.state[param].update(wide)
         self._thaw()
 
@@ -197,34 +201,41 @@ class SlabAdamW(torch.optim.Optimizer):
         own = ("plan", "stats_every", "last_stats", "_stats_requested", "_to_thaw")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
+    def _settings_of_moving(self) -> dict[Tensor, "_Settings"]:
+        groups = ((group, _settings(group)) for group in self.param_groups)
+        return {param: settings for group, settings in groups for param in _moving(group)}
+
     def _measured_update(self) -> StepStats:
-        """Steps as many tensors at a time as fit the meter's buffer, so that only they need a copy."""
-        meter = Meter([param for group in self.param_groups for param in group["params"]])
-        moving = {param for group in self.param_groups for param in _moving(group)}
-        for index, group in enumerate(self.param_groups):
-            for bundle in meter.bundles(group["params"]):
-                stepped = [param for param in bundle if param in moving]
-                before = meter.hold(bundle)
-                self._update(stepped, _settings(group))
-                meter.record_weights(index, before, bundle)
-                for param in stepped:  # last, since the update has brought them into the cache
-                    meter.record_gradient(index, param, cast(Tensor, param.grad))
+        """Steps one of the meter's bundles at a time, so that only it needs a copy."""
+        groups = enumerate(self.param_groups)
+        members = [Member(index, param) for index, group in groups for param in group["params"]]
+        meter, moving = make_meter([param for _, param in members]), self._settings_of_moving()
+        for bundle in meter.bundles(members):
+            stepped = [member for member in bundle if member.param in moving]
+            before = meter.hold([param for _, param in bundle])
+            self._update({param: moving[param] for _, param in stepped})
+            meter.record_weights(bundle, before)
+            del before
+            # Last, since the update has brought them into the cache.
+            meter.record_gradients(stepped, [cast(Tensor, param.grad) for _, param in stepped])
         return meter.summarise(self.plan)
 
-    def _update(self, params: list[Any], settings: "_Settings") -> None:
-        # A rank's own parts, since one call cannot take tensors of several meshes.
-        direct = []
-        for param in params:
-            own = local(param)
-            if _suits_the_kernel(own):
-                direct.append((param, own))
-            else:  # one at a time, so that only one has a copy
-                working = _working_like(own).copy_(own)
-                self._fused_step([(param, working)], settings)
-                own.copy_(working)
-        self._fused_step(direct, settings)
+    def _update(self, moving: Mapping[Tensor, "_Settings"]) -> None:
+        alike: dict[_Settings, list[Tensor]] = {}  # a call has a fixed cost
+        for param, settings in moving.items():
+            alike.setdefault(settings, []).append(param)
+        for settings, params in alike.items():
+            # A rank's own parts, since one call cannot take tensors of several meshes.
+            pairs = [(param, local(param)) for param in params]
+            self._fused_step([pair for pair in pairs if suits_the_kernel(pair[1])], settings)
+            for batch in batches([pair for pair in pairs if not suits_the_kernel(pair[1])]):
+                owners, own = map(list, zip(*batch, strict=True))
+                working = [working_like(tensor) for tensor in own]
+                torch._foreach_copy_(working, own)
+                self._fused_step(list(zip(owners, working, strict=True)), settings)
+                torch._foreach_copy_(own, working)
         # The kernel does not, and a backward pass that still needs the old weights must raise.
-        torch.autograd.graph.increment_version(params)
+        torch.autograd.graph.increment_version(list(moving))
 
     def _fused_step(self, pairs: list[tuple[Any, Tensor]], settings: "_Settings") -> None:
         """Each pair is a parameter, and the tensor that holds its values for the kernel."""
@@ -233,7 +244,9 @@ class SlabAdamW(torch.optim.Optimizer):
         states = [self._state_of(param, weights) for param, weights in pairs]
         adamw(
             [weights for _, weights in pairs],
-            [_laid_out_like(weights, local(param.grad, like=param)) for param, weights in pairs],
+            laid_out_like(
+                [x for _, x in pairs], [local(param.grad, like=param) for param, _ in pairs]
+            ),
             [local(state["exp_avg"]) for state in states],
             [local(state["exp_avg_sq"]) for state in states],
             [],
@@ -248,13 +261,13 @@ class SlabAdamW(torch.optim.Optimizer):
         state: dict[str, Tensor] = self.state[param]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            state.update({moment: _working_like(param).zero_() for moment in _MOMENTS})
+            state.update({moment: working_like(param).zero_() for moment in _MOMENTS})
         elif weights is not None and not (
-            _is_alike(weights, local(state["exp_avg"])) and state["step"].device == param.device
+            is_alike(weights, local(state["exp_avg"])) and state["step"].device == param.device
         ):
             # The model has been moved or cast, or the state has been loaded.
             state["step"] = state["step"].to(param.device)
-            state.update({moment: _working_like(param).copy_(state[moment]) for moment in _MOMENTS})
+            state.update({moment: working_like(param).copy_(state[moment]) for moment in _MOMENTS})
         return state
 
     def _thaw(self) -> None:
@@ -288,32 +301,3 @@ def _moving(group: dict[str, Any]) -> Iterator[Tensor]:
             if param.grad.is_sparse:
                 raise TypeError(f"{name} has a sparse gradient, which AdamW cannot take")
             yield param
-
-
-def _suits_the_kernel(tensor: Tensor) -> bool:
-    """The fused kernel walks its operands' memory in step, whatever their strides, in one dtype."""
-    if tensor.dtype != _moment_dtype(tensor):
-        return False
-    return (
-        tensor.is_contiguous()
-        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
-    )
-
-
-def _moment_dtype(param: Tensor) -> torch.dtype:
-    """A squared gradient underflows in float16, and a decay of 0.999 changes no bfloat16."""
-    return torch.promote_types(param.dtype, torch.float32)
-
-
-def _working_like(param: Tensor) -> Tensor:
-    """Without gaps, and with the axes in the same order in memory."""
-    return torch.empty_like(param, dtype=_moment_dtype(param))
-
-
-def _is_alike(weights: Tensor, tensor: Tensor) -> bool:
-    same_kind = tensor.dtype == weights.dtype and tensor.device == weights.device
-    return same_kind and tensor.stride() == weights.stride()
-
-
-def _laid_out_like(weights: Tensor, tensor: Tensor) -> Tensor:
-    return tensor if _is_alike(weights, tensor) else torch.empty_like(weights).copy_(tensor)

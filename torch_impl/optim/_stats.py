@@ -1,108 +1,22 @@
-"""A step's statistics: six sums for each bundle of tensors, added up by group and by slab on the host."""
+"""Slab statistics for any optimizer."""
 
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
-import torch.distributed as dist
-from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl._sums import sum_of_squares
+from torch_impl.devices import on_accelerator
+from torch_impl.optim._buffer_meter import BufferMeter
+from torch_impl.optim._foreach_meter import ForeachMeter
 from torch_impl.optim._groups import Model, group_parameters
-from torch_impl.optim._shards import Spread, local, spread
-from twinspec.optim import AUTO_RULES, Group, GroupRules, StepStats, stats_rows
+from torch_impl.optim._meter import Member, Meter
+from torch_impl.optim._shards import local
+from twinspec.optim import AUTO_RULES, GroupRules, StepStats
 
 
-class Meter:
-    """Measures one step, a bundle of tensors at a time, through a buffer the size of the largest."""
-
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self._size = max(local(param).numel() for param in params)
-        self._buffers: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        # By the process groups that they are spread over: each sum, its group, and which of the six.
-        self._sums: dict[Spread, list[tuple[Float[Tensor, ""], int, int]]] = {
-            spread(p): [] for p in params
-        }
-
-    def bundles(self, params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Runs of tensors that fit the buffer together, which spares small ones most calls."""
-        for _, run in itertools.groupby(params, lambda param: (_kind(param), spread(param))):
-            bundle: list[Tensor] = []
-            room = self._size
-            for param in run:
-                if local(param).numel() > room:
-                    yield bundle
-                    bundle, room = [], self._size
-                bundle.append(param)
-                room -= local(param).numel()
-            yield bundle
-
-    def record_gradient(self, group: int, param: Tensor, grad: Tensor) -> None:
-        """The buffer may be overwritten."""
-        grad = local(grad, like=param)
-        if grad.is_sparse:
-            grad = grad.coalesce().values()
-        usable = grad.is_contiguous() and grad.dtype == _kind(grad)[1]
-        flat = grad.view(-1) if usable else self.hold([grad]).flat
-        self._sums[spread(param)].append((sum_of_squares(flat), group, 0))
-
-    def hold(self, bundle: Sequence[Tensor]) -> "_Held":
-        """A copy in float32 or wider, which lasts until the buffer's next use."""
-        bundle = list(map(local, bundle))
-        kind = _kind(bundle[0])
-        sizes = [tensor.numel() for tensor in bundle]
-        if kind not in self._buffers:
-            self._buffers[kind] = bundle[0].new_empty(self._size, dtype=kind[1])
-        flat = self._buffers[kind][: sum(sizes)]
-        parts = zip(flat.split_with_sizes(sizes), bundle, strict=True)
-        return _Held(flat, [part.view_as(tensor).copy_(tensor) for part, tensor in parts])
-
-    def record_weights(self, group: int, before: "_Held", after: Sequence[Tensor]) -> None:
-        """Take a bundle's sums once it has stepped. `before` is used up."""
-        flat = before.flat
-        pairs = list(zip(before.parts, map(local, after), strict=True))
-        old_squares = sum_of_squares(flat)
-        for part, param in pairs:
-            part.sub_(param)
-        change_squares = sum_of_squares(flat)
-        change_mass = flat.abs_().sum()
-        for part, param in pairs:
-            if part.dtype == param.dtype:
-                torch.abs(param, out=part)
-            else:
-                part.copy_(param).abs_()
-        sums = old_squares, change_squares, sum_of_squares(flat), change_mass, flat.sum()
-        self._sums[spread(after[0])] += [(x, group, column) for column, x in enumerate(sums, 1)]
-
-    def summarise(self, plan: tuple[Group, ...]) -> StepStats:
-        """All sums reach the host in one transfer, or one for each way of sharding."""
-        by_group = sum(self._totals(over, len(plan)) for over in self._sums).tolist()  # type: ignore[union-attr]
-        table = []
-        for _, members in stats_rows(plan):
-            totals = map(sum, zip(*(by_group[member] for member in members), strict=True))
-            grad, old, change, new, change_mass, new_mass = totals
-            ratios = _ratio(change_mass, new_mass), _ratio(change**0.5, old**0.5)
-            table.append((grad**0.5, new**0.5, *ratios))
-        return StepStats(table, plan)
-
-    def _totals(self, over: Spread, groups: int) -> Float[Tensor, "groups 6"]:
-        sums, rows, columns = zip(*self._sums[over], strict=True)
-        device = sums[0].device
-        values = torch.stack(sums if len(self._buffers) == 1 else [x.to(device) for x in sums])
-        totals = torch.zeros(groups, 6, dtype=torch.float64, device="cpu")
-        cells = torch.tensor([rows, columns], device="cpu").unbind()
-        totals.index_put_(cells, values.cpu().double(), accumulate=True)
-        for process_group in over:
-            dist.all_reduce(totals := totals.to(device), group=process_group)
-        return totals.cpu()
-
-
-class _Held(NamedTuple):
-    flat: Float[Tensor, "elements"]
-    parts: list[Tensor]  # views of `flat`, in the shapes of a bundle
+def make_meter(params: Sequence[Tensor]) -> Meter:
+    return ForeachMeter(params) if any(map(on_accelerator, params)) else BufferMeter(params)
 
 
 class StatsRecorder:
@@ -134,17 +48,20 @@ class StatsRecorder:
         grad_of: Callable[[Tensor], Tensor | None] = lambda param: param.grad,
     ) -> None:
         self._plan, tensors = group_parameters(model, rules, lr_scales=lr_scales)
-        self._members = [(index, param) for index, group in enumerate(tensors) for param in group]
+        self._members = [
+            Member(index, param) for index, group in enumerate(tensors) for param in group
+        ]
         self._grad_of = grad_of
         self.last_stats: StepStats | None = None
 
     @torch.no_grad()
     def __enter__(self) -> Self:
-        self._meter = Meter([param for _, param in self._members])
-        for group, param in self._members:
-            if (grad := self._grad_of(param)) is not None:
-                self._meter.record_gradient(group, param, grad)
-        self._before = [local(param).clone() for _, param in self._members]
+        self._meter = make_meter([param for _, param in self._members])
+        self._bundles = list(self._meter.bundles(self._members))
+        for bundle in self._bundles:
+            found = [(x, grad) for x in bundle if (grad := self._grad_of(x.param)) is not None]
+            self._meter.record_gradients([x for x, _ in found], [grad for _, grad in found])
+        self._before = [torch._foreach_mul([local(x.param) for x in b], 1) for b in self._bundles]
         return self
 
     @torch.no_grad()
@@ -152,16 +69,6 @@ class StatsRecorder:
         meter, before = self._meter, self._before
         del self._meter, self._before
         if error_type is None:
-            for (group, param), old in zip(self._members, before, strict=True):
-                meter.record_weights(group, meter.hold([old]), [param])
+            for bundle, old in zip(self._bundles, before, strict=True):
+                meter.record_weights(bundle, meter.hold(old))
             self.last_stats = meter.summarise(self._plan)
-
-
-def _kind(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
-    return tensor.device, torch.promote_types(tensor.dtype, torch.float32)
-
-
-def _ratio(part: float, whole: float) -> float:
-    if whole == 0:
-        return math.inf if part > 0 else part  # 0 stays 0, and NaN stays NaN
-    return part / whole

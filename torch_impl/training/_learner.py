@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torch_impl.balance import Balancer, BalanceReport
+from torch_impl.devices import on_accelerator
 from torch_impl.optim import SlabAdamW
 from torch_impl.optim._shards import local
 from torch_impl.training._base import VisionLanguageModel
@@ -219,7 +220,7 @@ class Learner:
     def _require_finite_gradients(self) -> None:
         """With a flag for every parameter, since ranks may differ in which have a gradient."""
         named = dict(self.model.named_parameters())
-        faults = torch.stack([_has_faulty_gradient(param) for param in named.values()]).int()
+        faults = _faulty_gradients(list(named.values())).int()
         if self.mesh is not None:
             torch.distributed.all_reduce(faults)
         for index in faults.nonzero()[:1, 0].tolist():
@@ -241,8 +242,24 @@ def _abandon_pass(model: torch.nn.Module, error: Exception) -> None:
         )
 
 
-def _has_faulty_gradient(param: Tensor) -> Bool[Tensor, ""]:
-    if param.grad is None:
-        return torch.zeros((), dtype=torch.bool, device=param.device)
-    grad = local(param.grad)
-    return ~grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).isfinite()
+def _faulty_gradients(params: Sequence[Tensor]) -> Bool[Tensor, " params"]:
+    """A sum is finite only if all its terms are."""
+    grads = {
+        index: local(param.grad) for index, param in enumerate(params) if param.grad is not None
+    }
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    for index, grad in grads.items():
+        by_dtype.setdefault(grad.dtype, []).append(index)
+    sums = [torch.zeros((), device=params[0].device)] * len(params)
+    for dtype, indices in by_dtype.items():
+        wide = torch.promote_types(dtype, torch.float32)
+        alike = [
+            x.coalesce().values() if x.is_sparse else x for x in map(grads.__getitem__, indices)
+        ]
+        if on_accelerator(alike[0]):
+            found = list(torch._foreach_norm(alike, 1, dtype=wide))
+        else:
+            found = [grad.sum(dtype=wide) for grad in alike]
+        for index, total in zip(indices, found, strict=True):
+            sums[index] = total
+    return ~torch.stack(sums).isfinite()

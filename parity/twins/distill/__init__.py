@@ -5,9 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from jax_impl import distill as jax_side
 from parity import Constant, Twin, current_device
-from parity.twins.distill.cases import CASES, SINGLE_OPTIONS, Case, restrictions, teacher_logits
+from parity.twins.distill.cases import (
+    CASES,
+    SINGLE_OPTIONS,
+    Case,
+    restrictions,
+    teacher_logits,
+    with_head_in,
+)
 from parity.twins.distill.reference import dense_bucket_loss, dense_restriction, dense_top_k
 from torch_impl import distill as torch_side
 from twinspec.distill import DIVERGENCES, MarkovBias, TeacherTopK
@@ -28,12 +38,18 @@ def with_constant_teacher(case: Case) -> Case:
     return case | {name: Constant(case[name]) for name in ("logp", "tail_mass") if name in case}
 
 
+def _narrow_heads() -> dict[str, Callable[[], Case]]:
+    vocabulary = 128256 if current_device() == "cuda" else 8200
+    dtypes = {"bfloat16 head": ml_dtypes.bfloat16, "float16 head": np.float16}
+    return {name: partial(with_head_in, dtype, vocabulary) for name, dtype in dtypes.items()}
+
+
 def _twins(divergence: str) -> list[Twin]:
     torch_fn, jax_fn, reference = (
         partial(call, loss, divergence=divergence)
         for loss in (torch_side.bucket_loss, jax_side.bucket_loss, dense_bucket_loss)
     )
-    builders = CASES | SINGLE_OPTIONS if divergence == "kl" else CASES
+    builders = CASES | SINGLE_OPTIONS | _narrow_heads() if divergence == "kl" else CASES
     cases = {name: with_constant_teacher(build()) for name, build in builders.items()}
     name = f"distill/{divergence}"
     # The other two results are detached on purpose, which finite differences would call a fault.

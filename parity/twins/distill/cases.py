@@ -177,6 +177,15 @@ SINGLE_OPTIONS: dict[str, Callable[[], Case]] = {
 }
 
 
+def with_head_in(dtype: Any, vocabulary: int) -> Case:
+    """A GPU multiplies these as they are, and its kernels go through over 8192 tokens in blocks."""
+    case = ordinary(batch=(3,), width=8, vocabulary=vocabulary)
+    case = {name: x for name, x in case.items() if name not in ("embed", "proj", "previous")}
+    narrow = {name: case[name].astype(dtype) for name in ("hidden", "head")}
+    single = {name: case[name].astype(np.float32) for name in ("logp", "tail_mass", "weights")}
+    return case | narrow | single | {"ce_weight": 0.5}
+
+
 def teacher_logits() -> dict[str, tuple[Any, ...]]:
     """The arguments of `teacher_top_k`."""
     logits = np.random.default_rng(0).normal(size=(6, 13))
