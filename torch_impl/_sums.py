@@ -8,6 +8,11 @@ _RUN = 1 << 10
 _SHORT = 1 << 13
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float32 or wider. Unlike `torch.promote_types`, it dispatches no operator."""
+    return dtype if dtype.itemsize >= 4 else torch.float32
+
+
 def sum_of_squares(flat: Float[Tensor, " elements"]) -> Float[Tensor, ""]:
     """In the dtype of the contiguous `flat`.
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jax_impl.distill import _divergences
 from jax_impl.distill._coefficients import Coefficients
-from jax_impl.distill._shards import Axes, own_ids
+from jax_impl.distill._shards import Axes, across, own_ids
 from jax_impl.distill._targets import Targets
 from twinspec.distill import LossSettings
 
@@ -84,9 +84,9 @@ def _terms(
 
     tail = logits.at[top_slots].set(-jnp.inf, mode="drop")
     tail_peak = jnp.maximum(tail.max(-1), jnp.finfo(tail.dtype).min)  # finite if the tail is empty
-    tail_peak = jax.lax.pmax(tail_peak, axes)
+    tail_peak = across(jax.lax.pmax, tail_peak, axes)
     tail_exp = jnp.exp(tail - tail_peak[:, None])
-    top, label_logit, tail_sum = jax.lax.psum((top, label_logit, tail_exp.sum(-1)), axes)
+    top, label_logit, tail_sum = across(jax.lax.psum, (top, label_logit, tail_exp.sum(-1)), axes)
     top = jnp.where(targets.ids < vocabulary, top, -jnp.inf)
 
     # Everything is taken relative to the row's peak, so a large common offset costs no digits.
@@ -97,7 +97,7 @@ def _terms(
     log_sum_exp = peak + log_total
     cross_entropy = (peak - label_logit) + log_total
     if smoothing is not None:
-        uniform = jax.lax.pmean((peak[:, None] - logits).mean(-1), axes) + log_total
+        uniform = across(jax.lax.pmean, (peak[:, None] - logits).mean(-1), axes) + log_total
         cross_entropy = (1 - smoothing) * cross_entropy + _times(smoothing, uniform)
 
     score, d_divergence = _divergences.BY_NAME[divergence](targets.log_p, log_q)

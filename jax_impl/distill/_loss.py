@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from jax_impl.distill._chunk import Plan
 from jax_impl.distill._coefficients import Scalar, coefficients_of, split_settings
 from jax_impl.distill._derivative import weighted_scores, weighted_sum
-from jax_impl.distill._shards import AxisNames, Division, division_of, on_shards
+from jax_impl.distill._shards import AxisNames, Division, across, division_of, on_shards
 from jax_impl.distill._sweep import Product
 from jax_impl.distill._targets import Faults, build_targets
 from twinspec.distill import (
@@ -167,7 +167,7 @@ def _loss_and_faults(
         jax.tree.map(flat, jax.lax.stop_gradient(teacher)),
         jnp.full(positions, NO_LABEL) if labels is None else flat(labels).astype(int),
         jnp.ones(positions, bool) if mask is None else flat(mask),
-        vocabulary=len(head) * jax.lax.psum(1, by_token),
+        vocabulary=len(head) * across(jax.lax.psum, 1, by_token),
         divergence=settings.divergence,
         coefficients=coefficients,
     )
@@ -196,20 +196,20 @@ def _loss_and_faults(
     weight_or_nan = jnp.where(broken, jnp.nan, weight)
     arrays = _varying_alike((tuple(products), weight_or_nan, targets, coefficients))
     operands: Any = *arrays, Plan(settings, labels is not None, by_token)
-    weight_sum = jax.lax.psum(weight.sum(), by_batch)
+    weight_sum = across(jax.lax.psum, weight.sum(), by_batch)
     if settings.reduction == "none":
         terms, scores = weighted_scores(*operands)
-        loss = jax.lax.psum(terms, by_token).reshape(batch)
+        loss = across(jax.lax.psum, terms, by_token).reshape(batch)
     else:
         loss, scores = weighted_sum(*operands)
-        loss = jax.lax.psum(loss, by_batch + by_token)
+        loss = across(jax.lax.psum, loss, by_batch + by_token)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
         loss /= jnp.where(divisor > 0, divisor, 1)
-    per_position = jnp.where(broken, jnp.nan, jax.lax.psum(scores, by_token)).reshape(batch)
+    per_position = jnp.where(broken, jnp.nan, across(jax.lax.psum, scores, by_token)).reshape(batch)
     faults = jax.tree.map(lambda array: array.reshape(batch), faults)
     per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
-    any_broken = jax.lax.psum(broken.sum(), by_batch) > 0
+    any_broken = across(jax.lax.psum, broken.sum(), by_batch) > 0
     return BucketLossOutput(loss, per_position, weight_sum), faults, any_broken
 
 

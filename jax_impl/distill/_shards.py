@@ -88,6 +88,11 @@ def on_shards(
         )
 
 
+def across(collective: Callable[..., Any], value: Any, axes: Axes) -> Any:
+    """JAX refuses a collective over no axis."""
+    return collective(value, axes) if axes else value
+
+
 def own_ids(ids: Int[Array, "..."], axes: Axes, size: int) -> Int[Array, "..."]:
     """Indices into this device's `size` tokens. Another device's becomes `size`, which is dropped."""
     local = ids - jax.lax.axis_index(axes) * size

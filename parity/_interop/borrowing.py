@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
 from parity._backends.torch_widening import memory_of, written_by
+from parity._interop.dlpack import sample
+from parity._interop.generators import generator_state, set_generator_state
 
 ResultT = TypeVar("ResultT")
 
@@ -32,28 +34,37 @@ class Borrower:
         if not lent:
             return work([tensor.clone() for tensor in tensors])
         given = [x if index in lent else x.clone() for index, x in enumerate(tensors)]
+        spoiled: set[int] = set()
         if self._is_known:
             result = work(given)
         else:
+            state, samples = generator_state(tensors), {i: _bits(x) for i, x in lent.items()}
             try:
                 # Under a dispatch mode `torch.compile` would skip a function, and go on skipping it.
                 with torch.compiler.set_stance("force_eager"), _Watcher(lent):
                     result = work(given)
             except _Write as write:
                 self.written |= write.indices
+                set_generator_state(state, tensors)
                 return self.run(work, tensors)
+            spoiled = {i for i, x in lent.items() if not torch.equal(_bits(x), samples[i])}
         self._is_known = True
-        if spoiled := {index for index, tensor in lent.items() if tensor._version}:
+        if spoiled := spoiled | {index for index, tensor in lent.items() if tensor._version}:
             self.written |= spoiled
             raise RuntimeError(
-                "the torch function wrote to an argument in place, which it had not done before, "
-                "and has overwritten the JAX array behind it; make it write to a clone"
+                "the torch function has overwritten the JAX array behind an argument, with a write "
+                "that its first call did not make, or made outside torch; make it write to a clone"
             )
         return result
 
 
 def is_large(tensor: Tensor) -> bool:
     return tensor.nbytes > _SMALL
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Of a sample. Unlike the numbers, they are equal to themselves where those are NaN."""
+    return sample(tensor).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 class _Write(BaseException):

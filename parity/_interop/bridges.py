@@ -20,7 +20,7 @@ def as_torch(jax_fn: Any, *, jit: bool = False) -> Any:
 
     Args:
         jax_fn: A function; or an nnx, linen or Equinox module, or `(apply, params)`.
-        jit: Compile it, as passing `jax.jit(jax_fn)` does for a function.
+        jit: Compile it. Python's flags, integers and strings among the arguments are then static.
 
     Returns:
         A function or, for a module, a `torch.nn.Module` that owns a copy of the weights.

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from parity._interop.dlpack import to_jax, to_tensor
 
@@ -19,6 +21,19 @@ _ONE_AT_A_TIME = threading.RLock()
 
 def is_traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, even those on known values."""
+    return is_traced([jax.lax.neg(0.0)])
+
+
+def varying_like(arrays: Sequence[jax.Array], others: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under `shard_map`, marks them as differing between the devices that any of `others` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return list(arrays)
+    zero = sum(jnp.zeros_like(other, jnp.int8, shape=()) for other in others)
+    return [array + jnp.asarray(zero, array.dtype) for array in arrays]
 
 
 def run_now(work: Work, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -44,8 +59,8 @@ def staged(
         if torch.is_inference_mode_enabled():
             return torch.inference_mode(False)(call_back)(context, outputs, *inputs)
         # From capsules, so that torch waits on no stream but XLA's own.
-        targets = [to_tensor(buffer.__dlpack__()) for buffer in outputs]
-        tensors = [to_tensor(buffer.__dlpack__()) for buffer in inputs]
+        targets = [from_dlpack(buffer.__dlpack__()) for buffer in outputs]
+        tensors = [from_dlpack(buffer.__dlpack__()) for buffer in inputs]
         if not (tensors and tensors[0].is_cuda):
             return fill(targets, tensors)
         with torch.cuda.ExternalStream(context.stream):

@@ -12,6 +12,7 @@ from torch.utils.dlpack import from_dlpack
 # What a result may hold beside arrays. Any other object could hide one, and its gradient.
 PLAIN_VALUES = (bool, int, float, complex, str, bytes)
 
+_SAMPLES = 512
 _NARROWER = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 
 
@@ -20,8 +21,10 @@ def to_jax(tensor: Tensor) -> jax.Array:
     return array
 
 
-def to_tensor(array: Any) -> Tensor:
-    """Waits until JAX has computed it."""
+def to_tensor(array: jax.Array) -> Tensor:
+    """Waits until JAX has computed it. One that lies on several devices is gathered on the first."""
+    if array.sharding.num_devices > 1:
+        array = jax.device_put(array, min(array.devices(), key=lambda device: device.id))
     return from_dlpack(array)
 
 
@@ -76,3 +79,8 @@ def is_floating(tensor: Tensor) -> bool:
 def conjugate(tensor: Tensor) -> Tensor:
     """JAX's complex gradient is the conjugate of torch's, on the way in and on the way out."""
     return tensor.conj().resolve_conj() if tensor.is_complex() else tensor
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A few hundred of its elements, spread over it."""
+    return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]

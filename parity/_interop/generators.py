@@ -18,13 +18,17 @@ def generator_state(tensors: Sequence[Tensor]) -> UInt8[Tensor, " bytes"]:
     return torch.cat([cpu, torch.cuda.get_rng_state(gpu[0]) if gpu else cpu[:_CUDA_BYTES]])
 
 
+def set_generator_state(state: UInt8[Tensor, " bytes"], tensors: Sequence[Tensor]) -> None:
+    cpu, cuda = (part.to("cpu", copy=True) for part in state.split([_CPU_BYTES, _CUDA_BYTES]))
+    torch.set_rng_state(cpu)
+    for device in _gpu_of(tensors):
+        torch.cuda.set_rng_state(cuda, device)
+
+
 @contextmanager
 def drawing_from(state: UInt8[Tensor, " bytes"], tensors: Sequence[Tensor]) -> Iterator[None]:
-    cpu, cuda = (part.to("cpu", copy=True) for part in state.split([_CPU_BYTES, _CUDA_BYTES]))
-    with torch.random.fork_rng(devices=(gpu := _gpu_of(tensors))):
-        torch.set_rng_state(cpu)
-        if gpu:
-            torch.cuda.set_rng_state(cuda, gpu[0])
+    with torch.random.fork_rng(devices=_gpu_of(tensors)):
+        set_generator_state(state, tensors)
         yield
 
 

@@ -26,21 +26,26 @@ from parity._interop.linearizing import (
     Compiled,
     FlatFunction,
     Pullback,
+    boxed,
+    if_repeated,
     is_inexact,
+    jit_with_boxes,
     linearize,
     replaced,
 )
 
 
 def wrap_function(fn: Callable[..., Any], *, jit: bool) -> Callable[..., Any]:
-    target = jax.jit(fn) if jit else fn
+    target = jit_with_boxes(fn) if jit else fn
     compiled = Compiled() if isinstance(target, jax.stages.Wrapped) else None
 
     @functools.wraps(fn, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(bridged)(*args, **kwargs)
-        return _cross(target, args, kwargs, compiled)
+        return _cross(
+            target, *(boxed((args, kwargs)) if jit else (args, kwargs)), compiled=compiled
+        )
 
     return bridged
 
@@ -84,7 +89,7 @@ class _Call:
     ) -> None:
         self._function, self.x64 = function, has_x64()
         self._inputs = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._arguments = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self._arguments = [None if isinstance(leaf, Tensor) else _private(leaf) for leaf in leaves]
         others = [leaf for leaf in self._arguments if leaf is not None]
         # Any other leaf may be one of `jit`'s static arguments.
         self._compiled = compiled if all(isinstance(x, jax.Array) for x in others) else None
@@ -109,7 +114,7 @@ class _Call:
             kept = {id(array) for array in jax.tree.leaves(self.pullback)}
             self.live = [self._outputs.index(index) for index in self.pullback.live]
             self.borrowed = [index for index in self.live if id(found[index]) in kept]
-        return tuple(_as_tensors(found, tensors, self.live))
+        return tuple(_as_tensors(found, tensors, self.borrowed))
 
     def pull(self, pullback: Pullback, grads: Sequence[Tensor | None]) -> dict[int, Tensor]:
         cotangents = [None if (x := grads[i]) is None else conjugate(x) for i in self.live]
@@ -131,25 +136,28 @@ class _Call:
     def outputs(self, *arrays: jax.Array) -> list[jax.Array]:
         return self.split(self._function(replaced(self._arguments, self._inputs, arrays)))
 
-    def gradients(self, wanted: list[int], arrays: list[jax.Array], cotangents: list[Any]) -> Any:
+    def gradients(
+        self, wanted: list[int], arrays: list[jax.Array], cotangents: list[Any], earlier: list[Any]
+    ) -> Any:
         """From the start, as a function that can itself be differentiated."""
         used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
 
-        def of_wanted(*values: jax.Array) -> list[jax.Array]:
+        def of_wanted(*values: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
             outputs = self.outputs(*replaced(arrays, wanted, values))
-            return [outputs[index] for index in used]
+            return [outputs[index] for index in used], outputs
 
-        vjp = jax.vjp(of_wanted, *(arrays[index] for index in wanted))[1]
-        return vjp([cotangents[index] for index in used])
+        _, vjp, outputs = jax.vjp(of_wanted, *(arrays[index] for index in wanted), has_aux=True)
+        return if_repeated(outputs, earlier, vjp([cotangents[index] for index in used]))
 
-    def tangents(self, arrays: list[jax.Array], tangents: list[Any]) -> list[jax.Array | None]:
+    def tangents(self, arrays: list[jax.Array], tangents: list[Any], earlier: list[Any]) -> Any:
         moved = [index for index, tangent in enumerate(tangents) if tangent is not None]
         outputs, pushed = jax.jvp(
             lambda *values: self.outputs(*replaced(arrays, moved, values)),
             [arrays[index] for index in moved],
             [tangents[index] for index in moved],
         )
-        return [x if is_inexact(y) else None for y, x in zip(outputs, pushed, strict=True)]
+        found = [x if is_inexact(y) else None for y, x in zip(outputs, pushed, strict=True)]
+        return if_repeated(outputs, earlier, found)
 
 
 class _Operation(torch.autograd.Function):
@@ -162,6 +170,7 @@ class _Operation(torch.autograd.Function):
         # Riding on a saved tensor, the pullback is freed when torch frees the graph.
         holder: Any = torch.empty(0)
         holder.pullback, call.pullback = call.pullback, None
+        holder.outputs = [(output.detach(), output._version) for output in outputs]
         # Saving a tensor makes the backward pass raise if it has been written to since.
         ctx.save_for_backward(*tensors, *(outputs[index] for index in call.borrowed), holder)
         return outputs
@@ -178,7 +187,7 @@ class _Operation(torch.autograd.Function):
             else:
                 wanted = [index for index, is_needed in enumerate(needed) if is_needed]
                 cotangents = [None if x is None else conjugate(x) for x in grads]
-                arguments = list(saved[: len(needed)]), cotangents
+                arguments = list(saved[: len(needed)]), cotangents, _earlier(ctx, saved)
                 pulled = _cross(partial(call.gradients, wanted), arguments)
                 found = dict(zip(wanted, map(conjugate, pulled), strict=True))
         return None, *map(found.get, range(len(needed)))
@@ -197,17 +206,34 @@ class _Transformable(_Operation):
         ctx.call = inputs[0]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for x in output if not is_floating(x)))
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+        ctx.save_for_backward(*inputs[1:], *output)
+        ctx.save_for_forward(*inputs[1:], *output)
+        ctx.outputs = len(output)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(_cross(ctx.call.tangents, (list(ctx.saved_tensors), list(tangents[1:]))))
+        saved, moved = ctx.saved_tensors, list(tangents[1:])
+        arguments = list(saved[: len(moved)]), moved, _earlier(ctx, saved)
+        return tuple(_cross(ctx.call.tangents, arguments))
 
     @staticmethod
     def vmap(_: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, Any]:
         outputs = _cross(jax.vmap(inputs[0].outputs, in_dims[1:]), inputs[1:])
         return tuple(outputs), (0,) * len(outputs)
+
+
+def _earlier(ctx: Any, saved: Sequence[Any]) -> list[Tensor | None]:
+    """The forward pass's results, as far as they are still known."""
+    if hasattr(ctx, "outputs"):
+        return [output.detach() for output in saved[len(saved) - ctx.outputs :]]
+    return [
+        x if x._version == version else None for x, version in getattr(saved[-1], "outputs", ())
+    ]
+
+
+def _private(leaf: Any) -> Any:
+    """JAX may borrow a NumPy array's memory, and nothing would show a later write to it."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _is_array(leaf: Any) -> bool:
@@ -221,12 +247,12 @@ def _is_array(leaf: Any) -> bool:
     )
 
 
-def _as_tensors(arrays: list[Any], given: Sequence[Tensor], new: Sequence[int]) -> list[Tensor]:
+def _as_tensors(arrays: list[Any], given: Sequence[Tensor], guarded: Sequence[int]) -> list[Tensor]:
     """Tensors may be written to, so an array that anything else holds is copied.
 
     Args:
         given: The tensors that were lent to JAX. One that comes back is returned itself.
-        new: The arrays that the call is known to have computed, by index.
+        guarded: By index, those whose writes the backward pass will notice.
     """
     arrays.append(object())
     holders = [sys.getrefcount(arrays[index]) for index in range(len(arrays))]
@@ -241,7 +267,7 @@ def _as_tensors(arrays: list[Any], given: Sequence[Tensor], new: Sequence[int]) 
         elif (
             address in lent
             or address in taken
-            or (index not in new and holders[index] > holders[-1])
+            or (index not in guarded and holders[index] > holders[-1])
         ):
             tensor = tensor.clone()
         tensors.append(tensor)

@@ -120,6 +120,8 @@ class NnxModule(PytreeModule):
         ]
         graph = self._graphs[self._mode]
         output, changed = self._call(tensors, graph, self._streams, seed, args, kwargs)
+        if strays := changed.keys() - buffers.keys():
+            raise TypeError(f"the module updates {min(strays)}, which holds no array; give it one")
         with torch.no_grad():
             for name, value in changed.items():
                 buffers[name].copy_(value)

@@ -94,6 +94,53 @@ def _new_arrays(
     return list(arrays.values())[len(leaves) :], layout
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Box:
+    value: bool | int | str
+    kind: type  # since True equals 1
+
+
+def boxed(tree: Any) -> Any:
+    """With its flags, integers and strings out of `jit`'s reach."""
+    return jax.tree.map(lambda x: _Box(x, type(x)) if isinstance(x, int | str) else x, tree)
+
+
+def jit_with_boxes(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def is_box(node: Any) -> bool:
+        return isinstance(node, _Box)
+
+    def unboxing(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(
+            lambda x: x.value if is_box(x) else x, (args, kwargs), is_leaf=is_box
+        )
+        return fn(*args, **kwargs)
+
+    return jax.jit(unboxing)
+
+
+def if_repeated(outputs: Sequence[Any], earlier: Sequence[Any], derivatives: Any) -> Any:
+    """A second run's `derivatives` hold only if its `outputs` are the first's.
+
+    If not, it raises or, where `vmap` hides the values, gives NaN.
+    """
+    is_same = jnp.array(True)
+    for now, before in jax.lax.stop_gradient(list(zip(outputs, earlier, strict=False))):
+        if before is not None and is_inexact(before):
+            gap, size = (
+                jnp.nan_to_num(abs(x), posinf=0).max(initial=0) for x in (now - before, before)
+            )
+            is_same &= gap <= size * float(jnp.finfo(before.dtype).eps) ** 0.5
+    if isinstance(is_same, jax.core.Tracer):
+        return jax.tree.map(lambda x: x * jnp.where(is_same, 1, jnp.nan), derivatives)
+    if not is_same:
+        raise RuntimeError(
+            "this derivative had to run the JAX function again, and got other results. It must "
+            "depend on its arguments alone, so pass it its random keys and whatever else changes"
+        )
+    return derivatives
+
+
 def replaced(items: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
     result = list(items)
     for index, value in zip(indices, values, strict=True):

@@ -4,12 +4,14 @@ Every element of a parameter gets the same numbers, so its layout does not matte
 """
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 
-from parity._interop.optimizer_state import OptimizerState, Position, Probe
+from parity._interop.optimizer_state import OptimizerState, Position, Probe, Trial
 
 _GRADIENT_NORM = 1e-3  # of the whole, so that no clipping sets in: torch does that outside
 _ROUNDING = 1e-15  # of a weight, from which torch's update is read
+_LATER_STEPS = (10, 100, 10**3, 10**4, 10**5, 10**6)
 
 
 def check_next_steps(
@@ -26,35 +28,56 @@ def check_next_steps(
     """
     frozen = [state.frozen(position) for state, position in zip(states, positions, strict=True)]
     probes = _probes(_GRADIENT_NORM / math.sqrt(max(elements, 1)))
-    held = [pair for pair in pairs if pair[0] in frozen[0] or pair[1] in frozen[1]]
+    counts = positions[0].counts
+    unused = {name for name in idle if counts.get(name) == 0} if any(counts.values()) else set()
+    held = [pair for pair in pairs if pair[0] in frozen[0] | unused or pair[1] in frozen[1]]
+    foresight = min(state.foresight for state in states) if positions[0].steps is not None else 0
+    # The step after the next shows the settings where the next has a learning rate of 0.
+    cases = [(ahead, label) for ahead in (0, 1) if ahead <= foresight for label in probes]
+    cases += [(ahead, "starting") for ahead in _LATER_STEPS if ahead <= foresight]
 
-    def table(side: int, probe: Probe) -> dict[str, Probe]:
+    def trial(side: int, ahead: int, probe: Probe) -> Trial:
         found = dict.fromkeys(states[side].moments, probe)
         for pair in held:
             found[pair[side]] = Probe(probe.weight, 0, *((0, 0) if pair[0] in idle else probe[2:]))
-        return found
+        return positions[side].later(ahead), found
 
     ours, theirs = (
-        state.next_steps(positions[side], [table(side, probe) for probe in probes.values()])
+        state.next_steps([trial(side, ahead, probes[label]) for ahead, label in cases])
         for side, state in enumerate(states)
     )
-    tolerance = max(state.tolerance for state in states)
+    is_still = all(abs(x[0]) <= _ROUNDING for step in ours[: len(probes)] for x in step.values())
+    tolerance, later = max(state.tolerance for state in states), []
     for name, other in pairs:
         failed = {}
-        for (label, probe), *steps in zip(probes.items(), ours, theirs, strict=True):
+        for (ahead, label), *steps in zip(cases, ours, theirs, strict=True):
             found = steps[0].get(name, [0.0]), steps[1].get(other, [0.0])
-            floors = [_ROUNDING * probe.weight, 0, 0]
+            size = 1 if len(found[0]) > 2 else probes[label].gradient  # of an update at a rate of 1
+            floors = [_ROUNDING * (probes[label].weight + size), 0, 0]
             differs = [
                 not math.isclose(a, b, rel_tol=tolerance, abs_tol=floor)
                 for a, b, floor in zip(*found, floors, strict=False)
             ]
-            if any(differs):
-                failed[label] = found[0][0], found[1][0], any(differs[1:])
+            if any(differs) and ahead <= is_still:
+                failed.setdefault(label, (found[0][0], found[1][0], any(differs[1:])))
+            elif any(differs):
+                later.append(ahead)
         if failed:
             raise ValueError(
                 f"{states[0].name} and {states[1].name} would take different next steps for "
                 f"{name}: {_likely_cause(failed, name, states[0].position)}. The target is unchanged"
             )
+    if later:
+        warnings.warn(
+            f"the next step is the same, but the two schedules differ {min(later)} steps later",
+            stacklevel=4,
+        )
+    elif is_still and not foresight and len(held) < len(pairs):
+        warnings.warn(
+            "the learning rate is 0 now, so weight decay and eps could not be compared. Pass a torch "
+            "optimizer as (optimizer, scheduler)",
+            stacklevel=4,
+        )
 
 
 def _probes(size: float) -> dict[str, Probe]:

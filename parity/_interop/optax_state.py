@@ -1,5 +1,6 @@
 """Reads, tries out and sets the state of an optax transformation, or of an `nnx.Optimizer`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -12,14 +13,14 @@ from flax import nnx
 
 from parity._backends.jax_hooks import widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
-from parity._interop.optimizer_state import COVERED, Position, Probe
+from parity._interop.optimizer_state import COVERED, Position, Trial
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
 from parity._models.pytree_models import dotted, placed_like
 from twinspec.optim import plain_name
 
 # Fields that say nothing of the gradients so far, and stay as the target has them.
-_KEPT = ("hyperparams", "notfinite_count", "last_finite", "total_notfinite")
+_KEPT = ("hyperparams", "notfinite_count", "last_finite", "total_notfinite", "found_nan")
 
 
 class _Role(NamedTuple):
@@ -32,6 +33,8 @@ class _Role(NamedTuple):
 
 class OptaxState:
     """An `OptimizerState`. Steps are tried under `jit` on broadcast numbers, which take no memory."""
+
+    foresight = math.inf
 
     def __init__(self, given: Any, model: Model, argument: str) -> None:
         self._given, self._model, self._argument = given, model, argument
@@ -57,22 +60,22 @@ class OptaxState:
                 counts |= dict.fromkeys(names, int(leaf))
             elif kind == "steps":
                 steps.append(int(leaf))
-            elif jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != FLOAT64:
-                self.tolerance = 1e-3  # a rounded beta of 0.9999 leaves 1 - beta with four digits
+            elif jnp.issubdtype(leaf.dtype, jnp.floating) and not leaf.ndim and 0 < float(leaf) < 1:
+                # A beta that is held in float32 leaves 1 - beta with fewer digits.
+                rounding = float(jnp.finfo(leaf.dtype).eps) / (1 - float(leaf))
+                self.tolerance = max(self.tolerance, rounding)
+        self.is_scheduled = bool(steps)
         known = steps or ([int(given.step[...])] if self._is_nnx else counts.values())
         self.position = Position(max(known, default=None), counts)
 
     def frozen(self, position: Position) -> set[str]:
         return set()
 
-    def next_steps(
-        self, position: Position, probes: Sequence[Mapping[str, Probe]]
-    ) -> list[dict[str, list[float]]]:
+    def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
         names, shapes = list(self.moments), [x.shape for x in jax.tree.leaves(self._params)]
         rows = {name: row for row, name in enumerate(names)}
         pairs = list(zip(self._roles, self._leaves, strict=True))
         moments = [(index, role) for index, (role, _) in enumerate(pairs) if role.kind == "moment"]
-        others = [None if r.kind == "moment" else _counter(r, x, position) for r, x in pairs]
 
         def step(table: jax.Array, leaves: list[Any]) -> list[jax.Array]:
             weights, gradients = (
@@ -95,7 +98,10 @@ class OptaxState:
         owners = [*names, *(role.names[0] for _, role in moments)]
         results, compiled = [], jax.jit(step)
         with jax.enable_x64(True), widening(FLOAT64):
-            for probe in probes:
+            for position, probe in trials:
+                others = [
+                    None if r.kind == "moment" else _counter(r, x, position) for r, x in pairs
+                ]
                 results.append({name: list[float]() for name in names})
                 values = compiled(np.array([probe[name] for name in names]), others)
                 for name, value in zip(owners, values, strict=True):
@@ -104,7 +110,7 @@ class OptaxState:
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
         leaves = [
-            placed_like(leaf, moments[role.names[0]][role.order])
+            placed_like(leaf, _moment(moments[role.names[0]], role, leaf))
             if role.kind == "moment"
             else placed_like(leaf, _counter(role, leaf, position))
             for role, leaf in zip(self._roles, self._leaves, strict=True)
@@ -166,6 +172,10 @@ class OptaxState:
             f"the state in {self._argument} is not what its init gives for the model's parameters; "
             "pass (tx, state), and the model as (apply, params) if params has a form of its own"
         )
+
+
+def _moment(moments: Sequence[Array], role: _Role, leaf: jax.Array) -> Array:
+    return moments[role.order] if moments else np.zeros(leaf.shape, leaf.dtype)
 
 
 def _counter(role: _Role, leaf: jax.Array, position: Position) -> Array:

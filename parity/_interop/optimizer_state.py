@@ -19,6 +19,10 @@ class Position(NamedTuple):
     steps: int | None
     counts: Mapping[str, int]
 
+    def later(self, steps: int) -> "Position":
+        counts = {name: count + steps for name, count in self.counts.items()}
+        return Position(None if self.steps is None else self.steps + steps, counts)
+
 
 class Probe(NamedTuple):
     """The value of every element of a parameter, of its gradient, and of its moments."""
@@ -29,6 +33,9 @@ class Probe(NamedTuple):
     second_moment: float
 
 
+Trial = tuple[Position, Mapping[str, Probe]]
+
+
 class OptimizerState(Protocol):
     """Parameters go by the model's names. Only `write` changes the caller's optimizer.
 
@@ -36,20 +43,21 @@ class OptimizerState(Protocol):
         moments: For each parameter that is stepped: Adam's two, SGD's momentum, or none. A moment
             that has not been made yet is None.
         tolerance: The relative error that the precision of its settings explains.
+        foresight: How many steps ahead its learning rate can be told at little cost.
     """
 
     name: str
     position: Position
     moments: dict[str, list[Any]]
     tolerance: float
+    foresight: float
+    is_scheduled: bool
 
     def frozen(self, position: Position) -> set[str]:
         """The parameters that would get no gradient there."""
 
-    def next_steps(
-        self, position: Position, probes: Sequence[Mapping[str, Probe]]
-    ) -> list[dict[str, list[float]]]:
-        """For each probe, in float64: every stepped parameter's update, and then its new moments."""
+    def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
+        """For each, in float64: every stepped parameter's update, and then its new moments."""
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
-        """Returns the optimizer, in the form in which it came."""
+        """Returns the optimizer, in the form in which it came. A parameter may have no moments yet."""

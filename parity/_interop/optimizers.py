@@ -1,6 +1,7 @@
 """Moves an optimizer's state to another optimizer, of another model."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -108,13 +109,18 @@ def plan_move(
 
         return transfer.convert(values, lambda name: _zeros(transfer.target, name))
 
-    by_order = [
-        converted(order) for order in range(max(map(len, target.moments.values()), default=0))
-    ]
+    orders = range(max(map(len, target.moments.values()), default=0))
+    by_order, made = [converted(order) for order in orders], {b for a, b in pairs if held.get(a)}
     moments = {
-        name: [arrays.get(name, _zeros(transfer.target, name)) for arrays in by_order[: len(own)]]
+        name: [arrays[name] for arrays in by_order[: len(own)]] if name in made else []
         for name, own in target.moments.items()
     }
+    if position.steps is None and target.is_scheduled:
+        warnings.warn(
+            f"{source.name} does not count its steps, so the target's schedule stays where it is. "
+            "Pass a torch optimizer as (optimizer, scheduler)",
+            stacklevel=3,
+        )
     return lambda: target.write(position, moments)
 
 

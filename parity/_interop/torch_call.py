@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
-from jaxtyping import UInt8
 from torch import Tensor
 
 from parity._backends.torch_tensors import writable
+from parity._core.arrays import to_numpy
 from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
 from parity._interop.borrowing import Borrower, is_large
 from parity._interop.dlpack import (
@@ -22,14 +22,15 @@ from parity._interop.dlpack import (
     jax_dtype,
     numpy_dtype,
     plain,
+    sample,
 )
 from parity._interop.generators import STATE_BYTES, drawing_from, generator_state
 from parity._interop.linearizing import replaced
 
-# What the forward pass leaves for the backward pass: the number of its graph, and the generator.
-Ticket = UInt8[Tensor, " bytes"]
-_NUMBER_BYTES = 8
-TICKET = jax.ShapeDtypeStruct((_NUMBER_BYTES + STATE_BYTES,), np.uint8)
+# What the forward pass leaves for the backward pass: the number of its graph and two sums of its
+# results, as three float64, and then the generator's state.
+_HEADER_BYTES = 24
+TICKET = jax.ShapeDtypeStruct((_HEADER_BYTES + STATE_BYTES,), np.uint8)
 
 # Nothing says that a backward pass will never come, so only the last few graphs are kept.
 _MOST_GRAPHS = 4
@@ -57,7 +58,7 @@ class TorchCall:
         self.is_random = False
         self._expected: dict[KeyPath, Any] | None = None
         self._graphs: dict[int, _Graph] = {}
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._borrowers: dict[Any, Borrower] = defaultdict(Borrower)
 
     @property
@@ -111,12 +112,10 @@ class TorchCall:
         if not varied or state is None:
             return found
         number = next(self._numbers)
-        self._graphs[number] = _Graph(_addresses(tensors), variables, outputs)
+        self._graphs[number] = _Graph(self._addresses(tensors), variables, outputs)
         self._graphs.pop(number - _MOST_GRAPHS, None)
-        return [
-            *found,
-            torch.cat([torch.from_numpy(np.array([number], np.int64).view(np.uint8)), state]),
-        ]
+        header = np.array([number, *_sums(outputs)]).view(np.uint8)
+        return [*found, torch.cat([torch.from_numpy(header), state])]
 
     def backward(
         self, varied: tuple[int, ...], used: tuple[int, ...], tensors: list[Tensor]
@@ -127,20 +126,28 @@ class TorchCall:
         """
         *tensors, ticket = tensors
         count = len(tensors) - len(used)
-        number = int(ticket[:_NUMBER_BYTES].clone().view(torch.int64))
+        number, *sums = ticket[:_HEADER_BYTES].numpy(force=True).view(np.float64).tolist()
+        if not number:  # under `vmap`, the branch of a `cond` that a row does not take
+            return [torch.zeros_like(tensors[index]) for index in varied]
+        self._borrowers[used].written |= self._borrowers[True].written
 
         def differentiate(given: list[Tensor]) -> list[Tensor]:
-            graph = self._graphs.pop(number, None)
-            is_lent = _addresses(given[:count]) == _addresses(tensors[:count])
-            if graph and is_lent and graph.addresses == _addresses(tensors[:count]):
+            graph = self._graphs.pop(int(number), None)
+            if graph and graph.addresses == self._addresses(given[:count]):
                 _, variables, outputs = graph
             else:
-                with drawing_from(ticket[_NUMBER_BYTES:], tensors):
+                with drawing_from(ticket[_HEADER_BYTES:], tensors):
                     variables, result = self._record(given[:count], varied)
                 outputs = [x for x in leaves(result, OUTPUT).values() if isinstance(x, Tensor)]
+                _check_repeated(outputs, sums)
             return _gradients([outputs[index] for index in used], variables, given[count:])
 
         return self._borrowers[used].run(differentiate, tensors)
+
+    def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Of the arguments that the forward pass borrows."""
+        copied = self._borrowers[True].written
+        return [x.data_ptr() for i, x in enumerate(tensors) if is_large(x) and i not in copied]
 
     def _record(self, tensors: list[Tensor], varied: Sequence[int]) -> tuple[list[Tensor], Any]:
         """The varied tensors as leaves of a graph, and the result."""
@@ -191,8 +198,21 @@ class TorchCall:
         return numpy_dtype(jax_dtype(tensor.dtype, self._x64))
 
 
-def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors if is_large(tensor)]
+def _sums(outputs: Sequence[Tensor]) -> tuple[float, float]:
+    """Of a sample of the results that have a gradient, and of its magnitudes."""
+    samples = [to_numpy(sample(plain(x)), copy=False) for x in outputs if x.requires_grad]
+    values = np.concatenate([np.zeros(0), *(x.real.astype(float) for x in samples)])
+    values = values[np.isfinite(values)]
+    return values.sum(), np.abs(values).sum()
+
+
+def _check_repeated(outputs: Sequence[Tensor], sums: Sequence[float]) -> None:
+    eps = max((torch.finfo(x.dtype).eps for x in outputs if x.requires_grad), default=0)
+    if not np.allclose(_sums(outputs), sums, rtol=0, atol=min(64 * eps, 1e-2) * sums[1]):
+        raise RuntimeError(
+            "the backward pass had to run the torch function again, and got other results. It must "
+            "depend on nothing but its arguments and torch's generator, which no other thread may use"
+        )
 
 
 def _gradients(

@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from torch import Tensor
 
-from parity._interop.callbacks import Work, is_traced, run_now, staged
+from parity._interop.callbacks import Work, is_staging, is_traced, run_now, staged, varying_like
 from parity._interop.dlpack import has_x64, needs_x64
 from parity._interop.linearizing import FlatFunction, is_inexact, replaced
 from parity._interop.placeholders import run_on_placeholders
@@ -35,8 +35,9 @@ def wrap_function(fn: Callable[..., Any], result_shapes: Any) -> Callable[..., A
             shapes = result_shapes(*args, **kwargs) if callable(result_shapes) else result_shapes
             operation.call.learn(shapes)
             operation.call.is_random = True  # for all that is known
-        outputs = operation.traceable(*arrays) if is_traced(arrays) else operation.primal(*arrays)
-        return operation.call.result(outputs)
+        if not is_traced(arrays):
+            return operation.call.result(operation.primal(*arrays))
+        return operation.call.result(operation.traceable(*varying_like(arrays, arrays)))
 
     return bridged
 
@@ -112,7 +113,7 @@ class _Operation:
         work = partial(self.call.backward, tuple(varied), used)
         if is_traced(given):
             shapes = [self._types[index] for index in varied]
-            found = self._stage((*varied, used), work, shapes, False)(*given)
+            found = varying_like(self._stage((*varied, used), work, shapes, False)(*given), given)
         else:
             found = run_now(work, given)
         return tuple(replaced(nothing, varied, found))
@@ -120,13 +121,15 @@ class _Operation:
     def _run(self, varied: tuple[int, ...], arrays: Sequence[jax.Array]) -> list[jax.Array]:
         call = self.call
         if not is_traced(arrays):
-            return run_now(partial(call.forward, varied, False), arrays)
+            found = run_now(partial(call.forward, varied, False), arrays)
+            if not (call.is_random and is_staging()):  # where one draw would become a constant
+                return found
         if not call.is_known:
             result, call.is_random = run_on_placeholders(call.evaluate, self._types)
             call.learn(result)
         shapes = call.shapes() + [TICKET] * bool(varied)
         work = partial(call.forward, varied, True)
-        return self._stage(varied, work, shapes, call.must_run())(*arrays)
+        return varying_like(self._stage(varied, work, shapes, call.must_run())(*arrays), arrays)
 
     def _stage(
         self, name: Any, work: Work, shapes: list[jax.ShapeDtypeStruct], has_side_effect: bool

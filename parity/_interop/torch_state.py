@@ -1,6 +1,7 @@
 """Reads, tries out and sets the state of a torch optimizer, and of its scheduler."""
 
 import copy
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import Array
-from parity._interop.optimizer_state import COVERED, Position, Probe
+from parity._interop.optimizer_state import COVERED, Position, Trial
 from parity._models.model import Model
 
 # By all the keys of a parameter's state, those of its moments.
@@ -52,8 +53,15 @@ class TorchState:
         self._keys = self._moment_keys(list(states.values()), argument)
         self.moments = {n: [state.get(key) for key in self._keys[n]] for n, state in states.items()}
         counts = {n: int(x.get("step", 0)) for n, x in states.items() if len(self._keys[n]) == 2}
-        steps = scheduler.last_epoch if scheduler else max(counts.values(), default=None)
-        self.position = Position(optimizer.param_groups[0].get("step", steps), counts)
+        # A scheduler may be behind, if it is stepped once in an epoch or was made in mid-run.
+        known = [
+            *counts.values(),
+            *([scheduler.last_epoch] if hasattr(scheduler, "last_epoch") else []),
+        ]
+        steps = optimizer.param_groups[0].get("step", max(known, default=None))
+        self.position = Position(steps, counts)
+        self.is_scheduled = scheduler is not None
+        self.foresight = math.inf if type(scheduler) is LambdaLR else 1 if scheduler else 0
 
     def frozen(self, position: Position) -> set[str]:
         optimizer, _ = self._miniature()
@@ -61,13 +69,12 @@ class TorchState:
         pairs = zip(self._names, _params_of(optimizer), strict=True)
         return self._untrained | {name for name, param in pairs if not param.requires_grad}
 
-    def next_steps(
-        self, position: Position, probes: Sequence[Mapping[str, Probe]]
-    ) -> list[dict[str, list[float]]]:
-        optimizer, scheduler = self._miniature()
-        self._advance(scheduler, position)
-        params, found = dict(zip(self._names, _params_of(optimizer), strict=True)), []
-        for probe in probes:
+    def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
+        found = []
+        for position, probe in trials:
+            optimizer, scheduler = self._miniature()
+            self._advance(scheduler, position)
+            params = dict(zip(self._names, _params_of(optimizer), strict=True))
             moments = {n: [torch.full_like(p, x) for x in probe[n][2:]] for n, p in params.items()}
             self._load(optimizer, position, moments)
             for name, param in params.items():
@@ -134,18 +141,18 @@ class TorchState:
         optimizer.load_state_dict(saved)
 
     def _advance(self, scheduler: LRScheduler | None, position: Position) -> None:
-        if scheduler is None or position.steps in (None, scheduler.last_epoch):
+        if scheduler is None or position.steps in (None, self.position.steps):
             return
-        steps = int(position.steps or 0)
+        ahead = int(position.steps or 0) - (self.position.steps or 0)
         if type(scheduler) is LambdaLR:  # its rate depends on the step alone
-            scheduler.last_epoch = steps - 1
-        elif scheduler.last_epoch > steps:
+            scheduler.last_epoch, ahead = max(scheduler.last_epoch + ahead, 0) - 1, 1
+        elif ahead < 0:
             raise ValueError(
-                f"the target's {type(scheduler).__name__} is at step {scheduler.last_epoch}, and "
-                f"cannot go back to {steps}; build a new one"
+                f"the target's {type(scheduler).__name__} is at step {self.position.steps}, and "
+                f"cannot go back to {position.steps}; build a new one"
             )
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
-            for _ in range(steps - scheduler.last_epoch):
+            for _ in range(ahead):
                 scheduler.step()
 
 

@@ -35,7 +35,7 @@ def test_float16_gradients_keep_their_digits_whatever_the_weights(side, monkeypa
     for weights in *(np.full(6, 10.0**n) for n in (-6, 6)), np.geomspace(1e-6, 1e6, 6):
         # As a loss scale would, it brings the head's gradient into float16's range.
         given = case | {"weights": weights.astype(np.float32), "ce_weight": 0.5, "chunk_size": 2}
-        given["normalizer"] = np.float32(weights.max() / 256)
+        given["normalizer"] = np.array(weights.max() / 256, np.float32)
         with accelerator_paths():
             found = SIDES[side](given)
         expected = run_reference(given)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torch_impl._sums import wide_dtype
 from torch_impl.devices import on_accelerator
 
 _BATCH_ELEMENTS = 1 << 26
@@ -22,7 +23,7 @@ def suits_the_kernel(tensor: Tensor) -> bool:
 
 def moment_dtype(param: Tensor) -> torch.dtype:
     """A squared gradient underflows in float16, and a decay of 0.999 changes no bfloat16."""
-    return torch.promote_types(param.dtype, torch.float32)
+    return wide_dtype(param.dtype)
 
 
 def working_like(param: Tensor) -> Tensor:

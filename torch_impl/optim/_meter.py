@@ -15,6 +15,7 @@ import torch.distributed as dist
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_impl._sums import wide_dtype
 from torch_impl.optim._shards import Spread, local, spread
 from twinspec.optim import Group, StepStats, stats_rows
 
@@ -87,7 +88,7 @@ class Meter(ABC):
 
 
 def kind_of(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
-    return tensor.device, torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.device, wide_dtype(tensor.dtype)
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from torch_impl._sums import wide_dtype
 from torch_impl.balance import Balancer, BalanceReport
 from torch_impl.devices import on_accelerator
 from torch_impl.optim import SlabAdamW
@@ -252,7 +253,7 @@ def _faulty_gradients(params: Sequence[Tensor]) -> Bool[Tensor, " params"]:
         by_dtype.setdefault(grad.dtype, []).append(index)
     sums = [torch.zeros((), device=params[0].device)] * len(params)
     for dtype, indices in by_dtype.items():
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = wide_dtype(dtype)
         alike = [
             x.coalesce().values() if x.is_sparse else x for x in map(grads.__getitem__, indices)
         ]

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import parity
+from tests.ranks import run_on_ranks
 
 either_way = pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
 LARGE = 1 << 15  # elements, from which an array is lent and not copied
@@ -283,3 +284,60 @@ def test_a_checkpointed_module_does_not_use_its_old_weights():
     apply, params = parity.as_jax(Checkpointed(2, 2))
     with pytest.raises(RuntimeError, match="meta"):
         jax.grad(lambda x: apply(params, x).sum())(jnp.ones((1, 2)))
+
+
+def on_two_devices(_):
+    jax.config.update("jax_num_cpu_devices", 2)
+    mesh, rows = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,)), jax.P("data")
+
+    def gradients(fn):
+        def mean(w, x):
+            return jax.lax.pmean(fn(w, x), "data")
+
+        split = jax.shard_map(mean, mesh=mesh, in_specs=(jax.P(), rows), out_specs=jax.P())
+        return jax.jit(jax.grad(split, (0, 1)))(jnp.ones(4), jnp.arange(8.0))
+
+    bridged = parity.as_jax(lambda w, x: (w * x).sum())
+    assert_same(gradients(bridged), gradients(lambda w, x: (w * x).sum()))
+    sharded = jax.device_put(jnp.arange(8.0), jax.NamedSharding(mesh, rows))
+    assert bridged(sharded, sharded) == 140
+
+
+@pytest.mark.slow
+def test_devices_with_batches_of_their_own_add_up_their_gradients():
+    run_on_ranks(on_two_devices, 1, join=False)
+
+
+def test_a_draw_on_known_values_does_not_become_a_constant():
+    fn, x = parity.as_jax(partial(functional.dropout, p=0.5)), jnp.ones(64)
+    step = jax.jit(lambda w: w * fn(x))
+    assert (step(1) != step(1)).any()
+
+
+def test_a_function_that_does_not_repeat_itself_gets_no_gradient():
+    scale = torch.ones(())
+    pull = jax.vjp(jax.vmap(parity.as_jax(lambda x: x * float(scale))), jnp.ones((6, 2)))[1]
+    scale += 0.01
+    with pytest.raises(Exception, match="got other results"):
+        jax.block_until_ready(pull(jnp.ones((6, 2))))
+
+
+def test_dropout_in_place_on_a_large_argument_has_one_mask_and_spares_it():
+    fn, x = parity.as_jax(partial(functional.dropout, inplace=True)), jnp.ones((6, LARGE))
+    for use in jax.vmap(fn), fn:
+        y, pull = jax.vjp(use, x)
+        assert_same([pull(x)[0], pull(x)[0]], [y, y])
+    assert (x == 1).all()
+
+
+def test_a_write_through_numpy_is_reported():
+    with pytest.raises(RuntimeError, match="outside torch"):
+        parity.as_jax(lambda x: x.numpy().fill(2))(jnp.ones(LARGE))
+
+
+def test_a_mapped_branch_that_is_not_taken_does_no_harm():
+    def slopes(fn):
+        choose = jax.grad(lambda x: jax.lax.cond(x > 0, fn, jnp.cos, x))
+        return jax.vmap(choose)(jnp.array([1.0, -1.0]))
+
+    assert_same(slopes(parity.as_jax(torch.sin)), slopes(jnp.sin))

@@ -233,3 +233,29 @@ def test_an_nnx_module_follows_the_mode_keeps_its_statistics_and_repeats_its_dro
     assert_close(torch.autograd.grad(y.sum(), x)[0], 2.0 * (y != 0))
     assert not torch.equal(dropout(x), y)
     assert torch.equal(dropout.eval()(x), x)
+
+
+def test_a_function_that_does_not_repeat_itself_gets_no_second_run():
+    scales = iter(range(1, 99))
+    fn, x = parity.as_torch(lambda x: (x * next(scales)).sum()), leaf(2)
+    with pytest.raises(RuntimeError, match="got other results"):
+        torch.autograd.grad(fn(x), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="got other results"):
+        torch.func.grad(fn)(x)
+    assert torch.vmap(torch.func.grad(fn))(torch.ones(2, 2)).isnan().all()
+
+
+def test_a_numpy_argument_may_be_written_to_afterwards():
+    x, w = leaf(4), torch.ones(4).numpy()
+    y = parity.as_torch(lambda x, w: x * w)(x, w)
+    w *= 10
+    assert torch.autograd.grad(y.sum(), x)[0].eq(1).all()
+
+
+def test_under_jit_flags_are_static_and_a_new_result_is_not_copied():
+    y = parity.as_torch(lambda x, *, twice: x + x if twice else x, jit=True)(
+        leaf(3, 17), twice=True
+    )
+    assert y.data_ptr() in [
+        x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == (3, 17)
+    ]

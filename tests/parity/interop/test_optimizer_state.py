@@ -15,7 +15,7 @@ import parity
 from jax_impl.optim import slab_adamw
 from torch_impl.optim import SlabAdamW
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("error::UserWarning")]
 
 X = np.random.default_rng(0).normal(size=(5, 4))
 
@@ -74,7 +74,10 @@ PAIRS = {
     "Adam with L2, clipped": (
         lambda m: optim.Adam(m.parameters(), 0.01, weight_decay=0.1),
         lambda _: optax.chain(
-            optax.clip_by_global_norm(1e3), optax.add_decayed_weights(0.1), optax.adam(0.01)
+            optax.zero_nans(),
+            optax.clip_by_global_norm(1e3),
+            optax.add_decayed_weights(0.1),
+            optax.adam(0.01),
         ),
     ),
     "masked decay": (
@@ -285,3 +288,42 @@ def test_the_wide_moments_of_16_bit_weights_keep_their_digits():
     moved = parity.copy_optimizer_state(optimizer, (tx, tx.init(params)), model, other)
     parity.copy_optimizer_state(moved, again, other, model)
     assert_close(again.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def to_optax(optimizer, model, tx):
+    other = port()
+    target = nnx.Optimizer(other, tx, wrt=nnx.Param)
+    return parity.copy_optimizer_state(optimizer, target, model, other)
+
+
+def test_what_the_next_step_cannot_show_is_probed_later_or_warned_of():
+    model = original()
+    adamw = optim.AdamW(model.parameters(), 0.01)
+    warming = adamw, optim.lr_scheduler.LambdaLR(adamw, lambda step: min(step / 20, 1))
+    with pytest.raises(ValueError, match="weight decays differ"):
+        to_optax(warming, model, optax.adamw(optax.linear_schedule(0, 0.01, 20)))
+    with pytest.warns(UserWarning, match="learning rate is 0 now"):
+        to_optax(adamw, model, optax.adamw(optax.linear_schedule(0, 0.01, 20)))
+    with pytest.warns(UserWarning, match="schedules differ 100 steps later"):
+        to_optax(warming, model, optax.adamw(optax.linear_schedule(0, 0.02, 40), weight_decay=0.01))
+    with pytest.warns(UserWarning, match="SGD does not count its steps"):
+        to_optax(optim.SGD(model.parameters(), 0.01), model, optax.sgd(halving))
+
+
+def test_a_scheduler_that_is_behind_does_not_set_the_step_and_an_unused_layer_may_stay():
+    model = original()
+    model[0].requires_grad_(False)
+    train_in_torch(model, optimizer := adam()(model), 5)
+    model[0].requires_grad_(True)
+    chained = optim.lr_scheduler.ChainedScheduler([optim.lr_scheduler.StepLR(optimizer, 50)])
+    for given in scheduled(optimizer), (optimizer, chained):
+        assert to_optax(given, model, optax.adam(halving)).opt_state[1].count[...] == 5
+
+
+def test_a_momentum_that_has_not_begun_is_not_made_up():
+    models = original(), original()
+    optimizers = [optim.SGD(model.parameters(), 0.01, 0.9, dampening=0.9) for model in models]
+    parity.copy_optimizer_state(*optimizers, *models)
+    for pair in zip(models, optimizers, strict=True):
+        train_in_torch(*pair, 1)
+    assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
