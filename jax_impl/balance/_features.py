@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jax_impl.balance._branches import when
-from jax_impl.balance._geometry import Geometry, from_gram, magnitudes, measure
+from jax_impl.balance._geometry import Geometry, from_gram, magnitudes
 from jax_impl.balance._gradients import Vector, weighted_sum
 from jax_impl.balance._objective import Gradient, Objective
 
@@ -20,15 +20,16 @@ class FeatureGradients:
         self._objective, self._scale = objective, objective.feature_scale()
 
     def geometry(self) -> Geometry:
-        """Stacking and scaling them takes a third of a step, so only extreme lengths get that."""
+        """Scaling them takes a third of a step, so only extreme lengths get that."""
         gram, limits = self._gram(), jnp.finfo(self._objective.dtype)
         squares = jnp.diagonal(gram)
         is_safe = (squares > limits.tiny / limits.eps**2) & (squares < limits.max)
-        return when(
+        geometry = when(
             (is_safe | ~jnp.array(self._objective.active)).all(),
-            lambda: from_gram(gram, 1),
-            lambda: measure(self._stacked(), self._objective.axis_name),
-        ).with_faults_of(self._heads)
+            lambda: from_gram(gram, self._scale),
+            self._scaled_geometry,
+        )
+        return geometry.with_faults_of(self._heads)
 
     def magnitudes(self) -> tuple[Vector, Vector]:
         return magnitudes([x for x in self._stacked() if x.size], self._objective.axis_name)
@@ -40,13 +41,37 @@ class FeatureGradients:
     def _gram(self) -> Float[Array, "terms terms"]:
         terms, dots = range(len(self._features)), {}
         for one, other in itertools.combinations_with_replacement(terms, 2):
-            pairs = zip(self._features[one], self._features[other], strict=True)
-            dots[one, other] = dots[other, one] = sum(
-                jnp.vdot(a, b, precision="highest") for a, b in pairs
-            )
-        gram = jnp.array([[dots[one, other] for other in terms] for one in terms]) * self._scale**2
+            dots[one, other] = dots[other, one] = _dot(self._features[one], self._features[other])
+        return self._whole(jnp.array([[dots[one, other] for other in terms] for one in terms]))
+
+    def _scaled_geometry(self) -> Geometry:
+        """One pair at a time, since XLA sets a branch's memory aside whether it is taken or not."""
+        count, axis_name = len(self._features), self._objective.axis_name
+
+        def own(term: Array) -> list[Array]:
+            return [jax.lax.select_n(term, *parts) for parts in zip(*self._features, strict=True)]
+
+        def peak(term: Array) -> Array:
+            return jnp.stack([abs(leaf).max(initial=0) for leaf in own(term)]).max()
+
+        peaks = jax.lax.map(peak, jnp.arange(count))
+        peaks = peaks if axis_name is None else jax.lax.pmax(peaks, axis_name)
+        divisors = jnp.where(peaks > 0, peaks, 1)
+
+        def dot(pair: Array) -> Array:
+            return _dot(*([leaf / divisors[term] for leaf in own(term)] for term in pair))
+
+        dots = jax.lax.map(dot, jnp.indices((count, count)).reshape(2, -1).T)
+        return from_gram(self._whole(dots.reshape(count, count)), self._scale * peaks)
+
+    def _whole(self, gram: Float[Array, "terms terms"]) -> Float[Array, "terms terms"]:
         axis_name = self._objective.axis_name
         return jnp.asarray(gram if axis_name is None else jax.lax.psum(gram, axis_name))
 
     def _stacked(self) -> list[Float[Array, "terms ..."]]:
         return [self._scale * jnp.stack(parts) for parts in zip(*self._features, strict=True)]
+
+
+def _dot(one: list[Array], other: list[Array]) -> Float[Array, ""]:
+    pairs = zip(one, other, strict=True)
+    return jnp.asarray(sum(jnp.vdot(a, b, precision="highest") for a, b in pairs))

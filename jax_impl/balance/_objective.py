@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jax_impl._dtypes import wide_dtype
 from jax_impl.balance._branches import is_traced, when
+from jax_impl.balance._geometry import all_finite
 from jax_impl.balance._parameters import like
 from jax_impl.balance._trunk import Features
 from twinspec.balance import LossTerm, check_losses
@@ -61,6 +62,16 @@ class Objective:
         return self._total(
             lambda given: [self._if_active(index, 1.0, given) for index in range(len(self.terms))]
         )
+
+    def finite_terms(self) -> Bool[Array, "terms"]:
+        """Whether each loss's gradient at the parameters is finite, in the memory of one of them."""
+
+        def is_finite(index: int) -> Bool[Array, ""]:
+            return all_finite(self._total(lambda given: [self._if_active(index, 1.0, given)])[0][0])
+
+        checks = [partial(is_finite, index) for index in range(len(self.terms))]
+        finite: Array = jax.lax.map(lambda i: jax.lax.switch(i, checks), jnp.arange(len(checks)))
+        return finite
 
     def summed(self, weights: Float[Array, "terms"]) -> Gradient:
         """The weighted sum's gradient. Only a term that may be inactive has a backward of its own."""

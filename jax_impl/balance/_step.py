@@ -68,9 +68,18 @@ class Step(NamedTuple):
         gradient = self.objective.as_params(self.objective.summed(weighed.weights))
         finite = all_finite(gradient)
         unknown = jnp.full((len(weighed.weights),) * 2, jnp.nan, self.objective.dtype)
+
+        def examined() -> Geometry:
+            if diagnostics is False and is_traced(finite) and not self.objective.features:
+                # XLA sets this branch's memory aside in every step, so it only names the term.
+                return Geometry(
+                    jnp.where(self.objective.finite_terms(), unknown[0], jnp.inf), unknown
+                )
+            return self._gradients().geometry()
+
         geometry = when(
             diagnostics is True or diagnostics | ~finite,
-            lambda: self._gradients().geometry(),
+            examined,
             lambda: Geometry(unknown[0], unknown),
         )
         return Outcome(gradient, weighed, geometry, finite)
