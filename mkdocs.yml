@@ -29,6 +29,7 @@ nav:
       - finetuning.md
       - training.md
       - devices.md
+      - accelerators.md
   - The harness:
       - porting.md
       - porting-by-layer.md

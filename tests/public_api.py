@@ -13,7 +13,13 @@ SNAPSHOT = Path(__file__).with_suffix(".txt")
 OURS = ("twinspec", "torch_impl", "jax_impl", "parity")
 COMPONENTS = ("distill", "optim", "balance", "memory", "training", "models")
 PACKAGES = [f"{side}_impl.{name}" for side in ("torch", "jax") for name in COMPONENTS]
-PACKAGES += ["torch_impl.hf", "torch_impl.lightning", "twinspec.teacher_cache", "parity"]
+PACKAGES += [
+    "torch_impl.devices",
+    "torch_impl.hf",
+    "torch_impl.lightning",
+    "twinspec.teacher_cache",
+    "parity",
+]
 
 
 class Shown(str):

@@ -29,7 +29,7 @@ class BenchmarkSettings:
         require_positive(self, "rounds")
 
     def backends(self) -> list[str]:
-        chosen = ["torch", "jax"] if self.backend == "both" else [self.backend]
+        chosen: list[str] = ["torch", "jax"] if self.backend == "both" else [self.backend]
         if "jax" in chosen and torch.cuda.is_available() and jax.default_backend() == "cpu":
             raise ValueError(
                 "torch has a GPU, but JAX would be timed on the CPU; install the extra [cuda], or "

@@ -85,7 +85,8 @@ def torch_jobs(rng: np.random.Generator, elements: int, with_peers: bool) -> dic
 
     w.requires_grad_(), x.requires_grad_()
     jobs: dict[str, Job] = {}
-    for label, fn in {"": jax.jit(layer), ", no jit": layer}.items():
+    layers: dict[str, Any] = {"": jax.jit(layer), ", no jit": layer}
+    for label, fn in layers.items():
         jobs |= passes(partial(parity.as_torch(fn), w), w, label)
         if with_peers:
             from torch_jax_interop import WrappedJaxFunction
@@ -114,8 +115,9 @@ def jax_jobs(rng: np.random.Generator, elements: int, with_peers: bool) -> dict[
             peer = torch2jax(layer, *examples, depth=1, use_torch_vjp=functional)
             bridges[f": wrap-torch2jax, use_torch_vjp={functional}"] = peer
     jobs: dict[str, Job] = {}
+    transforms: dict[str, Any] = {"": jax.jit, ", no jit": partial}
     for suffix, fn in bridges.items():
-        for label, transform in {"": jax.jit, ", no jit": partial}.items():
+        for label, transform in transforms.items():
             jobs[f"forward{label}{suffix}"] = partial(transform(fn), w, x)
             step = transform(partial(both_passes, fn))
             jobs[f"both passes{label}{suffix}"] = partial(step, w, x, seed)

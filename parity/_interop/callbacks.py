@@ -53,6 +53,10 @@ def staged(
     def fill(targets: list[Tensor], tensors: list[Tensor]) -> None:
         with _ONE_AT_A_TIME:
             for target, result in zip(targets, work(tensors), strict=True):
+                if result.shape != target.shape:  # which `copy_` might broadcast
+                    raise ValueError(
+                        f"a result has shape {result.shape}, but {target.shape} was expected"
+                    )
                 target.copy_(result)
 
     def call_back(context: Any, outputs: list[Any], *inputs: Any) -> None:

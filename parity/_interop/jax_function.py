@@ -43,9 +43,8 @@ def wrap_function(fn: Callable[..., Any], *, jit: bool) -> Callable[..., Any]:
     def bridged(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(bridged)(*args, **kwargs)
-        return _cross(
-            target, *(boxed((args, kwargs)) if jit else (args, kwargs)), compiled=compiled
-        )
+        args, kwargs = boxed((args, kwargs)) if jit else (args, kwargs)
+        return _cross(target, args, kwargs, compiled)
 
     return bridged
 

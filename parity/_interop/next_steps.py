@@ -49,7 +49,7 @@ def check_next_steps(
     is_still = all(abs(x[0]) <= _ROUNDING for step in ours[: len(probes)] for x in step.values())
     tolerance, later = max(state.tolerance for state in states), []
     for name, other in pairs:
-        failed = {}
+        failed: dict[str, tuple[float, float, bool]] = {}
         for (ahead, label), *steps in zip(cases, ours, theirs, strict=True):
             found = steps[0].get(name, [0.0]), steps[1].get(other, [0.0])
             size = 1 if len(found[0]) > 2 else probes[label].gradient  # of an update at a rate of 1

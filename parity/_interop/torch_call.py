@@ -88,7 +88,7 @@ class TorchCall:
         )
 
     def evaluate(self, tensors: list[Tensor]) -> Any:
-        with torch.set_grad_enabled(False):
+        with torch.enable_grad():  # the function may take gradients of its own
             return self._function(self._widened(tensors))
 
     def learn(self, result: Any) -> None:

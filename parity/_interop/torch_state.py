@@ -54,10 +54,8 @@ class TorchState:
         self.moments = {n: [state.get(key) for key in self._keys[n]] for n, state in states.items()}
         counts = {n: int(x.get("step", 0)) for n, x in states.items() if len(self._keys[n]) == 2}
         # A scheduler may be behind, if it is stepped once in an epoch or was made in mid-run.
-        known = [
-            *counts.values(),
-            *([scheduler.last_epoch] if hasattr(scheduler, "last_epoch") else []),
-        ]
+        scheduled = getattr(scheduler, "last_epoch", None)
+        known = [*counts.values(), *([] if scheduled is None else [scheduled])]
         steps = optimizer.param_groups[0].get("step", max(known, default=None))
         self.position = Position(steps, counts)
         self.is_scheduled = scheduler is not None

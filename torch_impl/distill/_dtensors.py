@@ -108,7 +108,7 @@ class _Layout:
 
         The sizes are asked for, since shards may be ragged.
         """
-        spans = []
+        spans: list[tuple[int, ...]] = []
         for axis, size in enumerate(local.shape[:axes]):
             start, (length, longest) = 0, (size, size)
             for dim in reversed([d for d, how in enumerate(placements) if how.is_shard(axis)]):

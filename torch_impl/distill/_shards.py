@@ -78,7 +78,7 @@ class Division(NamedTuple):
     def total(self, value: Tensor) -> Tensor:
         """Over the whole batch."""
         apply: Any = _Sum.apply
-        return apply(value, self.batch, ()) if self.batch else value  # type: ignore[no-any-return]
+        return apply(value, self.batch, ()) if self.batch else value
 
     def check(self, hidden: Float[Tensor, "N D"], targets: Targets, is_broken: bool) -> None:
         """Raises where a rank that goes on would wait for ever, or add up unrelated logits."""
@@ -111,7 +111,7 @@ def reduce_(tensor: Tensor, groups: Groups, op: Any = None) -> Tensor:
 
 def with_summed_gradient(tensor: Tensor, groups: Groups) -> Tensor:
     apply: Any = _Sum.apply
-    return apply(tensor, (), groups) if groups and tensor.requires_grad else tensor  # type: ignore[no-any-return]
+    return apply(tensor, (), groups) if groups and tensor.requires_grad else tensor
 
 
 class _Sum(torch.autograd.Function):

@@ -9,10 +9,12 @@ import torch
 import parity
 from jax_impl import balance as jax_balance
 from parity._core.pytrees import OUTPUT, map_leaves
-from parity.twins import distill, memory, training
+from parity.twins import balance, distill, memory, training
 from torch_impl import balance as torch_balance
 
-TWINS = {twin.name: twin for module in (distill, memory, training) for twin in module.TWINS}
+TWINS = {
+    twin.name: twin for module in (balance, distill, memory, training) for twin in module.TWINS
+}
 CHOSEN = {
     "distill/kl": "every option, in chunks",
     "distill/teacher_top_k": "softened",
@@ -115,3 +117,12 @@ def test_a_combiner_gives_its_coefficients_on_the_other_side(name, x64):
     expected = ours(torch.tensor(gram))
     assert_same(jax.jit(parity.as_jax(ours))(gram), expected)
     assert_same(parity.as_torch(theirs, jit=True)(torch.tensor(gram)), jax.jit(theirs)(gram))
+
+
+@pytest.mark.slow
+def test_a_balanced_run_in_torch_gives_its_weights_under_jit(x64):
+    start, *data = balance.problem.make_case()
+    train = TWINS["balance/relobralo_style + pcgrad"].torch_fn
+    arguments = start, *(x[:5] for x in data)
+    expected = jax.tree.map(torch.detach, train(*jax.tree.map(torch.tensor, arguments)))
+    assert_same(jax.jit(parity.as_jax(train))(*arguments), expected)
