@@ -61,7 +61,8 @@ def run_steps(
     """The file is written again after each, so that nothing is lost if the machine goes."""
     deadline, found = time.monotonic() + seconds, {}
     for index, step in enumerate(steps):
-        share = step.share / sum(later.share for later in steps[index:])
+        # Most steps end early, so each may also have some of the later ones' time.
+        share = step.share / (step.share + sum(later.share for later in steps[index + 1 :]) / 2)
         found[step.name] = _run(step, share * (deadline - time.monotonic()), out, environment)
         write_json(out / "results.json", {"hardware": hardware(), "steps": found})
     return found

@@ -190,7 +190,7 @@ def _loss_and_faults(
     if bias is not None:
         products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
 
-    broken = jnp.stack([fault.broken for fault in faults.values()]).any(0)
+    broken = functools.reduce(jnp.logical_or, (fault.broken for fault in faults.values()))
     if scheduled:
         broken |= ~coefficients.are_valid
     weight_or_nan = jnp.where(broken, jnp.nan, weight)

@@ -38,7 +38,12 @@ def division_of(
     hidden, head = (jax.typeof(arrays[name]) for name in ("hidden", "head"))
     meshes = [x.sharding.mesh for x in (hidden, head, *map(jax.typeof, jax.tree.leaves(arrays)))]
     mesh = next((m for m in (*meshes, jax.sharding.get_abstract_mesh()) if not m.empty), None)
-    if mesh is None or mesh.manual_axes:  # inside `shard_map`, each call has its own share already
+    if mesh is not None and mesh.manual_axes and (batch_axes or vocabulary_axes):
+        raise ValueError(
+            "batch_axes or vocabulary_axes is given inside shard_map, where each call scores its own "
+            "share; leave them out, or call bucket_loss outside"
+        )
+    if mesh is None or mesh.manual_axes:
         return Division()
     for name in (
         name for name in _names(batch_axes) + _names(vocabulary_axes) if name not in mesh.shape

@@ -79,7 +79,8 @@ class SlabVLM(VisionLanguageModel):
 
 def _mesh_axes(hidden: Array) -> dict[str, Any]:
     """For the bucket loss, on a mesh of `Parallelism`'s."""
-    is_ours = jax.typeof(hidden).sharding.mesh.axis_names == AXES
+    mesh = jax.typeof(hidden).sharding.mesh
+    is_ours = mesh.axis_names == AXES and not mesh.manual_axes
     return {"batch_axes": DATA_AXES, "vocabulary_axes": "tensor"} if is_ours else {}
 
 

@@ -1,6 +1,7 @@
 """The bucket loss on four devices, against torch's on one."""
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -68,6 +69,10 @@ def on_four_devices(_):
         call(bucket_loss, case)
     with pytest.raises(ValueError, match="no axis 'tensor'"):
         call(bucket_loss, case, vocabulary_axes="tensor")
+
+    inside = partial(bucket_loss, head=np.ones((2, 1)), teacher=None, labels=[0], batch_axes="data")
+    with pytest.raises(ValueError, match="inside shard_map"):
+        jax.shard_map(inside, mesh=automatic, in_specs=P("data"), out_specs=P())(np.ones((2, 1)))
 
     case = ordinary(batch=(96,), width=40, vocabulary=1000)
     one, four = (compiled(case, explicit, specs)[0] for specs in ({"head": P()}, both))

@@ -61,7 +61,10 @@ def test_the_memory_gives_the_same_numbers(depth, recompute, monkeypatch):
         loss = sum(result.sin().sum() for result in results)
         with torch.no_grad():
             plain = layer(x)[0]
-        return results, plain, torch.autograd.grad(loss, (x, *layer.parameters()))
+        jacobian = torch.autograd.functional.jacobian(
+            lambda x: layer(x)[0], x[:1, :7], vectorize=True
+        )
+        return results, plain, jacobian, torch.autograd.grad(loss, (x, *layer.parameters()))
 
     assert_close(*on_both_paths(run), rtol=1e-10, atol=1e-12)
 

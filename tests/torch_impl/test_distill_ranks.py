@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -110,7 +109,14 @@ def refuse_on_every_rank(mesh, rank):
     case["labels"][1, 0] = 13
     with pytest.raises(ValueError, match="labels is 13" if rank else "another rank's share"):
         run_sharded(case, mesh, {"hidden": [Shard(0)]})
-    dist.barrier()
+    case = as_torch(ordinary())
+    head = distribute_tensor(case["head"], mesh, [Shard(0)])
+    own = case["proj"].split([7, 6])[rank][: 7 - 2 * rank]  # too short on rank 1 alone
+    short = DTensor.from_local(own, mesh, [Shard(0)], shape=torch.Size((13, 3)), stride=(3, 1))
+    elsewhere = distribute_tensor(case["proj"], init_device_mesh("cpu", (1, 2)), [Shard(0)] * 2)
+    for proj, message in (short, "shard them alike"), (elsewhere, "another mesh"):
+        with pytest.raises(ValueError, match=message):
+            call(bucket_loss, case | {"head": head, "proj": proj})
 
 
 def test_two_ranks_give_one_processs_numbers_for_half_the_work():

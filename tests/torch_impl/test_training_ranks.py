@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import parity
@@ -24,8 +25,9 @@ from tests.vlm_problem import (
     torch_model,
 )
 from torch_impl import training
+from torch_impl.devices import accelerator_paths
 from torch_impl.distill import bucket_loss
-from torch_impl.optim import StatsRecorder
+from torch_impl.optim import SlabAdamW, StatsRecorder
 
 pytestmark = pytest.mark.slow
 
@@ -247,3 +249,29 @@ def test_fsdp_takes_an_early_validation_a_caught_error_nested_lists_and_each_ran
     tmp_path,
 ):
     run_on_ranks(survive_what_real_loops_do, 2, tmp_path)
+
+
+def step_with_partial_gradients(rank):
+    """The ranks' shards differ in size, so they cut the statistics' bundles at different places."""
+    mesh = init_device_mesh("cpu", (2,))
+
+    def weights_after(step):
+        params = {"head": distribute_tensor(torch.ones(3, 8), mesh, [Shard(0)])}
+        params |= {
+            f"norm{n}": distribute_tensor(torch.ones(8), mesh, [Replicate()]) for n in range(4)
+        }
+        for n, (name, param) in enumerate(params.items()):
+            own = torch.full((8,), (-1.0) ** n * (1 + rank))
+            partial = DTensor.from_local(own, mesh, [Partial()])
+            param.requires_grad_().grad = torch.ones_like(param) if name == "head" else partial
+        step(SlabAdamW(params, 0.1))
+        return [param.to_local().tolist() for param in params.values()]
+
+    expected = weights_after(SlabAdamW.step)
+    assert weights_after(SlabAdamW.step_with_stats) == expected
+    with accelerator_paths():
+        assert weights_after(SlabAdamW.step_with_stats) == expected
+
+
+def test_statistics_do_not_mix_up_gradients_that_are_partial_sums():
+    run_on_ranks(step_with_partial_gradients)

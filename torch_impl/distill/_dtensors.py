@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from torch_impl.distill._shards import Division, VocabularyShard, with_summed_gradient
+from torch_impl.distill._shards import Division, VocabularyShard, reduce_, with_summed_gradient
 from twinspec.distill import BucketLossOutput, LossSettings, MarkovBias, TeacherTopK
 
 
@@ -31,6 +31,7 @@ def divided_loss(
     local["markov"] = markov and MarkovBias(
         layout.whole(markov.embed), layout.by_token(markov.proj), layout.by_batch(markov.previous)
     )
+    layout.check_parts(local["hidden"].device)
     out = loss(**local, settings=settings, division=layout.division)
     return BucketLossOutput(*map(layout.joined, out)) if isinstance(hidden, DTensor) else out
 
@@ -55,7 +56,7 @@ class _Layout:
             for how, other in zip(of_hidden, self._tokens, strict=True)
         ]
         self._batch = hidden.shape[:-1]
-        self._head, self._hidden = head, hidden
+        self._misfits = False
         own = self._own(head, self._tokens)
         self._token_span = self._spans(own, self._tokens, 1)[0]
         self._row_spans = self._spans(self._own(hidden, self._rows), self._rows, len(self._batch))
@@ -75,6 +76,14 @@ class _Layout:
     def by_token(self, tensor: Any) -> Any:
         return self._part(tensor, self._tokens, [self._token_span])
 
+    def check_parts(self, device: torch.device) -> None:
+        """Raises on every rank, if any has met a part of the wrong size."""
+        groups = (*self.division.batch, *self.division.copies)
+        if reduce_(torch.tensor(int(self._misfits), device=device), groups):
+            raise ValueError(
+                "a DTensor's shards have other sizes than hidden's or head's; shard them alike"
+            )
+
     def joined(self, local: Tensor) -> Tensor:
         """A scalar is the same on all ranks, and anything else is laid out as the batch is."""
         shape, placements = (self._batch, self._rows) if local.ndim else (local.shape, self._whole)
@@ -88,16 +97,18 @@ class _Layout:
             index = tuple(slice(start, stop) for start, stop, _ in spans)
             return with_summed_gradient(tensor, self._groups(placements))[index]
         local = self._own(tensor, placements)
-        if (sizes := [stop - start for start, stop, _ in spans]) != list(local.shape[: len(spans)]):
-            raise ValueError(
-                f"a DTensor's part has shape {list(local.shape)}, where that of hidden or head begins "
-                f"with {sizes}; shard them alike"
-            )
+        self._misfits |= [stop - start for start, stop, _ in spans] != list(
+            local.shape[: len(spans)]
+        )
         return local
 
     def _own(self, tensor: Tensor, placements: list[Placement]) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
+        if tensor.device_mesh != self._mesh:
+            raise ValueError(
+                "a DTensor lies on another mesh than hidden and head; pass its full_tensor()"
+            )
         is_placed = list(tensor.placements) == placements
         return (tensor if is_placed else tensor.redistribute(placements=placements)).to_local()
 

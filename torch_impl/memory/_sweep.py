@@ -189,9 +189,11 @@ def _backward(
     d_weights, d_momentum, d_start = _split(grads[1:], 3)
     d_initial = [torch.zeros_like(x) for x in d_weights]
     d_chunks = []
+    # Foreach operators take no gradients that `vmap` has batched, as for a vectorized Jacobian.
+    is_batched = plan.is_batched and torch._C._has_storage(grads[0])
     for group in reversed(plan.groups()):
         steps, updates = _replay(plan, group, chunks, before, carry.start, initial)
-        run = RunGradient(steps, d_reads[group.start : group.stop]) if plan.is_batched else None
+        run = RunGradient(steps, d_reads[group.start : group.stop]) if is_batched else None
         for index in reversed(group):
             at, d_own_start = index - group.start, d_weights if index else d_start
             if run:

@@ -18,7 +18,7 @@ from torch_impl.optim._layouts import (
     working_like,
 )
 from torch_impl.optim._meter import Member
-from torch_impl.optim._shards import local
+from torch_impl.optim._shards import local, reduce_gradient_
 from torch_impl.optim._state import FORMAT_VERSION, check_state
 from torch_impl.optim._stats import make_meter
 from torch_impl.optim._takeover import groups_by_parameter, settings_of, splits
@@ -146,11 +146,15 @@ class SlabAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         due = self.stats_every is not None and self.param_groups[0]["step"] % self.stats_every == 0
+        groups = ((group, _settings(group)) for group in self.param_groups)
+        moving = {param: settings for group, settings in groups for param in _moving(group)}
+        for param in moving:  # here, since later the ranks may take them in different orders
+            reduce_gradient_(param)
         if due or self._stats_requested:
-            self.last_stats = self._measured_update()
+            self.last_stats = self._measured_update(moving)
             self._stats_requested = False
         else:
-            self._update(self._settings_of_moving())
+            self._update(moving)
         for group in self.param_groups:
             group["step"] += 1
         self._thaw()
@@ -201,15 +205,11 @@ class SlabAdamW(torch.optim.Optimizer):
         own = ("plan", "stats_every", "last_stats", "_stats_requested", "_to_thaw")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
-    def _settings_of_moving(self) -> dict[Tensor, "_Settings"]:
-        groups = ((group, _settings(group)) for group in self.param_groups)
-        return {param: settings for group, settings in groups for param in _moving(group)}
-
-    def _measured_update(self) -> StepStats:
+    def _measured_update(self, moving: Mapping[Tensor, "_Settings"]) -> StepStats:
         """Steps one of the meter's bundles at a time, so that only it needs a copy."""
         groups = enumerate(self.param_groups)
         members = [Member(index, param) for index, group in groups for param in group["params"]]
-        meter, moving = make_meter([param for _, param in members]), self._settings_of_moving()
+        meter = make_meter([param for _, param in members])
         for bundle in meter.bundles(members):
             stepped = [member for member in bundle if member.param in moving]
             before = meter.hold([param for _, param in bundle])
@@ -221,10 +221,10 @@ class SlabAdamW(torch.optim.Optimizer):
         return meter.summarise(self.plan)
 
     def _update(self, moving: Mapping[Tensor, "_Settings"]) -> None:
-        alike: dict[_Settings, list[Tensor]] = {}  # a call has a fixed cost
+        alike: dict[tuple[_Settings, torch.dtype], list[Tensor]] = {}  # a call has a fixed cost
         for param, settings in moving.items():
-            alike.setdefault(settings, []).append(param)
-        for settings, params in alike.items():
+            alike.setdefault((settings, param.dtype), []).append(param)
+        for (settings, _), params in alike.items():
             # A rank's own parts, since one call cannot take tensors of several meshes.
             pairs = [(param, local(param)) for param in params]
             self._fused_step([pair for pair in pairs if suits_the_kernel(pair[1])], settings)
@@ -244,9 +244,7 @@ class SlabAdamW(torch.optim.Optimizer):
         states = [self._state_of(param, weights) for param, weights in pairs]
         adamw(
             [weights for _, weights in pairs],
-            laid_out_like(
-                [x for _, x in pairs], [local(param.grad, like=param) for param, _ in pairs]
-            ),
+            laid_out_like([x for _, x in pairs], [local(param.grad) for param, _ in pairs]),
             [local(state["exp_avg"]) for state in states],
             [local(state["exp_avg_sq"]) for state in states],
             [],

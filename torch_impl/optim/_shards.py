@@ -18,6 +18,12 @@ def local(tensor: Any, like: Any = None) -> Tensor:
     return own
 
 
+def reduce_gradient_(param: Any) -> None:
+    """Places a gradient that is still a partial sum as its parameter is placed."""
+    if hasattr(param, "placements") and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+
+
 def spread(tensor: Any) -> Spread:
     """The process groups whose ranks hold different parts."""
     placements = enumerate(getattr(tensor, "placements", ()))

@@ -28,7 +28,7 @@ def make_jobs(
 
     jobs = {
         f"floor, {chunks} chunks": compiled(partial(_floor, chunks=chunks), batch)
-        for chunks in (1, 2, 5)
+        for chunks in (1, 2, 8 if len(batch.hidden) % 5 else 5)
     }
     jobs |= {name: compiled(partial(_step, _bucket), variant) for name, variant in batches.items()}
     return jobs | {"dense": compiled(partial(_step, _dense), batch)}
