@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -11,6 +12,10 @@ hypothesis.settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all that the frameworks' imports have made
 
 
 @pytest.fixture(autouse=True)

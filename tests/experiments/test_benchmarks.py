@@ -13,9 +13,9 @@ from experiments.helmholtz._problem import Batches, draw_batches, initial_layers
 @pytest.mark.slow
 def test_one_command_gathers_the_benchmarks_in_a_table(tmp_path, monkeypatch, capsys):
     """The rehearsal of `gpu_check` runs each of them."""
-    monkeypatch.setattr(all_benchmarks, "NAMES", ["slab_adamw"])
+    monkeypatch.setattr(all_benchmarks, "NAMES", ["launches"])
     all_benchmarks.main(all_benchmarks.Settings(out=tmp_path, quick=True))
-    assert "| `slab_adamw` | plain / fused AdamW | " in capsys.readouterr().out
+    assert "| `launches` | memory layer at 256 tokens / CPU's path | 0." in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def test_a_frozen_part_stays_out():
     options = PLAIN | {"frozen": ["vision_encoder"]}
     source, target = torch_learner(options=options), torch_learner(options=options)
     source.step(make_batch(0))
-    parity.copy_run(parity.copy_run(source, jax_learner(options=options)), target)
+    assert parity.copy_run(parity.copy_run(source, jax_learner(options=options)), target).steps == 1
     assert figures(target.step(make_batch(1), stats=True)) == figures(
         source.step(make_batch(1), stats=True)
     )

@@ -85,7 +85,7 @@ def test_golden_traces(make, trace, ramped):
     ],
     ids=str,
 )
-def test_three_witnesses_agree_to_1e_9_over_200_steps(method):
+def test_both_sides_and_the_reference_agree_to_1e_9_over_200_steps(method):
     case = problem.make_case()
     tensors = jax.tree.map(torch.from_numpy, case)
     results = [train(*method, *tensors) for train in (train_in_torch, train_by_hand)]

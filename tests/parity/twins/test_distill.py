@@ -14,23 +14,25 @@ from tests.bucket_sides import SIDES, assert_same, run_reference
 from twinspec.distill import DIVERGENCES
 
 both_sides = pytest.mark.parametrize("run", SIDES.values(), ids=SIDES)
-# Quick are every case of one divergence and the ordinary case of each.
-CHECKS = [
-    pytest.param(
-        check, marks=() if {"kl", "ordinary"} & set(str(check).split("/")) else pytest.mark.slow
-    )
-    for twin in TWINS
-    for check in twin.checks()
-]
+
+
+def check_case(check):
+    """Quick are every case of one divergence and the ordinary case of each."""
+    words = set(str(check).split("/"))
+    marks = [] if {"kl", "ordinary"} & words else [pytest.mark.slow]
+    marks += [pytest.mark.optimized] if "every option, in chunks" in words else []
+    return pytest.param(check, marks=marks)
+
+
+CHECKS = [check_case(check) for twin in TWINS for check in twin.checks()]
 
 
 def entropy(*masses):
     return -sum(mass * math.log(mass) for mass in masses)
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("check", CHECKS, ids=str)
-def test_three_witnesses_agree_to_1e_9_in_float64(check):
+def test_both_sides_and_the_reference_agree_to_1e_9_in_float64(check):
     report = check.run()
     report.raise_if_failed()
     assert report.judged_at == "float64"

@@ -26,12 +26,16 @@ SWEEP = parity.Twin(
 )
 LAYER = {"heads": 2, "chunk_size": 4, "hidden": 5}
 X = np.random.default_rng(0).standard_normal((2, 16, 6))
+CHECKS = [
+    pytest.param(check, marks=() if index else pytest.mark.optimized)
+    for twin in [*TWINS, SWEEP]
+    for index, check in enumerate(twin.checks()[::-1])
+]
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
-@pytest.mark.parametrize("check", [c for twin in [*TWINS, SWEEP] for c in twin.checks()], ids=str)
-def test_three_witnesses_agree_to_1e_9_in_float64(check):
+@pytest.mark.parametrize("check", CHECKS, ids=str)
+def test_both_sides_and_the_reference_agree_to_1e_9_in_float64(check):
     report = check.run()
     report.raise_if_failed()
     assert report.judged_at == "float64"

@@ -6,7 +6,7 @@ from parity.twins.optim import TWINS
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("check", gather_checks(TWINS), ids=str)
-def test_three_witnesses_agree_to_1e_10_in_float64(check):
+def test_both_sides_and_the_reference_agree_to_1e_10_in_float64(check):
     report = check.run()
     report.raise_if_failed()
     assert report.judged_at == "float64"

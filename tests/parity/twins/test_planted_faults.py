@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 
 import parity
+from jax_impl.distill import _loss
 from parity.twins.distill import call, jax_side, torch_side, with_constant_teacher
 from parity.twins.distill.cases import CASES
 
 FAULTS = {
-    ("torch", "tail term dropped"): ("d_buckets[:, -1:] / tail_sum", "0 / tail_sum"),
+    ("torch", "tail term dropped"): ("d_buckets[:, -1:] / rows.tail_sum", "0 / rows.tail_sum"),
     ("torch", "a sign"): ("- slope.sum(-1)", "+ slope.sum(-1)"),
     ("torch", "a missing weight"): ("d_buckets = weight[:, None] *", "d_buckets = weight.mean() *"),
     ("torch", "a repeated id counted twice"): (
-        "targets.ids, d_buckets[:, :-1])",
-        "targets.ids, d_buckets[:, :-1] * (1 + REPEATED(targets.ids)))",
+        "own.ids, d_top)",
+        "own.ids, d_top * (1 + REPEATED(targets.ids)))",
     ),
     ("jax", "tail term dropped"): ("(d_buckets[:, -1] /", "(0 /"),
     ("jax", "a sign"): ("d_divergence + pull", "-d_divergence + pull"),
@@ -30,15 +31,7 @@ FAULTS = {
 }
 
 
-@pytest.fixture
-def fresh_jax_traces():
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 @pytest.mark.slow
-@pytest.mark.usefixtures("fresh_jax_traces")
 @pytest.mark.parametrize(("framework", "fault"), FAULTS)
 def test_the_harness_catches(framework, fault, monkeypatch):
     case = CASES["ordinary"]()
@@ -58,6 +51,9 @@ def test_the_harness_catches(framework, fault, monkeypatch):
     exec(source.replace(right, wrong), copy)
     file, name = {"torch": ("_chunk", "score_chunk_"), "jax": ("_sweep", "score_chunk")}[framework]
     monkeypatch.setattr(f"{framework}_impl.distill.{file}.{name}", copy[name])
+    if framework == "jax":  # with traces of its own, so that no other test meets the fault
+        fresh = jax.jit(partial(_loss._divided.__wrapped__), static_argnums=(1, 2))
+        monkeypatch.setattr(_loss, "_divided", fresh)
 
     sides = {
         "torch": partial(call, torch_side.bucket_loss),

@@ -28,7 +28,7 @@ LOGITS = np.random.default_rng(0).normal(size=(2, 4, 5)).astype(np.float32)
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("check", [check for twin in TWINS for check in twin.checks()], ids=str)
-def test_three_witnesses_agree_in_float64(check):
+def test_both_sides_and_the_reference_agree_in_float64(check):
     report = check.run()
     report.raise_if_failed()
     assert report.judged_at == "float64"
