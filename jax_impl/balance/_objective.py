@@ -102,7 +102,7 @@ class Objective:
         if self.axis_name is None:
             return 1
         slope = jax.grad(self._mean)(jax.lax.axis_index(self.axis_name).astype(self.dtype))
-        return 1 / (slope * jax.lax.axis_size(self.axis_name))
+        return self._mean(1 / (slope * jax.lax.axis_size(self.axis_name)))
 
     @property
     def _whole(self) -> Slice:

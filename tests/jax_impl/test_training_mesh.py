@@ -14,7 +14,7 @@ from jax_impl.distill import bucket_loss
 from jax_impl.models import SlabVLM
 from tests.ranks import free_port, run_on_ranks
 from tests.vlm_in_jax import assert_same_step, assert_same_weights, jax_learner, jax_model
-from tests.vlm_problem import PLAIN, awkward_steps, make_batch, torch_learner
+from tests.vlm_problem import PLAIN, awkward_steps, make_batch, torch_learner, torch_model
 
 pytestmark = pytest.mark.slow
 
@@ -35,9 +35,13 @@ def on_four_devices(_):
     for whole, _ in awkward_steps()[:3]:
         assert_same_step(learner.step(whole, stats=True), single.step(whole, stats=True), 1e-10)
     assert_same_weights(learner.model, single.model, 1e-10)
-    batch = training.shard_batch(make_batch(0), mesh)
-    traced = jax.jit(lambda model, batch: model(batch).loss).trace(learner.model, batch)
-    assert "pmax[axes=('tensor',)" in str(traced.jaxpr)  # the bucket loss is divided
+    even = PLAIN | {"vocabulary": 12}  # which the tensor axis divides
+    model, batch = training.parallelize(jax_model(even), mesh), make_batch(0)
+    arguments = model, training.shard_batch(batch, mesh)
+    traced = jax.jit(lambda model, batch: model(batch).losses["distill"]).trace(*arguments)
+    assert "pmax[axes=('tensor',)" in str(traced.jaxpr)
+    expected = torch_model(even)(batch).losses["distill"].item()
+    assert traced.lower().compile()(*arguments) == pytest.approx(expected, abs=1e-10)
     query = learner.model.language_model.slabs[0].attn.q.kernel[...]
     moment = learner.optimizer_state.moments["slab0/attn"][
         "language_model.slabs.0.attn.q.kernel"
