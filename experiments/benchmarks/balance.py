@@ -65,7 +65,8 @@ def main(settings: Settings) -> None:
             cases[label] = make(initial_layers(rng, size.widths), batch), size.steps
         make_trunk = {"torch": _trunk.torch_jobs, "jax": _trunk.jax_jobs}[backend]
         trunk = _QUICK_TRUNK if settings.quick else _LARGE_TRUNK if settings.large else _TRUNK
-        cases["trunk"] = make_trunk(rng, *trunk), 1
+        # XLA's first call after another job faults its scratch memory in, which a loop does once.
+        cases["trunk"] = make_trunk(rng, *trunk), 5 if backend == "jax" else 1
         for label, (jobs, steps) in cases.items():
             found = time_interleaved(jobs, settings.rounds, steps)
             seconds |= {f"{label}, {name}": times for name, times in found.items()}

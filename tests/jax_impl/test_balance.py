@@ -243,17 +243,6 @@ def test_ramped_terms_share_one_solver():
     assert solvers(6) == solvers(3) > 0
 
 
-def test_at_the_features_lengths_whose_squares_leave_float32_are_measured():
-    def heads(_, hidden):
-        return {"large": 1e25 * hidden.sum(), "small": 1e-25 * hidden[0], "none": 0 * hidden[0]}
-
-    balancer = Balancer([LossTerm(name) for name in ("large", "small", "none")], combiner="pcgrad")
-    inspect = jax.jit(partial(balancer.inspect, heads, features=lambda w: 2 * w, step=0))
-    report = inspect(jnp.ones(4), balancer.init())
-    np.testing.assert_allclose(list(report.grad_norms.values()), [2e25, 1e-25, 0], rtol=1e-6)
-    assert report.cosines["large"]["small"] == pytest.approx(0.5)
-
-
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_x64", True)

@@ -112,6 +112,7 @@ def _run_group(
     kept: list[Tensor] | None,
 ) -> tuple[list[Tensor], Carry]:
     reads, steps, (weights, momentum, start) = [], [], carry
+    is_batched = plan.is_batched
     for index, chunk in zip(group, chunks, strict=True):
         if kept is not None and index and index % plan.stride == 0:
             kept += [*weights, *momentum]
@@ -119,7 +120,7 @@ def _run_group(
         updates = updates_of(chunk, step.start)
         if index and index in plan.ends:
             start = select(plan.last == index, weights, start)
-        if plan.is_batched:
+        if is_batched:
             steps.append(step)
         else:
             reads.append(read_chunk(chunk, updates, weights, momentum))

@@ -226,9 +226,12 @@ class SlabAdamW(torch.optim.Optimizer):
             alike.setdefault((settings, param.dtype), []).append(param)
         for (settings, _), params in alike.items():
             # A rank's own parts, since one call cannot take tensors of several meshes.
-            pairs = [(param, local(param)) for param in params]
-            self._fused_step([pair for pair in pairs if suits_the_kernel(pair[1])], settings)
-            for batch in batches([pair for pair in pairs if not suits_the_kernel(pair[1])]):
+            direct: list[tuple[Tensor, Tensor]] = []
+            others: list[tuple[Tensor, Tensor]] = []
+            for pair in ((param, local(param)) for param in params):
+                (direct if suits_the_kernel(pair[1]) else others).append(pair)
+            self._fused_step(direct, settings)
+            for batch in batches(others):
                 owners, own = map(list, zip(*batch, strict=True))
                 working = [working_like(tensor) for tensor in own]
                 torch._foreach_copy_(working, own)

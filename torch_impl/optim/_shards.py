@@ -26,7 +26,9 @@ def reduce_gradient_(param: Any) -> None:
 
 def spread(tensor: Any) -> Spread:
     """The process groups whose ranks hold different parts."""
-    placements = enumerate(getattr(tensor, "placements", ()))
+    if not hasattr(tensor, "placements"):
+        return ()
+    placements = enumerate(tensor.placements)
     return tuple(
         tensor.device_mesh.get_group(axis) for axis, how in placements if not how.is_replicate()
     )
