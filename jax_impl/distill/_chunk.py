@@ -70,11 +70,8 @@ def _terms(
     smoothing: Float[Array, ""] | None = None,
 ) -> tuple[Float[Array, "C"], Float[Array, "C V"]]:
     """The score and gradient of all the terms that share one softmax."""
-    row, (ids, label), width = (
-        jnp.arange(len(logits)),
-        (targets.ids, targets.label),
-        logits.shape[1],
-    )
+    row, width = jnp.arange(len(logits)), logits.shape[1]
+    ids, label = targets.ids, targets.label
     vocabulary = width * jax.lax.axis_size(axes) if axes else width
     if axes:
         ids, label = own_ids(ids, axes, width), own_ids(label, axes, width)

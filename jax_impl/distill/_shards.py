@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
-from twinspec.distill import BucketLossOutput, MarkovBias
+from twinspec.distill import BucketLossOutput, LossSettings, MarkovBias
 
 Axes = tuple[str, ...]
 AxisNames = str | Sequence[str] | None
@@ -45,10 +46,10 @@ def division_of(
         )
     if mesh is None or mesh.manual_axes:
         return Division()
-    for name in (
-        name for name in _names(batch_axes) + _names(vocabulary_axes) if name not in mesh.shape
-    ):
-        raise ValueError(f"the mesh has no axis {name!r}; its axes are {list(mesh.axis_names)}")
+    if unknown := sorted({*_names(batch_axes), *_names(vocabulary_axes)} - set(mesh.axis_names)):
+        raise ValueError(
+            f"the mesh has no axis {unknown[0]!r}; its axes are {list(mesh.axis_names)}"
+        )
 
     def dividing(named: AxisNames, array: Any, axis: int, taken: Axes = ()) -> Axes:
         spec = (*array.sharding.spec, *[None] * array.ndim)[axis]
@@ -65,7 +66,10 @@ def division_of(
 
 
 def on_shards(
-    loss: Callable[[dict[str, Any]], Any], arrays: dict[str, Any], division: Division, settings: Any
+    loss: Callable[[dict[str, Any]], Any],
+    arrays: dict[str, Any],
+    division: Division,
+    settings: LossSettings,
 ) -> Any:
     """`loss` takes a device's arrays. It returns its output, its faults, and whether there is any."""
     mesh = division.mesh
@@ -82,15 +86,14 @@ def on_shards(
 
     outputs = BucketLossOutput(rows if settings.reduction == "none" else P(), rows, P())
     with jax.sharding.use_abstract_mesh(mesh):
-        weights = jax.numpy.broadcast_to(arrays["weights"], arrays["hidden"].shape[:-1])
+        weights = jnp.broadcast_to(arrays["weights"], arrays["hidden"].shape[:-1])
         arrays = arrays | {"weights": weights}
         if mesh.explicit_axes:
             arrays = jax.tree.map(
                 lambda spec, x: jax.tree.map(lambda y: placed(spec, y), x), specs, arrays
             )
-        return jax.shard_map(loss, mesh=mesh, in_specs=(specs,), out_specs=(outputs, rows, P()))(
-            arrays
-        )
+        divided = jax.shard_map(loss, mesh=mesh, in_specs=(specs,), out_specs=(outputs, rows, P()))
+        return divided(arrays)
 
 
 def across(collective: Callable[..., Any], value: Any, axes: Axes) -> Any:
@@ -101,7 +104,7 @@ def across(collective: Callable[..., Any], value: Any, axes: Axes) -> Any:
 def own_ids(ids: Int[Array, "..."], axes: Axes, size: int) -> Int[Array, "..."]:
     """Indices into this device's `size` tokens. Another device's becomes `size`, which is dropped."""
     local = ids - jax.lax.axis_index(axes) * size
-    return jax.numpy.where((local >= 0) & (local < size), local, size)
+    return jnp.where((local >= 0) & (local < size), local, size)
 
 
 def _names(axes: Any) -> Axes:

@@ -30,7 +30,8 @@ def check_next_steps(
     probes = _probes(_GRADIENT_NORM / math.sqrt(max(elements, 1)))
     counts = positions[0].counts
     unused = {name for name in idle if counts.get(name) == 0} if any(counts.values()) else set()
-    held = [pair for pair in pairs if pair[0] in frozen[0] | unused or pair[1] in frozen[1]]
+    frozen[0] |= unused
+    held = [pair for pair in pairs if pair[0] in frozen[0] or pair[1] in frozen[1]]
     foresight = min(state.foresight for state in states) if positions[0].steps is not None else 0
     # The step after the next shows the settings where the next has a learning rate of 0.
     cases = [(ahead, label) for ahead in (0, 1) if ahead <= foresight for label in probes]
@@ -48,6 +49,7 @@ def check_next_steps(
     )
     is_still = all(abs(x[0]) <= _ROUNDING for step in ours[: len(probes)] for x in step.values())
     tolerance, later = max(state.tolerance for state in states), []
+    decisive = 1 if is_still else 0  # how many steps ahead a difference is a refusal
     for name, other in pairs:
         failed: dict[str, tuple[float, float, bool]] = {}
         for (ahead, label), *steps in zip(cases, ours, theirs, strict=True):
@@ -58,7 +60,7 @@ def check_next_steps(
                 not math.isclose(a, b, rel_tol=tolerance, abs_tol=floor)
                 for a, b, floor in zip(*found, floors, strict=False)
             ]
-            if any(differs) and ahead <= is_still:
+            if any(differs) and ahead <= decisive:
                 failed.setdefault(label, (found[0][0], found[1][0], any(differs[1:])))
             elif any(differs):
                 later.append(ahead)

@@ -97,9 +97,8 @@ class _Layout:
             index = tuple(slice(start, stop) for start, stop, _ in spans)
             return with_summed_gradient(tensor, self._groups(placements))[index]
         local = self._own(tensor, placements)
-        self._misfits |= [stop - start for start, stop, _ in spans] != list(
-            local.shape[: len(spans)]
-        )
+        sizes = tuple(stop - start for start, stop, _ in spans)
+        self._misfits |= sizes != local.shape[: len(spans)]
         return local
 
     def _own(self, tensor: Tensor, placements: list[Placement]) -> Tensor:

@@ -54,9 +54,9 @@ def sweep(
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
     scores = torch.zeros_like(weight)
     dtypes = {factor.dtype for factor, want in zip(factors, wanted, strict=True) if want}
-    narrow = (
-        next(iter(dtypes)) if len(dtypes) == 1 and torch.float16 not in dtypes else weight.dtype
-    )
+    narrow = weight.dtype  # float16 must be scaled first
+    if len(dtypes) == 1 and torch.float16 not in dtypes:
+        (narrow,) = dtypes
     grads = {
         index: weight.new_zeros(factor.shape)
         for index, factor in enumerate(factors)
