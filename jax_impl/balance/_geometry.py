@@ -23,16 +23,13 @@ class Geometry(NamedTuple):
         return self._replace(norms=jnp.where(finite, self.norms, jnp.inf))
 
 
-@partial(jax.jit, static_argnums=1)
-def measure(rows: Rows, axis_name: Hashable | None) -> Geometry:
-    """Each gradient is first divided by its largest element, since its square may not fit float32.
-
-    `axis_name` is that over which the rows are split, if any.
-    """
-    peaks = _peaks(rows, axis_name)
+@jax.jit
+def measure(rows: Rows) -> Geometry:
+    """Each gradient is first divided by its largest element, since its square may not fit float32."""
+    peaks = _peaks(rows)
     divisors = jnp.where(peaks > 0, peaks, 1)
     gram = reduce(jnp.add, [_gram(jax.vmap(jnp.divide)(leaf, divisors)) for leaf in rows])
-    return from_gram(gram if axis_name is None else jax.lax.psum(gram, axis_name), peaks)
+    return from_gram(gram, peaks)
 
 
 def from_gram(gram: Float[Array, "terms terms"], divisors: Any) -> Geometry:
@@ -48,16 +45,18 @@ def magnitudes(
 ) -> tuple[Float[Array, "terms"], Float[Array, "terms"]]:
     """`max|g|`, and the mean of each tensor's `mean|g|`."""
     means = jnp.stack([jax.vmap(jnp.mean)(abs(leaf)) for leaf in rows]).mean(axis=0)
-    return _peaks(rows, axis_name), means if axis_name is None else jax.lax.pmean(means, axis_name)
+    peaks = _peaks(rows)
+    if axis_name is None:
+        return peaks, means
+    return jax.lax.pmax(peaks, axis_name), jax.lax.pmean(means, axis_name)
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
-def _peaks(rows: Rows, axis_name: Hashable | None) -> Float[Array, "terms"]:
-    peaks = reduce(jnp.maximum, [jax.vmap(partial(jnp.max, initial=0))(abs(x)) for x in rows])
-    return peaks if axis_name is None else jax.lax.pmax(peaks, axis_name)
+def _peaks(rows: Rows) -> Float[Array, "terms"]:
+    return reduce(jnp.maximum, [jax.vmap(partial(jnp.max, initial=0))(abs(x)) for x in rows])
 
 
 def _gram(leaf: Float[Array, "terms ..."]) -> Float[Array, "terms terms"]:

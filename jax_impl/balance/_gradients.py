@@ -21,7 +21,7 @@ class ParameterGradients:
         self._rows = [jnp.stack(parts) for parts in compress(zip(*by_term, strict=True), marks)]
 
     def geometry(self) -> Geometry:
-        return Geometry(*measure(self._rows, None)).with_faults_of(self._others)
+        return Geometry(*measure(self._rows)).with_faults_of(self._others)
 
     def magnitudes(self) -> tuple[Vector, Vector]:
         """Over the shared matrices. Where there is no matrix, all shared tensors count."""

@@ -84,8 +84,10 @@ class FeatureGradients(NamedTuple):
                         target, [*features, *own], retain_graph=True, allow_unused=True
                     )
             for feature, row, grad in zip(features, rows, grads, strict=False):
-                zeros = feature.new_zeros((), dtype=dtype).expand(feature.numel())
-                row.append(zeros if grad is None else _wide(grad, dtype).reshape(-1))
+                if grad is None:
+                    row.append(feature.new_zeros((), dtype=dtype).expand(feature.numel()))
+                else:
+                    row.append(_wide(grad, dtype).reshape(-1))
             reached = [was or grad is not None for was, grad in zip(reached, grads, strict=False)]
             pairs = zip(own, grads[len(features) :], strict=True)
             heads.append({column_of[x]: _wide(g, dtype) for x, g in pairs if g is not None})
