@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from tests.public_api import COMPONENTS, SNAPSHOT, lines
+from tests.helpers.public_api import COMPONENTS, SNAPSHOT, lines
 
 ONE_SIDED = {"SlabAdamW", "StatsRecorder", "materialize", "clip_grad_norm_"}
 ONE_SIDED |= {"slab_adamw", "step_stats", "SlabAdamWState", "SlabTransformation", "shard_batch"}
@@ -12,7 +12,7 @@ def test_the_public_names_signatures_and_flags_are_as_recorded():
     recorded = set(SNAPSHOT.read_text().splitlines())
     present = set(lines())
     assert not recorded - present, "programs may rely on these; only add optional arguments to them"
-    assert not present - recorded, "record what is new with `python -m tests.public_api`"
+    assert not present - recorded, "record what is new with `python -m tests.helpers.public_api`"
 
 
 @pytest.mark.parametrize("component", COMPONENTS)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.stored_files import FORMATS, numbers
+from tests.helpers.stored_files import FORMATS, numbers
 
 
 @pytest.mark.parametrize("use", FORMATS)

@@ -15,7 +15,7 @@ from experiments.distill_draft._decoding import Decoder
 from experiments.distill_draft._head import initial_state, load_head, save_head
 from experiments.distill_draft._teacher import Answers
 from experiments.distill_draft._torch_trainer import TorchHead, TorchTrainer
-from tests.tiny_models import base_model
+from tests.helpers.tiny_models import base_model
 from twinspec.distill import TeacherTopK
 
 

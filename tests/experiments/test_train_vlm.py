@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.ranks import LOOPBACK, free_port, run_together
+from tests.helpers.ranks import LOOPBACK, free_port, run_together
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import parity
-from tests.parity.ports import normal
+from tests.helpers.ports import normal
 
 X = normal(4, 6).astype("float32")
 

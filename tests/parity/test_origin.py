@@ -11,8 +11,8 @@ from flax import nnx
 from torch import nn
 
 import parity
-from tests.parity import ports
-from tests.parity.ports import TOKENS, Gpt, blank_params, normal, port
+from tests.helpers import ports
+from tests.helpers.ports import TOKENS, Gpt, blank_params, normal, port
 
 X = normal(3, 8)
 

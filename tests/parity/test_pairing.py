@@ -11,7 +11,7 @@ from flax import linen, nnx
 from torch import nn
 
 import parity
-from tests.parity.ports import TOKENS, Gpt, blank_params, normal, port, randomised
+from tests.helpers.ports import TOKENS, Gpt, blank_params, normal, port, randomised
 
 X = normal(2, 5, 8)
 KEY = jax.random.key(0)
@@ -317,7 +317,7 @@ def test_what_cannot_be_paired_is_named_with_a_converter_to_start_from():
 
 
 def test_the_kv_cache_that_a_model_of_transformers_returns_is_left_out_with_a_note():
-    from tests.tiny_models import base_model
+    from tests.helpers.tiny_models import base_model
 
     original, other = (base_model("gpt2", seed, num_hidden_layers=1) for seed in (0, 1))
     report = parity.compare_modules(original, other, TOKENS)

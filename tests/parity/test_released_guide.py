@@ -7,7 +7,7 @@ from flax import nnx
 from torch import nn
 
 import parity
-from tests.parity.ports import normal
+from tests.helpers.ports import normal
 
 
 class Original(nn.Module):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import parity
-from tests.ranks import run_on_ranks
+from tests.helpers.ranks import run_on_ranks
 
 either_way = pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
 LARGE = 1 << 15  # elements, from which an array is lent and not copied

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 import parity
 from jax_impl import training as jax_training
-from tests.vlm_in_jax import jax_learner
-from tests.vlm_problem import MODEL, PLAIN, figures, make_batch, torch_learner
+from tests.helpers.vlm_in_jax import jax_learner
+from tests.helpers.vlm_problem import MODEL, PLAIN, figures, make_batch, torch_learner
 from torch_impl import training
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -1,0 +1,141 @@
+"""The Triton kernels without a GPU: in the interpreter, and compiled for an H100."""
+
+import itertools
+import math
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from parity.twins.distill import call
+from parity.twins.distill.cases import CASES, SINGLE_OPTIONS
+from parity.twins.distill.reference import dense_bucket_loss
+from tests.helpers import ranks
+from torch_impl.distill import DIVERGENCES, TeacherTopK, _chunk, bucket_loss
+from torch_impl.distill._buckets import Terms
+from torch_impl.distill._targets import build_targets
+from twinspec.distill import LossSettings
+
+triton = pytest.importorskip("triton")
+
+DIFFERENTIABLE = ("hidden", "head", "bias", "embed", "proj", "weights")
+
+
+def widened(array):
+    return torch.tensor(array.astype(float) if "float" in array.dtype.name else array)
+
+
+def results(loss, case, **options):
+    case = {name: widened(x) if hasattr(x, "shape") else x for name, x in case.items()}
+    leaves = [
+        case[name].requires_grad_() for name in DIFFERENTIABLE if torch.is_tensor(case.get(name))
+    ]
+    out = call(loss, case, **options)
+    upstream = torch.arange(out[0].numel()).cos().to(out[0]).view_as(out[0])
+    grads = (
+        torch.autograd.grad(out[0], leaves, upstream, materialize_grads=True)
+        if out[0].requires_grad
+        else [x * 0 for x in leaves]
+    )
+    return *out, *grads
+
+
+def match_the_reference(_):
+    from torch_impl.distill import _kernels
+
+    _kernels.BLOCK = 8  # several blocks in a row
+    for divergence, (name, build) in itertools.product(
+        DIVERGENCES, (CASES | SINGLE_OPTIONS).items()
+    ):
+        found = results(partial(bucket_loss, backend="triton"), build(), divergence=divergence)
+        expected = results(dense_bucket_loss, build(), divergence=divergence)
+        assert_close(
+            found, expected, rtol=1e-9, atol=1e-11, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def narrow_in_place(_):
+    from torch_impl.distill import _kernels, _triton_chunk
+
+    _kernels.BLOCK = 16
+    teacher = TeacherTopK(
+        torch.tensor([[3, -1], [40, 0], [7, 8]]),
+        torch.full((3, 2), math.log(0.3)),
+        torch.tensor([0.7, 0.4, 0.4]),
+    )
+    options = {"divergence": "kl", "z_weight": 0.01}
+    settings = LossSettings(
+        **options, softcap=None, fallback_weight=1, ce_weight=1, logit_scale=1, chunk_size=None
+    )
+    targets, _ = build_targets(
+        teacher,
+        torch.tensor([0, 40, 9]),
+        torch.ones(3),
+        vocabulary=41,
+        dtype=torch.float32,
+        settings=settings,
+    )
+    for narrow, softcap in itertools.product(
+        [torch.float32, torch.float16, torch.bfloat16], [None, 3.0]
+    ):
+        logits = (2 * torch.randn(3, 48))[:, :41]
+        logits[2, 9] = 9  # a label that holds nearly all the mass
+        given = {"terms": Terms(**options, label_smoothing=0.1, softcap=softcap), "narrow": narrow}
+        expected = _chunk.score_chunk_(logits.clone(), targets, torch.ones(3), **given)
+        found = _triton_chunk.score_chunk_(logits, targets, torch.ones(3), **given)
+        assert (found[1].dtype, found[1].data_ptr()) == (narrow, logits.data_ptr())
+        assert_close(found[0], expected[0])
+        assert_close(found[1].float(), expected[1], rtol=torch.finfo(narrow).eps, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [match_the_reference, narrow_in_place])
+def test_in_the_interpreter_the_kernels(check, monkeypatch):
+    monkeypatch.setitem(ranks.LOOPBACK, "TRITON_INTERPRET", "1")
+    ranks.run_on_ranks(check, 1, join=False)
+
+
+@pytest.mark.slow
+def test_in_the_interpreter_they_pass_the_twin_checks(monkeypatch):
+    monkeypatch.setitem(ranks.LOOPBACK, "TRITON_INTERPRET", "1")
+    ranks.run_together(
+        [[sys.executable, "-m", "parity", "run", "distill", "--match", "tvd/triton"]]
+    )
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("fp32", "bf16"), ("fp32", "fp32"), ("fp64", "fp64")])
+def test_they_compile_for_sm_90_with_64_bit_offsets(wide, narrow, tmp_path, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+
+    from torch_impl.distill import _kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kinds = dict.fromkeys(("stride", "slots", "out_stride"), "i32") | {
+        "ids": "*i64",
+        "out": f"*{narrow}",
+    }
+    for kernel in _kernels.tail_statistics, _kernels.write_gradient:
+        values = {"VOCABULARY": 128256, "BLOCK": _kernels.BLOCK, "SLOTS": 32, "CAPPED": True}
+        constants = {name: value for name, value in values.items() if name in kernel.arg_names}
+        signature = {
+            name: "constexpr" if name in constants else kinds.get(name, f"*{wide}")
+            for name in kernel.arg_names
+        }
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": _kernels.WARPS})
+        assert built.asm["cubin"].startswith(b"\x7fELF")
+        products = [line for line in built.asm["ttir"].splitlines() if "arith.muli" in line]
+        assert products
+        assert all(": i64" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"), [("triton", "move them to a GPU"), ("cuda", "choose from")]
+)
+def test_a_backend_that_cannot_run_is_named(backend, message):
+    with pytest.raises(ValueError, match=message):
+        bucket_loss(
+            torch.ones(1, 2), torch.ones(3, 2), None, labels=torch.tensor([0]), backend=backend
+        )
