@@ -14,7 +14,10 @@ plugins:
             show_if_no_docstring: true
             filters: ["!^_"]
             inherited_members: false
-            docstring_options: {warnings: false}
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_section_style: list
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
 nav:
   - index.md
   - Components:

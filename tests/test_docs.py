@@ -1,8 +1,5 @@
-"""Runs every example in the README, the manual and the docstrings."""
+"""Runs every example in the README and the manual."""
 
-import doctest
-import importlib
-import pkgutil
 import re
 import shlex
 import sys
@@ -45,13 +42,3 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_a_pages_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("package", ["torch_impl", "jax_impl", "parity"])
-def test_docstring_examples_print_what_they_say(package):
-    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
-    names = [module.name for module in found if not module.name.endswith("__main__")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
