@@ -42,5 +42,15 @@ nav:
       - real-ports.md
       - gradcheck-study.md
   - benchmarks.md
-  - api.md
+  - API reference:
+      - api/parity.md
+      - api/distill.md
+      - api/optim.md
+      - api/balance.md
+      - api/memory.md
+      - api/training.md
+      - api/models.md
+      - api/teacher-cache.md
+      - api/hf.md
+      - api/devices.md
   - development.md

@@ -1,4 +1,6 @@
+import ast
 import importlib
+import re
 
 import pytest
 
@@ -13,6 +15,34 @@ def test_the_public_names_signatures_and_flags_are_as_recorded():
     present = set(lines())
     assert not recorded - present, "programs may rely on these; only add optional arguments to them"
     assert not present - recorded, "record what is new with `python -m tests.helpers.public_api`"
+
+
+def parse(listing):
+    """Each name's positional arguments in order, and the default of each of its arguments."""
+    for line in listing:
+        name, bracket, rest = re.sub("<.*?>", "...", line).partition("(")
+        arguments = ast.parse(f"def f({rest if bracket else ')'}: ...").body[0].args
+        positional = [x.arg for x in arguments.posonlyargs + arguments.args]
+        missing = [None] * (len(positional) - len(arguments.defaults))
+        names = positional + [x.arg for x in arguments.kwonlyargs]
+        defaults = [
+            x and ast.unparse(x) for x in missing + arguments.defaults + arguments.kw_defaults
+        ]
+        yield name, (positional, dict(zip(names, defaults, strict=True)))
+
+
+@pytest.mark.parametrize(
+    "release", sorted(SNAPSHOT.parent.glob("public_api_*.txt")), ids=lambda x: x.stem
+)
+def test_every_call_that_a_release_took_is_still_taken(release):
+    present = dict(parse(SNAPSHOT.read_text().splitlines()))
+    for name, (positional, defaults) in parse(release.read_text().splitlines()):
+        new_positional, new_defaults = present[name]
+        assert new_positional[: len(positional)] == positional, name
+        assert new_defaults.keys() >= defaults.keys(), name
+        assert {x for x, default in new_defaults.items() if default is None} <= {
+            x for x, default in defaults.items() if default is None
+        }, name
 
 
 @pytest.mark.parametrize("component", COMPONENTS)

@@ -16,13 +16,13 @@ _SIDES = ("torch", "jax")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Run all benchmarks, and print the table that docs/benchmarks.md holds."""
+    """Run all benchmarks, and print one table of their ratios."""
 
     out: Path = Path("runs/benchmarks")
     """Folder for the results. Each benchmark gets one inside it."""
     seed: int = 0
     quick: bool = False
-    """Tiny sizes, to see that it runs. The figures then mean nothing."""
+    """Tiny sizes, to see that it runs. The ratios then mean nothing."""
 
 
 def main(settings: Settings) -> None:

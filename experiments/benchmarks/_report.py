@@ -21,7 +21,7 @@ class BenchmarkSettings:
     """How often each contender is timed."""
     seed: int = 0
     quick: bool = False
-    """Tiny sizes, to see that it runs. The figures then mean nothing."""
+    """Tiny sizes, to see that it runs. The ratios then mean nothing."""
     large: bool = False
     """The sizes for a GPU."""
 
@@ -51,7 +51,7 @@ def record(
     ratios: Mapping[str, float],
     peak_bytes: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
-    """Log and print one backend's figures, and return them for the summary."""
+    """Log and print one backend's results, and return them for the summary."""
     typical = {name: statistics.median(times) for name, times in seconds.items()}
     peaks = peak_bytes or {}
     for name, times in seconds.items():
@@ -65,14 +65,14 @@ def record(
     return {"seconds": typical, "ratios": ratios} | ({"peak_bytes": peaks} if peaks else {})
 
 
-def draw_bars(results: Mapping[str, Any], figures: Literal["seconds", "ratios"]) -> Figure:
+def draw_bars(results: Mapping[str, Any], metric: Literal["seconds", "ratios"]) -> Figure:
     bars = {
         f"{backend}: {name}": value
         for backend, result in results.items()
-        for name, value in result[figures].items()
+        for name, value in result[metric].items()
     }
     figure = Figure(figsize=(9, 1 + 0.25 * len(bars)), layout="constrained")
     axes = figure.subplots()
     axes.barh(list(bars), list(bars.values()))
-    axes.set(xlabel=figures, ylim=(len(bars), -1))
+    axes.set(xlabel=metric, ylim=(len(bars), -1))
     return figure

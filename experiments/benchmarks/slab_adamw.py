@@ -22,8 +22,9 @@ Arrays = dict[str, NDArray[np.float32]]
 _RATIOS = {
     "torch": [
         ("with statistics", "default AdamW"),
+        ("with statistics", "fused AdamW"),
         ("plain", "fused AdamW"),
-        ("recorder round default AdamW", "default AdamW"),
+        ("recorder around default AdamW", "default AdamW"),
     ],
     "jax": [
         ("with statistics", "optax adamw"),
@@ -103,7 +104,7 @@ def _torch_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
         "with statistics": ours.step_with_stats,
         "fused AdamW": torch.optim.AdamW(params.values(), fused=True).step,
         "plain": ours.step,
-        "recorder round default AdamW": recorded,
+        "recorder around default AdamW": recorded,
     }
 
 
