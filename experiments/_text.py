@@ -8,7 +8,10 @@ MAX_TEXT_BYTES = 64 << 20
 
 
 def read_text(path: Path | None) -> str:
-    """The text, with each paragraph once: a repeated one could be both trained on and held out."""
+    """Returns the file's text, or by default Python's reference manual.
+
+    Repeated paragraphs are dropped, since one could otherwise be both trained on and held out.
+    """
     if path is None:
         text = "\n\n".join(topics.values())
     elif path.stat().st_size > MAX_TEXT_BYTES:

@@ -1,4 +1,4 @@
-"""What the two scripts that train a memory with the stock Trainer share."""
+"""Shared code of the two experiments that train a memory with `transformers.Trainer`."""
 
 from typing import Any
 
@@ -15,32 +15,32 @@ from experiments._run import RunFolder, print_table
 from torch_impl.hf import MemoryCallback, MemoryModel, collate_examples
 
 
-class _Bar(ProgressCallback):
+class _ProgressBar(ProgressCallback):
     def on_log(self, *_: Any, **__: Any) -> None:
-        """The metrics file holds them."""
+        """Prints nothing, since the metrics file holds the logs."""
 
 
-class _Metrics(TrainerCallback):
-    def __init__(self, folder: RunFolder, watcher: MemoryCallback) -> None:
-        self._folder, self._watcher = folder, watcher
+class _MetricsLogger(TrainerCallback):
+    def __init__(self, folder: RunFolder, callback: MemoryCallback) -> None:
+        self._folder, self._callback = folder, callback
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._folder.keep_metrics(state.global_step)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._folder.log(step=self._watcher.progress["step"], **self._watcher.progress["losses"])
+        self._folder.log(step=self._callback.progress["step"], **self._callback.progress["losses"])
 
 
 def train(
     model: MemoryModel,
     examples: Any,
     folder: RunFolder,
-    watcher: MemoryCallback,
+    callback: MemoryCallback,
     resume: str | None = None,
     collate: Any = collate_examples,
     **arguments: Any,
 ) -> Trainer:
-    """The trained weights end in the folder's `model`."""
+    """Trains, and saves the weights to the folder's `model`. `arguments` go to `TrainingArguments`."""
     trainer = Trainer(
         model,
         TrainingArguments(
@@ -52,7 +52,7 @@ def train(
         ),
         data_collator=collate,
         train_dataset=examples,
-        callbacks=[watcher, _Metrics(folder, watcher), _Bar()],
+        callbacks=[callback, _MetricsLogger(folder, callback), _ProgressBar()],
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train(resume)
@@ -60,20 +60,16 @@ def train(
     return trainer
 
 
-def print_recall(found: dict[str, Any]) -> None:
+def print_recall(recall: dict[str, Any]) -> None:
     kinds = "correct", "empty", "wrong"
     print_table(
         "Held-out recall",
-        ("store", *(f"{measure}: {kind}" for measure in ("exact", "NLL") for kind in kinds)),
+        ("store", *(f"{metric}: {kind}" for metric in ("exact", "NLL") for kind in kinds)),
         [
             (
                 name,
-                *(
-                    f"{x[measure][kind]:.3f}"
-                    for measure in ("exact_match", "nll")
-                    for kind in kinds
-                ),
+                *(f"{x[metric][kind]:.3f}" for metric in ("exact_match", "nll") for kind in kinds),
             )
-            for name, x in ({"all": found} | found["stores"]).items()
+            for name, x in ({"all": recall} | recall["stores"]).items()
         ],
     )

@@ -35,18 +35,18 @@ class Settings:
     steps: int = 60
     batch_size: int = 4
     accumulate: int = 1
-    """Batches in a step."""
+    """Gradient accumulation steps."""
     lr: float = 0.002
     lora_rank: int = 8
     max_length: int = 1024
-    """A longer conversation is refused."""
+    """A conversation with more tokens is an error."""
     save_every: int = 50
     stop_at: int | None = None
     """Save and stop after this step."""
     resume: bool = False
-    """Go on from the last checkpoint in the folder."""
+    """Resume from the last checkpoint in the folder."""
     rest_ratio: float = 0.0
-    """Sleep for this share of each step's time."""
+    """Sleep for this fraction of each step's time."""
     seed: int = 0
     quick: bool = False
     """Two steps, in under a minute."""
@@ -71,18 +71,20 @@ def main(settings: Settings) -> None:
         raise ValueError(f"--resume was given, but {settings.out} holds no checkpoint")
     config = transformers.AutoConfig.from_pretrained(settings.model)
     has_vision = hasattr(config, "vision_config")
-    examples = _read(settings, has_vision)
+    examples = _load_dataset(settings, has_vision)
     split = len(examples) - min(settings.held_out, len(examples) // 5)
     held_out = [examples[index] for index in range(split, len(examples))]
-    testable = len({tuple(example.source_ids) for example in held_out}) > 1
-    watcher = MemoryCallback(
-        held_out if testable else None, stop_at=settings.stop_at, rest_ratio=settings.rest_ratio
+    can_test_recall = len({tuple(example.source_ids) for example in held_out}) > 1
+    callback = MemoryCallback(
+        held_out if can_test_recall else None,
+        stop_at=settings.stop_at,
+        rest_ratio=settings.rest_ratio,
     )
     trainer = train(
-        _build(settings, has_vision),
+        _build_model(settings, has_vision),
         Subset(examples, range(split)),
         folder,
-        watcher,
+        callback,
         checkpoint,
         max_steps=settings.steps,
         per_device_train_batch_size=settings.batch_size,
@@ -94,17 +96,17 @@ def main(settings: Settings) -> None:
         seed=settings.seed,
     )
     loss = trainer.evaluate(held_out)["eval_loss"] if held_out else None  # type: ignore[arg-type]
-    results: dict[str, Any] = watcher.progress | {"held_out_loss": loss}
+    results: dict[str, Any] = callback.progress | {"held_out_loss": loss}
     losses = results["losses"] | {"held-out joint": math.nan if loss is None else loss}
     print_table(
         f"Losses at step {results['step']}", list(losses), [[f"{x:.4f}" for x in losses.values()]]
     )
-    if testable:
+    if can_test_recall:
         print_recall(results["recall"])
-    folder.finish(results, _draw(folder))
+    folder.finish(results, _plot(folder))
 
 
-def _read(settings: Settings, has_vision: bool) -> ChatDataset:
+def _load_dataset(settings: Settings, has_vision: bool) -> ChatDataset:
     loader: Any = transformers.AutoProcessor if has_vision else transformers.AutoTokenizer
     processor = loader.from_pretrained(settings.model)
     if hasattr(getattr(processor, "image_processor", None), "do_image_splitting"):
@@ -115,7 +117,7 @@ def _read(settings: Settings, has_vision: bool) -> ChatDataset:
     return ChatDataset(path, processor, max_length=settings.max_length)
 
 
-def _build(settings: Settings, has_vision: bool) -> Any:
+def _build_model(settings: Settings, has_vision: bool) -> Any:
     loader = (
         transformers.AutoModelForImageTextToText
         if has_vision
@@ -139,7 +141,7 @@ def _build(settings: Settings, has_vision: bool) -> Any:
     return attach_memory(adapted, settings.stores, seed=settings.seed, recall=settings.recall)
 
 
-def _draw(folder: RunFolder) -> Figure:
+def _plot(folder: RunFolder) -> Figure:
     records = folder.records()
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()

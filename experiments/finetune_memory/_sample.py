@@ -14,7 +14,7 @@ _FACTS = 4
 
 
 def write_sample(folder: Path, lines: int, images: bool, seed: int) -> Path:
-    """With `images`, every fourth line shows a coloured disc."""
+    """Writes `sample.jsonl`. With `images`, every fourth line shows a coloured disc."""
     rng, records = np.random.default_rng(seed), []
     for line in range(lines):
         names, things = (rng.permutation(words.split())[:_FACTS] for words in (_NAMES, _THINGS))
@@ -27,7 +27,7 @@ def write_sample(folder: Path, lines: int, images: bool, seed: int) -> Path:
         }
         if images and line % 4 == 3:
             colour = rng.choice(_COLOURS)
-            record["images"] = [_draw(folder / f"{colour}.png", colour)]
+            record["images"] = [_save_disc_image(folder / f"{colour}.png", colour)]
             record["prompt"] += " And what colour is the disc?"
             record["completion"] += f" The disc is {colour}."
         records.append(json.dumps(record) + "\n")
@@ -35,7 +35,7 @@ def write_sample(folder: Path, lines: int, images: bool, seed: int) -> Path:
     return folder / "sample.jsonl"
 
 
-def _draw(path: Path, colour: str) -> str:
+def _save_disc_image(path: Path, colour: str) -> str:
     image = Image.new("RGB", (64, 64), "white")
     ImageDraw.Draw(image).ellipse((12, 12, 52, 52), colour)
     image.save(path)

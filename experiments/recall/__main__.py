@@ -26,8 +26,8 @@ from torch_impl.hf import (
     score_answers,
 )
 
-_SIZES = (16, 32, 64, 128, 256)
-_SOURCES_IN_A_STEP = 4
+_FACT_COUNTS = (16, 32, 64, 128, 256)
+_SOURCES_PER_STEP = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +45,9 @@ class Settings:
     steps: int = 160
     lr: float = 0.003
     sources: int = 64
-    """How many are tested, with 8 questions each. Each wording and sweep takes a quarter as many."""
+    """How many sources are tested, with 8 questions each. Each further wording takes a quarter as many."""
     split: Literal["validation", "test"] = "test"
-    """Whose names, answers, wordings and unrelated text to use. Choose settings on validation."""
+    """The split of names, answers, wordings and unrelated text. Choose settings on validation."""
     sweeps: bool = True
     """Also try more facts, small changes of wording, and the source in the context."""
     seed: int = 0
@@ -63,7 +63,7 @@ class Settings:
 def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, steps=min(settings.steps, 24), sources=2, sweeps=False)
-    # A sure answer leaves the other tokens denormal gradients, which some CPUs take twice as long over.
+    # A confident answer gives the other tokens denormal gradients, which halve the speed of some CPUs.
     torch.set_flush_denormal(True)
     unseen = read_wordings(settings.wordings) if settings.wordings else UNSEEN[settings.split]
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
@@ -75,12 +75,12 @@ def main(settings: Settings) -> None:
 
     facts = Facts(tokenizer, settings.split, settings.seed, unseen)
     sources = max(2, settings.sources // 4)
-    results = _measure(model, facts.questions(settings.sources), each_store=True)
+    results = _evaluate(model, facts.questions(settings.sources), each_store=True)
     print_recall(results)
-    asked = {wording: facts.questions(sources, wording=wording) for wording in unseen}
+    reworded = {wording: facts.questions(sources, wording=wording) for wording in unseen}
     by_wording: dict[str, Any] = {
         wording: evaluate_recall(model, questions, each_store=False) | {"in_context": None}
-        for wording, questions in progress(asked.items(), "unseen wordings")
+        for wording, questions in progress(reworded.items(), "unseen wordings")
     }
     by_memory = {
         kind: statistics.fmean(x["exact_match"][kind] for x in by_wording.values())
@@ -97,13 +97,13 @@ def main(settings: Settings) -> None:
             results[name] = _mixed_policy(model, related, facts, text)
     results |= {"by_facts": {}, "by_wording": by_wording}
     if settings.sweeps:
-        for size in progress(_SIZES, "more facts"):
+        for size in progress(_FACT_COUNTS, "more facts"):
             questions = facts.questions(max(2, min(sources, 16 * sources // size)), size)
-            results["by_facts"][size] = _measure(model, questions)
+            results["by_facts"][size] = _evaluate(model, questions)
         for name, wording in progress(OTHERS.items(), "other wordings"):
-            by_wording[name] = _measure(model, facts.questions(sources, wording=wording))
+            by_wording[name] = _evaluate(model, facts.questions(sources, wording=wording))
     _print(results)
-    folder.finish(results, _draw(results))
+    folder.finish(results, _plot(results))
 
 
 def _train(
@@ -112,7 +112,7 @@ def _train(
     if not (wordings := [x for x in TRAINING if x not in unseen]):
         raise ValueError("--wordings holds every training wording, so none is left to train on")
     text = facts.encode(_unrelated_text("train"))
-    size = 1 if settings.quick else _SOURCES_IN_A_STEP
+    size = 1 if settings.quick else _SOURCES_PER_STEP
 
     def collate(groups: list[list[Example]]) -> dict[str, Any]:
         batch = collate_examples([row for rows in groups for row in rows])
@@ -133,7 +133,7 @@ def _train(
 
 
 def _unrelated_text(split: str) -> str:
-    """Python's reference manual; and for the test, prose of another kind."""
+    """Returns part of Python's reference manual, or for the test, scikit-learn's dataset notes."""
     if split == "test":
         loaders = (
             datasets.load_digits,
@@ -148,37 +148,39 @@ def _unrelated_text(split: str) -> str:
     return " ".join(text.split())
 
 
-def _measure(model: Any, questions: list[Example], each_store: bool = False) -> dict[str, Any]:
-    """`in_context` is the pretrained model with the source before each question, where that fits."""
-    found = evaluate_recall(model, questions, each_store=each_store)
+def _evaluate(model: Any, questions: list[Example], each_store: bool = False) -> dict[str, Any]:
+    """Adds `in_context`: the base model with the source in the prompt, on up to 128 questions."""
+    metrics = evaluate_recall(model, questions, each_store=each_store)
     seen = [
         Example.answering([*x.source_ids, *x.input_ids[:-1]], x.input_ids[-1:])
         for x in questions[: 16 * FACTS]
     ]
     fits = max(len(x.input_ids) for x in seen) <= model.config.max_position_embeddings
-    return found | {"in_context": score_answers(model.base, seen) if fits else None}
+    return metrics | {"in_context": score_answers(model.base, seen) if fits else None}
 
 
 def _perplexity(model: Any, passages: list[Example]) -> dict[str, float]:
     with_memory = evaluate_recall(model, passages, each_store=False, batch_size=4)["nll"]["correct"]
-    alone = score_answers(model.base, passages)["nll"]
-    return {"base": math.exp(alone), "with_memory": math.exp(with_memory)}
+    without_memory = score_answers(model.base, passages)["nll"]
+    return {"base": math.exp(without_memory), "with_memory": math.exp(with_memory)}
 
 
 def _mixed_policy(
     model: Any, related: list[Example], facts: Facts, text: list[int]
 ) -> dict[str, Any]:
-    """Of the answer tokens, a third are in the memory, a third in another, and a third other text."""
+    """Evaluates on equal numbers of tokens with the correct memory, a wrong one, and other text."""
     tokens = sum(label >= 0 for label in related[0].labels)
     others = facts.passages(text, tokens * len(related) // FACTS, 16, 16 - FACTS)
     misplaced = [
-        replace(x, source_ids=others[at // FACTS].source_ids) for at, x in enumerate(related)
+        replace(x, source_ids=others[index // FACTS].source_ids) for index, x in enumerate(related)
     ]
     return evaluate_policy(model, [*related, *misplaced, *others])
 
 
 def _print(results: dict[str, Any]) -> None:
-    found = {f"{FACTS} facts": results} | {f"{n} facts": x for n, x in results["by_facts"].items()}
+    metrics = {f"{FACTS} facts": results} | {
+        f"{n} facts": x for n, x in results["by_facts"].items()
+    }
     rows = [
         (
             name,
@@ -189,7 +191,7 @@ def _print(results: dict[str, Any]) -> None:
                 for m in ("exact_match", "nll")
             ),
         )
-        for name, x in (found | results["by_wording"]).items()
+        for name, x in (metrics | results["by_wording"]).items()
     ]
     header = "", "memory: exact", "wrong memory", "NLL", "context: exact", "NLL"
     print_table(f"Exact match on unseen wordings: {results['reworded']:.3f}", header, rows)
@@ -204,7 +206,7 @@ def _print(results: dict[str, Any]) -> None:
         print_table("Related and unrelated questions", ("action", "taken", "regret"), rows)
 
 
-def _draw(results: dict[str, Any]) -> Figure:
+def _plot(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(13, 3.6), layout="constrained")
     sizes, wordings = figure.subplots(1, 2)
     by_facts = {FACTS: results} | results["by_facts"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 MAX_WORDINGS_BYTES = 1 << 20
 
-# `{verb}`, `{verbs}`, and a word of like meaning that only OTHERS use.
+# `{verb}`, `{verbs}`, and a synonym that only `OTHERS` uses.
 RELATIONS = [
     ("like", "likes", "loves"),
     ("own", "owns", "has"),
@@ -61,7 +61,7 @@ OTHERS = {
 
 
 def read_wordings(path: Path) -> list[str]:
-    """One to a line. Blank lines, repeats and the spaces round a line mean nothing."""
+    """Reads one wording per line, ignoring blank lines, repeats and surrounding spaces."""
     if path.stat().st_size > MAX_WORDINGS_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_WORDINGS_BYTES >> 20} MiB")
     wordings = []

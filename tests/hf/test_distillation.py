@@ -31,7 +31,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 def make(student, data=TEXTS, arguments=None, **options):
-    """One step of plain SGD at rate 1, so the change of the weights is minus the gradient."""
+    """One step of plain SGD with learning rate 1, so the change of the weights is minus the gradient."""
     defaults = {"max_steps": 1, "per_device_train_batch_size": 8, "optim": "sgd", "use_cpu": True}
     defaults |= {"learning_rate": 1.0, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     defaults |= {
@@ -212,7 +212,7 @@ def test_a_prompts_length_is_counted_from_after_the_padding():
     )
 
 
-def test_a_dropped_mask_and_an_empty_step_are_not_passed_over():
+def test_a_dropped_mask_and_an_empty_step_are_reported():
     data = [{"input_ids": x, "completion_mask": [0] * len(x)} for x in TEXTS]
     flatten = transformers.DataCollatorWithFlattening()
     with pytest.raises(ValueError, match="drops the examples' completion_mask"):
@@ -249,13 +249,13 @@ def test_either_vocabulary_may_be_padded(source, larger):
     assert abs(make(student, **given).train().training_loss) < 1e-6
 
 
-def bent(model, change):
+def with_transformed_logits(model, change):
     model.register_forward_hook(lambda _, __, output: type(output)(logits=change(output.logits)))
     return model
 
 
 def test_a_teacher_may_do_anything_to_its_logits():
-    teacher = bent(base_model(seed=1), torch.sin)
+    teacher = with_transformed_logits(base_model(seed=1), torch.sin)
     expected = dense_step(base_model(), teacher)[1]
     assert_close(trained(base_model(), teacher=teacher, k=VOCABULARY), expected)
 
@@ -263,10 +263,12 @@ def test_a_teacher_may_do_anything_to_its_logits():
 @pytest.mark.parametrize(
     "student",
     [
-        lambda: bent(base_model(), torch.relu),
-        lambda: bent(base_model(), lambda x: x + torch.linspace(0, 0.01, VOCABULARY)),
-        lambda: bent(base_model(), lambda x: x.clamp(-30, 30)),
-        lambda: bent(base_model(), lambda x: x[..., :-1]),
+        lambda: with_transformed_logits(base_model(), torch.relu),
+        lambda: with_transformed_logits(
+            base_model(), lambda x: x + torch.linspace(0, 0.01, VOCABULARY)
+        ),
+        lambda: with_transformed_logits(base_model(), lambda x: x.clamp(-30, 30)),
+        lambda: with_transformed_logits(base_model(), lambda x: x[..., :-1]),
         lambda: peft.get_peft_model(base_model(), peft.LoraConfig(r=2, target_modules=["lm_head"])),
     ],
     ids=["relu", "an outer bias", "a hard cap", "a slice", "LoRA on the head"],
@@ -277,7 +279,7 @@ def test_a_student_whose_logits_cannot_be_rebuilt_is_refused(student):
 
 
 def test_what_does_not_fit_is_refused_before_training():
-    student, wider = base_model(), base_model(vocab_size=80)
+    student, larger = base_model(), base_model(vocab_size=80)
     cache, warm = (cache_teacher(student, TEXTS, f"at {x}", temperature=x) for x in (1.0, 2.0))
     for message, options in [
         ("made at temperature 2, but training is at 1", {"data": warm, "temperature": 1.0}),
@@ -285,8 +287,8 @@ def test_what_does_not_fit_is_refused_before_training():
         ("pass temperature=", {"data": list(warm)}),
         ("pass temperature=", {"data": cache, "eval_dataset": list(warm)}),
         ("pass temperature=", {"data": torch.utils.data.ChainDataset([])}),
-        ("outside the student's vocabulary of 40", {"data": cache_teacher(wider, TEXTS, "wide")}),
-        ("outside the student's vocabulary of 40", {"teacher": wider}),
+        ("outside the student's vocabulary of 40", {"data": cache_teacher(larger, TEXTS, "wide")}),
+        ("outside the student's vocabulary of 40", {"teacher": larger}),
         ("outside the teacher's vocabulary of 30", {"teacher": base_model(vocab_size=30)}),
         ("there is no teacher", {}),
         ("pass only one", {"data": cache, "teacher": student}),

@@ -45,7 +45,7 @@ def action_nll(model, batch, memory):
     return torch.stack([*nll, token_nll(forced, batch, together)]).detach()
 
 
-def worth(nll):
+def position_weights(nll):
     return (nll[0] - nll[1:].amin(0) - 5).sigmoid()
 
 
@@ -61,7 +61,7 @@ def test_it_changes_no_logit_at_first_and_its_loss_is_that_of_the_models_logits(
     assert_close(parts["supervised"], token_nll(model, batch, memory).mean(), check_dtype=False)
     nll = action_nll(model, batch, memory)
     for at, action in enumerate([*STORES, "all"], 1):
-        expected = (worth(nll) * nll[at]).mean()
+        expected = (position_weights(nll) * nll[at]).mean()
         assert_close(parts[f"read_{action}"], expected, check_dtype=False)
         assert (nll[at] - nll[0]).mean().abs() > 1e-4
     own = sum(x for name, x in parts.items() if name.startswith(("read_", "distil", "policy")))
@@ -74,7 +74,7 @@ def test_the_adapter_is_distilled_towards_all_stores_and_they_are_not():
     model, batch = meaning(), collate_examples(examples(3))
     model.stores["policy"].weight.data[-1, -1] = 1e3
     memory = model.write(batch["source_ids"], batch["source_mask"])
-    weights = worth(action_nll(model, batch, memory))
+    weights = position_weights(action_nll(model, batch, memory))
     del batch["source_ids"], batch["source_mask"]
     scored = batch["labels"][:, 1:] != -100
     p, q = (
@@ -170,7 +170,7 @@ def test_generation_with_a_cache_equals_that_without(beams):
 
 @pytest.mark.parametrize("recall", ["phrase", "meaning"])
 @torch.no_grad()
-def test_writing_on_starts_from_the_memory_and_leaves_it_as_it_was(recall, tmp_path):
+def test_a_further_write_starts_from_the_memory_and_leaves_it_as_it_was(recall, tmp_path):
     model = opened(base_model(), recall=recall)
     first, second = tokens(1, 7), tokens(2, 6)
     with torch.inference_mode():
@@ -193,7 +193,7 @@ def test_writing_on_starts_from_the_memory_and_leaves_it_as_it_was(recall, tmp_p
         model.write(tokens(3, 4), memory=both)
 
 
-def test_the_policys_figures_are_those_of_forward_passes():
+def test_the_policys_metrics_are_those_of_forward_passes():
     model, rows = meaning(), examples(6)
     found, batch = evaluate_policy(model, rows, batch_size=4), collate_examples(rows)
     memory = model.write(batch["source_ids"], batch["source_mask"])

@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import inspect
 
 import pytest
 import torch
@@ -6,7 +8,14 @@ import transformers
 from torch.testing import assert_close
 
 from tests.helpers.tiny_models import IMAGE_TOKEN, base_model, examples, opened, tokens, with_lora
-from torch_impl.hf import Example, attach_memory, collate_examples, evaluate_recall
+from torch_impl.hf import (
+    AttachSettings,
+    Example,
+    attach_memory,
+    collate_examples,
+    evaluate_recall,
+    score_answers,
+)
 from torch_impl.hf._audit import audit
 
 FAMILIES = ["gpt2", "llama", "qwen3", "phi3", "gemma2", "idefics3"]
@@ -89,7 +98,7 @@ def test_a_source_without_a_pair_writes_no_weights(length):
     assert_close(model(ids, memory=memory).logits, model(ids).logits)
 
 
-def test_one_repeated_token_stays_finite_at_the_top_rate():
+def test_one_repeated_token_stays_finite_at_the_highest_write_rate():
     model = opened(base_model(), stores=["neural"])
     source, store = torch.full((1, 4096), 7), model.stores["neural"]
     store.rate.data[-1] = 100 * torch.layer_norm(model.lm_head.weight[7], [16])
@@ -180,14 +189,14 @@ def test_recall_scores_what_a_forward_pass_gives():
     batch = collate_examples(rows)
     memory = model.write(batch.pop("source_ids"), batch.pop("source_mask"))
     wrong = memory.select([1, 2, 3, 4, 5, 0])
-    for figure, held in [
+    for metric, held in [
         (found["nll"]["correct"], memory),
         (found["nll"]["empty"], None),
         (found["nll"]["wrong"], wrong),
         (found["stores"]["slots"]["nll"]["wrong"], wrong.only("slots")),
     ]:
         model(**batch, memory=held)
-        assert figure == pytest.approx(model.loss_parts["supervised"].item(), rel=1e-5)
+        assert metric == pytest.approx(model.loss_parts["supervised"].item(), rel=1e-5)
     likeliest = model(**batch, memory=memory).logits.argmax(-1)
     labels = batch["labels"][:, 1:]
     exact = ((likeliest[:, :-1] == labels) | (labels == -100)).all(1)
@@ -211,14 +220,36 @@ def test_recall_scores_what_a_forward_pass_gives():
             lambda m: m(tokens(1, 3), memory=m.write(tokens(1, 3)), source_ids=tokens(1, 3)),
             "pass one",
         ),
-        (lambda m: m(tokens(1, 3), torch.ones(1, 1, 3, 3)), "four axes"),
+        (lambda m: m(tokens(1, 3), torch.ones(1, 1, 3, 3)), "4D masks"),
         (lambda m: with_lora(m)(input_ids=tokens(1, 3)), r"use attach_memory\(get_peft_model"),
         (lambda m: evaluate_recall(m, examples(1)), "two sources or more"),
+        (lambda m: score_answers(m.base, []), "examples is empty"),
+        (
+            lambda m: score_answers(m.base, [*examples(1), Example([1, 2], [-100, -100])]),
+            "example 1 has no answer",
+        ),
     ],
 )
 def test_a_mistake_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(attach_memory(base_model()))
+
+
+def test_attach_memory_takes_every_setting_with_its_default():
+    _, *parameters = inspect.signature(attach_memory).parameters.values()
+    assert {x.name: x.default for x in parameters} == dataclasses.asdict(AttachSettings())
+    sizes = {"dim": 6, "slots": 5, "rank": 3, "seed": 2}
+    policy = {"recall": "meaning", "policy_temperature": 0.7, "read_cost": 0.2}
+    settings = {"stores": ("slots",), "loss_weight": 0.3} | sizes | policy
+    assert dataclasses.asdict(attach_memory(base_model(), **settings).settings) == settings
+
+
+def test_scoring_answers_takes_dictionaries_and_gives_the_models_own_loss():
+    base, rows = base_model(), examples(3)
+    scores, batch = score_answers(base, rows, batch_size=2), collate_examples(rows)
+    loss = base(batch["input_ids"], batch["attention_mask"], labels=batch["labels"]).loss
+    assert scores["nll"] == pytest.approx(loss.item(), rel=1e-5)
+    assert score_answers(base, list(map(dataclasses.asdict, rows)), batch_size=2) == scores
 
 
 def test_a_cache_from_the_bare_model_is_refused():

@@ -277,9 +277,9 @@ def test_the_stores_may_be_cast_and_the_generation_config_replaced():
     model = opened(with_lora(base_model()))
     source = tokens(2, 6)
     question = tokens(2, 3)
-    wide = model(question, source_ids=source).logits
+    in_float32 = model(question, source_ids=source).logits
     assert_close(
-        model.bfloat16()(question, source_ids=source).logits.float(), wide, atol=0.2, rtol=0
+        model.bfloat16()(question, source_ids=source).logits.float(), in_float32, atol=0.2, rtol=0
     )
     model.generation_config = transformers.GenerationConfig(max_new_tokens=2)
     assert model.generate(question).shape == (2, 5)

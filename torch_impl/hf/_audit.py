@@ -1,4 +1,4 @@
-"""What each part of a model has for gradients."""
+"""Reports which parameters have gradients, and whether those are finite."""
 
 import functools
 from collections import defaultdict
@@ -9,20 +9,20 @@ from torch import Tensor, nn
 
 
 def audit(model: Any) -> dict[str, dict[str, Any]]:
-    """For each store, LoRA and the base: counts of numbers, the gradient's norm, and what lacks one."""
+    """Returns parameter counts and gradient norms for each store, for LoRA and for the base model."""
     parts: dict[str, dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.named_parameters():
-        parts[_part_of(name)][name] = parameter
-    return {part: _figures(parameters) for part, parameters in parts.items()}
+        parts[_part_name(name)][name] = parameter
+    return {part: _metrics(parameters) for part, parameters in parts.items()}
 
 
-def _part_of(name: str) -> str:
+def _part_name(name: str) -> str:
     if name.startswith("stores."):
         return name.split(".")[1]
     return "lora" if "lora_" in name else "base"
 
 
-def _figures(parameters: dict[str, nn.Parameter]) -> dict[str, Any]:
+def _metrics(parameters: dict[str, nn.Parameter]) -> dict[str, Any]:
     trainable = {name: x for name, x in parameters.items() if x.requires_grad}
     norms = {
         name: 0.0 if x.grad is None else x.grad.double().norm().item()
@@ -37,33 +37,33 @@ def _figures(parameters: dict[str, nn.Parameter]) -> dict[str, Any]:
     }
 
 
-class GradientWatch:
-    """Looks at each gradient as it arrives: clipping would spread one NaN to all of them."""
+class GradientMonitor:
+    """Checks each gradient as it is accumulated, before clipping spreads one NaN to all of them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._finite: dict[str, Tensor] = {}
         self._handles = [
-            x.register_post_accumulate_grad_hook(functools.partial(self._note, name))
+            x.register_post_accumulate_grad_hook(functools.partial(self._record, name))
             for name, x in model.named_parameters()
             if x.requires_grad
         ]
 
-    def faulty(self) -> list[str]:
-        """The parameters with a non-finite gradient since the last call, in their order of arrival."""
+    def pop_non_finite(self) -> list[str]:
+        """Returns the parameters with a non-finite gradient since the last call, in backward order."""
         names, flags = list(self._finite), list(self._finite.values())
         self._finite.clear()
         finite = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else []
-        return [name for name, good in zip(names, finite, strict=True) if not good]
+        return [name for name, is_finite in zip(names, finite, strict=True) if not is_finite]
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
 
-    def _note(self, name: str, parameter: Tensor) -> None:
+    def _record(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:
             self._finite[name] = parameter.grad.isfinite().all()
 
 
-def unreached(module: nn.Module) -> list[str]:
-    """The parameters outside the loss's graph. `audit` also lists those whose gradient is 0."""
+def outside_graph(module: nn.Module) -> list[str]:
+    """Returns the trainable parameters whose gradient is None. `audit` also lists those at 0."""
     return [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None]

@@ -1,4 +1,4 @@
-"""The stock Trainer with a balancer in place of its backward pass."""
+"""A `transformers.Trainer` with a balancer in place of its backward pass."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,30 +10,55 @@ from transformers import Trainer, TrainerCallback
 
 from torch_impl.balance import Balancer, BalanceReport
 
-# Not the callback's name, or the Trainer might build a new one, without the balancer.
+# Under the callback's class name, the Trainer could try to rebuild the callback without its balancer.
 _STATE_KEY = "gradtwin balancer"
 
 
 class BalancerCallback(TrainerCallback):
-    """Keeps a balancer's state in each checkpoint's `trainer_state.json`, and restores it on a resume.
+    """Saves a balancer's state in each checkpoint's `trainer_state.json`, and restores it on resume.
 
-    `BalancedTrainer` adds one. With a `training_step` of your own, add it yourself.
+    `BalancedTrainer` adds this callback itself. Add it to a Trainer whose own `training_step` calls
+    `Balancer.backward`. Resuming from a checkpoint without the state gives a warning. A second
+    `train()` that does not resume resets the balancer to its state before the first.
+
+    Args:
+        balancer: The balancer whose state is saved.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from torch_impl.balance import Balancer, LossTerm
+        >>> from torch_impl.hf import BalancerCallback
+        >>> balancer = Balancer([LossTerm("fit"), LossTerm("size")], "uncertainty")
+        >>> class OwnTrainer(Trainer):
+        ...     def training_step(self, model, inputs, num_items_in_batch=None):
+        ...         y = model(**inputs)
+        ...         losses = {"fit": (y - 1).square().mean(), "size": y.square().mean()}
+        ...         report = balancer.backward(losses, model, step=self.state.global_step)
+        ...         return torch.tensor(report.total)
+        >>> args = TrainingArguments("run", max_steps=2, disable_tqdm=True, use_cpu=True)
+        >>> model, rows = torch.nn.Linear(2, 1), [{"input": torch.ones(2)}] * 8
+        >>> trainer = OwnTrainer(model, args, None, rows, callbacks=[BalancerCallback(balancer)])
+        >>> _ = trainer.train()
+        {'train_runtime': ...}
+        >>> balancer.state_dict() in trainer.state.stateful_callbacks.values()
+        True
     """
 
     def __init__(self, balancer: Balancer) -> None:
         self._balancer = balancer
-        self._start: dict[str, Any] | None = None
+        self._initial_state: dict[str, Any] | None = None
         self._key = f"{_STATE_KEY} of {sorted(term.name for term in balancer.terms)}"
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._start = self._start or self._balancer.state_dict()
+        """Restore the balancer from the checkpoint, or reset it for a new run."""
+        self._initial_state = self._initial_state or self._balancer.state_dict()
         self._balancer.discard()
         if self._key in state.stateful_callbacks:
             self._balancer.load_state_dict(state.stateful_callbacks[self._key])
-        elif (
-            not state.global_step
-        ):  # a second `train()`, such as a search's next trial, starts afresh
-            self._balancer.load_state_dict(self._start)
+        elif not state.global_step:
+            # A second `train()`, such as the next trial of a hyperparameter search, starts afresh.
+            self._balancer.load_state_dict(self._initial_state)
         else:
             warnings.warn(
                 f"the checkpoint holds no {self._key}, so its weights are not restored",
@@ -41,20 +66,54 @@ class BalancerCallback(TrainerCallback):
             )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Copy the balancer's state into the Trainer's, which each checkpoint saves."""
         state.stateful_callbacks[self._key] = self._balancer.state_dict()
 
 
 class BalancedTrainer(Trainer):
-    """A `Trainer` whose gradient is a balancer's. It takes the Trainer's own arguments, and these.
+    """A `transformers.Trainer` that computes the gradient of several losses with a `Balancer`.
 
-    Each log also holds the last step's `loss/NAME` and `weight/NAME`. `eval_loss` is the sum of the
-    normalised losses with their terms' own weights, so that it means the same at every step.
+    Each training log also holds the latest step's `loss/NAME` and `weight/NAME` for every term with
+    a nonzero weight. Checkpoints hold the balancer's state. The evaluation loss ignores schedules
+    and adaptive weights, so that it is comparable between steps:
+
+        eval_loss = sum(term.weight * loss / term.scale)
 
     Args:
-        compute_losses: From the model's outputs and its inputs to each term's mean over the batch. By
-            default they are the outputs with the terms' names.
-        features: From the model's outputs to its trunk's, as `Balancer.backward` takes them.
-        shared: As `Balancer.backward` takes it.
+        *args: Passed to `transformers.Trainer`.
+        balancer: Weights the losses and combines their gradients.
+        compute_losses: A function of the model's outputs and inputs that returns each term's mean
+            over the batch, by name. By default, the model's outputs with the terms' names are used.
+        features: A function of the model's outputs that returns the outputs of the shared trunk. The
+            gradients are then combined there, and the trunk needs one backward pass.
+        shared: The modules or parameters whose gradients are balanced, as in `Balancer.backward`.
+        **options: Passed to `transformers.Trainer`.
+
+    Attributes:
+        last_report: The `BalanceReport` of the latest optimizer step, or None before the first.
+
+    Raises:
+        ValueError: With DeepSpeed, FSDP, `DataParallel`, `compute_loss_func` or label smoothing, or
+            with both `torch_compile` and `features`.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import TrainingArguments
+        >>> from torch_impl.balance import Balancer, LossTerm
+        >>> from torch_impl.hf import BalancedTrainer
+        >>> def losses(y, inputs):
+        ...     return {"fit": (y - 1).square().mean(), "size": y.square().mean()}
+        >>> trainer = BalancedTrainer(
+        ...     torch.nn.Linear(2, 1),
+        ...     TrainingArguments("run", max_steps=2, disable_tqdm=True, use_cpu=True),
+        ...     train_dataset=[{"input": torch.ones(2)}] * 8,
+        ...     balancer=Balancer([LossTerm("fit"), LossTerm("size", weight=0.5)], combiner="pcgrad"),
+        ...     compute_losses=losses,
+        ... )
+        >>> _ = trainer.train()
+        {'train_runtime': ...}
+        >>> trainer.last_report.weights
+        {'fit': 1.0, 'size': 0.5}
     """
 
     def __init__(
@@ -67,19 +126,19 @@ class BalancedTrainer(Trainer):
         **options: Any,
     ) -> None:
         super().__init__(*args, **options)
-        refused = {
+        unsupported = {
             "compute_loss_func": self.compute_loss_func,
             "label_smoothing_factor": self.args.label_smoothing_factor,
             "DeepSpeed": self.is_deepspeed_enabled,
             "FSDP": self.is_fsdp_enabled,
             "DataParallel": self.args.n_gpu > 1,
-            "torch_compile beside features": features and self.args.torch_compile,
+            "torch_compile together with features": features and self.args.torch_compile,
         }
-        if used := [name for name, is_used in refused.items() if is_used]:
+        if used := [name for name, is_used in unsupported.items() if is_used]:
             raise ValueError(f"BalancedTrainer does not work with {used[0]}")
         self.balancer, self.can_return_loss = balancer, True
         self._compute_losses, self._features = compute_losses, features
-        # An iterator, such as `parameters()`, would be used up by the first step.
+        # An iterator, such as `parameters()`, would be exhausted by the first step.
         self._shared = list(shared) if hasattr(shared, "__next__") else shared
         self.last_report: BalanceReport | None = None
         self.add_callback(BalancerCallback(balancer))
@@ -87,8 +146,9 @@ class BalancedTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
+        """Run a micro-batch through the balancer. The last of a step returns the total loss."""
         model.train()
-        getattr(self.optimizer, "train", lambda: None)()  # a schedule-free one has two modes
+        getattr(self.optimizer, "train", lambda: None)()  # for schedule-free optimizers
         with self.compute_loss_context_manager():
             losses, outputs = self._forward(model, self._prepare_inputs(inputs))
         count = self.current_gradient_accumulation_steps
@@ -111,12 +171,14 @@ class BalancedTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
+        """Return the evaluation loss, which uses the terms' fixed weights and scales."""
         losses, outputs = self._forward(model, inputs)
-        given = [(term, losses.get(term.name)) for term in self.balancer.terms if term.weight]
-        loss = sum(term.weight / term.scale * x for term, x in given if x is not None)
+        terms = [(term, losses.get(term.name)) for term in self.balancer.terms if term.weight]
+        loss = sum(term.weight / term.scale * x for term, x in terms if x is not None)
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add each term's loss and weight to a training log."""
         if "loss" in logs and (report := self.last_report):
             for name in (name for name, weight in report.weights.items() if weight):
                 logs |= {f"loss/{name}": report.raw[name], f"weight/{name}": report.weights[name]}
@@ -125,8 +187,8 @@ class BalancedTrainer(Trainer):
     def _forward(self, model: nn.Module, inputs: Any) -> tuple[Mapping[str, Any], Any]:
         if not self._features:
             return self._losses(outputs := model(**inputs), inputs), outputs
-        # DDP and accelerate's autocast return copies, and the heads have used the originals. The
-        # balancer averages over the ranks by itself.
+        # DDP and accelerate's autocast wrapper return copies of the outputs, which the losses do not
+        # depend on. So call the bare module; the balancer averages the gradients over the ranks.
         module = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         with self.accelerator.autocast():
             outputs = module(**inputs)

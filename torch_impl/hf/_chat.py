@@ -16,23 +16,42 @@ from twinspec.checks import check_integer
 from twinspec.distill import NO_LABEL
 from twinspec.files import blame_line
 
-_MOST_CHARACTERS_IN_A_TOKEN = 256  # to refuse a huge line without tokenizing it
-_MARK = "\ue000answer\ue000"  # of private-use characters, so that it stands in no real text
+_MAX_CHARACTERS_PER_TOKEN = 256  # lets a huge record be rejected without tokenizing it
+_PLACEHOLDER = "\ue000answer\ue000"  # private-use characters, which real text lacks
 
 
 class ChatDataset(torch.utils.data.Dataset[Example]):
-    """Every line is checked at once, and a bad one is named. Images are read again at each use.
+    """A file of conversations as a dataset of `Example`s, rendered with the model's chat template.
 
-    The assistant's messages are the labels. The source is the line's `memory`, or else the text before
-    its first answer.
+    The labels are the assistant's messages. The source is the record's `memory` field, or else the
+    text before its first answer. The constructor tokenizes and checks every record. Images are not
+    kept in memory, and are read again each time that an example is fetched.
 
     Args:
-        path: JSON Lines or a JSON array, with `messages`, `prompt` and `completion`, or records in
-            the form of ShareGPT or Alpaca.
-        processor: The model's tokenizer, or for images its processor.
-        max_length: A longer conversation is refused, not cut.
-        max_source_length: The same for a source.
-        image_options: For the processor, such as `do_image_splitting=False`.
+        path: A JSON Lines file or a JSON array. Each record has `messages`, or `prompt` and
+            `completion`, or is in the ShareGPT or Alpaca format. Image paths are relative to the file.
+        processor: The model's tokenizer, or its processor if there are images. Without a chat
+            template, a newline ends each prompt and the end-of-sequence token ends each answer.
+        max_length: The most tokens in a conversation. Nothing is truncated.
+        max_source_length: The most tokens in a source.
+        **image_options: Passed to `processor` with the images, such as `do_image_splitting=False`.
+
+    Raises:
+        ValueError: If the file is empty, or a record is malformed or too long. The message gives
+            the record's line.
+
+    Examples:
+        >>> import json, pathlib
+        >>> from transformers import AutoTokenizer
+        >>> from torch_impl.hf import ChatDataset
+        >>> record = {"prompt": "Who plays?", "completion": "Anna.", "memory": "Anna plays chess."}
+        >>> _ = pathlib.Path("chat.jsonl").write_text(json.dumps(record))
+        >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> example = ChatDataset("chat.jsonl", tokenizer)[0]
+        >>> tokenizer.decode([label for label in example.labels if label != -100])
+        'Anna.<|im_end|>'
+        >>> tokenizer.decode(example.source_ids)
+        'Anna plays chess.'
     """
 
     def __init__(
@@ -55,7 +74,9 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
                 example = self._example(conversation)
                 messages = conversation.messages
             self._rows.append(
-                (replace(example, extras={}), messages) if _paths(messages) else (example, None)
+                (replace(example, extras={}), messages)
+                if _image_paths(messages)
+                else (example, None)
             )
         if not self._rows:
             raise ValueError(f"{path} holds no example")
@@ -72,51 +93,55 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
     def _example(self, conversation: Conversation) -> Example:
         messages = conversation.messages
         text = self._render(messages)
-        self._fit("max_length", len(text) // _MOST_CHARACTERS_IN_A_TOKEN)
+        self._check_length("max_length", len(text) // _MAX_CHARACTERS_PER_TOKEN)
         ids, extras = self._encode(messages, text)
-        self._fit("max_length", len(ids))
+        self._check_length("max_length", len(ids))
         labels = [NO_LABEL] * len(ids)
-        answers = [at for at, message in enumerate(messages) if message.is_label]
-        for at in answers:
-            before, through = self._around_answer(messages, at, text)
-            start = _shared(ids, self._encode(messages[:at], before)[0])
-            end = _shared(ids, self._encode(messages[: at + 1], through)[0])
+        answers = [index for index, message in enumerate(messages) if message.is_label]
+        for index in answers:
+            before, through = self._answer_prefixes(messages, index, text)
+            start = _common_prefix_length(ids, self._encode(messages[:index], before)[0])
+            end = _common_prefix_length(ids, self._encode(messages[: index + 1], through)[0])
             labels[start:end] = ids[start:end]
         source = conversation.memory
         if source is None:
             source = "\n".join(_text(message) for message in messages[: answers[0]])
-        self._fit("max_source_length", len(source) // _MOST_CHARACTERS_IN_A_TOKEN)
+        self._check_length("max_source_length", len(source) // _MAX_CHARACTERS_PER_TOKEN)
         source_ids = self._tokenizer(source, add_special_tokens=False, verbose=False)["input_ids"]
-        self._fit("max_source_length", len(source_ids))
+        self._check_length("max_source_length", len(source_ids))
         return Example(ids, labels, source_ids, extras)
 
-    def _around_answer(self, messages: list[Message], at: int, text: str) -> tuple[str, str]:
-        """The whole conversation's `text` up to the start of an answer, and up to its end."""
-        before, through = self._render(messages[:at], True), self._render(messages[: at + 1])
-        if messages[at].reasoning.strip() not in through:
+    def _answer_prefixes(self, messages: list[Message], index: int, text: str) -> tuple[str, str]:
+        """Returns the prefixes of the rendered `text` that end before and after an answer."""
+        before, through = self._render(messages[:index], True), self._render(messages[: index + 1])
+        if messages[index].reasoning.strip() not in through:
             raise ValueError(
                 "an answer has reasoning_content, which the chat template leaves out; "
                 "write it into the content, or remove it"
             )
         if text.startswith(before) and text.startswith(through):
             return before, through
-        # The template rewrites earlier turns, as Qwen3's does. A mark shows where this one ends up.
-        marked = [*messages[:at], messages[at]._replace(parts=[_MARK]), *messages[at + 1 :]]
-        before, _, after = self._render(marked).partition(_MARK)
-        closing = self._render(marked[: at + 1]).partition(_MARK)[2]
+        # The template rewrites earlier turns, as Qwen3's does, so locate this one by a placeholder.
+        marked = [
+            *messages[:index],
+            messages[index]._replace(parts=[_PLACEHOLDER]),
+            *messages[index + 1 :],
+        ]
+        before, _, after = self._render(marked).partition(_PLACEHOLDER)
+        closing = self._render(marked[: index + 1]).partition(_PLACEHOLDER)[2]
         if not (text.startswith(before) and text.endswith(after) and after.startswith(closing)):
             raise ValueError("the chat template rewrites the answers, so they cannot be marked")
         return before, text[: len(text) - len(after) + len(closing)]
 
-    def _fit(self, limit: str, tokens: int) -> None:
-        if tokens > (most := self._limits[limit]):
+    def _check_length(self, limit: str, tokens: int) -> None:
+        if tokens > (maximum := self._limits[limit]):
             raise ValueError(
-                f"it has {tokens} tokens or more; shorten it, or raise {limit} from {most}"
+                f"it has {tokens} tokens or more; shorten it, or raise {limit} from {maximum}"
             )
 
-    def _render(self, messages: Sequence[Message], asking: bool = False) -> str:
-        sees = self._processor is not self._tokenizer
-        if _paths(messages) and not (sees and self._processor.chat_template):
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        is_multimodal = self._processor is not self._tokenizer
+        if _image_paths(messages) and not (is_multimodal and self._processor.chat_template):
             raise ValueError(
                 "it has an image; that needs a vision-language model's processor and chat template"
             )
@@ -124,21 +149,21 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
             end = self._tokenizer.eos_token or ""
             return "".join(_text(x) + (end if x.role == "assistant" else "\n") for x in messages)
         turns = [
-            {"role": x.role, "content": _parts(x) if sees else _text(x)}
+            {"role": x.role, "content": _content_parts(x) if is_multimodal else _text(x)}
             | ({"reasoning_content": x.reasoning} if x.reasoning else {})
             for x in messages
         ]
         try:
             text = self._processor.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=asking
+                turns, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except jinja2.TemplateError as error:
-            raise ValueError(f"the chat template refuses it: {error}") from None
-        return str(text if asking else text.rstrip("\n"))
+            raise ValueError(f"the chat template rejects it: {error}") from None
+        return str(text if add_generation_prompt else text.rstrip("\n"))
 
     def _encode(self, messages: Sequence[Message], text: str) -> tuple[list[int], dict[str, Any]]:
-        """`text` is the rendering of `messages`, which give the images."""
-        images = [_open(path) for path in _paths(messages)]
+        """Tokenizes `text`, the rendering of `messages`, and processes their images."""
+        images = [_load_image(path) for path in _image_paths(messages)]
         encoded = self._processor(
             text=[text],
             add_special_tokens=not self._processor.chat_template,
@@ -152,14 +177,15 @@ class ChatDataset(torch.utils.data.Dataset[Example]):
         return encoded["input_ids"][0].tolist(), extras
 
 
-def _shared(ids: list[int], prefix: list[int]) -> int:
-    """A prefix's last token may merge with what follows it."""
+def _common_prefix_length(ids: list[int], prefix: list[int]) -> int:
+    """Counts the shared leading tokens. A prefix's last token may merge with the text after it."""
     return next(
-        (at for at, (a, b) in enumerate(zip(ids, prefix, strict=False)) if a != b), len(prefix)
+        (index for index, (a, b) in enumerate(zip(ids, prefix, strict=False)) if a != b),
+        len(prefix),
     )
 
 
-def _paths(messages: Sequence[Message]) -> list[Path]:
+def _image_paths(messages: Sequence[Message]) -> list[Path]:
     return [part for message in messages for part in message.parts if isinstance(part, Path)]
 
 
@@ -167,15 +193,15 @@ def _text(message: Message) -> str:
     return "".join(part for part in message.parts if isinstance(part, str))
 
 
-def _parts(message: Message) -> list[dict[str, str]]:
+def _content_parts(message: Message) -> list[dict[str, str]]:
     return [
         {"type": "text", "text": x} if isinstance(x, str) else {"type": "image"}
         for x in message.parts or [""]
     ]
 
 
-def _open(path: Path) -> Image.Image:
-    """Upright, and on white where it is transparent."""
+def _load_image(path: Path) -> Image.Image:
+    """Applies the EXIF orientation, and puts transparent areas on a white background."""
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)

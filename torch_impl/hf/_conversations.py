@@ -1,4 +1,4 @@
-"""Reads conversations for supervised fine-tuning, in the usual forms of record."""
+"""Reads conversations for supervised fine-tuning, in the common record formats."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from twinspec.files import blame_line, read_json_lines
 
 MAX_MESSAGES = 4096
 MAX_ARRAY_BYTES = 1 << 30
-_IMAGE_MARK = "<image>"
+_IMAGE_PLACEHOLDER = "<image>"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
@@ -19,7 +19,7 @@ _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
 class Message(NamedTuple):
-    """Each part is a text, or the path of an image. `is_label` says whether it is trained on."""
+    """One turn. Each part is a text or an image's path, and `is_label` marks a turn to train on."""
 
     role: str
     parts: list[Any]
@@ -28,7 +28,7 @@ class Message(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """It ends with an answer. `memory` is the text to write, if the record gives one."""
+    """Messages that end with an answer. `memory` is the source text, if the record has one."""
 
     line: int
     messages: list[Message]
@@ -36,22 +36,24 @@ class Conversation(NamedTuple):
 
 
 def read_conversations(path: str | os.PathLike[str]) -> Iterator[Conversation]:
-    """From JSON Lines, or one JSON array. Images are relative to the file."""
+    """Reads JSON Lines or one JSON array. Image paths are relative to the file."""
     with Path(path).open("rb") as file:
         is_array = file.read(4096).decode("utf-8-sig", "replace").lstrip().startswith("[")
-    for line, found in _read_array(Path(path)) if is_array else read_json_lines(path):
+    for line, item in _read_array(Path(path)) if is_array else read_json_lines(path):
         with blame_line(path, line):
-            record = _with_plain_keys(found)
-            memory = None if record.get("memory") is None else _text(record["memory"], "memory")
+            record = _normalize_keys(item)
+            memory = (
+                None if record.get("memory") is None else _checked_text(record["memory"], "memory")
+            )
             messages = _messages(record, Path(path).parent)
         yield Conversation(line, messages, memory)
 
 
 def _read_array(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each item, with the line on which it starts."""
+    """Yields each item with the number of the line on which it starts."""
     if path.stat().st_size > MAX_ARRAY_BYTES:
         raise ValueError(
-            f"{path} is past the limit of {MAX_ARRAY_BYTES >> 30} GiB for a JSON array; use JSON Lines"
+            f"{path} exceeds the limit of {MAX_ARRAY_BYTES >> 30} GiB for a JSON array; use JSON Lines"
         )
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -73,18 +75,18 @@ def _read_array(path: Path) -> Iterator[tuple[int, Any]]:
         yield line, item
 
 
-def _with_plain_keys(record: Any) -> dict[str, Any]:
-    """Case and spaces in a key mean nothing. Nor does a null, which tables write for an absent key."""
+def _normalize_keys(record: Any) -> dict[str, Any]:
+    """Strips and lowercases the keys. A null counts as absent, since table exports write it so."""
     if not isinstance(record, dict):
-        raise ValueError(f"a {type(record).__name__} stands where an object must")
-    plain: dict[str, Any] = {}
+        raise ValueError(f"expected a JSON object, but found a {type(record).__name__}")
+    normalized: dict[str, Any] = {}
     for key, value in record.items():
         name = key.strip().lower()
-        if plain.get(name) is None:
-            plain[name] = value
-        elif value is not None and value != plain[name]:
+        if normalized.get(name) is None:
+            normalized[name] = value
+        elif value is not None and value != normalized[name]:
             raise ValueError(f"the key {name!r:.40} is given twice, in two spellings")
-    return plain
+    return normalized
 
 
 def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
@@ -92,10 +94,12 @@ def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
     if (count := len(context) + len(turns)) > MAX_MESSAGES:
         raise ValueError(f"it has {count} messages, and the limit is {MAX_MESSAGES}")
     listed = record.get("images") or record.get("image") or []
-    images = [_image(name, folder) for name in (listed if isinstance(listed, list) else [listed])]
+    images = [
+        _image_path(name, folder) for name in (listed if isinstance(listed, list) else [listed])
+    ]
     if not (context or turns):
         raise ValueError("it has no messages")
-    messages = [_message(turn, folder, marks=bool(images)) for turn in (*context, *turns)]
+    messages = [_message(turn, folder, has_images=bool(images)) for turn in (*context, *turns)]
     messages = _with_images(messages, images)
     unlabelled = max(len(context), 1)
     messages[:unlabelled] = [message._replace(is_label=False) for message in messages[:unlabelled]]
@@ -117,7 +121,7 @@ def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
 
 
 def _turns(record: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The turns that are only context, and those among which the assistant's are labels."""
+    """Returns the turns that are only context, and those in which the assistant's are labels."""
 
     def as_turns(role: str, value: Any) -> list[Any]:
         return value if isinstance(value, list) else [{"role": role, "content": value}]
@@ -134,30 +138,32 @@ def _turns(record: dict[str, Any]) -> tuple[list[Any], list[Any]]:
             "it needs messages, or prompt and completion, or conversations, or instruction and output; "
             f"its keys are {list(record)[:20]}"
         )
-    asked = [
-        _text(record[key], key) for key in ("instruction", "input") if record.get(key) is not None
+    prompt_parts = [
+        _checked_text(record[key], key)
+        for key in ("instruction", "input")
+        if record.get(key) is not None
     ]
     history = record.get("history") or []
     if not (
         isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history)
     ):
         raise ValueError("history must be a list of [instruction, output] pairs")
-    rounds = [*history, ["\n".join(filter(None, asked)), record.get("output")]]
+    rounds = [*history, ["\n".join(filter(None, prompt_parts)), record.get("output")]]
     roles = ("user", "assistant")
     return [], [
         {"role": role, "content": text}
-        for one in rounds
-        for role, text in zip(roles, one, strict=True)
+        for pair in rounds
+        for role, text in zip(roles, pair, strict=True)
     ]
 
 
-def _message(given: Any, folder: Path, marks: bool) -> Message:
-    """A part of `None` stands for the next of the record's listed images."""
-    if not isinstance(given, dict):
+def _message(raw: Any, folder: Path, has_images: bool) -> Message:
+    """Parses one turn. A part of None is a placeholder for the record's next listed image."""
+    if not isinstance(raw, dict):
         raise ValueError("each message must be an object with a role and a content")
-    turn = _with_plain_keys(given)
+    turn = _normalize_keys(raw)
     turn = {new: turn[old] for old, new in _SHAREGPT_KEYS.items() if old in turn} | turn
-    role = _text(turn.get("role"), "a message's role").strip().lower()
+    role = _checked_text(turn.get("role"), "a message's role").strip().lower()
     role = _SHAREGPT_ROLES.get(role, role)
     if role not in _ROLES:
         raise ValueError(f"a message has the role {role!r:.40}; it must be one of {_ROLES}")
@@ -173,41 +179,41 @@ def _message(given: Any, folder: Path, marks: bool) -> Message:
     parts = [
         part
         for item in (content if isinstance(content, list) else [content])
-        for part in _parts(item, role, folder, marks)
+        for part in _parts(item, role, folder, has_images)
     ]
-    reasoning = _text(turn.get("reasoning_content") or "", "reasoning_content")
+    reasoning = _checked_text(turn.get("reasoning_content") or "", "reasoning_content")
     return Message(role, parts, role == "assistant" and weight != 0, reasoning)
 
 
-def _parts(item: Any, role: str, folder: Path, marks: bool) -> list[str | Path | None]:
+def _parts(item: Any, role: str, folder: Path, has_images: bool) -> list[str | Path | None]:
     kind = item.get("type") if isinstance(item, dict) else "text"
     if kind == "image":
         name = item.get("image") or item.get("path") or item.get("url")
-        return [_image(name, folder) if name else None]
+        return [_image_path(name, folder) if name else None]
     if kind != "text":
         raise ValueError(f"a message's part has the type {kind!r:.40}; it must be text or image")
-    text = _text(item.get("text") if isinstance(item, dict) else item, f"the {role}'s text")
-    first, *others = text.split(_IMAGE_MARK) if marks else [text]
+    text = _checked_text(item.get("text") if isinstance(item, dict) else item, f"the {role}'s text")
+    first, *others = text.split(_IMAGE_PLACEHOLDER) if has_images else [text]
     return [x for x in (first, *(y for other in others for y in (None, other))) if x != ""]
 
 
 def _with_images(messages: list[Message], images: list[Path]) -> list[Message]:
-    marks = sum(message.parts.count(None) for message in messages)
-    if images and not marks:
-        asker = next((message for message in messages if message.role == "user"), messages[0])
-        asker.parts[:0] = images
-    elif marks != len(images):
+    placeholders = sum(message.parts.count(None) for message in messages)
+    if images and not placeholders:
+        first_user = next((message for message in messages if message.role == "user"), messages[0])
+        first_user.parts[:0] = images
+    elif placeholders != len(images):
         raise ValueError(
-            f"the messages have places for {marks} images, and images lists {len(images)}"
+            f"the messages have placeholders for {placeholders} images, and images lists {len(images)}"
         )
-    waiting = iter(images)
+    remaining = iter(images)
     return [
-        m._replace(parts=[next(waiting) if x is None else x for x in m.parts]) for m in messages
+        m._replace(parts=[next(remaining) if x is None else x for x in m.parts]) for m in messages
     ]
 
 
 def _with_system(system: Any, messages: list[Message]) -> list[Message]:
-    if system is None or not _text(system, "system"):
+    if system is None or not _checked_text(system, "system"):
         return messages
     if messages[0].role != "system":
         return [Message("system", [system]), *messages]
@@ -216,18 +222,18 @@ def _with_system(system: Any, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _image(name: Any, folder: Path) -> Path:
-    path = folder / _text(name, "an image's path")
+def _image_path(name: Any, folder: Path) -> Path:
+    path = folder / _checked_text(name, "an image's path")
     if not os.path.isfile(path):  # noqa: PTH113 (unlike Path's, it takes a name of any length)
         raise ValueError(
-            f"the image {name!r:.200} is no file; give its path from {folder.resolve()}"
+            f"the image {name!r:.200} is not a file; give its path relative to {folder.resolve()}"
         )
     return path
 
 
-def _text(value: Any, name: str) -> str:
+def _checked_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} is {value!r:.40}; it must be a string")
     if _SURROGATE.search(value):
-        raise ValueError(f"{name} holds half of a surrogate pair, which is no character")
+        raise ValueError(f"{name} holds half of a surrogate pair, which is not a valid character")
     return value

@@ -1,4 +1,4 @@
-"""The stock Trainer, with the bucket loss in place of the model's own."""
+"""A `transformers.Trainer` with the bucket loss in place of the model's own."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -16,10 +16,10 @@ from torch_impl.hf._distillation_data import (
     LOSS_MASKS,
     TEACHER_KEYS,
     Batch,
+    CheckedCollator,
     Collator,
-    KeepingMasks,
     PromptLength,
-    labels_of,
+    batch_labels,
     scored_positions,
 )
 from torch_impl.hf._headless import LiveTeacher, Student, head_input
@@ -27,42 +27,74 @@ from twinspec.checks import check_integer
 from twinspec.distill import LossSettings
 
 _NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
-_NOTHING_SCORED = "A step has no token to score: the labels, masks or prompt_length leave all out."
+_NOTHING_SCORED = (
+    "A step has no token to score: the labels, masks or prompt_length exclude them all."
+)
 
 
 class DistillationTrainer(Trainer):
-    """A `transformers.Trainer` that distils a causal model, and never builds the student's logits.
+    """A `transformers.Trainer` that distils a causal model without building the student's logits.
 
-    The loss is the mean of `bucket_loss`'s score over all the tokens of an optimizer step, whatever
-    the micro-batches and ranks. The student's logit scale, soft cap and bias are found by trial.
+    The loss is `bucket_loss` on the student's last hidden states. With `p` and `q` the teacher's and
+    the student's probabilities, at temperature `T`, of the teacher's top `k` tokens and of the tail:
+
+        score = T^2 * divergence(p, q) + ce_weight * CE(label)    where there is a teacher
+                fallback_weight * CE(label)                       where a cache has none
+        loss  = mean(score + z_weight * logsumexp(logits)^2)
+
+    The mean is over all scored tokens of an optimizer step, across micro-batches and ranks. The
+    student's logit scale and soft cap are detected by a forward pass on three tokens.
 
     Args:
-        model: The student: a causal model of transformers, with or without peft.
-        args: As for `Trainer`.
-        data_collator: Not needed. With a live teacher, any that gives `input_ids` will do.
-        train_dataset: A `TeacherCache`. With `teacher`, token ids or dicts with `input_ids`; tokens
-            whose `labels` are -100, or whose `completion_mask` or `assistant_masks` is 0, are left out.
-        eval_dataset: Of the same kind.
+        model: The student: a causal model of `transformers`, with or without peft.
+        args: The `TrainingArguments`.
+        data_collator: By default, examples are padded on the right. With a live teacher, any
+            collator that returns `input_ids` works.
+        train_dataset: A `TeacherCache`; or with `teacher`, lists of token ids or dictionaries with
+            `input_ids`. A token is not scored if its `labels` entry is -100, or its
+            `completion_mask` or `assistant_masks` entry is 0.
+        eval_dataset: A dataset of the same kind, or a dictionary of them.
         teacher: A live teacher with the student's tokenizer. It is moved to the training device,
             unless it was loaded with a `device_map`.
         k: How many of a live teacher's tokens are kept at each position.
-        temperature: By default the cache's, or 1. A cache at another is refused.
-        divergence: As for `bucket_loss`.
-        ce_weight: Weight of the label's cross-entropy, beside the divergence.
-        fallback_weight: Its weight where a cache has no teacher. At 0 those tokens are left out.
-        z_weight: Weight of the squared log-sum-exp.
-        label_smoothing: By default `args.label_smoothing_factor`.
-        prompt_length: How many leading tokens to leave out of the loss, or a function that gives
-            this for a sequence's list of ids.
-        chunk_size: The most positions whose logits exist at once.
-        options: The other keywords of `Trainer`.
+        temperature: By default the cache's temperature, or 1 with a live teacher.
+        divergence: "kl", "reverse_kl", "jsd", "tvd" or "ace", as in `bucket_loss`.
+        ce_weight: The weight of the label's cross-entropy where there is a teacher.
+        fallback_weight: Its weight where a cache has no teacher. At 0, those tokens are not scored.
+        z_weight: The weight of the squared log-sum-exp of the logits.
+        label_smoothing: Smooths the cross-entropy terms. By default `args.label_smoothing_factor`.
+        prompt_length: How many leading tokens of each sequence are not scored, or a function that
+            computes this from its list of ids. It cannot be combined with `data_collator`.
+        chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
+        **options: Passed to `transformers.Trainer`. `compute_loss_func`, `compute_metrics` and
+            `preprocess_logits_for_metrics` are not supported, since they need the logits.
 
     Raises:
-        ValueError: For a cache at another temperature, a vocabulary that does not fit, or a student
-            whose logits cannot be rebuilt from its head.
+        ValueError: If a cache has another temperature, the vocabularies do not fit, the student's
+            logits cannot be rebuilt from its head, or the student is sharded.
+
+    Examples:
+        >>> import copy
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+        >>> from torch_impl.hf import DistillationTrainer
+        >>> teacher = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
+        >>> student, texts = copy.deepcopy(teacher), [[3, 1, 4, 1], [5, 9, 2]]
+        >>> args = TrainingArguments("run", max_steps=2, disable_tqdm=True, use_cpu=True)
+        >>> trainer = DistillationTrainer(student, args, train_dataset=texts, teacher=teacher, k=5)
+        >>> abs(trainer.evaluate(texts)["eval_loss"]) < 1e-5  # the student equals its teacher
+        {'eval_loss': ...}
+        True
+        >>> trainer.train().global_step
+        {'train_runtime': ...}
+        2
+
+    References:
+        Hinton et al., [Distilling the Knowledge in a Neural Network](https://arxiv.org/abs/1503.02531),
+        2015
     """
 
     loss_is_scaled_for_ga = True
+    """Tells the Trainer not to divide the loss by the number of accumulation steps again."""
 
     def __init__(
         self,
@@ -89,14 +121,16 @@ class DistillationTrainer(Trainer):
             raise TypeError(
                 f"teacher is a {type(teacher).__name__}; load it with AutoModelForCausalLM"
             )
-        collator = Collator(prompt_length) if data_collator is None else KeepingMasks(data_collator)
+        collator = (
+            Collator(prompt_length) if data_collator is None else CheckedCollator(data_collator)
+        )
         super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
         self._check_parallelism()
-        self.model_accepts_loss_kwargs = True  # `loss_is_scaled_for_ga`, in earlier transformers
-        given = [train_dataset]
-        given += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
-        self.temperature = checks.temperature_of(given, temperature)
-        self._is_stated = temperature is not None
+        self.model_accepts_loss_kwargs = True  # for transformers without `loss_is_scaled_for_ga`
+        datasets = [train_dataset]
+        datasets += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        self.temperature = checks.resolve_temperature(datasets, temperature)
+        self._is_temperature_explicit = temperature is not None
         if label_smoothing is None:
             label_smoothing = self.args.label_smoothing_factor
         self._loss_options: dict[str, Any] = {
@@ -108,7 +142,7 @@ class DistillationTrainer(Trainer):
             "label_smoothing": label_smoothing,
             "chunk_size": chunk_size,
         }
-        LossSettings(**self._loss_options, logit_scale=1, softcap=None)
+        LossSettings(**self._loss_options, logit_scale=1, softcap=None)  # validates them
         if label_smoothing and not (ce_weight or fallback_weight):
             warnings.warn("Label smoothing does nothing while ce_weight is 0.", stacklevel=2)
         self._needs_teacher = fallback_weight == 0 or divergence == "ace"
@@ -119,14 +153,14 @@ class DistillationTrainer(Trainer):
                 teacher.to(self.args.device)
             self._teacher = LiveTeacher(teacher, k, self.temperature)
             check_integer("k", k, 1, self._teacher.vocabulary)
-        for dataset in given:
-            self._check(dataset)
-        self._evaluated: list[Float[Tensor, "2"]] = []
+        for dataset in datasets:
+            self._check_dataset(dataset)
+        self._eval_sums: list[Float[Tensor, "2"]] = []
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        """The micro-batches of one step, and their scored tokens over the number of ranks."""
+        """Return a step's micro-batches, and the number of scored tokens per rank."""
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         if not batches:
             return batches, None
@@ -146,6 +180,7 @@ class DistillationTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
+        """Return the distillation loss. The optional outputs are `loss` and `per_position`."""
         is_wrapped = any(isinstance(x, DistributedDataParallel) for x in (model, *model.children()))
         if self.is_in_train and self.accelerator.num_processes > 1 and not is_wrapped:
             raise ValueError(
@@ -158,10 +193,11 @@ class DistillationTrainer(Trainer):
     def prediction_step(
         self, model: Any, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[Tensor, None, None]:
+        """Return a batch's loss, with None for the logits and the labels."""
         with torch.no_grad():
             loss, per_position, scored = self._score(model, self._prepare_inputs(inputs), None)
         by_example = torch.stack([per_position.sum(-1), scored.sum(-1).to(loss.dtype)], -1)
-        self._evaluated.append(self.accelerator.gather_for_metrics(by_example).sum(0).cpu())
+        self._eval_sums.append(self.accelerator.gather_for_metrics(by_example).sum(0).cpu())
         return loss, None, None
 
     def evaluation_loop(
@@ -172,19 +208,19 @@ class DistillationTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """The loss is a mean over tokens, where the stock one is a mean over batches."""
-        self._check(dataloader.dataset)
-        self._evaluated = []
+        """Evaluate, and report the loss as a mean over tokens rather than over batches."""
+        self._check_dataset(dataloader.dataset)
+        self._eval_sums = []
         output: Any = super().evaluation_loop(
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         )
-        if self._evaluated:
-            total, count = torch.stack(self._evaluated).double().sum(0)
+        if self._eval_sums:
+            total, count = torch.stack(self._eval_sums).double().sum(0)
             output.metrics[f"{metric_key_prefix}_loss"] = (total / count).item()
         return output
 
     def _score(self, model: Any, batch: Batch, normalizer: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, each position's score, and which are scored."""
+        """Returns the loss, each position's score, and the mask of the scored positions."""
         if self._student.model is not self.model:  # `model_init` has made a new one
             self._student = Student(self.model)
         student, head = self._student, self._student.head
@@ -197,10 +233,10 @@ class DistillationTrainer(Trainer):
                 hidden[scored.to(hidden.device)],
                 head.weight,
                 teacher,
-                labels=labels_of(batch)[:, 1:][scored],
+                labels=batch_labels(batch)[:, 1:][scored],
                 bias=getattr(head, "bias", None),
                 normalizer=normalizer,
-                **student.after_head._asdict(),
+                **student.logit_transform._asdict(),
                 **self._loss_options,
             )
         scores = output.per_position.to(scored.device)
@@ -209,34 +245,45 @@ class DistillationTrainer(Trainer):
     def _teacher_rows(self, batch: Batch, inputs: Batch, scored: Tensor) -> TeacherTopK[Tensor]:
         if self._teacher is None:
             if any(name not in batch for name in TEACHER_KEYS):
-                raise checks.no_teacher()
+                raise checks.no_teacher_error()
             return TeacherTopK(*(batch[name][:, 1:][scored] for name in TEACHER_KEYS))
         if "teacher_ids" in batch:
             raise ValueError("the batch has a cached teacher, and teacher is given too")
-        theirs, ours = self._teacher.vocabulary, self._student.vocabulary
-        if theirs != ours:
-            checks.check_tokens(int(inputs["input_ids"].max()), theirs, ours)
+        teacher_size, student_size = self._teacher.vocabulary, self._student.vocabulary
+        if teacher_size != student_size:
+            checks.check_tokens(int(inputs["input_ids"].max()), teacher_size, student_size)
         rows = self._teacher(inputs, scored)
-        return restrict_vocabulary(rows, torch.arange(ours)) if theirs > ours else rows
+        return (
+            restrict_vocabulary(rows, torch.arange(student_size))
+            if teacher_size > student_size
+            else rows
+        )
 
-    def _check(self, dataset: Any) -> None:
+    def _check_dataset(self, dataset: Any) -> None:
         if self._teacher is None:
             checks.check_cached(
-                dataset, self._student.vocabulary, self.temperature, is_stated=self._is_stated
+                dataset,
+                self._student.vocabulary,
+                self.temperature,
+                is_explicit=self._is_temperature_explicit,
             )
         else:
             checks.check_live(dataset, self._teacher, self._student.vocabulary)
 
     def _check_parallelism(self) -> None:
-        shards = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if shards or getattr(self.accelerator, "parallelism_config", None) or self.args.n_gpu > 1:
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if (
+            is_sharded
+            or getattr(self.accelerator, "parallelism_config", None)
+            or self.args.n_gpu > 1
+        ):
             raise ValueError(
                 "DistillationTrainer needs the whole student in each process, and one process for "
                 "each GPU; launch it with torchrun, and without FSDP or DeepSpeed"
             )
 
     def _set_signature_columns_if_needed(self) -> None:
-        """Trainer drops the columns that the model does not take, and has no public way to keep one."""
+        """The Trainer drops columns that the model does not take, and has no public way to keep one."""
         super()._set_signature_columns_if_needed()
         columns: Any = self._signature_columns
         columns += [
@@ -247,11 +294,11 @@ class DistillationTrainer(Trainer):
 
 
 def _check_options(options: Mapping[str, Any], collator: Any, prompt_length: PromptLength) -> None:
-    if given := [name for name in _NEED_LOGITS if options.get(name) is not None]:
-        raise ValueError(f"{given[0]} needs the student's logits, which are never built")
+    if unsupported := [name for name in _NEED_LOGITS if options.get(name) is not None]:
+        raise ValueError(f"{unsupported[0]} needs the student's logits, which are never built")
     if prompt_length is not None and collator is not None:
         raise ValueError(
-            "prompt_length and data_collator are both given; have the latter set labels"
+            "prompt_length and data_collator are both given; set the labels in data_collator instead"
         )
     if prompt_length is not None and not callable(prompt_length):
         check_integer("prompt_length", prompt_length)

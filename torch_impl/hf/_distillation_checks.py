@@ -6,26 +6,28 @@ from typing import Any
 
 import torch
 
-from torch_impl.hf._distillation_data import first_examples, parts_of, tokens_of
+from torch_impl.hf._distillation_data import example_tokens, first_examples, leaf_datasets
 from torch_impl.hf._headless import LiveTeacher
 from twinspec.teacher_cache import CachedSequence, TeacherCache
 
-_MOST_PADDING = 1024  # rows by which the heads of two models with one tokenizer may differ
+_MAX_VOCABULARY_PADDING = 1024  # how far two heads for one tokenizer may differ in size
 _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
 
 
-def temperature_of(datasets: Iterable[Any], given: float | None) -> float:
-    """The given one; else that of the first cache; else 1."""
+def resolve_temperature(datasets: Iterable[Any], temperature: float | None) -> float:
+    """Returns the given temperature, or else that of the first cache, or else 1."""
     caches = [cache for dataset in datasets for cache in _caches_in(dataset)]
-    return given if given is not None else caches[0].info.temperature if caches else 1.0
+    return temperature if temperature is not None else caches[0].info.temperature if caches else 1.0
 
 
-def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_stated: bool) -> None:
-    """For training with no live teacher. `is_stated` says that the user gave the temperature."""
+def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_explicit: bool) -> None:
+    """Checks a dataset of cached sequences. `is_explicit` says that the user set `temperature`."""
     for example in first_examples(dataset, 1):
-        if tokens_of(example) is not None and not isinstance(example, CachedSequence):
-            raise no_teacher()
-    if not is_stated and any(not isinstance(part, TeacherCache) for part in parts_of(dataset)):
+        if example_tokens(example) is not None and not isinstance(example, CachedSequence):
+            raise no_teacher_error()
+    if not is_explicit and any(
+        not isinstance(part, TeacherCache) for part in leaf_datasets(dataset)
+    ):
         raise ValueError(
             "the dataset is not a TeacherCache, nor a Subset or ConcatDataset of one. If it holds a "
             "cache's sequences, pass temperature=cache.info.temperature; else pass a teacher"
@@ -34,32 +36,35 @@ def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_stated
         if cache.info.temperature != temperature:
             raise ValueError(
                 f"{cache.folder} was made at temperature {cache.info.temperature:g}, but training "
-                f"is at {temperature:g}. A cached tail cannot be softened; cache the teacher again"
+                f"is at {temperature:g}. A cache's temperature cannot be changed; cache the teacher again"
             )
         if cache.info.vocab_size > vocabulary and (highest := cache.highest_id()) >= vocabulary:
             raise ValueError(
                 f"{cache.folder} holds the id {highest}, outside the student's vocabulary of "
                 f"{vocabulary}; the student must share the teacher's tokenizer"
             )
-        _warn_of_sizes(cache.info.vocab_size, vocabulary)
+        _warn_if_sizes_differ(cache.info.vocab_size, vocabulary)
 
 
 def check_live(dataset: Any, teacher: LiveTeacher, vocabulary: int) -> None:
+    """Checks that a dataset, a live teacher and the student's vocabulary fit together."""
     if _holds_cached_sequences(dataset):
         raise ValueError("the dataset is a teacher cache, and teacher is given too; pass only one")
     if teacher.vocabulary == vocabulary:
         return
-    texts = [x for x in map(tokens_of, first_examples(dataset, _EXAMPLES_READ)) if x is not None]
+    texts = [
+        x for x in map(example_tokens, first_examples(dataset, _EXAMPLES_READ)) if x is not None
+    ]
     check_tokens(max((int(x.max()) for x in texts), default=0), teacher.vocabulary, vocabulary)
     for tokens in texts[: _EXAMPLES_RUN if teacher.vocabulary > vocabulary else 0]:
         inputs = tokens[None, :_TOKENS_RUN]
         ids = teacher({"input_ids": inputs}, torch.ones_like(inputs[:, 1:], dtype=torch.bool)).ids
         if (ids >= vocabulary).any():
             raise ValueError(
-                f"the teacher's likeliest tokens include the id {int(ids.max())}, outside the "
+                f"the teacher's top-k tokens include the id {int(ids.max())}, outside the "
                 f"student's vocabulary of {vocabulary}; the two must share a tokenizer"
             )
-    _warn_of_sizes(teacher.vocabulary, vocabulary)
+    _warn_if_sizes_differ(teacher.vocabulary, vocabulary)
 
 
 def check_tokens(highest: int, teacher: int, student: int) -> None:
@@ -71,22 +76,22 @@ def check_tokens(highest: int, teacher: int, student: int) -> None:
         )
 
 
-def no_teacher() -> ValueError:
+def no_teacher_error() -> ValueError:
     return ValueError(
         "there is no teacher; pass a model as teacher, or a TeacherCache as the dataset"
     )
 
 
 def _caches_in(dataset: Any) -> list[TeacherCache]:
-    return [part for part in parts_of(dataset) if isinstance(part, TeacherCache)]
+    return [part for part in leaf_datasets(dataset) if isinstance(part, TeacherCache)]
 
 
 def _holds_cached_sequences(dataset: Any) -> bool:
     return any(isinstance(example, CachedSequence) for example in first_examples(dataset, 1))
 
 
-def _warn_of_sizes(teacher: int, student: int) -> None:
-    if abs(teacher - student) > _MOST_PADDING:
+def _warn_if_sizes_differ(teacher: int, student: int) -> None:
+    if abs(teacher - student) > _MAX_VOCABULARY_PADDING:
         warnings.warn(
             f"The teacher's vocabulary has {teacher} tokens and the student's {student}. Every id "
             "fits, but the loss means nothing unless the two share a tokenizer.",

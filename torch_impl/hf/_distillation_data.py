@@ -1,4 +1,4 @@
-"""Batches for distillation, from a cache or from tokenized texts, and which of their tokens count."""
+"""Collates batches for distillation, from a cache or from token ids, and finds the scored tokens."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
@@ -18,7 +18,7 @@ from twinspec.teacher_cache import CachedSequence
 PromptLength = int | Callable[[list[int]], int] | None
 Batch = dict[str, Any]
 
-# As TRL and `apply_chat_template` name the tokens that are to be learned.
+# TRL's and `apply_chat_template`'s names for the mask of the tokens to train on.
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 TEACHER_KEYS = ("teacher_ids", "teacher_logp", "teacher_tail_mass")
 _PADDING: dict[str, float] = dict.fromkeys(
@@ -29,14 +29,14 @@ _PADDING |= {"labels": NO_LABEL} | dict(zip(TEACHER_KEYS, (EMPTY_SLOT, 0, 1), st
 
 @dataclass(frozen=True)
 class Collator:
-    """Pads on the right. Row `t` of the labels and of the teacher is about `input_ids[t]`."""
+    """Pads on the right. Row `t` of the labels and of the teacher describes `input_ids[t]`."""
 
     prompt_length: PromptLength = None
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
         rows = [self._row(example) for example in examples]
-        if strays := [name for row in rows for name in row if any(name not in x for x in rows)]:
-            raise ValueError(f"only some examples of a batch have {strays[0]}")
+        if partial := [name for row in rows for name in row if any(name not in x for x in rows)]:
+            raise ValueError(f"only some examples of a batch have {partial[0]}")
         batch = {n: pad_sequence([row[n] for row in rows], True, _PADDING[n]) for n in rows[0]}
         if any(_is_packed(row) for row in rows):
             if self.prompt_length is not None or not all(
@@ -45,7 +45,7 @@ class Collator:
                 raise ValueError(
                     "a packed example takes no padding and no prompt_length; give it labels"
                 )
-            # transformers keeps packed documents apart only where there is no mask.
+            # transformers separates packed documents only if there is no attention mask.
             batch["labels"].masked_fill_(batch.pop("attention_mask") == 0, NO_LABEL)
         return batch
 
@@ -53,26 +53,26 @@ class Collator:
         example_fields = _fields(example)
         row = {n: torch.as_tensor(x) for n, x in example_fields.items() if n != "seq_lengths"}
         tokens = row["input_ids"] = _checked_tokens(row["input_ids"])
-        if misfits := [name for name, x in row.items() if x.shape[:1] != tokens.shape]:
+        if mismatched := [name for name, x in row.items() if x.shape[:1] != tokens.shape]:
             raise ValueError(
-                f"an example has {len(tokens)} input_ids, but {misfits[0]} of shape "
-                f"{list(row[misfits[0]].shape)}"
+                f"an example has {len(tokens)} input_ids, but {mismatched[0]} of shape "
+                f"{list(row[mismatched[0]].shape)}"
             )
         if "seq_lengths" in example_fields:
             row["position_ids"] = _positions(example_fields["seq_lengths"], len(tokens))
         attended = row.setdefault("attention_mask", torch.ones_like(tokens))
         row["labels"] = row.get("labels", tokens).long().clone()
-        (real,), length = attended.nonzero(as_tuple=True), self.prompt_length
-        length = length(tokens[real].tolist()) if callable(length) else length or 0
+        (unpadded,), length = attended.nonzero(as_tuple=True), self.prompt_length
+        length = length(tokens[unpadded].tolist()) if callable(length) else length or 0
         if length < 0:
             raise ValueError(f"prompt_length gave {length}; it must be 0 or more")
-        row["labels"][real[:length]] = NO_LABEL
+        row["labels"][unpadded[:length]] = NO_LABEL
         return row
 
 
 @dataclass(frozen=True)
-class KeepingMasks:
-    """A collator of the user's own, which may drop what says that a token is not to be learned."""
+class CheckedCollator:
+    """Wraps a user's collator, and raises if it drops a loss mask or the document boundaries."""
 
     collate: Callable[[Sequence[Any]], Batch]
 
@@ -90,46 +90,47 @@ class KeepingMasks:
         return batch
 
 
-def labels_of(batch: Batch) -> Int[Tensor, "B T"]:
+def batch_labels(batch: Batch) -> Int[Tensor, "B T"]:
     labels: Tensor = batch["labels" if "labels" in batch else "input_ids"]
     return labels
 
 
 def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-1"]:
-    """Those whose next token counts. With `needs_teacher`, only where a cache has a row for it."""
-    counts = labels_of(batch) != NO_LABEL
-    for name in (name for name in LOSS_MASKS if name in batch):
-        counts = counts & as_mask(name, batch[name])
+    """Marks the positions whose next token is scored. `needs_teacher` excludes empty cache rows."""
+    scored = batch_labels(batch) != NO_LABEL
+    for name in LOSS_MASKS:
+        if name in batch:
+            scored = scored & as_mask(name, batch[name])
     if needs_teacher and "teacher_ids" in batch:
-        counts = counts & (batch["teacher_ids"] >= 0).any(-1)
+        scored = scored & (batch["teacher_ids"] >= 0).any(-1)
     if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
-        counts = counts & (positions != 0)  # the first token of a packed document
+        scored = scored & (positions != 0)  # the first token of a packed document
     attention = batch.get("attention_mask")
     if attention is None or attention.ndim != 2:
-        return counts[:, 1:]
+        return scored[:, 1:]
     attended = as_mask("attention_mask", attention)
-    return counts[:, 1:] & attended[:, 1:] & attended[:, :-1]
+    return scored[:, 1:] & attended[:, 1:] & attended[:, :-1]
 
 
-def parts_of(dataset: Any) -> Iterator[Any]:
-    """What lies under torch's own wrappers."""
+def leaf_datasets(dataset: Any) -> Iterator[Any]:
+    """Yields the datasets inside any `Subset` and `ConcatDataset` wrappers."""
     if isinstance(dataset, Subset):
-        yield from parts_of(dataset.dataset)
+        yield from leaf_datasets(dataset.dataset)
     elif isinstance(dataset, ConcatDataset):
-        yield from itertools.chain(*map(parts_of, dataset.datasets))
+        yield from itertools.chain(*map(leaf_datasets, dataset.datasets))
     elif dataset is not None:
         yield dataset
 
 
 def first_examples(dataset: Any, count: int) -> list[Any]:
-    """None of a stream, which reading could use up."""
+    """Returns up to `count` examples, or none from a stream, which reading could exhaust."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         return []
     return [dataset[index] for index in range(min(count, len(dataset)))]  # type: ignore[index]
 
 
-def tokens_of(example: Any) -> Int[Tensor, "T"] | None:
-    """None if only a collator of the user's own can make them."""
+def example_tokens(example: Any) -> Int[Tensor, "T"] | None:
+    """Returns an example's token ids, or None if only the user's collator can produce them."""
     if isinstance(example, CachedSequence):
         return torch.as_tensor(example.tokens).long()
     tokens = example.get("input_ids") if isinstance(example, Mapping) else example
@@ -148,9 +149,9 @@ def _fields(example: Any) -> Mapping[str, Any]:
         raise ValueError("an example has no input_ids; tokenize the texts first")
     if not isinstance(example, Mapping):
         return {"input_ids": example}
-    if strays := [name for name in example if name not in (*_PADDING, "seq_lengths")]:
+    if unknown := [name for name in example if name not in (*_PADDING, "seq_lengths")]:
         raise ValueError(
-            f"an example has {strays[0]!r}, which cannot be padded here; remove it, or pass a "
+            f"an example has {unknown[0]!r}, which cannot be padded here; remove it, or pass a "
             "data_collator"
         )
     return example

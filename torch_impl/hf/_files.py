@@ -1,4 +1,4 @@
-"""The files of an attached memory: a folder of trained weights with its receipt, and what was written."""
+"""Reads and writes an attached memory's files: the trained weights, and written memories."""
 
 import os
 from functools import partial
@@ -17,7 +17,7 @@ from torch_impl.hf._weights import (
     FORMAT,
     FORMAT_VERSION,
     describe,
-    name_of,
+    model_name,
     read_description,
 )
 from twinspec.checks import check_format
@@ -38,22 +38,22 @@ MEMORY_FORMAT_VERSION = 1
 
 def write_memory(path: Path, arrays: dict[str, Tensor], model: str, fingerprint: str) -> None:
     arrays = {name: x.detach().cpu().contiguous().clone() for name, x in arrays.items()}
-    notes = {"format": MEMORY_FORMAT, "format_version": str(MEMORY_FORMAT_VERSION)}
-    notes |= {"model": model, "fingerprint": fingerprint}
-    write_sealed(path, partial(safetensors.torch.save, arrays), notes)
+    header = {"format": MEMORY_FORMAT, "format_version": str(MEMORY_FORMAT_VERSION)}
+    header |= {"model": model, "fingerprint": fingerprint}
+    write_sealed(path, partial(safetensors.torch.save, arrays), header)
 
 
 def read_memory(
     path: Path, device: torch.device | str
 ) -> tuple[dict[str, dict[str, Tensor]], str, str]:
-    """The arrays by store and name, and the name and fingerprint of the model that wrote them."""
+    """Returns the tensors by store and name, and the name and fingerprint of their writer."""
     stores: dict[str, dict[str, Tensor]] = {}
-    with read_sealed(path, "pt", MEMORY_FORMAT, MEMORY_FORMAT_VERSION) as (arrays, notes):
+    with read_sealed(path, "pt", MEMORY_FORMAT, MEMORY_FORMAT_VERSION) as (arrays, header):
         for key, x in arrays.items():
             store, _, name = key.partition("/")
             # A copy, since the file may be replaced while the memory is in use.
             stores.setdefault(store, {})[name] = x.to(device, copy=True)
-        return stores, notes["model"], notes["fingerprint"]
+        return stores, header["model"], header["fingerprint"]
 
 
 def save_weights(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -62,7 +62,7 @@ def save_weights(model: Any, folder: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"{folder} holds a whole model, whose weights would be replaced; use another folder"
         )
-    model._trained.check_untouched(model)
+    model._trained.check_omitted_unchanged(model)
     folder.mkdir(parents=True, exist_ok=True)
     with replace_atomically(folder / WEIGHTS_FILE) as temporary:
         safetensors.torch.save_file(
@@ -71,26 +71,27 @@ def save_weights(model: Any, folder: str | os.PathLike[str]) -> None:
     write_receipt(model, folder)
 
 
-def write_receipt(model: Any, folder: Path, **more: Any) -> None:
+def write_receipt(model: Any, folder: Path, **extra: Any) -> None:
+    """Writes the model's description, the weights' checksum and the library versions as JSON."""
     versions = {name: metadata.version(name) for name in ("gradtwin", "torch", "transformers")}
     receipt = describe(model) | {
         "weights_sha256": checksum(folder / WEIGHTS_FILE),
         "versions": versions,
     }
-    write_json(folder / RECEIPT_FILE, receipt | more, default=sorted)
+    write_json(folder / RECEIPT_FILE, receipt | extra, default=sorted)
 
 
-def load_weights(make: Any, base: Any, folder: str | os.PathLike[str]) -> Any:
+def load_weights(model_class: Any, base: Any, folder: str | os.PathLike[str]) -> Any:
     folder = Path(folder)
     try:
-        return _load(make, base, folder)
+        return _load(model_class, base, folder)
     except KeyError as error:
         raise ValueError(f"{folder} cannot be loaded: it lacks {error}") from None
     except (FileNotFoundError, SafetensorError, ValueError) as error:
         raise ValueError(f"{folder} cannot be loaded: {error}") from None
 
 
-def _load(make: Any, base: Any, folder: Path) -> Any:
+def _load(model_class: Any, base: Any, folder: Path) -> Any:
     if (folder / RECEIPT_FILE).is_file():
         check_format(receipt := read_json(folder / RECEIPT_FILE), FORMAT, FORMAT_VERSION)
         if checksum(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
@@ -100,9 +101,9 @@ def _load(make: Any, base: Any, folder: Path) -> Any:
             )
     state = safetensors.torch.load_file(folder / WEIGHTS_FILE)
     saved = read_description(state[DESCRIPTION])
-    foreign = f"it was trained on {saved['model']}, and {name_of(base)} has other weights"
+    mismatch = f"it was trained on {saved['model']}, and {model_name(base)} has other weights"
     if base.config.model_type != saved["model_type"]:
-        raise ValueError(foreign)
+        raise ValueError(mismatch)
     if saved["peft"] and not hasattr(base, "active_peft_config"):
         import peft
 
@@ -110,20 +111,20 @@ def _load(make: Any, base: Any, folder: Path) -> Any:
             base = peft.get_peft_model(
                 base, peft.get_peft_config(saved["peft"]), saved["peft_name"]
             )
-    model = make(base, AttachSettings(**saved["settings"]))
-    own = (
+    model = model_class(base, AttachSettings(**saved["settings"]))
+    expected = (
         dict(model.named_parameters())
         | dict(model.named_buffers())
         | {DESCRIPTION: state[DESCRIPTION]}
     )
     for name, saved_tensor in state.items():
-        if name not in own:
+        if name not in expected:
             raise ValueError(
-                f"{foreign}: no {name}. An adapter from add_adapter must be added again first"
+                f"{mismatch}: no {name}. An adapter from add_adapter must be added again first"
             )
-        if own[name].shape != saved_tensor.shape:
+        if expected[name].shape != saved_tensor.shape:
             raise ValueError(
-                f"{foreign}: {name} was {list(saved_tensor.shape)} and is {list(own[name].shape)}. "
+                f"{mismatch}: {name} was {list(saved_tensor.shape)} and is {list(expected[name].shape)}. "
                 "If the embeddings were resized, resize them again first"
             )
     model.load_state_dict(state, strict=False)

@@ -1,4 +1,4 @@
-"""Changes to a model that last for one call."""
+"""Temporary forward hooks."""
 
 import threading
 from collections.abc import Callable
@@ -9,23 +9,25 @@ from torch import nn
 
 
 class Hooks(ExitStack):
-    """Hooks that fire in this thread alone, and are removed when the block ends."""
+    """A context manager for hooks that fire only in this thread, and are removed on exit."""
 
     def before(self, module: nn.Module, hook: Callable[[Any, dict[str, Any]], Any]) -> None:
-        """`hook(args, kwargs)` may return another such pair."""
-        self.enter_context(module.register_forward_pre_hook(_local(hook), with_kwargs=True))
+        """Adds a forward pre-hook. `hook(args, kwargs)` may return a replacement for that pair."""
+        self.enter_context(
+            module.register_forward_pre_hook(_in_this_thread(hook), with_kwargs=True)
+        )
 
     def after(self, module: nn.Module, hook: Callable[[Any, Any], Any]) -> None:
-        """`hook(args, output)` may return another output."""
-        self.enter_context(module.register_forward_hook(_local(hook)))
+        """Adds a forward hook. `hook(args, output)` may return a replacement for the output."""
+        self.enter_context(module.register_forward_hook(_in_this_thread(hook)))
 
-    def keep_activations(self, layer: Any) -> None:
-        """A checkpointed layer would be recomputed after its hooks are gone."""
+    def disable_checkpointing(self, layer: Any) -> None:
+        """Lasts until exit. A checkpointed layer would be recomputed after its hooks are gone."""
         if getattr(layer, "gradient_checkpointing", False):
             self.callback(setattr, layer, "gradient_checkpointing", True)
             layer.gradient_checkpointing = False
 
 
-def _local(hook: Callable[..., Any]) -> Callable[..., Any]:
+def _in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
     thread = threading.get_ident()
     return lambda _, *values: hook(*values) if threading.get_ident() == thread else None

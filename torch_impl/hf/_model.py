@@ -4,7 +4,7 @@ import contextlib
 import os
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,46 +12,62 @@ import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
+from torch_impl._sums import wide_dtype
 from torch_impl.hf import _files, _weights
-from torch_impl.hf._anatomy import Anatomy
 from torch_impl.hf._hooks import Hooks
+from torch_impl.hf._layout import ModelLayout
+from torch_impl.hf._loss import training_loss
 from torch_impl.hf._meaning import MeaningStores
 from torch_impl.hf._memory import Memory
-from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._passes import DecoderCall, SourceBatch
 from torch_impl.hf._phrase import PhraseStores
 from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import Arrays, AuxiliaryLosses, Supervision
-from torch_impl.memory import joint_loss, prompt_mask
-from twinspec.distill import NO_LABEL
-from twinspec.memory import LOSS_WEIGHT
-
-
-def attach_memory(
-    model: Any,
-    stores: Sequence[str] = ("neural", "slots", "adapter"),
-    loss_weight: float = LOSS_WEIGHT,
-    **options: Any,
-) -> "MemoryModel":
-    """Give a causal or vision-language model a memory. Its logits stay as they are until it is trained.
-
-    Args:
-        model: From `transformers`, or peft's wrapper of one. It is shared, not copied, and not frozen.
-        stores: Which to attach.
-        loss_weight: Of the memory's own losses, beside the supervised one.
-        options: The others that `AttachSettings` lists, such as `recall="meaning"`.
-    """
-    return MemoryModel(model, AttachSettings(stores=stores, loss_weight=loss_weight, **options))
+from torch_impl.hf._stores import Arrays
 
 
 class MemoryModel(nn.Module):
-    """What `attach_memory` returns. An attribute that it lacks, such as `config`, is the base model's.
+    """A pretrained model with memory stores attached, as `attach_memory` returns it.
+
+    The module holds the trainable weights of the stores. What has been written is a separate
+    `Memory`, which each call takes as an argument. Any attribute that this class lacks, such as
+    `config`, is looked up on the base model. `state_dict()` omits the pretrained weights that were
+    never trainable or loaded.
+
+    Args:
+        base: The pretrained model, or peft's wrapper of one.
+        settings: Which stores to attach, and their sizes.
 
     Attributes:
-        loss_parts: The latest loss's terms, without gradient, and its token counts.
+        stores: An `nn.ModuleDict` with the stores' weights.
+        loss_parts: The detached terms of the latest loss: "supervised" and each auxiliary loss, with
+            the counts "supervised_tokens" and "tokens".
+
+    Examples:
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> from torch_impl.hf import MemoryModel, attach_memory
+        >>> base = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2))
+        >>> model = attach_memory(base.requires_grad_(False))
+
+        To train, pass the source with the batch, so that the gradient flows through the write:
+
+        >>> source, ids = torch.tensor([[7, 1, 27, 2]]), torch.tensor([[7, 1, 27]])
+        >>> model(ids, labels=torch.tensor([[-100, -100, 27]]), source_ids=source).loss.backward()
+        >>> list(model.loss_parts)
+        ['supervised', 'write_read', 'reader', 'supervised_tokens', 'tokens']
+
+        Save the trained weights, load them, and generate from a memory:
+
+        >>> model.save_pretrained("trained")
+        >>> model = MemoryModel.from_pretrained(base, "trained")
+        >>> model.generate(ids[:, :2], memory=model.write(source), max_new_tokens=3).shape
+        torch.Size([1, 5])
     """
 
-    # These make the Trainer count a step's shifted labels, and pass the count to `forward`.
-    accepts_loss_kwargs, loss_type = True, "ForCausalLM"
+    accepts_loss_kwargs = True
+    """Makes the Trainer pass `num_items_in_batch` to `forward`."""
+    loss_type = "ForCausalLM"
+    """Makes the Trainer count the labels after shifting them."""
 
     def __init__(self, base: Any, settings: AttachSettings) -> None:
         super().__init__()
@@ -59,17 +75,17 @@ class MemoryModel(nn.Module):
             raise TypeError("model already has a memory")
         if getattr(getattr(base, "active_peft_config", None), "is_prompt_learning", False):
             raise TypeError(
-                "the memory does not work with prompt or prefix tuning; use LoRA or its kin"
+                "the memory does not work with prompt or prefix tuning; use LoRA or a similar adapter"
             )
-        anatomy = Anatomy(base)
+        layout = ModelLayout(base)
         self.base, self.settings, self.training = base, settings, base.training
         self.loss_parts: dict[str, Tensor] = {}
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
-            kind = MeaningStores if settings.recall == "meaning" else PhraseStores
-            stores = kind(anatomy, settings)
-        weight = anatomy.embedding.weight
-        dtype = torch.promote_types(weight.dtype, torch.float32)
+            stores_class = MeaningStores if settings.recall == "meaning" else PhraseStores
+            stores = stores_class(layout, settings)
+        weight = layout.embedding.weight
+        dtype = wide_dtype(weight.dtype)
         self.stores: Any = stores.to(weight.device, dtype)
         self._identity = uuid.uuid4()
         self._trained = _weights.TrainedWeights(self)
@@ -84,17 +100,17 @@ class MemoryModel(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("config", "generation_config"):
-            setattr(Anatomy(self.base).model, name, value)
+            setattr(ModelLayout(self.base).model, name, value)
         else:
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._identity = uuid.uuid4()  # a copy may be trained apart
+        self._identity = uuid.uuid4()  # a copy may be trained separately
 
     def _get_name(self) -> str:
-        """By this the Trainer's label smoothing knows to shift the labels."""
-        return type(Anatomy(self.base).model).__name__
+        """The Trainer's label smoothing uses this name to decide whether to shift the labels."""
+        return type(ModelLayout(self.base).model).__name__
 
     def write(
         self,
@@ -102,14 +118,25 @@ class MemoryModel(nn.Module):
         attention_mask: Shaped[Tensor, "B T"] | None = None,
         memory: Memory | None = None,
     ) -> Memory:
-        """A memory of each row, of any length. With gradients on, a loss can train the write.
+        """Write each row of `source_ids` into a memory of its own.
+
+        A source may have any length: the base model sees it in separate windows of up to 1,024
+        tokens. If gradients are enabled, a later loss can backpropagate through the write.
 
         Args:
-            memory: Go on writing into a copy of this: one for each row, or one for all. The new text is
-                read apart from the earlier ones.
+            source_ids: The token ids of the sources, `[B, T]`.
+            attention_mask: 1 for tokens and 0 for padding, which may be anywhere in a row.
+            memory: A memory to add to, with `B` entries or one for all rows. It is not modified.
+                The base model sees the new text without the earlier ones.
+
+        Returns:
+            A `Memory` with `B` entries.
+
+        Raises:
+            ValueError: If an id is outside the vocabulary, or another model wrote `memory`.
         """
-        held = self._write(source_ids, attention_mask, self._accepted(memory))
-        return Memory(held, _weights.name_of(self), _weights.fingerprint(self), self._identity)
+        stored = self._write(source_ids, attention_mask, self._checked_stores(memory))
+        return Memory(stored, _weights.model_name(self), _weights.fingerprint(self), self._identity)
 
     def forward(
         self,
@@ -121,7 +148,7 @@ class MemoryModel(nn.Module):
         source_ids: Int[Tensor, "B S"] | None = None,
         source_mask: Shaped[Tensor, "B S"] | None = None,
         num_items_in_batch: Tensor | float | None = None,
-        # The Trainer drops the columns of a data set that are not named here.
+        # The Trainer drops the dataset columns that this signature does not name.
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         pixel_values: Tensor | None = None,
@@ -129,13 +156,32 @@ class MemoryModel(nn.Module):
         loss_only: bool = False,
         **inputs: Any,
     ) -> Any:
-        """The base model's output. With `labels`, its `loss` is the joint loss.
+        """Run the base model while it reads from a memory.
 
         Args:
-            memory: One for each row, or one for all. By default the memory is empty.
-            source_ids: In place of `memory`: texts to write first, as training needs.
-            loss_only: With `recall="meaning"` and `labels`, return the loss without the logits,
-                which it does not need.
+            input_ids: The token ids, `[B, T]`.
+            attention_mask: A 2D mask over the cached and the new tokens, with 0 for padding.
+            labels: Unshifted targets, `[B, T]`, with -100 wherever there is no loss.
+            memory: The memory to read, with `B` entries or one for all rows. By default it is empty.
+            source_ids: Sources to write first and then read, `[B, S]`, in place of `memory`.
+            source_mask: 1 for the tokens of `source_ids`, and 0 for padding.
+            num_items_in_batch: The number of labels in the whole optimizer step. The loss is divided
+                by it, so that micro-batches add up. By default it is this batch's number.
+            position_ids: Passed to the base model. By default they follow `attention_mask`.
+            inputs_embeds: Passed to the base model.
+            pixel_values: Passed to the base model.
+            pixel_attention_mask: Passed to the base model.
+            loss_only: Compute the loss without building the logits. This needs `labels` and
+                `recall="meaning"`.
+            **inputs: Passed to the base model.
+
+        Returns:
+            The base model's output. With `labels`, its `loss` includes the weighted auxiliary losses.
+            With `loss_only`, its `logits` is None.
+
+        Raises:
+            ValueError: If both `memory` and `source_ids` are given, another model wrote `memory`, the
+                mask is not 2D, or a row with labels holds packed sequences.
         """
         named = {
             "input_ids": input_ids,
@@ -149,11 +195,11 @@ class MemoryModel(nn.Module):
         inputs |= {name: value for name, value in named.items() if value is not None}
         as_tuple = inputs.pop("return_dict", None) is False
         if torch.is_grad_enabled():
-            self._trained.note(self)
+            self._trained.record_trainable(self)
         self.loss_parts = {} if labels is None and self.training else self.loss_parts
         if labels is None and num_items_in_batch is not None:
             warnings.warn(
-                "the memory's own losses are left out, since the Trainer keeps the labels back for "
+                "the memory's own losses are left out, since the Trainer withholds the labels for "
                 "label_smoothing_factor or compute_loss_func",
                 stacklevel=1,
             )
@@ -162,7 +208,14 @@ class MemoryModel(nn.Module):
         with self._connected(inputs, memory, source_ids, source_mask) as auxiliary:
             output = self._run(inputs, loss_only)
         if labels is not None:
-            output["loss"] = self._loss(output.get("loss"), inputs, auxiliary, num_items_in_batch)
+            output["loss"], self.loss_parts = training_loss(
+                output.get("loss"),
+                inputs,
+                auxiliary,
+                num_items_in_batch=num_items_in_batch,
+                weight=self.settings.loss_weight,
+                image_token=ModelLayout(self.base).image_token,
+            )
             output = type(output)(**output)  # with the loss first, if the base model had none
         return output.to_tuple() if as_tuple else output
 
@@ -176,40 +229,73 @@ class MemoryModel(nn.Module):
         source_mask: Shaped[Tensor, "B S"] | None = None,
         **options: Any,
     ) -> Any:
-        """The base model's `generate`, with the memory as in `forward`."""
+        """Generate with the base model's `generate` while it reads from a memory.
+
+        Args:
+            inputs: The token ids of the prompts, `[B, T]`.
+            generation_config: Passed to the base model's `generate`.
+            memory: The memory to read, with `B` entries or one for all rows. By default it is empty.
+            source_ids: Sources to write first and then read, `[B, S]`, in place of `memory`.
+            source_mask: 1 for the tokens of `source_ids`, and 0 for padding.
+            **options: Passed to the base model's `generate`. Static caches are not supported.
+
+        Returns:
+            What the base model's `generate` returns: by default, the prompts and their continuations.
+        """
         if inputs is not None:
             options["input_ids"] = inputs
         with torch.no_grad(), self._connected(options, memory, source_ids, source_mask):
             return self.base.generate(generation_config=generation_config, **options)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Save the stores' weights and whichever others were trained, with a receipt."""
+        """Save the weights of the stores, of LoRA, and any others that were trainable or loaded.
+
+        Args:
+            folder: Where to write `model.safetensors` and `memory_receipt.json`.
+
+        Raises:
+            ValueError: If `folder` holds a whole model, or a frozen weight has changed, as it does
+                when LoRA is merged.
+        """
         _files.save_weights(self, folder)
 
     @classmethod
     def from_pretrained(cls, base: Any, folder: str | os.PathLike[str]) -> "MemoryModel":
-        """Attach what `save_pretrained` or a checkpoint holds, LoRA included, to a freshly loaded model."""
+        """Attach saved stores, and any saved LoRA weights, to a freshly loaded base model.
+
+        Args:
+            base: The model that the weights were trained on. Saved weights are loaded into it.
+            folder: What `save_pretrained` or `Trainer.save_model` wrote, or a Trainer's checkpoint.
+
+        Returns:
+            The model with its saved settings, in evaluation mode.
+
+        Raises:
+            ValueError: If the files are missing or damaged, or belong to another base model.
+        """
         return _files.load_weights(cls, base, folder)  # type: ignore[no-any-return]
 
     def _write(
-        self, ids: Tensor, mask: Tensor | None, held: dict[str, Arrays]
+        self, ids: Tensor, mask: Tensor | None, stored: dict[str, Arrays]
     ) -> dict[str, Arrays]:
-        source = Source(Anatomy(self.base), ids, mask)
-        _check_count(held, rows := len(source.ids))
-        held = {
+        source = SourceBatch(ModelLayout(self.base), ids, mask)
+        _check_batch_size(stored, rows := len(source.ids))
+        stored = {
             store: {
                 name: x.to(source.ids.device).expand(rows, *x.shape[1:])
                 for name, x in arrays.items()
             }
-            for store, arrays in held.items()
+            for store, arrays in stored.items()
         }
-        return self.stores.write(source, held)  # type: ignore[no-any-return]
+        return self.stores.write(source, stored)  # type: ignore[no-any-return]
 
     def _run(self, inputs: dict[str, Any], loss_only: bool) -> Any:
         if not loss_only:
             return self.base(**inputs, return_dict=True)
         with Hooks() as hooks:
-            hooks.before(Anatomy(self.base).head, lambda args, kwargs: ((args[0][:, :0],), kwargs))
+            hooks.before(
+                ModelLayout(self.base).head, lambda args, kwargs: ((args[0][:, :0],), kwargs)
+            )
             output = self.base(**inputs | {"labels": None}, return_dict=True)
         if output.get("aux_loss") is not None or "shift_labels" in inputs:
             raise ValueError(
@@ -221,6 +307,7 @@ class MemoryModel(nn.Module):
     def _connected(
         self, inputs: dict[str, Any], memory: Memory | None, ids: Tensor | None, mask: Tensor | None
     ) -> Iterator[Any]:
+        """Hooks the reads into the base model, and yields the function for the auxiliary losses."""
         if "peft_config" in vars(self):
             raise TypeError(
                 "peft has wrapped the memory, and would neither train nor save it; "
@@ -228,69 +315,32 @@ class MemoryModel(nn.Module):
             )
         if memory is not None and ids is not None:
             raise ValueError("both memory and source_ids were given; pass one")
-        held = self._write(ids, mask, {}) if ids is not None else self._accepted(memory)
+        stored = self._write(ids, mask, {}) if ids is not None else self._checked_stores(memory)
         if (tokens := inputs.get("input_ids", inputs.get("inputs_embeds"))) is not None:
-            _check_count(held, len(tokens))
+            _check_batch_size(stored, len(tokens))
         with Hooks() as hooks:
-            call = Call(Anatomy(self.base), hooks, has_labels="labels" in inputs)
-            yield self.stores.connect(call, held)
+            call = DecoderCall(ModelLayout(self.base), hooks, has_labels="labels" in inputs)
+            yield self.stores.connect(call, stored)
 
-    def _accepted(self, memory: Memory | None) -> dict[str, Arrays]:
+    def _checked_stores(self, memory: Memory | None) -> dict[str, Arrays]:
         if memory is None:
             return {}
         if not isinstance(memory, Memory):
             raise TypeError(
                 f"memory is a {type(memory).__name__}; pass what write or Memory.load returns"
             )
-        if memory.writer != self._identity and memory.fingerprint != (
-            own := _weights.fingerprint(self)
-        ):
+        if memory.writer == self._identity:
+            return memory.stores
+        if memory.fingerprint != (own := _weights.fingerprint(self)):
             raise ValueError(
                 f"the memory was written by another model: {memory.model} with weights {memory.fingerprint}, "
-                f"and this is {_weights.name_of(self)} with weights {own}; load those, or write it again"
+                f"and this is {_weights.model_name(self)} with weights {own}; load those, or write it again"
             )
         return memory.stores
 
-    def _loss(
-        self, mean: Any, inputs: dict[str, Any], auxiliary: AuxiliaryLosses, total: Any
-    ) -> Tensor:
-        labels, mask = inputs["labels"], inputs.get("attention_mask")
-        attended = (
-            torch.ones_like(labels) != 0 if mask is None else mask[:, -labels.shape[1] :] != 0
-        )
-        if (positions := inputs.get("position_ids")) is not None:
-            restarts = (positions.diff() < 0) & attended[:, 1:] & attended[:, :-1]
-            if restarts.any():
-                raise ValueError(
-                    "position_ids start again within a row; the memory takes no packed sequences"
-                )
-        image = torch.zeros_like(attended)
-        image_token = Anatomy(self.base).image_token
-        if image_token is not None and "input_ids" in inputs:
-            image = inputs["input_ids"] == image_token
-        answers = (labels != NO_LABEL) & attended
-        terms = auxiliary(Supervision(prompt_mask(labels, attended), answers, image, labels))
-        without_logits = terms.pop("supervised", None)
-        mean = without_logits[0] if mean is None and without_logits is not None else mean
-        tokens = (labels[:, 1:] != NO_LABEL).sum(1)
-        count = tokens.sum()
-        total = torch.as_tensor(count if total is None else total).reshape(()).to(mean)
-        mean = torch.where(count > 0, mean, 0)  # not every model divides by the step's count itself
-        self.loss_parts = {"supervised": mean.detach()} | {
-            name: (x.detach() * tokens).sum() / count.clamp(min=1) for name, x in terms.items()
-        }
-        self.loss_parts |= {"supervised_tokens": count, "tokens": attended.sum()}
-        return joint_loss(
-            mean * (count / torch.where(total > 0, total, 1)),
-            sum(terms.values(), mean.new_zeros(len(tokens))),
-            tokens,
-            num_items_in_batch=total,
-            weight=self.settings.loss_weight,
-        )
 
-
-def _check_count(held: dict[str, Arrays], rows: int) -> None:
-    if counts := {len(x) for arrays in held.values() for x in arrays.values()} - {1, rows}:
+def _check_batch_size(stored: dict[str, Arrays], rows: int) -> None:
+    if counts := {len(x) for arrays in stored.values() for x in arrays.values()} - {1, rows}:
         raise ValueError(
             f"there are {max(counts)} memories for {rows} rows; pass one for each, or one for all"
         )

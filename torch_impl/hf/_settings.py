@@ -12,17 +12,28 @@ STORE_NAMES = ("neural", "slots", "adapter")
 
 @dataclass(frozen=True, kw_only=True)
 class AttachSettings:
-    """The settings of `attach_memory`.
+    """The arguments of `attach_memory`, which a `MemoryModel` keeps as `settings` and saves.
 
     Attributes:
-        dim: The width of the neural store's keys. It holds about that many tokens.
-        slots: How many the slot store has.
-        rank: That of the adapter.
-        seed: For the stores' first weights.
-        recall: "phrase" continues a run of tokens that the source holds. "meaning" answers a question
-            in other words too, and learns when to leave the memory unread.
-        policy_temperature: With "meaning", that of the read policy's target.
-        read_cost: With "meaning", the NLL that a read must save to be worth choosing.
+        stores: The stores to attach: any of "neural", "slots" and "adapter". It becomes a tuple.
+        loss_weight: The weight of the stores' auxiliary losses.
+        dim: The size of the neural store's keys; with `recall="meaning"`, of every store's keys.
+        slots: The number of slots in the slot store.
+        rank: The rank of the adapter.
+        seed: Seeds the stores' initial weights.
+        recall: "phrase" continues a run of tokens that occurs in the source. "meaning" also answers
+            reworded questions, and has a read policy.
+        policy_temperature: The temperature of the read policy's target distribution.
+        read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
+
+    Raises:
+        ValueError: If a value is out of range, or `loss_weight` is 0 with `recall="meaning"`.
+
+    Examples:
+        >>> from torch_impl.hf import AttachSettings
+        >>> settings = AttachSettings(stores=["slots"], recall="meaning")
+        >>> settings.stores, settings.slots, settings.loss_weight
+        (('slots',), 64, 0.05)
     """
 
     stores: Sequence[str] = STORE_NAMES

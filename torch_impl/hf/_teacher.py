@@ -15,7 +15,7 @@ from torch_impl._modes import evaluating
 from torch_impl.distill import TeacherTopK, teacher_top_k
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
-_ROWS_AT_ONCE = 256  # of float32 logits, whatever the model's own dtype
+_CHUNK_ROWS = 256  # positions whose logits are converted to float32 at a time
 
 
 def cache_teacher(
@@ -28,16 +28,38 @@ def cache_teacher(
     name: str | None = None,
     batch_positions: int = 1024,
 ) -> TeacherCache:
-    """Run a teacher over texts and store its top `k` at every position. Running it again resumes.
+    """Run a teacher over token sequences, and store its top `k` log-probabilities at each position.
+
+    Row `t` of a cached sequence is the teacher's distribution for token `t`, so row 0 is empty.
+    Calling this again with the same arguments resumes an interrupted run.
 
     Args:
         model: A causal model of `transformers`, on any device. It runs in evaluation mode.
-        sequences: Token ids of any lengths, without padding.
-        folder: The cache to write.
-        k: How many tokens to keep at each position.
-        temperature: Divides the logits.
-        name: For the manifest. By default the name that the model was loaded from.
-        batch_positions: Sequences are run together up to this many positions.
+        sequences: Sequences of token ids, without padding. Their lengths may differ.
+        folder: Where to write the cache.
+        k: How many tokens to keep at each position. The rest is stored as one tail mass.
+        temperature: Divides the logits before the softmax. It cannot be changed afterwards.
+        name: The teacher's name in the manifest. By default, the name that it was loaded from.
+        batch_positions: The most positions in one forward pass, padding included. A longer sequence
+            runs alone.
+
+    Returns:
+        The finished cache, open for reading.
+
+    Raises:
+        TypeError: If `model` has no language-model head, or a sequence is not tokenized.
+        ValueError: If a sequence exceeds the model's context or vocabulary, or `folder` holds a cache
+            of another teacher.
+
+    Examples:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> from torch_impl.hf import cache_teacher
+        >>> teacher = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
+        >>> cache = cache_teacher(teacher, [[3, 1, 4, 1], [5, 9]], "cache", k=5)
+        >>> len(cache), cache[0].teacher.ids.shape
+        (2, (4, 5))
+        >>> cache[0].teacher.ids[0].tolist()  # nothing predicts the first token
+        [-1, -1, -1, -1, -1]
     """
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None:
@@ -57,12 +79,14 @@ def cache_teacher(
 
         def store(batch: list[Tensor]) -> None:
             inputs = pad_sequence(batch, batch_first=True).to(model.device)
-            attended = pad_sequence([torch.ones_like(tokens) for tokens in batch], batch_first=True)
-            output = model(input_ids=inputs, attention_mask=attended.to(inputs), use_cache=False)
+            mask = pad_sequence([torch.ones_like(tokens) for tokens in batch], batch_first=True)
+            output = model(input_ids=inputs, attention_mask=mask.to(inputs), use_cache=False)
             for tokens, rows in zip(batch, output.logits, strict=True):
                 writer.append(tokens, _top_k(rows[: len(tokens)], info))
 
-        texts = (_tokens(one, index, info, context) for index, one in enumerate(sequences))
+        texts = (
+            _tokens(sequence, index, info, context) for index, sequence in enumerate(sequences)
+        )
         for batch in _batches(itertools.filterfalse(writer.skip_stored, texts), batch_positions):
             store(batch)
     return TeacherCache(folder)
@@ -98,7 +122,7 @@ def _batches(sequences: Iterable[Int[Tensor, "T"]], positions: int) -> Iterator[
 
 
 def _top_k(logits: Float[Tensor, "T V"], info: TeacherInfo) -> TeacherTopK[Tensor]:
-    parts = [teacher_top_k(x, info.k, info.temperature)[:3] for x in logits.split(_ROWS_AT_ONCE)]
+    parts = [teacher_top_k(x, info.k, info.temperature)[:3] for x in logits.split(_CHUNK_ROWS)]
     # Logits at t describe token t + 1, so the first token has no teacher.
     ids, logp, tail_mass = (torch.cat(part).roll(1, 0).cpu() for part in zip(*parts, strict=True))
     return TeacherTopK(ids, logp, tail_mass, present=torch.arange(len(ids)) > 0)

@@ -16,85 +16,88 @@ FORMAT_VERSION = 1
 # An entry of `state_dict`, so that the bare file which `Trainer.save_model` writes can be loaded.
 DESCRIPTION = "memory_description"
 
-_SAMPLED = 1024  # numbers from each tensor
+_SAMPLE_SIZE = 1024  # elements of each tensor in a fingerprint
 
 
 class TrainedWeights:
-    """Leaves the pretrained weights that were never trained or loaded out of a model's `state_dict`."""
+    """Omits from a model's `state_dict` the pretrained weights that were never trained or loaded."""
 
     def __init__(self, model: Any) -> None:
         self._names: set[str] = set()
         self._prefix = ""
-        self._as_attached = {_digest([x]) for x in model.base.parameters() if not x.is_meta}
-        model.register_state_dict_post_hook(_drop_untouched)
-        model.register_load_state_dict_pre_hook(_note_loaded)
-        model.register_load_state_dict_post_hook(_excuse_untouched)
+        self._initial_digests = {_digest([x]) for x in model.base.parameters() if not x.is_meta}
+        model.register_state_dict_post_hook(_drop_omitted)
+        model.register_load_state_dict_pre_hook(_record_loaded)
+        model.register_load_state_dict_post_hook(_allow_omitted)
 
-    def note(self, model: Any) -> None:
+    def record_trainable(self, model: Any) -> None:
         self._names |= {name for name, x in model.named_parameters() if x.requires_grad}
 
-    def check_untouched(self, model: Any) -> None:
-        left_out = self.left_out(model)
+    def check_omitted_unchanged(self, model: Any) -> None:
+        omitted = self.omitted(model)
         for name, x in model.named_parameters():
-            if name in left_out and self._as_attached and _digest([x]) not in self._as_attached:
+            if (
+                name in omitted
+                and self._initial_digests
+                and _digest([x]) not in self._initial_digests
+            ):
                 raise ValueError(
                     f"{name} is frozen and would not be saved, but has changed since the memory was "
                     "attached; if LoRA was merged into it, save before merging"
                 )
 
-    def left_out(self, model: Any) -> set[str]:
-        """Also the second names of tied weights, which safetensors refuses."""
-        added = getattr(
-            getattr(model.base, "base_model", None), "prefix", None
-        )  # peft's, such as lora_
+    def omitted(self, model: Any) -> set[str]:
+        """Returns the omitted names. They include aliases of tied weights, which safetensors rejects."""
+        # The names of the weights that peft adds contain a prefix such as `lora_`.
+        peft_prefix = getattr(getattr(model.base, "base_model", None), "prefix", None)
         kept = {
             name
             for name, x in model.named_parameters()
             if x.requires_grad
             or name in self._names
             or not name.startswith("base.")
-            or (added and added in name)
+            or (peft_prefix and peft_prefix in name)
         }
         return {name for name, _ in model.named_parameters(remove_duplicate=False)} - kept
 
 
-def _drop_untouched(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name in model._trained.left_out(model):
+def _drop_omitted(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name in model._trained.omitted(model):
         state.pop(prefix + name, None)
-    text = json.dumps(describe(model), default=sorted)  # peft keeps sets
+    text = json.dumps(describe(model), default=sorted)  # peft's config holds sets
     state[prefix + DESCRIPTION] = torch.tensor(list(text.encode()), dtype=torch.uint8)
 
 
-def _note_loaded(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _record_loaded(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     saved = (
         read_description(state.pop(prefix + DESCRIPTION)) if prefix + DESCRIPTION in state else None
     )
     names = {name.removeprefix(prefix) for name in state}
     if saved and fingerprint(model, without=saved["saved"]) != saved["untrained_fingerprint"]:
         raise ValueError(
-            f"the weights were trained on {saved['model']}, and {name_of(model)} has other weights"
+            f"the weights were trained on {saved['model']}, and {model_name(model)} has other weights"
         )
     model._trained._names |= names
     model._trained._prefix = prefix
 
 
-def _excuse_untouched(model: Any, result: Any) -> None:
-    excused = {model._trained._prefix + name for name in model._trained.left_out(model)}
-    result.missing_keys[:] = [name for name in result.missing_keys if name not in excused]
+def _allow_omitted(model: Any, result: Any) -> None:
+    allowed = {model._trained._prefix + name for name in model._trained.omitted(model)}
+    result.missing_keys[:] = [name for name in result.missing_keys if name not in allowed]
 
 
-def name_of(model: Any) -> str:
+def model_name(model: Any) -> str:
     return str(model.config.name_or_path or model.config.model_type)
 
 
 def fingerprint(model: Any, without: Collection[str] = ()) -> str:
-    """Of a sample of every weight, rounded so that loading in bfloat16 leaves it the same."""
+    """Hashes a sample of every weight, rounded so that loading in bfloat16 gives the same hash."""
     return _digest(x for name, x in model.named_parameters() if name not in without)
 
 
 def _digest(tensors: Iterable[torch.Tensor]) -> str:
     samples = (
-        x.detach().flatten()[:: x.numel() // _SAMPLED + 1].to("cpu", torch.bfloat16)
+        x.detach().flatten()[:: x.numel() // _SAMPLE_SIZE + 1].to("cpu", torch.bfloat16)
         for x in tensors
     )
     return hashlib.sha256(b"".join(x.float().numpy().tobytes() for x in samples)).hexdigest()[:16]
@@ -102,12 +105,12 @@ def _digest(tensors: Iterable[torch.Tensor]) -> str:
 
 def describe(model: Any) -> dict[str, Any]:
     peft = getattr(model.base, "active_peft_config", None)
-    left_out = model._trained.left_out(model)
-    saved = [name for name, _ in model.named_parameters() if name not in left_out]
+    omitted = model._trained.omitted(model)
+    saved = [name for name, _ in model.named_parameters() if name not in omitted]
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "model": name_of(model),
+        "model": model_name(model),
         "model_type": model.config.model_type,
         "settings": dataclasses.asdict(model.settings),
         "peft": peft and peft.to_dict(),
@@ -118,6 +121,6 @@ def describe(model: Any) -> dict[str, Any]:
 
 
 def read_description(entry: torch.Tensor) -> dict[str, Any]:
-    found: dict[str, Any] = json.loads(bytes(entry.byte().tolist()))
-    check_format(found, FORMAT, FORMAT_VERSION)
-    return found
+    description: dict[str, Any] = json.loads(bytes(entry.byte().tolist()))
+    check_format(description, FORMAT, FORMAT_VERSION)
+    return description

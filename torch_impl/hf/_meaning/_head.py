@@ -1,4 +1,4 @@
-"""A model's own next-token loss at any last hidden state, through `bucket_loss`."""
+"""A model's next-token losses at any last hidden state, computed by `bucket_loss`."""
 
 from typing import Any
 
@@ -7,31 +7,31 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torch_impl.distill import TeacherTopK, bucket_loss, teacher_top_k
-from torch_impl.hf._anatomy import Anatomy
-from torch_impl.hf._logits import AfterHead
+from torch_impl.hf._layout import ModelLayout
+from torch_impl.hf._logits import LogitTransform
 
-_TOP_K, _ROWS_AT_ONCE = 20, 256
+_TOP_K, _CHUNK_ROWS = 20, 256
 
 
 class Head:
-    def __init__(self, anatomy: Anatomy, logit_settings: dict[str, Any]) -> None:
-        self._weight, self._bias = anatomy.head.weight, getattr(anatomy.head, "bias", None)
+    def __init__(self, layout: ModelLayout, logit_settings: dict[str, Any]) -> None:
+        self._weight, self._bias = layout.head.weight, getattr(layout.head, "bias", None)
         self._settings = logit_settings
 
     def nll(self, hidden: Float[Tensor, "*n D"], labels: Int[Tensor, "*n"]) -> Float[Tensor, "*n"]:
         return self._loss(hidden, None, labels=labels, reduction="none")
 
-    def descent(
+    def negative_gradient(
         self, hidden: Float[Tensor, "B T D"], labels: Int[Tensor, "B T"], mask: Bool[Tensor, "B T"]
     ) -> Float[Tensor, "B T D"]:
-        """Each token's negative gradient in `hidden`, over the spread of its label's embedding."""
+        """Returns `-dNLL/dhidden` for each token, divided by the std of its label's embedding."""
         with torch.inference_mode(False), torch.enable_grad():
             leaf, labels, mask = (x.detach().clone() for x in (hidden, labels, mask))
             options = {"labels": labels, "mask": mask, "reduction": "sum"}
             loss = self._loss(leaf.requires_grad_(), None, frozen=True, **options)
             (gradient,) = torch.autograd.grad(loss, leaf)
-        spread: Tensor = self._weight.detach()[labels].to(hidden.dtype).std(-1, keepdim=True)
-        return -gradient / (float(self._settings["logit_scale"]) * spread.clamp(min=1e-6))
+        std: Tensor = self._weight.detach()[labels].to(hidden.dtype).std(-1, keepdim=True)
+        return -gradient / (float(self._settings["logit_scale"]) * std.clamp(min=1e-6))
 
     def distil(
         self,
@@ -39,12 +39,16 @@ class Head:
         teacher: Float[Tensor, "N D"],
         weights: Float[Tensor, "N"],
     ) -> Float[Tensor, ""]:
-        """The weighted sum of the KL divergences between the predictions at two hidden states."""
-        after, count, parts = AfterHead(**self._settings), min(_TOP_K, len(self._weight) - 1), []
+        """Returns the weighted sum of KL divergences between the predictions at two hidden states."""
+        transform, k, parts = (
+            LogitTransform(**self._settings),
+            min(_TOP_K, len(self._weight) - 1),
+            [],
+        )
         with torch.no_grad():
-            for rows in teacher.to(self._weight.dtype).split(_ROWS_AT_ONCE):
+            for rows in teacher.to(self._weight.dtype).split(_CHUNK_ROWS):
                 logits = torch.nn.functional.linear(rows, self._weight, self._bias)
-                parts.append(teacher_top_k(after(logits), count)[:3])
+                parts.append(teacher_top_k(transform(logits), k)[:3])
         target = TeacherTopK(*(torch.cat(part) for part in zip(*parts, strict=True)))
         return self._loss(student, target, frozen=True, weights=weights, reduction="sum")
 

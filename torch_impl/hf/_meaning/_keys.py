@@ -1,4 +1,4 @@
-"""Keys that bind a subject to a relation, wherever in the last few tokens the two stand."""
+"""Keys that bind a subject to a relation, wherever the two occur in the last few tokens."""
 
 import torch
 import torch.nn.functional as F
@@ -10,60 +10,64 @@ from torch_impl.memory._network import unit, widen
 from torch_impl.memory._packing import pick, unmasked_first
 
 WINDOW = 16
-_MATRIX_SIZE = 2  # so that the projections move more slowly than the gates
+_PROJECTION_SCALE = 2  # stored larger, so that Adam changes the projections more slowly
 
 
 class Window:
-    """Each of a line's last tokens, with the unmasked ones before it.
+    """Sliding windows of `WINDOW` unmasked tokens, one for each of a sequence's last positions.
 
-    A token's features are its input embedding and an early hidden state, side by side.
+    `sequence` concatenates each token's input embedding with an early hidden state.
     """
 
     def __init__(
-        self, line: Float[Tensor, "B N 2*D"], mask: Bool[Tensor, "B N"], last: int
+        self, sequence: Float[Tensor, "B N 2*D"], mask: Bool[Tensor, "B N"], length: int
     ) -> None:
-        first = mask.sum(1, keepdim=True) - last
-        ranks = first + torch.arange(1 - WINDOW, last, device=line.device)
-        self._places = (mask.cumsum(1)[:, -last:] - 1 - first).clamp(min=0)
-        found = ranks >= 0
-        tokens = widen(pick(line, pick(unmasked_first(mask), ranks, found), found))
+        first = mask.sum(1, keepdim=True) - length
+        ranks = first + torch.arange(1 - WINDOW, length, device=sequence.device)
+        self._window_indices = (mask.cumsum(1)[:, -length:] - 1 - first).clamp(min=0)
+        valid = ranks >= 0
+        tokens = widen(pick(sequence, pick(unmasked_first(mask), ranks, valid), valid))
         self.embeddings, early = (normalized(x) for x in tokens.chunk(2, -1))
         self.features = (self.embeddings + early) / 2
-        self.found = found.unfold(1, WINDOW, 1)
+        self.valid = valid.unfold(1, WINDOW, 1)
 
-    def pool(self, shares: Float[Tensor, "B T WINDOW"]) -> Float[Tensor, "B T D"]:
-        """A weighted sum of each window's embeddings."""
-        length = shares.shape[1]
+    def pool(self, attention: Float[Tensor, "B T WINDOW"]) -> Float[Tensor, "B T D"]:
+        """Returns the attention-weighted sum of each window's embeddings."""
+        length = attention.shape[1]
         total = torch.zeros_like(self.embeddings[:, :length])
-        for at, share in enumerate(shares.unbind(2)):
-            total = total.addcmul(share[..., None], self.embeddings[:, at : at + length])
+        for offset, weight in enumerate(attention.unbind(2)):
+            total = total.addcmul(weight[..., None], self.embeddings[:, offset : offset + length])
         return total
 
-    def likeness(self, x: Float[Tensor, "B T D"]) -> Float[Tensor, "B T"]:
-        """The highest cosine between `x` and an embedding in its window."""
+    def max_similarity(self, x: Float[Tensor, "B T D"]) -> Float[Tensor, "B T"]:
+        """Returns the highest cosine similarity between `x` and an embedding in its window."""
         x, embeddings = unit(x), unit(self.embeddings)
-        cosines = [(x * embeddings[:, at : at + x.shape[1]]).sum(-1) for at in range(WINDOW)]
+        cosines = [
+            (x * embeddings[:, offset : offset + x.shape[1]]).sum(-1) for offset in range(WINDOW)
+        ]
         return torch.stack(cosines).amax(0)
 
-    def spread(self, x: Float[Tensor, "B T *rest"]) -> Float[Tensor, "B T *rest"]:
-        """From the order of the windows, in which masked tokens come first, to that of the line."""
-        return pick(x, self._places, self._places >= 0)
+    def to_sequence_order(self, x: Float[Tensor, "B T *rest"]) -> Float[Tensor, "B T *rest"]:
+        """Reorders from window order, in which masked tokens come first, to sequence order."""
+        return pick(x, self._window_indices, self._window_indices >= 0)
 
 
 class Keys(nn.Module):
-    """`unit((a A) * (1 + b B))`, where two small attention heads pick the embeddings `a` and `b`.
+    """Computes `unit((a A) * (1 + b B))`, where two attention heads select the embeddings `a` and `b`.
 
-    A source states a fact just before its value, and a question may put its words anywhere. So writing
-    and reading have heads of their own, and share `A` and `B`.
+    A source states the subject and relation just before the value, but a question may put them
+    anywhere. So writing and reading have separate heads, and share the projections `A` and `B`.
     """
 
-    def __init__(self, width: int, dim: int) -> None:
+    def __init__(self, hidden_size: int, dim: int) -> None:
         super().__init__()
-        self.scores = nn.Parameter(torch.zeros(2, 2, width))  # by use, then by head
+        self.scores = nn.Parameter(torch.zeros(2, 2, hidden_size))  # [write or read, head, D]
         slopes = torch.tensor([[0.5, 1.0], [0.0, 0.1]])
         self.by_distance = nn.Parameter(slopes[..., None] * torch.arange(1 - WINDOW, 1) / GAIN)
-        self.centres = nn.Parameter(torch.zeros(2, width))
-        self.projections = nn.Parameter(torch.randn(2, width, dim) * _MATRIX_SIZE / width**0.5)
+        self.centres = nn.Parameter(torch.zeros(2, hidden_size))
+        self.projections = nn.Parameter(
+            torch.randn(2, hidden_size, dim) * _PROJECTION_SCALE / hidden_size**0.5
+        )
 
     def forward(self, window: Window, *, reading: bool) -> Float[Tensor, "B T dim"]:
         weights, biases, projections = (
@@ -71,11 +75,11 @@ class Keys(nn.Module):
             for x in (self.scores[int(reading)], self.by_distance[int(reading)], self.projections)
         )
         scores = (window.features @ weights.T).unfold(1, WINDOW, 1) + GAIN * biases
-        shares = scores.masked_fill(~window.found[:, :, None], -1e9).softmax(-1)
+        attention = scores.masked_fill(~window.valid[:, :, None], -1e9).softmax(-1)
         a, b = (
-            (window.pool(head) - _MATRIX_SIZE * centre) @ matrix / _MATRIX_SIZE
+            (window.pool(head) - _PROJECTION_SCALE * centre) @ matrix / _PROJECTION_SCALE
             for head, centre, matrix in zip(
-                shares.unbind(2), self.centres, projections, strict=True
+                attention.unbind(2), self.centres, projections, strict=True
             )
         )
         return unit(a * (1 + b))

@@ -1,4 +1,4 @@
-"""One pass's reads, the policy's choice among them, and the losses that train both."""
+"""The reads of one pass, the policy's choice among them, and the losses that train both."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,21 +12,21 @@ from torch_impl.hf._settings import AttachSettings
 from torch_impl.memory import policy_loss
 from twinspec.distill import NO_LABEL
 
-_WORTHWHILE = 5.0  # a saving in NLL past which a position counts as one that the memory answers
-# The policy's target favours the action that is most often best, however badly it fails. So most of
-# its loss is its expected regret, and the target keeps it from settling too early.
+_MIN_NLL_SAVING = 5.0  # above this, a position counts as one that the memory answers
+# `policy_loss` favours the action that is most often best, however badly it fails elsewhere. So the
+# main term is the expected regret, and `policy_loss` only keeps the policy from collapsing early.
 _TARGET_WEIGHT = 1 / 8
 
 
-def actions_of(stores: Sequence[str]) -> dict[str, list[bool]]:
-    """By name, the stores that each action reads."""
-    alone = {name: [name == other for other in stores] for name in stores}
-    together = {"all": [True] * len(stores)} if len(stores) > 1 else {}
-    return {"none": [False] * len(stores)} | alone | together
+def read_actions(stores: Sequence[str]) -> dict[str, list[bool]]:
+    """Maps the name of each action to a mask of the stores that it reads."""
+    single = {name: [name == other for other in stores] for name in stores}
+    combined = {"all": [True] * len(stores)} if len(stores) > 1 else {}
+    return {"none": [False] * len(stores)} | single | combined
 
 
 class Reading(NamedTuple):
-    """`additions` are the gated reads, and `logits` the policy's. `stores` names the former."""
+    """One pass: the gated reads (`additions`) of the named `stores`, and the policy's `logits`."""
 
     stores: Sequence[str]
     hidden: Float[Tensor, "B T D"]
@@ -34,29 +34,30 @@ class Reading(NamedTuple):
     logits: Float[Tensor, "B T actions"]
 
     def chosen(self, *, detached: bool) -> Float[Tensor, "B T D"]:
-        """The hidden states, with what the likeliest action reads.
+        """Returns the hidden states plus the reads of the policy's top action.
 
-        With labels the stores learn from their own losses alone, which the policy's mistakes do not blur.
+        Training detaches the reads. The stores then learn only from their own losses, which the
+        policy's mistakes do not affect.
         """
-        taken = self._table()[self.logits.argmax(-1)]
+        taken = self._action_masks()[self.logits.argmax(-1)]
         additions = self.additions.detach() if detached else self.additions
         return self.hidden + (taken[..., None] * additions).sum(2).to(self.hidden.dtype)
 
     def score(self, head: Head, labels: Int[Tensor, "B T"]) -> "Scores":
         scored = labels[:, 1:] != NO_LABEL
         hidden, additions, logits = (x[:, :-1][scored] for x in self[1:])
-        states = hidden[:, None] + (self._table() @ additions).to(hidden.dtype)
+        states = hidden[:, None] + (self._action_masks() @ additions).to(hidden.dtype)
         chosen = self.chosen(detached=True)[:, :-1][scored]
-        every = torch.cat([states, chosen[:, None]], 1)
-        nll = head.nll(every, labels[:, 1:][scored][:, None].expand(every.shape[:2]))
-        return Scores(list(actions_of(self.stores)), states, logits, nll[:, :-1], nll[:, -1])
+        candidates = torch.cat([states, chosen[:, None]], 1)
+        nll = head.nll(candidates, labels[:, 1:][scored][:, None].expand(candidates.shape[:2]))
+        return Scores(list(read_actions(self.stores)), states, logits, nll[:, :-1], nll[:, -1])
 
-    def _table(self) -> Float[Tensor, "actions stores"]:
-        return self.additions.new_tensor(list(actions_of(self.stores).values()))
+    def _action_masks(self) -> Float[Tensor, "actions stores"]:
+        return self.additions.new_tensor(list(read_actions(self.stores).values()))
 
 
 class Scores(NamedTuple):
-    """At each position whose next token is a label: the hidden state and its NLL under each action."""
+    """The hidden state and the NLL under each action, at each position that predicts a label."""
 
     actions: list[str]
     states: Float[Tensor, "N actions D"]
@@ -65,18 +66,22 @@ class Scores(NamedTuple):
     chosen_nll: Float[Tensor, "N"]
 
     def losses(self, head: Head, settings: AttachSettings) -> dict[str, Float[Tensor, ""]]:
-        """Means over those positions. Each way of reading has its own, so that none is starved.
+        """Returns the mean losses. Each action that reads has its own, so that every store trains.
 
-        Those count a position as far as some read helps much there. A store thus learns to
-        answer, and leaves it to the policy to keep quiet.
+        Those losses weight a position by whether some read lowers its NLL a lot. The stores
+        therefore learn to answer, and deciding when not to read is left to the policy.
         """
         count, nll = max(1, len(self.nll)), self.nll.detach()
-        is_worth = (nll[:, 0] - nll[:, 1:].amin(1) - _WORTHWHILE).sigmoid()
+        weights = (nll[:, 0] - nll[:, 1:].amin(1) - _MIN_NLL_SAVING).sigmoid()
         sums = {"supervised": self.chosen_nll.sum()}
-        sums |= {f"read_{x}": is_worth @ self.nll[:, at] for at, x in enumerate(self.actions) if at}
+        sums |= {
+            f"read_{x}": weights @ self.nll[:, index]
+            for index, x in enumerate(self.actions)
+            if index
+        }
         if {"adapter", "all"} <= set(self.actions):
             student, teacher = (self.states[:, self.actions.index(x)] for x in ("adapter", "all"))
-            sums["distillation"] = head.distil(student, teacher, is_worth)
+            sums["distillation"] = head.distil(student, teacher, weights)
         costs = settings.read_cost * (torch.arange(len(self.actions), device=self.nll.device) > 0)
         costs = nll + costs
         policy = policy_loss(self.logits, costs, temperature=settings.policy_temperature)

@@ -1,7 +1,7 @@
-"""A memory that continues phrases. Each store reads through hooks of its own on the model."""
+"""The stores of `recall="phrase"`. Each reads through its own hooks on the model."""
 
-from torch_impl.hf._anatomy import Anatomy
-from torch_impl.hf._passes import Call, Source
+from torch_impl.hf._layout import ModelLayout
+from torch_impl.hf._passes import DecoderCall, SourceBatch
 from torch_impl.hf._phrase._adapter import AdapterStore
 from torch_impl.hf._phrase._neural import NeuralStore
 from torch_impl.hf._phrase._slots import SlotStore
@@ -13,16 +13,22 @@ _STORES = {"neural": NeuralStore, "adapter": AdapterStore, "slots": SlotStore}
 
 
 class PhraseStores(Stores):
-    def __init__(self, anatomy: Anatomy, settings: AttachSettings) -> None:
-        super().__init__(anatomy, settings)
+    def __init__(self, layout: ModelLayout, settings: AttachSettings) -> None:
+        super().__init__(layout, settings)
         self.update(
-            {x: make(anatomy, settings) for x, make in _STORES.items() if x in settings.stores}
+            {
+                x: store_class(layout, settings)
+                for x, store_class in _STORES.items()
+                if x in settings.stores
+            }
         )
 
-    def write(self, source: Source, held: dict[str, Arrays]) -> dict[str, Arrays]:
+    def write(self, source: SourceBatch, stored: dict[str, Arrays]) -> dict[str, Arrays]:
         source.project = "slots" in self
-        return {name: store.write(source, held.get(name)) for name, store in self.items()}  # type: ignore[operator]
+        return {name: store.write(source, stored.get(name)) for name, store in self.items()}  # type: ignore[operator]
 
-    def connect(self, call: Call, held: dict[str, Arrays]) -> AuxiliaryLosses:
-        each = [store.connect(call, held.get(name)) for name, store in self.items()]  # type: ignore[operator]
-        return lambda given: {name: x for losses in each for name, x in losses(given).items()}
+    def connect(self, call: DecoderCall, stored: dict[str, Arrays]) -> AuxiliaryLosses:
+        losses = [store.connect(call, stored.get(name)) for name, store in self.items()]  # type: ignore[operator]
+        return lambda supervision: {
+            name: x for loss in losses for name, x in loss(supervision).items()
+        }

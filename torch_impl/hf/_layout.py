@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-# Where the model families keep attention: its module, its input projections, and its output projection.
+# The names that model families use for the attention module, and its input and output projections.
 _ATTENTION_LAYOUTS = (
     ("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj"),
     ("self_attn", ("q_proj", "k_proj", "v_proj"), "out_proj"),
@@ -15,15 +15,15 @@ _ATTENTION_LAYOUTS = (
 
 
 class Attention(NamedTuple):
-    """Joined, the outputs of `inputs` are all queries, then all keys, then all values."""
+    """An attention block. The outputs of `inputs`, concatenated, are the queries, keys and values."""
 
     layer: nn.Module
     inputs: list[nn.Module]
     output: nn.Module
 
 
-class Anatomy:
-    """Modules are looked up when asked for, so that one which peft has replaced is found."""
+class ModelLayout:
+    """Locates a model's modules. Layers are looked up on each use, since peft may replace them."""
 
     def __init__(self, model: Any) -> None:
         if getattr(model, "get_output_embeddings", lambda: None)() is None:
@@ -41,7 +41,7 @@ class Anatomy:
         self.embedding = model.get_input_embeddings()
         self.head = model.get_output_embeddings()
         self.image_token: int | None = getattr(model.config, "image_token_id", None)
-        self.width: int = self.config.hidden_size
+        self.hidden_size: int = self.config.hidden_size
 
     def layers(self) -> nn.ModuleList:
         for module in self.decoder.modules():
@@ -50,26 +50,30 @@ class Anatomy:
         raise self._unsupported("list of layers", "slots", "adapter")
 
     def feed_forward(self, index: int) -> nn.Module:
-        found = getattr(self.layers()[index], "mlp", None)
-        if not isinstance(found, nn.Module):
+        module = getattr(self.layers()[index], "mlp", None)
+        if not isinstance(module, nn.Module):
             raise self._unsupported("module named mlp", "adapter")
-        return found
+        return module
 
     def attention(self) -> Attention:
-        """That of a layer two thirds of the way up, and below the adapted ones."""
+        """Returns the attention block two thirds of the way up, and below the last layer."""
         layers = self.layers()
         layer = layers[max(0, min(2 * len(layers) // 3, len(layers) - 2))]
         for name, inputs, output in _ATTENTION_LAYOUTS:
-            parts = [getattr(getattr(layer, name, None), part, None) for part in (*inputs, output)]
-            if len(found := [x for x in parts if isinstance(x, nn.Module)]) == len(parts):
-                return Attention(layer, found[:-1], found[-1])
+            candidates = [
+                getattr(getattr(layer, name, None), part, None) for part in (*inputs, output)
+            ]
+            if len(modules := [x for x in candidates if isinstance(x, nn.Module)]) == len(
+                candidates
+            ):
+                return Attention(layer, modules[:-1], modules[-1])
         raise self._unsupported("attention of a known layout", "slots")
 
     def heads(self) -> tuple[int, int, int]:
-        """The number of query heads, that of key heads, and their width."""
+        """Returns the number of query heads, the number of key heads, and the head dimension."""
         heads = self.config.num_attention_heads
         key_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        return heads, key_heads, getattr(self.config, "head_dim", None) or self.width // heads
+        return heads, key_heads, getattr(self.config, "head_dim", None) or self.hidden_size // heads
 
     def _unsupported(self, part: str, *stores: str) -> ValueError:
         return ValueError(
