@@ -1,1 +1,1 @@
-"""A physics-informed network whose boundary loss drowns unless it is balanced."""
+"""A physics-informed network whose residual loss dominates its boundary loss unless they are balanced."""

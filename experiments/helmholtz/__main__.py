@@ -125,7 +125,7 @@ def _train(settings: Settings, folder: RunFolder, weighting: str, combiner: str,
         folder.log(weighting=weighting, combiner=combiner, seed=seed, **history[-1])
     error = adam_error
     if settings.lbfgs_steps:
-        layers = backend.finish(
+        layers = backend.finish_with_lbfgs(
             layers, draw_fixed_batch(rng), weighting, state, settings.lbfgs_steps
         )
         field, error = error_field(layers)

@@ -13,7 +13,7 @@ from experiments.helmholtz._problem import (
     DECAY_STEPS,
     INPUT_GAIN,
     LBFGS_HISTORY,
-    RATE,
+    LEARNING_RATE,
     TERMS,
     Batches,
     Layers,
@@ -31,16 +31,16 @@ def field(network: Any, points: Float[Array, "*n 2"]) -> Float[Array, "*n"]:
 def residual_loss(
     network: Any, points: Float[Array, "n 2"], source: Float[Array, "n"]
 ) -> Float[Array, ""]:
-    """Each layer passes on its slopes and its Laplacian, which takes a third less time than `jvp`."""
+    """Each layer propagates its gradients and its Laplacian, which takes a third less time than `jvp`."""
     hidden, laplacian = INPUT_GAIN * points, jnp.zeros_like(points)
-    slopes = jnp.broadcast_to(INPUT_GAIN * jnp.eye(2)[:, None], (2, *points.shape))
+    gradients = jnp.broadcast_to(INPUT_GAIN * jnp.eye(2)[:, None], (2, *points.shape))
     for weight, bias in network[:-1]:
-        hidden, slopes = jnp.tanh(hidden @ weight + bias), slopes @ weight
-        steepness = 1 - hidden**2
-        laplacian = steepness * (
-            laplacian @ weight - 2 * hidden * (slopes[0] ** 2 + slopes[1] ** 2)
+        hidden, gradients = jnp.tanh(hidden @ weight + bias), gradients @ weight
+        tanh_derivative = 1 - hidden**2
+        laplacian = tanh_derivative * (
+            laplacian @ weight - 2 * hidden * (gradients[0] ** 2 + gradients[1] ** 2)
         )
-        slopes = steepness * slopes
+        gradients = tanh_derivative * gradients
     weight, bias = network[-1]
     return jnp.mean((((laplacian + hidden) @ weight + bias)[:, 0] - source) ** 2)
 
@@ -57,14 +57,14 @@ def train(
     start: Layers, batches: Iterable[Batches], weighting: str, combiner: str, seed: int
 ) -> Iterator[tuple[BalanceReport, Layers, dict[str, Any]]]:
     """After each run of steps, yields its first step's report, the network and the balancer's state."""
-    optimizer = optax.adam(optax.exponential_decay(RATE, DECAY_STEPS, DECAY))
+    optimizer = optax.adam(optax.exponential_decay(LEARNING_RATE, DECAY_STEPS, DECAY))
     balancer = Balancer(TERMS, weighting, combiner, seed)
 
     def step(carry: Any, batch: Batches) -> tuple[Any, None]:
-        network, moments, state = carry
+        network, opt_state, state = carry
         grads, state, _ = balancer.grad(_losses, network, state, batch, step=batch.steps)
-        updates, moments = optimizer.update(grads, moments)
-        return (optax.apply_updates(network, updates), moments, state), None
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return (optax.apply_updates(network, updates), opt_state, state), None
 
     @jax.jit
     def advance(carry: Any, run: Batches) -> tuple[Any, BalanceReport]:
@@ -79,8 +79,10 @@ def train(
         yield jax.device_get(report), jax.device_get(carry[0]), balancer.state_dict(carry[2])
 
 
-def finish(start: Layers, batch: Batches, weighting: str, saved: Any, steps: int) -> Layers:
-    """L-BFGS on the weighted sum, with the weights held as Adam left them."""
+def finish_with_lbfgs(
+    start: Layers, batch: Batches, weighting: str, saved: Any, steps: int
+) -> Layers:
+    """L-BFGS on the weighted sum, with the loss weights frozen as Adam left them."""
     optimizer, balancer = optax.lbfgs(memory_size=LBFGS_HISTORY), Balancer(TERMS, weighting)
     state = balancer.load_state_dict(saved)
 

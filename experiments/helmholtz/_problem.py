@@ -1,4 +1,4 @@
-"""The Helmholtz problem of Wang, Teng and Perdikaris (2021), in NumPy so that both sides see the same.
+"""The Helmholtz problem of Wang, Teng and Perdikaris (2021), in NumPy so both sides get the same data.
 
 `u_xx + u_yy + u = q` on [-1, 1]^2, with `u = 0` on the edges and solution `sin(pi x) sin(4 pi y)`.
 """
@@ -15,7 +15,7 @@ from torch_impl.balance import LossTerm
 TERMS = (LossTerm("residual", main=True), LossTerm("boundary"))
 WIDTHS = (2, 50, 50, 50, 1)
 POINTS = 128
-RATE, DECAY, DECAY_STEPS = 1e-3, 0.9, 1000
+LEARNING_RATE, DECAY, DECAY_STEPS = 1e-3, 0.9, 1000
 LBFGS_POINTS, LBFGS_HISTORY = 2048, 200
 INPUT_GAIN = 3**0.5  # gives the coordinates unit variance
 

@@ -12,7 +12,7 @@ from experiments.helmholtz._problem import (
     DECAY_STEPS,
     INPUT_GAIN,
     LBFGS_HISTORY,
-    RATE,
+    LEARNING_RATE,
     TERMS,
     Batches,
     Layers,
@@ -36,9 +36,9 @@ def residual_loss(
 ) -> Float[Tensor, ""]:
     points = points.detach().requires_grad_()
     u = field(network, points)
-    (slopes,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+    (gradients,) = torch.autograd.grad(u.sum(), points, create_graph=True)
     u_xx, u_yy = (
-        torch.autograd.grad(slopes[:, axis].sum(), points, create_graph=True)[0][:, axis]
+        torch.autograd.grad(gradients[:, axis].sum(), points, create_graph=True)[0][:, axis]
         for axis in (0, 1)
     )
     return (u_xx + u_yy + u - source).square().mean()
@@ -65,7 +65,7 @@ def train(
     """After each run of steps, yields its first step's report, the network and the balancer's state."""
     network = _network(start)
     params = [param for layer in network for param in layer]
-    optimizer = torch.optim.Adam(params, RATE, fused=True)
+    optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, DECAY ** (1 / DECAY_STEPS))
     balancer = Balancer(TERMS, weighting, combiner, seed)
     for steps, *arrays in batches:
@@ -80,8 +80,10 @@ def train(
         yield reports[0], _layers(network), balancer.state_dict()
 
 
-def finish(start: Layers, batch: Batches, weighting: str, saved: Any, steps: int) -> Layers:
-    """L-BFGS on the weighted sum, with the weights held as Adam left them."""
+def finish_with_lbfgs(
+    start: Layers, batch: Batches, weighting: str, saved: Any, steps: int
+) -> Layers:
+    """L-BFGS on the weighted sum, with the loss weights frozen as Adam left them."""
     network, balancer = _network(start), Balancer(TERMS, weighting)
     balancer.load_state_dict(saved)
     params = [param for layer in network for param in layer]

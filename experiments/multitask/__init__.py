@@ -1,1 +1,1 @@
-"""Three tasks on one trunk: naming two overlaid digits, and drawing them again."""
+"""Three tasks on one trunk: classifying two overlaid digits, and reconstructing the image."""

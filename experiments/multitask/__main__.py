@@ -20,7 +20,7 @@ from experiments.multitask._problem import (
 )
 
 _BACKENDS = {"torch": _torch_run.train, "jax": _jax_run.train}
-_TESTED_PAIRS = 10_000
+_TEST_PAIRS = 10_000
 _FROM_GRADIENTS = {
     name: Method(combiner=name) for name in ("pcgrad", "upgrad", "config", "mgda")
 } | {"gradnorm": Method(weighting="gradnorm")}
@@ -39,7 +39,7 @@ _QUICK = ("left alone", "sum", "pcgrad", "pcgrad at features")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Name two overlaid digits and reconstruct them, on one trunk, with and without balancing."""
+    """Classify two overlaid digits and reconstruct them, on one trunk, with and without balancing."""
 
     out: Path = Path("runs/multitask")
     """Folder for the results."""
@@ -50,7 +50,7 @@ class Settings:
     seeds: int = 5
     """How many seeds each method is run with."""
     split: Literal["validation", "test"] = "test"
-    """Whose digits are tested. Choose settings on validation."""
+    """The split to evaluate on. Choose settings on validation."""
     quick: bool = False
     """A few steps of four methods, in under a minute."""
 
@@ -62,7 +62,7 @@ def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, steps=min(settings.steps, 30), seeds=1)
     folder = RunFolder(settings.out, settings)
-    tested = draw_pairs(np.random.default_rng(0), settings.split, (_TESTED_PAIRS,))
+    test_pairs = draw_pairs(np.random.default_rng(0), settings.split, (_TEST_PAIRS,))
     runs: dict[str, list[dict[str, float]]] = {
         x: [] for x in (_QUICK if settings.quick else _METHODS)
     }
@@ -72,7 +72,7 @@ def main(settings: Settings) -> None:
         for name in progress(runs, f"seed {seed}"):
             weights, seconds = _BACKENDS[settings.backend](start, batches, _METHODS[name], seed)
             runs[name].append(
-                evaluate(weights, tested, _METHODS[name].tasks) | {"seconds": seconds}
+                evaluate(weights, test_pairs, _METHODS[name].tasks) | {"seconds": seconds}
             )
             folder.log(method=name, seed=seed, **runs[name][-1])
     results = {name: _summarize(each, runs["sum"]) for name, each in runs.items()}

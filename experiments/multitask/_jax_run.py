@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from experiments.multitask._problem import RATE, Method, Pairs, Weights
+from experiments.multitask._problem import LEARNING_RATE, Method, Pairs, Weights
 from jax_impl.balance import Balancer, LossTerm
 
 
 def train(start: Weights, batches: Pairs, method: Method, seed: int) -> tuple[Weights, float]:
     """The weights, and the seconds that a step took once it was compiled."""
     steps = len(batches.left)
-    optimizer = optax.adam(optax.linear_schedule(RATE, 0, steps))
+    optimizer = optax.adam(optax.linear_schedule(LEARNING_RATE, 0, steps))
     balancer = Balancer(map(LossTerm, method.tasks), method.weighting, method.combiner, seed)
 
     def heads(weights: Weights, hidden: Float[Array, "n width"], batch: Any) -> dict[str, Array]:
@@ -26,11 +26,9 @@ def train(start: Weights, batches: Pairs, method: Method, seed: int) -> tuple[We
         return heads(weights, _trunk(weights, batch), batch)
 
     def step(carry: Any, numbered: Any) -> tuple[Any, None]:
-        (weights, moments, state), (number, batch) = carry, numbered
-        if (method.weighting, method.combiner) == (
-            "fixed",
-            "sum",
-        ):  # as one would without a balancer
+        (weights, opt_state, state), (number, batch) = carry, numbered
+        if (method.weighting, method.combiner) == ("fixed", "sum"):
+            # The baseline uses no balancer.
             grads = jax.grad(lambda weights: sum(losses(weights, batch).values()))(weights)
         elif method.at_features:
             grads, state, _ = balancer.grad(
@@ -41,15 +39,15 @@ def train(start: Weights, batches: Pairs, method: Method, seed: int) -> tuple[We
             grads, state, _ = balancer.grad(
                 losses, weights, state, batch, step=number, shared=shared
             )
-        updates, moments = optimizer.update(grads, moments)
-        return (optax.apply_updates(weights, updates), moments, state), None
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return (optax.apply_updates(weights, updates), opt_state, state), None
 
     arguments = jax.device_put(
         ((start, optimizer.init(start), balancer.init()), (jnp.arange(steps), batches))
     )
     run = jax.jit(lambda *xs: jax.lax.scan(step, *xs)[0][0]).lower(*arguments).compile()
-    began = time.perf_counter()
-    return jax.device_get(run(*arguments)), (time.perf_counter() - began) / steps
+    start_time = time.perf_counter()
+    return jax.device_get(run(*arguments)), (time.perf_counter() - start_time) / steps
 
 
 def _trunk(weights: Weights, batch: Any) -> Float[Array, "n width"]:

@@ -1,6 +1,6 @@
-"""Pairs of scikit-learn's digits, overlaid as in Sener and Koltun (2018), and the network's first weights.
+"""Pairs of scikit-learn's digits, overlaid as in Sener and Koltun (2018), and the initial weights.
 
-The digits are Alpaydin and Kaynak's, from the UCI repository. All is in NumPy, so both sides see the same.
+The digits are Alpaydin and Kaynak's, from the UCI repository. Both sides get the same NumPy arrays.
 """
 
 import itertools
@@ -13,8 +13,8 @@ from sklearn.datasets import load_digits
 SIDE, SHIFT = 11, 3  # the second digit lies this far to the right of the first, and below it
 TRUNK = (SIDE * SIDE, 256, 256, 256)
 HEADS = {"left": 10, "right": 10, "reconstruction": SIDE * SIDE}
-BATCH, RATE = 128, 2e-3
-_SHARES = {"train": slice(0, 1197), "validation": slice(1197, 1497), "test": slice(1497, None)}
+BATCH, LEARNING_RATE = 128, 2e-3
+_SPLITS = {"train": slice(0, 1197), "validation": slice(1197, 1497), "test": slice(1497, None)}
 
 Weights = dict[str, Any]  # a list of (matrix, bias) for the trunk, and one such pair for each head
 
@@ -35,12 +35,12 @@ class Method(NamedTuple):
 def draw_pairs(rng: np.random.Generator, split: str, shape: tuple[int, ...]) -> Pairs:
     """No image is in two splits. They follow the data set's order, which goes by writer."""
     digits = load_digits()
-    images = (digits.images[_SHARES[split]] / 16).astype(np.float32)
+    images = (digits.images[_SPLITS[split]] / 16).astype(np.float32)
     left, right = rng.integers(len(images), size=(2, *shape))
     canvas = np.zeros((*shape, SIDE, SIDE), np.float32)
     canvas[..., :-SHIFT, :-SHIFT] = images[left]
     canvas[..., SHIFT:, SHIFT:] = np.maximum(canvas[..., SHIFT:, SHIFT:], images[right])
-    labels = digits.target[_SHARES[split]]
+    labels = digits.target[_SPLITS[split]]
     return Pairs(canvas.reshape(*shape, -1), labels[left], labels[right])
 
 

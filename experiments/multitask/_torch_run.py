@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from experiments.multitask._problem import HEADS, RATE, Method, Pairs, Weights
+from experiments.multitask._problem import HEADS, LEARNING_RATE, Method, Pairs, Weights
 from torch_impl.balance import Balancer, LossTerm
 
 
@@ -19,21 +19,19 @@ def train(start: Weights, batches: Pairs, method: Method, seed: int) -> tuple[We
     ]
     trunk, heads = layers[: -len(HEADS)], dict(zip(HEADS, layers[-len(HEADS) :], strict=True))
     params, shared = ([x for layer in part for x in layer] for part in (layers, trunk))
-    optimizer = torch.optim.Adam(params, RATE, fused=True)
+    optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches.left))
     balancer = Balancer(map(LossTerm, method.tasks), method.weighting, method.combiner, seed)
     tensors = [torch.from_numpy(array).to(device) for array in batches]
-    began = time.perf_counter()
+    start_time = time.perf_counter()
     for step, (pixels, left, right) in enumerate(zip(*tensors, strict=True)):
         hidden, targets = pixels, {"left": left, "right": right, "reconstruction": pixels}
         for matrix, bias in trunk:
             hidden = torch.addmm(bias, hidden, matrix).relu()
         losses = {name: _loss(heads[name], hidden, targets[name]) for name in method.tasks}
         optimizer.zero_grad()
-        if (method.weighting, method.combiner) == (
-            "fixed",
-            "sum",
-        ):  # as one would without a balancer
+        if (method.weighting, method.combiner) == ("fixed", "sum"):
+            # The baseline uses no balancer.
             torch.autograd.backward(list(losses.values()))
         elif method.at_features:
             balancer.backward(losses, params, step=step, features=hidden)
@@ -42,7 +40,7 @@ def train(start: Weights, batches: Pairs, method: Method, seed: int) -> tuple[We
         optimizer.step()
         scheduler.step()
     trained = [[x.numpy(force=True) for x in layer] for layer in layers]
-    seconds = (time.perf_counter() - began) / len(batches.left)
+    seconds = (time.perf_counter() - start_time) / len(batches.left)
     by_head = dict(zip(HEADS, trained[len(trunk) :], strict=True))
     return {"trunk": trained[: len(trunk)]} | by_head, seconds
 

@@ -1,4 +1,4 @@
-"""Trains twice, the second time with one role's rate far too high, and draws both runs."""
+"""Trains twice, the second time with one role's learning rate far too high, and draws both runs."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ _WIDTH, _LENGTH, _BATCH = 64, 64, 16
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Draw a transformer's update ratio by slab, role and step; then spoil one role's rate."""
+    """Plot a transformer's update ratios, in a healthy run and with one learning rate too high."""
 
     out: Path = Path("runs/slab_dynamics")
     """Folder for the results."""
@@ -29,10 +29,11 @@ class Settings:
     slabs: int = 4
     steps: int = 400
     rate: float = 2e-3
+    """The base learning rate."""
     role: Literal["embedding", "attn", "mlp", "norm", "head"] = "attn"
-    """The role whose rate is too high in the second run."""
+    """The role whose learning rate is too high in the second run."""
     factor: float = 100.0
-    """By how much."""
+    """The factor on that role's learning rate in the second run."""
     seed: int = 0
     quick: bool = False
     """Two slabs and a few steps, in under a minute."""
@@ -65,11 +66,11 @@ def main(settings: Settings) -> None:
         )
         losses, history = [], histories.setdefault(run, {})
         for step, (loss, stats) in enumerate(steps):
-            figures = stats.flatten()
-            folder.log(run=run, step=step, loss=loss, **figures)
+            metrics = stats.flatten()
+            folder.log(run=run, step=step, loss=loss, **metrics)
             losses.append(loss)
             for group in stats.plan:
-                history.setdefault(group.name, []).append(figures[f"update_ratio/{group.name}"])
+                history.setdefault(group.name, []).append(metrics[f"update_ratio/{group.name}"])
         results[run] = {
             "final_loss": float(np.mean(losses[-10:])),
             "update_ratio": _by_role(history),

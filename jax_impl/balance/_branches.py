@@ -1,4 +1,4 @@
-"""A branch that costs nothing to trace when its condition is already known."""
+"""A `lax.cond` that traces only one branch if its condition is static."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def when(condition: Any, then: Callable[[], ResultT], otherwise: Callable[[], ResultT]) -> ResultT:
+def cond(condition: Any, then: Callable[[], ResultT], otherwise: Callable[[], ResultT]) -> ResultT:
     if is_traced(condition):
         result: ResultT = jax.lax.cond(condition, then, otherwise)
         return result

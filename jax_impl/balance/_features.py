@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jax_impl.balance._branches import when
+from jax_impl.balance._branches import cond
 from jax_impl.balance._geometry import Geometry, from_gram, magnitudes
 from jax_impl.balance._gradients import Vector, weighted_sum
 from jax_impl.balance._objective import Gradient, Objective
@@ -20,51 +20,51 @@ class FeatureGradients:
         self._objective, self._scale = objective, objective.feature_scale()
 
     def geometry(self) -> Geometry:
-        """Scaling them takes a third of a step, so only extreme lengths get that."""
+        """Rescaling the gradients costs a third of a step, so it is done only for extreme norms."""
         gram, limits = self._gram(), jnp.finfo(self._objective.dtype)
         squares = jnp.diagonal(gram)
         is_safe = (squares > limits.tiny / limits.eps**2) & (squares < limits.max)
-        geometry = when(
+        geometry = cond(
             (is_safe | ~jnp.array(self._objective.active)).all(),
             lambda: from_gram(gram, self._scale),
             self._scaled_geometry,
         )
-        return geometry.with_faults_of(self._heads)
+        return geometry.with_non_finite(self._heads)
 
     def magnitudes(self) -> tuple[Vector, Vector]:
         return magnitudes([x for x in self._stacked() if x.size], self._objective.axis_name)
 
     def combined(self, factors: Vector, weights: Vector) -> Gradient:
-        """With `factors` on what passes through the features, and `weights` on the rest."""
+        """Applies `factors` to the gradients at the features, and `weights` to the heads' gradients."""
         return weighted_sum(weights, self._heads), weighted_sum(factors, self._features)
 
     def _gram(self) -> Float[Array, "terms terms"]:
         terms, dots = range(len(self._features)), {}
         for one, other in itertools.combinations_with_replacement(terms, 2):
             dots[one, other] = dots[other, one] = _dot(self._features[one], self._features[other])
-        return self._whole(jnp.array([[dots[one, other] for other in terms] for one in terms]))
+        return self._psum(jnp.array([[dots[one, other] for other in terms] for one in terms]))
 
     def _scaled_geometry(self) -> Geometry:
-        """One pair at a time, since XLA sets a branch's memory aside whether it is taken or not."""
+        """Takes one pair at a time, since XLA reserves a branch's memory even if it is not taken."""
         count, axis_name = len(self._features), self._objective.axis_name
 
-        def own(term: Array) -> list[Array]:
+        def select(term: Array) -> list[Array]:
             return [jax.lax.select_n(term, *parts) for parts in zip(*self._features, strict=True)]
 
-        def peak(term: Array) -> Array:
-            return jnp.stack([abs(leaf).max(initial=0) for leaf in own(term)]).max()
+        def max_abs_of(term: Array) -> Array:
+            return jnp.stack([abs(leaf).max(initial=0) for leaf in select(term)]).max()
 
-        peaks = jax.lax.map(peak, jnp.arange(count))
-        peaks = peaks if axis_name is None else jax.lax.pmax(peaks, axis_name)
-        divisors = jnp.where(peaks > 0, peaks, 1)
+        max_abs = jax.lax.map(max_abs_of, jnp.arange(count))
+        max_abs = max_abs if axis_name is None else jax.lax.pmax(max_abs, axis_name)
+        divisors = jnp.where(max_abs > 0, max_abs, 1)
 
         def dot(pair: Array) -> Array:
-            return _dot(*([leaf / divisors[term] for leaf in own(term)] for term in pair))
+            return _dot(*([leaf / divisors[term] for leaf in select(term)] for term in pair))
 
         dots = jax.lax.map(dot, jnp.indices((count, count)).reshape(2, -1).T)
-        return from_gram(self._whole(dots.reshape(count, count)), self._scale * peaks)
+        return from_gram(self._psum(dots.reshape(count, count)), self._scale * max_abs)
 
-    def _whole(self, gram: Float[Array, "terms terms"]) -> Float[Array, "terms terms"]:
+    def _psum(self, gram: Float[Array, "terms terms"]) -> Float[Array, "terms terms"]:
         axis_name = self._objective.axis_name
         return jnp.asarray(gram if axis_name is None else jax.lax.psum(gram, axis_name))
 

@@ -1,11 +1,11 @@
-"""A step's numbers as a report."""
+"""Builds a step's report."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jax_impl.balance._geometry import Geometry
-from twinspec.balance import BalanceReport, BalancerState, Observation, Recipe
+from twinspec.balance import BalancerBase, BalanceReport, BalancerState, Observation
 
 jax.tree_util.register_dataclass(
     BalanceReport,
@@ -14,9 +14,9 @@ jax.tree_util.register_dataclass(
 )
 
 
-def report_of(
-    recipe: Recipe,
-    now: Observation,
+def build_report(
+    settings: BalancerBase,
+    current: Observation,
     raw: Float[Array, "terms"],
     activations: Float[Array, "terms"],
     state: BalancerState,
@@ -24,11 +24,11 @@ def report_of(
 ) -> BalanceReport:
     """`state` holds the step's weights."""
     ema = jnp.where(state.seen, state.ema, jnp.nan)
-    table = jnp.stack([raw, now.losses, ema.astype(raw.dtype), activations, state.weights])
+    table = jnp.stack([raw, current.losses, ema.astype(raw.dtype), activations, state.weights])
     if geometry is None:
-        return BalanceReport(recipe.terms, now.step, table)
+        return BalanceReport(settings.terms, current.step, table)
     projections = None
-    if recipe.combiner == "protect_main":
-        before = geometry.cosines[now.main]
+    if settings.combiner == "protect_main":
+        before = geometry.cosines[current.main]
         projections = jnp.stack([before, jnp.maximum(before, 0)], axis=1)
-    return BalanceReport(recipe.terms, now.step, table, *geometry, projections)
+    return BalanceReport(settings.terms, current.step, table, *geometry, projections)

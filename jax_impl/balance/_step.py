@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jax_impl.balance._branches import is_traced, when
+from jax_impl.balance._branches import cond, is_traced
 from jax_impl.balance._combiners import combine
 from jax_impl.balance._features import FeatureGradients
 from jax_impl.balance._geometry import Geometry, all_finite
 from jax_impl.balance._gradients import ParameterGradients
 from jax_impl.balance._objective import Objective
-from jax_impl.balance._weightings import weigh
+from jax_impl.balance._weightings import update_weights
 from twinspec.balance import BalancerState, Observation, Weighting
 
 
@@ -27,59 +27,61 @@ class Outcome(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`marks` says which leaves of the parameters are shared."""
+    """`shared_mask` says which leaves of the parameters are shared."""
 
     weighting: Weighting
     combiner: Any
     state: BalancerState
-    now: Observation
+    current: Observation
     objective: Objective
-    marks: Sequence[bool]
+    shared_mask: Sequence[bool]
 
     def reads_gradients(self) -> Any:
-        return self.combiner != "sum" or self.weighting.reads_gradients(self.now.step)
+        return self.combiner != "sum" or self.weighting.reads_gradients(self.current.step)
 
     def resolve(self, diagnostics: Any) -> Outcome:
-        return when(self.reads_gradients(), self._per_loss, partial(self._summed, diagnostics))
+        return cond(self.reads_gradients(), self._per_loss, partial(self._summed, diagnostics))
 
     def _gradients(self) -> ParameterGradients | FeatureGradients:
         if self.objective.features:
             return FeatureGradients(self.objective)
-        return ParameterGradients(self.objective, self.marks)
+        return ParameterGradients(self.objective, self.shared_mask)
 
     def _per_loss(self) -> Outcome:
-        gradients, dtype = self._gradients(), self.now.base.dtype
+        gradients, dtype = self._gradients(), self.current.base.dtype
         geometry = gradients.geometry()
-        now = self.now._replace(norms=geometry.norms.astype(dtype))
+        current = self.current._replace(norms=geometry.norms.astype(dtype))
         if self.weighting.reads_magnitudes:
-            peaks, means = (x.astype(dtype) for x in gradients.magnitudes())
-            now = now._replace(peaks=peaks, means=means)
-        weighed = weigh(self.weighting, self.state, now)
+            max_abs, means = (x.astype(dtype) for x in gradients.magnitudes())
+            current = current._replace(max_abs=max_abs, means=means)
+        new_state = update_weights(self.weighting, self.state, current)
         active = self.objective.active
-        certain = sum(bool(on) for on in active if not is_traced(on))
-        counts = range(certain, certain + sum(map(is_traced, active)) + 1)
-        factors = combine(self.combiner, geometry, weighed.weights, now, counts)
-        gradient = self.objective.as_params(gradients.combined(factors, weighed.weights))
-        return Outcome(gradient, weighed, geometry, all_finite((geometry.norms, factors, gradient)))
+        always_active = sum(bool(on) for on in active if not is_traced(on))
+        counts = range(always_active, always_active + sum(map(is_traced, active)) + 1)
+        factors = combine(self.combiner, geometry, new_state.weights, current, counts)
+        gradient = self.objective.as_params(gradients.combined(factors, new_state.weights))
+        return Outcome(
+            gradient, new_state, geometry, all_finite((geometry.norms, factors, gradient))
+        )
 
     def _summed(self, diagnostics: Any) -> Outcome:
-        """Each loss's gradient is taken as well for diagnostics, or to name one that is not finite."""
-        weighed = weigh(self.weighting, self.state, self.now)
-        gradient = self.objective.as_params(self.objective.summed(weighed.weights))
+        """Also computes each loss's gradient for diagnostics, or to name one that is not finite."""
+        new_state = update_weights(self.weighting, self.state, self.current)
+        gradient = self.objective.as_params(self.objective.summed(new_state.weights))
         finite = all_finite(gradient)
-        unknown = jnp.full((len(weighed.weights),) * 2, jnp.nan, self.objective.dtype)
+        unknown = jnp.full((len(new_state.weights),) * 2, jnp.nan, self.objective.dtype)
 
-        def examined() -> Geometry:
+        def per_loss_geometry() -> Geometry:
             if diagnostics is False and is_traced(finite) and not self.objective.features:
-                # XLA sets this branch's memory aside in every step, so it only names the term.
+                # XLA reserves this branch's memory in every step, so it only finds the failing term.
                 return Geometry(
                     jnp.where(self.objective.finite_terms(), unknown[0], jnp.inf), unknown
                 )
             return self._gradients().geometry()
 
-        geometry = when(
+        geometry = cond(
             diagnostics is True or diagnostics | ~finite,
-            examined,
+            per_loss_geometry,
             lambda: Geometry(unknown[0], unknown),
         )
-        return Outcome(gradient, weighed, geometry, finite)
+        return Outcome(gradient, new_state, geometry, finite)

@@ -1,4 +1,4 @@
-"""Runs a trunk once, and keeps the way back through it."""
+"""Runs a trunk once, and keeps its vector-Jacobian product."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +9,10 @@ from jax_impl._dtypes import require_floats
 
 
 class Features(NamedTuple):
-    """With micro-batches, `values` are stacked. `pull` takes a gradient from them to the parameters."""
+    """With micro-batches, `values` are stacked. `vjp` takes a gradient from them to the parameters."""
 
     values: Any
-    pull: Callable[[Any], tuple[Any]]
+    vjp: Callable[[Any], tuple[Any]]
 
 
 def run_trunk(trunk: Any, params: Any, args: tuple[Any, ...], micro_batches: Any) -> Features:
@@ -24,7 +24,7 @@ def run_trunk(trunk: Any, params: Any, args: tuple[Any, ...], micro_batches: Any
     def run(params: Any) -> Any:
         if micro_batches is None:
             values = trunk(params, *args)
-        else:  # which would save no memory if each kept its activations
+        else:  # Micro-batches would save no memory if each kept its activations.
             each = jax.checkpoint(lambda batch: trunk(params, batch, *args))
             values = jax.lax.map(each, micro_batches)
         require_floats("the result of features", values)

@@ -20,14 +20,30 @@ def build_groups(
     rules: GroupRules = AUTO_RULES,
     lr_scales: Mapping[str, float] | None = None,
 ) -> tuple[dict[str, dict[str, Any]], Any]:
-    """Each group's settings by name, and a tree of group names: what `optax.partition` needs.
+    """Builds `slab/role` groups for any optax optimizer, in the form that `optax.partition` needs.
 
-    Example:
-        >>> import optax
+    Args:
+        params: The parameters, of which only the key paths and shapes are used.
+        lr: The base learning rate.
+        weight_decay: The weight decay. The roles in `rules.no_decay` get none.
+        rules: The rules that assign each parameter a slab and a role.
+        lr_scales: Learning rate factors, keyed by role, slab, stack, group, or dotted prefix of
+            parameter names. All that match a parameter are multiplied.
+
+    Returns:
+        The groups and the labels. The groups map each name to a dictionary of `param_names`,
+        `weight_decay`, `lr_scale` and `lr`, with the scale already multiplied into `lr`. The labels are
+        a pytree like `params`, with each parameter's group name.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> from jax_impl.optim import build_groups
         >>> params = {"attn": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}}
         >>> groups, labels = build_groups(params, lr=0.1, lr_scales={"attn": 0.5})
-        >>> labels["attn"]["kernel"], groups["shared/attn"]["lr"]
-        ('shared/attn', 0.05)
+        >>> labels
+        {'attn': {'bias': 'shared/bias', 'kernel': 'shared/attn'}}
+        >>> groups["shared/attn"]["lr"]
+        0.05
         >>> tx = optax.partition({name: optax.sgd(g["lr"]) for name, g in groups.items()}, labels)
     """
     plan = group_parameters(params, rules, lr_scales=lr_scales)
@@ -45,7 +61,9 @@ def build_groups(
 
 def group_parameters(params: Any, rules: GroupRules, **keys: Any) -> tuple[Group, ...]:
     if isinstance(params, float | int) or inspect.isfunction(params):
-        raise TypeError("the first argument is the parameters, and the rate comes after them")
+        raise TypeError(
+            "the first argument is the parameters, and the learning rate comes after them"
+        )
     leaves = named_leaves(params)
     for name, leaf in leaves.items():
         if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
@@ -67,7 +85,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def masked_names(tree: Any) -> set[str]:
-    """Of the leaves and branches that `optax.partition` or `optax.masked` has hidden."""
+    """The names of the leaves and subtrees that `optax.partition` or `optax.masked` has hidden."""
     found = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, optax.MaskedNode))
     return {_name(path) for path, leaf in found if isinstance(leaf, optax.MaskedNode)}
 

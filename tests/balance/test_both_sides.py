@@ -13,11 +13,11 @@ import torch
 from torchjd import aggregation
 from torchjd.linalg import QuadprogProjector
 
-from jax_impl.balance import _draws as jax_draws
+from jax_impl.balance import _random as jax_random
 from parity._checks.twin import gather_checks
 from parity.twins.balance import TWINS, problem, train_by_hand, train_in_jax, train_in_torch
 from tests.helpers.balance_sides import SIDES, plain_terms
-from torch_impl.balance import _draws as torch_draws
+from torch_impl.balance import _random as torch_random
 from twinspec.balance import COMBINERS, WEIGHTINGS, LossTerm, Ramp, ReLoBRaLoStyle
 
 GOLDEN = json.loads(Path(__file__).with_name("balance_traces.json").read_text())
@@ -106,10 +106,12 @@ def test_a_registered_twin_passes():
 def test_draws_are_equal_on_both_sides(seed, wide):
     with jax.enable_x64(wide):
         for step in 0, 1, 2**31 - 1:
-            orders = jax_draws.visiting_orders(seed, step, 5).tolist()
-            assert orders == torch_draws.visiting_orders(seed, step, 5)
-        coins = jax.vmap(lambda step: jax_draws.coin(seed, step, 0.3))(np.arange(4000)).tolist()
-    assert coins == [torch_draws.coin(seed, step, 0.3) for step in range(4000)]
+            orders = jax_random.random_permutations(seed, step, 5).tolist()
+            assert orders == torch_random.random_permutations(seed, step, 5)
+        coins = jax.vmap(lambda step: jax_random.bernoulli(seed, step, 0.3))(
+            np.arange(4000)
+        ).tolist()
+    assert coins == [torch_random.bernoulli(seed, step, 0.3) for step in range(4000)]
     assert np.mean(coins) == pytest.approx(0.3, abs=0.025)
 
 
@@ -136,7 +138,7 @@ def test_torchjd_agrees_on_well_scaled_gradients(make, combiner, peer, tolerance
 def test_torchjd_agrees_on_pcgrad_given_the_same_orders(make, monkeypatch):
     side = make(plain_terms(4), combiner="pcgrad", seed=3)
     for step, grads in enumerate(np.random.default_rng(0).standard_normal((8, 4, 3))):
-        orders = iter(torch.tensor(torch_draws.visiting_orders(3, step, 4)))
+        orders = iter(torch.tensor(torch_random.random_permutations(3, step, 4)))
         monkeypatch.setattr(torch, "randperm", lambda *_, orders=orders, **__: next(orders))
         peer = aggregation.PCGrad()(torch.tensor(grads))
         np.testing.assert_allclose(side.step(grads, step=step)[0], peer, atol=1e-12)
@@ -257,7 +259,7 @@ def test_diagnostics_change_no_result(make, weighting, combiner):
     assert quiet.state_dict() == asked.state_dict() == periodic.state_dict()
 
 
-def test_the_report_holds_each_figure_and_saves_as_json(make, tmp_path):
+def test_the_report_holds_each_metric_and_saves_as_json(make, tmp_path):
     terms = [
         LossTerm("a", main=True),
         LossTerm("b", weight=3, scale=10, unit="Pa²", schedule=Ramp(0, 4)),
@@ -337,6 +339,6 @@ def test_a_combined_gradient_that_overflows_is_refused(make, combiner):
     assert side.state_dict()["calls"] == 1
 
 
-def test_numpy_scalars_as_settings_narrow_nothing(make):
+def test_numpy_scalars_as_settings_lose_no_precision(make):
     side = make([LossTerm("a", main=True, scale=np.float16(3), weight=np.float32(1))])
     assert side.step([[1.0]])[0] == 1 / 3

@@ -40,7 +40,7 @@ def assert_same_weights(left, right, tolerance=0):
     ],
     ids=["one cycle", "cosine with a floor"],
 )
-def test_a_scale_survives_schedulers_that_set_an_absolute_rate(schedule):
+def test_a_scale_survives_schedulers_that_set_an_absolute_learning_rate(schedule):
     ours, plain = make_model().double(), make_model().double()
     optimizers = (
         SlabAdamW(ours, 0.02, 0, lr_scales={"slab0": 0.5, "slab1": 0.5}),
@@ -139,7 +139,7 @@ def test_statistics_need_memory_for_one_tensor():
     assert torch_peak_bytes(optimizer.step_with_stats) < 1.1 * 256 * 256 * 4
 
 
-def test_the_recorder_gives_the_same_figures_also_from_gradients_kept_elsewhere():
+def test_the_recorder_gives_the_same_metrics_also_from_gradients_kept_elsewhere():
     ours, other = make_model().double(), make_model().double()
     backward(ours), backward(other)
     expected = SlabAdamW(ours, 0.01, lr_scales={"norm": 2}).step_with_stats()
@@ -217,7 +217,7 @@ def test_the_model_may_change_dtype_after_the_optimizer_is_built():
     assert_same_weights(early, late)
 
 
-def test_distributed_checkpointing_neither_advances_it_nor_misses_held_parameters():
+def test_distributed_checkpointing_neither_advances_it_nor_misses_frozen_parameters():
     optimizer = SlabAdamW(model := make_model(), freeze={"^0": 2})
     set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
     assert {group["step"] for group in optimizer.param_groups} == {0}

@@ -1,4 +1,4 @@
-"""What the weightings and combiners need to know of the gradients: a few numbers for each."""
+"""The norms, cosines and magnitudes of the gradients, which the weightings and combiners use."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ Matrix = list[list[float]]
 
 Rows = Float[Tensor, "rows columns"] | Sequence[Float[Tensor, " columns"]]
 
-# Columns widened to float64 at a time. On a CPU they should stay in the cache.
+# The number of columns upcast to float64 at a time. On a CPU they should fit in the cache.
 _BLOCK, _ACCELERATOR_BLOCK = 1 << 15, 1 << 23
-_BLAS_ELEMENTS = 2**31 - 1  # it counts them in 32 bits
+_BLAS_ELEMENTS = 2**31 - 1  # BLAS indexes with 32-bit integers.
 
 
 class Geometry(NamedTuple):
@@ -26,26 +26,26 @@ class Geometry(NamedTuple):
     finite: list[bool]
 
 
-def gram_of(rows: Rows) -> Float[Tensor, "rows rows"]:
-    """In float64, which holds the square of any float32."""
+def gram_matrix(rows: Rows) -> Float[Tensor, "rows rows"]:
+    """Accumulates in float64, which holds the square of any float32."""
     first = rows if isinstance(rows, Tensor) else rows[0]
     size, columns = _ACCELERATOR_BLOCK if on_accelerator(first) else _BLOCK, first.shape[-1]
     if isinstance(rows, Tensor) and columns <= size:
-        wide = rows.double()
-        return wide @ wide.T
+        block = rows.double()
+        return block @ block.T
     gram = first.new_zeros(len(rows), len(rows), dtype=torch.float64)
     buffer = gram.new_empty(len(rows), min(size, columns))
     for start in range(0, columns, size):
-        wide = buffer[:, : columns - start]
+        block = buffer[:, : columns - start]
         if isinstance(rows, Tensor):
-            wide.copy_(rows[:, start : start + size])
+            block.copy_(rows[:, start : start + size])
         else:
-            torch._foreach_copy_(wide.unbind(), [row[start : start + size] for row in rows])
-        gram.addmm_(wide, wide.T)
+            torch._foreach_copy_(block.unbind(), [row[start : start + size] for row in rows])
+        gram.addmm_(block, block.T)
     return gram
 
 
-def mix_(out: Float[Tensor, " columns"], rows: Rows, factors: Sequence[float]) -> Tensor:
+def weighted_sum_(out: Float[Tensor, " columns"], rows: Rows, factors: Sequence[float]) -> Tensor:
     """Fills `out` with the rows' weighted sum. With `out=`, autocast leaves the products alone."""
     if isinstance(rows, Tensor) and len(rows) * rows.stride(0) <= _BLAS_ELEMENTS:
         return torch.mv(rows.T, rows.new_tensor(factors), out=out)
@@ -55,8 +55,8 @@ def mix_(out: Float[Tensor, " columns"], rows: Rows, factors: Sequence[float]) -
     return out
 
 
-def peaks_and_sums(block: Float[Tensor, "rows columns"]) -> Float[Tensor, "2 rows"]:
-    """Of each row's magnitudes."""
+def abs_max_and_sum(block: Float[Tensor, "rows columns"]) -> Float[Tensor, "2 rows"]:
+    """The maximum and the sum of each row's absolute values."""
     if not block.shape[1]:
         return block.new_zeros(2, len(block), dtype=torch.float64)
     block = block.abs()
@@ -72,7 +72,7 @@ def norms(gram: Matrix) -> list[float]:
 
 
 def cosines(gram: Matrix) -> Matrix:
-    """0 where either gradient is 0."""
+    """A cosine is 0 where either gradient is zero."""
     divisors = [norm or 1 for norm in norms(gram)]
     return [
         [dot / a / b for dot, b in zip(row, divisors, strict=True)]

@@ -7,9 +7,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.balance._geometry import Geometry, finite_rows, gram_of, mix_, peaks_and_sums
-from torch_impl.balance._graph import leaves_above
-from torch_impl.balance._parameters import Columns
+from torch_impl.balance._geometry import (
+    Geometry,
+    abs_max_and_sum,
+    finite_rows,
+    gram_matrix,
+    weighted_sum_,
+)
+from torch_impl.balance._graph import upstream_leaves
+from torch_impl.balance._parameters import ParameterLayout
 from torch_impl.balance._ranks import Ranks
 
 
@@ -23,49 +29,55 @@ class Combined(NamedTuple):
 class ParameterGradients(NamedTuple):
     rows: Float[Tensor, "losses columns"]
     reached: list[bool]
-    columns: Columns
+    layout: ParameterLayout
     ranks: Ranks
 
     @classmethod
     def of(
-        cls, targets: Sequence[Tensor | None], columns: Columns, ranks: Ranks, keep_graph: bool
+        cls,
+        targets: Sequence[Tensor | None],
+        layout: ParameterLayout,
+        ranks: Ranks,
+        keep_graph: bool,
     ) -> Self:
-        rows = columns.new_rows(len(targets))
-        reached = [False] * len(columns.params)
+        rows = layout.new_rows(len(targets))
+        reached = [False] * len(layout.params)
         final = max((index for index, x in enumerate(targets) if x is not None), default=0)
         for index, (target, row) in enumerate(zip(targets, rows.unbind(), strict=True)):
             if target is None:
                 row.zero_()
                 continue
-            grads = columns.differentiate(target, keep_graph or index < final)
+            grads = layout.differentiate(target, keep_graph or index < final)
             reached = [was or grad is not None for was, grad in zip(reached, grads, strict=True)]
-            columns.flatten(grads, row)
+            layout.flatten(grads, row)
         if not all(reached):
-            leaves_above(targets)  # which refuses a reentrant checkpoint
-        return cls(rows, reached, columns, ranks)
+            upstream_leaves(targets)  # This raises for a reentrant checkpoint.
+        return cls(rows, reached, layout, ranks)
 
     def plus(self, earlier: Self) -> Self:
         reached = list(map(max, self.reached, earlier.reached))
         return self._replace(rows=self.rows.add_(earlier.rows), reached=reached)
 
     def averaged(self) -> Self:
-        """Over the ranks. FSDP2 has done so already."""
-        rows = self.rows if self.columns.sharded else self.ranks.average_(self.rows)
+        """Averages over the ranks, unless FSDP2 has already done so."""
+        rows = self.rows if self.layout.sharded else self.ranks.average_(self.rows)
         return self._replace(rows=rows, reached=self.ranks.max(self.reached))
 
     def geometry(self) -> Geometry:
-        rows, columns = self.rows, self.columns
-        if columns.sharded:
-            blocks = rows.split_with_sizes(columns.sizes, 1)
-            pairs = zip(blocks, columns.copies(self.ranks.size), strict=True)
-            parts = torch.stack([gram_of(block) / copies for block, copies in pairs])
-            both = torch.stack([parts[: columns.shared].sum(0), parts.sum(0)])
+        rows, layout = self.rows, self.layout
+        if layout.sharded:
+            blocks = rows.split_with_sizes(layout.sizes, 1)
+            pairs = zip(blocks, layout.replicas(self.ranks.size), strict=True)
+            parts = torch.stack([gram_matrix(block) / replicas for block, replicas in pairs])
+            both = torch.stack([parts[: layout.shared].sum(0), parts.sum(0)])
             gram, whole = self.ranks.sum(both.tolist())
-        elif columns.edge < rows.shape[1]:
-            inside = gram_of(rows[:, : columns.edge])
-            gram, whole = torch.stack([inside, inside + gram_of(rows[:, columns.edge :])]).tolist()
+        elif layout.shared_size < rows.shape[1]:
+            inside = gram_matrix(rows[:, : layout.shared_size])
+            gram, whole = torch.stack(
+                [inside, inside + gram_matrix(rows[:, layout.shared_size :])]
+            ).tolist()
         else:
-            gram = whole = gram_of(rows).tolist()
+            gram = whole = gram_matrix(rows).tolist()
         return Geometry(gram, finite_rows(whole))
 
     def magnitudes(self) -> tuple[list[float], list[float]]:
@@ -73,23 +85,23 @@ class ParameterGradients(NamedTuple):
 
         Where there is no matrix, all shared tensors count.
         """
-        columns, ranks, params = self.columns, self.ranks, self.columns.params
-        shared = [index for index in range(columns.shared) if params[index].numel()]
+        layout, ranks, params = self.layout, self.ranks, self.layout.params
+        shared = [index for index in range(layout.shared) if params[index].numel()]
         chosen = [index for index in shared if params[index].ndim > 1] or shared
-        copies = columns.copies(ranks.size) if columns.sharded else [1.0] * len(params)
-        blocks = self.rows.split_with_sizes(columns.sizes, 1)
-        peaks, sums = torch.stack([peaks_and_sums(blocks[index]) for index in chosen], 1)
-        counts = sums.new_tensor([[params[index].numel() * copies[index]] for index in chosen])
-        peak, mean = torch.stack([peaks.amax(0), (sums / counts).mean(0)]).tolist()
-        return (ranks.max(peak), ranks.sum(mean)) if columns.sharded else (peak, mean)
+        replicas = layout.replicas(ranks.size) if layout.sharded else [1.0] * len(params)
+        blocks = self.rows.split_with_sizes(layout.sizes, 1)
+        max_abs, sums = torch.stack([abs_max_and_sum(blocks[index]) for index in chosen], 1)
+        counts = sums.new_tensor([[params[index].numel() * replicas[index]] for index in chosen])
+        peak, mean = torch.stack([max_abs.amax(0), (sums / counts).mean(0)]).tolist()
+        return (ranks.max(peak), ranks.sum(mean)) if layout.sharded else (peak, mean)
 
     def combined(self, factors: list[float], weights: list[float]) -> Combined:
-        """With `factors` on the shared parameters, and `weights` on the others."""
-        rows, edge = self.rows, self.columns.edge
+        """Applies `factors` to the shared parameters' gradients, and `weights` to the others'."""
+        rows, shared_size = self.rows, self.layout.shared_size
         flat = rows.new_empty(rows.shape[1])
-        if edge == len(flat):
-            mix_(flat, rows, factors)
+        if shared_size == len(flat):
+            weighted_sum_(flat, rows, factors)
         else:
-            mix_(flat[:edge], rows[:, :edge], factors)
-            mix_(flat[edge:], rows[:, edge:], weights)
+            weighted_sum_(flat[:shared_size], rows[:, :shared_size], factors)
+            weighted_sum_(flat[shared_size:], rows[:, shared_size:], weights)
         return Combined(flat, self.reached)

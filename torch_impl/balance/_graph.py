@@ -16,16 +16,16 @@ def edge_of(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
-def leaves_above(roots: Iterable[Tensor | None], cut: Collection[Edge] = ()) -> list[Tensor]:
-    """The leaves that `roots` depend on otherwise than through `cut`."""
-    waiting = [edge_of(root) for root in roots if root is not None]
+def upstream_leaves(roots: Iterable[Tensor | None], cut: Collection[Edge] = ()) -> list[Tensor]:
+    """The leaves that `roots` depend on by paths that avoid `cut`."""
+    stack = [edge_of(root) for root in roots if root is not None]
     seen, leaves = set(), []
-    while waiting:
-        edge = waiting.pop()
+    while stack:
+        edge = stack.pop()
         if (node := edge[0]) is None or node in seen or edge in cut:
             continue
         seen.add(node)
-        # The parameters inside one are not in the graph, so `autograd.grad` passes them by in silence.
+        # Its parameters are not in the graph, so `autograd.grad` would silently skip them.
         if node.name() == "CheckpointFunctionBackward":
             raise ValueError(
                 "a loss passes through a reentrant checkpoint, whose parameters would get no "
@@ -33,13 +33,13 @@ def leaves_above(roots: Iterable[Tensor | None], cut: Collection[Edge] = ()) -> 
             )
         if hasattr(node, "variable"):
             leaves.append(node.variable)
-        waiting += node.next_functions
+        stack += node.next_functions
     return leaves
 
 
 @contextlib.contextmanager
 def cut_at(edges: Iterable[Edge]) -> Iterator[None]:
-    """A backward pass can read the gradient at these, and takes it no further."""
+    """Lets a backward pass read the gradient at these edges, but not propagate it further."""
     with contextlib.ExitStack() as hooks:
         for node, output in edges:
             hooks.enter_context(node.register_prehook(partial(_without, output)))

@@ -25,7 +25,7 @@ class Objective:
         for name, loss in losses.items():
             if type(loss).__module__.startswith("jax"):
                 raise TypeError(
-                    f"the loss {name!r} is a JAX array, from which torch can train nothing; "
+                    f"the loss {name!r} is a JAX array, which torch cannot differentiate; "
                     "compute it in torch, or pass float(loss) if it is a constant"
                 )
         self._losses = [losses.get(term.name) for term in terms]

@@ -1,4 +1,4 @@
-"""A model's parameters as the columns of one matrix, with a row for each gradient."""
+"""Lays out a model's parameters as the columns of one matrix, which has a row for each gradient."""
 
 import functools
 import math
@@ -10,18 +10,21 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from torch_impl._sums import wide_dtype
+
 Parameters = nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Tensor]
 
 
-class Columns:
-    """The trainable parameters, the shared ones first. Of a sharded one, this rank's part.
+class ParameterLayout:
+    """The trainable parameters, with the shared ones first. A sharded one counts as this rank's shard.
 
     Attributes:
-        shared: How many parameters are shared.
-        sharded: Whether they are DTensors, as under FSDP2.
-        sizes: Each one's number of columns.
-        edge: How many columns are shared.
-        limit: The largest number that all their dtypes hold.
+        shared: The number of shared parameters.
+        sharded: Whether the parameters are DTensors, as under FSDP2.
+        sizes: Each parameter's number of columns.
+        shared_size: The number of columns of the shared parameters.
+        dtype: The matrix's dtype, which is at least float32.
+        max_value: The largest number that all the parameters' dtypes can hold.
     """
 
     def __init__(self, model: Parameters, shared: Parameters | None) -> None:
@@ -30,33 +33,33 @@ class Columns:
         if not trainable:
             raise ValueError(
                 "model has no parameter that requires a gradient; "
-                "if it is model.parameters(), that iterator may have been used up"
+                "if it is model.parameters(), that iterator may be exhausted"
             )
         chosen = trainable if shared is None else _shared(shared, given)
         self.params = trainable if shared is None else list(dict.fromkeys(chosen + trainable))
         self.shared = len(chosen)
-        kinds = {hasattr(param, "placements") for param in trainable}
-        if len(kinds) > 1:
+        is_dtensor = {hasattr(param, "placements") for param in trainable}
+        if len(is_dtensor) > 1:
             raise TypeError(
                 "model mixes sharded and plain parameters; apply fully_shard to its root"
             )
-        self.sharded = kinds.pop()
+        self.sharded = is_dtensor.pop()
         self.sizes = [self._local(param).numel() for param in self.params]
-        self.edge = sum(self.sizes[: self.shared])
+        self.shared_size = sum(self.sizes[: self.shared])
         dtypes = {param.dtype for param in trainable}
-        self.dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+        self.dtype = functools.reduce(torch.promote_types, map(wide_dtype, dtypes))
         if self.dtype.is_complex:
             raise TypeError("model has complex parameters; store them with torch.view_as_real")
         self.device = trainable[0].device
-        self.limit = min(torch.finfo(dtype).max for dtype in dtypes)
+        self.max_value = min(torch.finfo(dtype).max for dtype in dtypes)
 
     def same_as(self, other: "Columns") -> bool:
         return self.shared == other.shared and [*map(id, self.params)] == [*map(id, other.params)]
 
-    def fits(self, flat: Float[Tensor, "columns"]) -> bool:
+    def is_representable(self, flat: Float[Tensor, "columns"]) -> bool:
         """Whether each part is finite in its parameter's dtype."""
         if not flat.numel() or all(
-            abs(x) < self.limit for x in torch.stack(flat.aminmax()).tolist()
+            abs(x) < self.max_value for x in torch.stack(flat.aminmax()).tolist()
         ):
             return True
         pairs = zip(flat.split_with_sizes(self.sizes), self.params, strict=True)
@@ -66,7 +69,7 @@ class Columns:
         return torch.empty(count, sum(self.sizes), dtype=self.dtype, device=self.device)
 
     def flatten(self, grads: Sequence[Tensor | None], row: Float[Tensor, "columns"]) -> None:
-        """Writes them into `row`, with 0 for None."""
+        """Writes the gradients into `row`, with zeros for None."""
         zero, pairs = row.new_zeros(()), zip(grads, self.sizes, strict=True)
         torch.cat([zero.expand(n) if g is None else self._flat(g) for g, n in pairs], out=row)
 
@@ -75,7 +78,7 @@ class Columns:
         for param, part, touched in zip(self.params, parts, reached, strict=True):
             if not touched:
                 continue
-            if param.grad is None and self._can_adopt(param):
+            if param.grad is None and self._can_use_view(param):
                 param.grad = part.view_as(param)
                 continue
             if param.grad is None or param.grad.is_sparse:
@@ -85,15 +88,15 @@ class Columns:
             local = self._local(param.grad).detach()
             local.add_(part.view_as(local).to(local.device))
 
-    def copies(self, ranks: int) -> list[float]:
-        """On how many ranks each parameter's local part stands."""
+    def replicas(self, ranks: int) -> list[float]:
+        """The number of ranks that hold a replica of each parameter's local shard."""
         params: list[Any] = self.params
         return [
             ranks
             / math.prod(
                 p.device_mesh.size(dim)
-                for dim, how in enumerate(p.placements)
-                if not how.is_replicate()
+                for dim, placement in enumerate(p.placements)
+                if not placement.is_replicate()
             )
             for p in params
         ]
@@ -103,7 +106,7 @@ class Columns:
             return torch.autograd.grad(
                 loss, self.params, retain_graph=keep_graph, allow_unused=True
             )
-        # FSDP2 differentiates gathered copies, and hands the reduced shards over through `.grad`.
+        # FSDP2 differentiates unsharded copies, and returns the reduced shards only through `.grad`.
         before = [param.grad for param in self.params]
         try:
             for param in self.params:
@@ -123,15 +126,15 @@ class Columns:
         local: Tensor = tensor.detach().to_local() if self.sharded else tensor
         return local
 
-    def _can_adopt(self, param: Tensor) -> bool:
-        alike = param.dtype == self.dtype and param.device == self.device
-        return alike and param.is_contiguous() and not self.sharded
+    def _can_use_view(self, param: Tensor) -> bool:
+        matches = param.dtype == self.dtype and param.device == self.device
+        return matches and param.is_contiguous() and not self.sharded
 
 
 def _tensors(source: Any, argument: str) -> list[Tensor]:
     if isinstance(source, nn.Module):
         if fsdp := sys.modules.get("torch.distributed.fsdp"):
-            # After a forward pass, the root still shows its gathered copies.
+            # After a forward pass, the root module still exposes its unsharded parameters.
             for module in (one for one in source.modules() if isinstance(one, fsdp.FSDPModule)):
                 module.reshard()
         return list(source.parameters())
@@ -154,9 +157,9 @@ def _nested(item: Any, argument: str) -> list[Tensor]:
 
 def _shared(shared: Parameters, given: list[Tensor]) -> list[Tensor]:
     chosen, known = _tensors(shared, "shared"), set(given)
-    if strays := [param for param in chosen if param not in known]:
+    if unknown := [param for param in chosen if param not in known]:
         raise ValueError(
-            f"shared holds a tensor of shape {list(strays[0].shape)} that is not the model's"
+            f"shared holds a tensor of shape {list(unknown[0].shape)} that is not the model's"
         )
     trainable = [param for param in chosen if param.requires_grad]
     if not trainable:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from twinspec.balance import BalancerState, LossTerm, Ramp, check_activations, unknown_weights
+from twinspec.balance import BalancerState, LossTerm, Ramp, check_activations, missing_weights_error
 
 
 class Scheduled(NamedTuple):
@@ -13,15 +13,15 @@ class Scheduled(NamedTuple):
     active: list[bool]
 
 
-def schedule(terms: Sequence[LossTerm], step: int, held: BalancerState | None) -> Scheduled:
-    """If `held` has seen an update, its last weights stand in for the base weights."""
+def schedule(terms: Sequence[LossTerm], step: int, frozen: BalancerState | None) -> Scheduled:
+    """Evaluates the schedules. If `frozen` has had an update, its weights replace the base weights."""
     activations = [_activation(term.schedule, step) for term in terms]
     check_activations(terms, activations)
     base = [term.weight * x for term, x in zip(terms, activations, strict=True)]
-    if held and held.calls:
-        if held.weights is None or any(map(math.isnan, held.weights)):
-            raise unknown_weights()
-        base = held.weights
+    if frozen and frozen.calls:
+        if frozen.weights is None or any(map(math.isnan, frozen.weights)):
+            raise missing_weights_error()
+        base = frozen.weights
     pairs = zip(terms, base, strict=True)
     active = [term.weight > 0 and (term.schedule is None or b > 0) for term, b in pairs]
     return Scheduled(activations, base, active)

@@ -1,27 +1,26 @@
 """AdamW over slab groups, on torch's fused kernel."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 
 import torch
-from torch import Tensor
-from torch.optim.adamw import adamw
 
 from torch_impl.optim._groups import Model, group_parameters, param_group
 from torch_impl.optim._layouts import (
-    batches,
-    is_alike,
-    laid_out_like,
     moment_dtype,
-    suits_the_kernel,
-    working_like,
 )
-from torch_impl.optim._meter import Member
-from torch_impl.optim._shards import local, reduce_gradient_
+from torch_impl.optim._shards import reduce_gradient_
 from torch_impl.optim._state import FORMAT_VERSION, check_state
-from torch_impl.optim._stats import make_meter
-from torch_impl.optim._takeover import groups_by_parameter, settings_of, splits
+from torch_impl.optim._takeover import groups_by_parameter, settings_of, splitting_scales
+from torch_impl.optim._update import (
+    MOMENTS,
+    hyperparameters,
+    params_to_update,
+    state_of,
+    update,
+    update_with_stats,
+)
 from twinspec.optim import (
     AUTO_RULES,
     BETAS,
@@ -34,29 +33,70 @@ from twinspec.optim import (
     describe_groups,
 )
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
 
 class SlabAdamW(torch.optim.Optimizer):
-    """AdamW (Loshchilov and Hutter, 2019) with a rate, a decay and statistics for each `slab/role`.
+    """AdamW with a learning rate, a weight decay and statistics for each `slab/role` group.
 
-    At step `t`, counted from 0, a group's rate is `lr * lr_scale * min(1, (t + 1) / warmup)`. The
-    last two are applied inside `step`, so a scheduler may set `lr` to anything.
+    A slab is one repeated block of the model, such as a transformer layer, and a role is one kind of
+    parameter in it. At step `t`, counted from 0, the `n`-th update of a parameter `p` with gradient `g` is:
 
-    Example:
-        >>> model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, batch_first=True), 2)
-        >>> optimizer = SlabAdamW(model, lr=1e-3, lr_scales={"attn": 0.5})
-        >>> model(torch.ones(1, 3, 8)).sum().backward()
-        >>> optimizer.step_with_stats().groups["slab1/attn"].elements
-        256
+        lr_t = lr * lr_scale * min(1, (t + 1) / warmup)
+        m    = beta1 * m + (1 - beta1) * g
+        v    = beta2 * v + (1 - beta2) * g**2
+        u    = m / (1 - beta1**n) / (sqrt(v / (1 - beta2**n)) + eps)
+        p    = p - lr_t * (u + weight_decay * p)
+
+    The scale and the warm-up are applied inside `step`, so a scheduler may set `lr` to anything. A
+    parameter without a gradient is skipped. The moments are at least float32.
 
     Args:
-        model: A module, or its named parameters.
-        rules: The grouping.
-        lr_scales: By role, slab, stack, group, or dotted prefix of names. All that match multiply.
-        warmup: Steps of linear warm-up, by the same keys. The longest that matches counts.
-        freeze: By pattern, how many steps to hold parameters still for; None for good.
+        model: A module, or its named parameters. One with `requires_grad=False` is left out, unless
+            `freeze` gives it a step at which to start training.
+        lr: The base learning rate.
+        weight_decay: The decoupled weight decay. The roles in `rules.no_decay` get none.
+        betas: The decay rates of the first and second moments.
+        eps: The constant in the denominator.
+        rules: The rules that assign each parameter a slab and a role.
+        lr_scales: Learning rate factors, keyed by role, slab, stack, group, or dotted prefix of
+            parameter names. All that match a parameter are multiplied.
+        warmup: Numbers of linear warm-up steps, with the same keys. The longest that matches is used.
         stats_every: Collect statistics at every n-th step, starting with the first.
+        freeze: For each pattern, as in `Rule`, the number of steps for which the matching parameters
+            are not updated, or None for all steps. The longest that matches is used.
+
+    Attributes:
+        plan: The groups as they were built, in the order of `param_groups`.
+        last_stats: The latest statistics that were collected, or None.
+
+    Raises:
+        ValueError: If a key or a pattern matches no parameter, or if every parameter is frozen.
+
+    Examples:
+        Adam's first step moves each weight by its learning rate, and these weights start at 1.
+
+        >>> import torch
+        >>> from torch_impl.optim import SlabAdamW
+        >>> params = {f"layers.{i}.attn.weight": torch.ones(2, 2, requires_grad=True) for i in (0, 1)}
+        >>> optimizer = SlabAdamW(params, lr=0.1, weight_decay=0.0, lr_scales={"slab1": 0.5})
+        >>> print(optimizer.describe())
+        group       tensors  elements  lr scale  decay  warm-up  thaws at
+        slab0/attn        1         4         1      0        -         -
+        slab1/attn        1         4       0.5      0        -         -
+        >>> sum(param.sum() for param in params.values()).backward()
+        >>> stats = optimizer.step_with_stats()
+        >>> {name: round(group.update_ratio_l2, 4) for name, group in stats.groups.items()}
+        {'slab0/attn': 0.1, 'slab1/attn': 0.05}
+
+        If other code calls `step`, request the statistics beforehand.
+
+        >>> optimizer.request_stats()
+        >>> optimizer.step()
+        >>> round(optimizer.last_stats.slabs["slab0"].weight_norm, 4)
+        1.6
+
+    References:
+        Loshchilov and Hutter, [Decoupled Weight Decay Regularization](https://arxiv.org/abs/1711.05101),
+        2019
     """
 
     def __init__(
@@ -96,9 +136,9 @@ class SlabAdamW(torch.optim.Optimizer):
         super().__init__(
             groups, {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
         )
-        # Finding no state, distributed checkpointing would take a step to make some.
+        # If there were no state, distributed checkpointing would take a step to create it.
         for param in (param for params in tensors for param in params if not param.is_meta):
-            self._state_of(param)
+            state_of(self.state, param)
         self._thaw()
 
     @classmethod
@@ -110,24 +150,48 @@ class SlabAdamW(torch.optim.Optimizer):
         rules: GroupRules = AUTO_RULES,
         stats_every: int | None = None,
     ) -> Self:
-        """Take over from a plain AdamW in mid-run, so that training goes on as it would have.
+        """Continues the run of a plain AdamW, so that training goes on as it would have.
 
-        Each parameter keeps its moments, rate and decay. Those that `adamw` lacks stay out. `adamw` is
-        left as it is; a scheduler must be built anew, on the result.
+        Each parameter keeps its moments, learning rate and weight decay, and those that `adamw` lacks
+        are left out. `adamw` is not changed. Build any scheduler again, on the result.
+
+        Args:
+            model: The module that `adamw` trains.
+            adamw: A `torch.optim.AdamW`, or an `Adam` whose weight decay is 0 or decoupled.
+            rules: The rules that assign each parameter a slab and a role.
+            stats_every: Collect statistics at each step that is a multiple of this.
+
+        Returns:
+            The new optimizer. A group is split if its parameters had different settings.
+
+        Raises:
+            ValueError: If `adamw` uses `amsgrad`, `maximize` or coupled weight decay, or holds a
+                tensor that is not the model's.
+
+        Examples:
+            >>> import torch
+            >>> from torch_impl.optim import SlabAdamW
+            >>> model = torch.nn.Linear(2, 1, bias=False)
+            >>> adamw = torch.optim.AdamW(model.parameters(), lr=0.01)
+            >>> model(torch.ones(2)).backward()
+            >>> adamw.step()
+            >>> optimizer = SlabAdamW.from_adamw(model, adamw)
+            >>> optimizer.param_groups[0]["lr"], optimizer.state[model.weight]["exp_avg"]
+            (0.01, tensor([[0.1000, 0.1000]]))
         """
         source = groups_by_parameter(adamw)
         named = list(model.named_parameters(remove_duplicate=False))
-        if strays := source.keys() - {param for _, param in named}:
+        if unknown := source.keys() - {param for _, param in named}:
             raise ValueError(
-                f"adamw holds a tensor of shape {list(strays.pop().shape)} that is not the model's"
+                f"adamw holds a tensor of shape {list(unknown.pop().shape)} that is not the model's"
             )
         own = [(name, param) for name, param in named if param in source]
-        # Those that are frozen now are members too, since `adamw` would train them once they thaw.
+        # Frozen parameters join the groups too, since `adamw` would train them once unfrozen.
         frozen = [param for param in source if not param.requires_grad]
         try:
             for param in frozen:
                 param.requires_grad_()
-            scales = splits(*group_parameters(own, rules), source)
+            scales = splitting_scales(*group_parameters(own, rules), source)
             optimizer = cls(own, rules=rules, lr_scales=scales, stats_every=stats_every)
         finally:
             for param in frozen:
@@ -142,35 +206,51 @@ class SlabAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """One update. It sets `last_stats` only if they were requested or are due."""
+        """Takes one step. It sets `last_stats` only if statistics were requested or are due."""
         with torch.enable_grad():
             loss = closure() if closure else None
         due = self.stats_every is not None and self.param_groups[0]["step"] % self.stats_every == 0
-        groups = ((group, _settings(group)) for group in self.param_groups)
-        moving = {param: settings for group, settings in groups for param in _moving(group)}
-        for param in moving:  # here, since later the ranks may take them in different orders
+        groups = ((group, hyperparameters(group)) for group in self.param_groups)
+        to_update = {
+            param: settings for group, settings in groups for param in params_to_update(group)
+        }
+        # This comes first, since the ranks may update the parameters in different orders.
+        for param in to_update:
             reduce_gradient_(param)
         if due or self._stats_requested:
-            self.last_stats = self._measured_update(moving)
+            self.last_stats = update_with_stats(self.state, to_update, self.param_groups, self.plan)
             self._stats_requested = False
         else:
-            self._update(moving)
+            update(self.state, to_update)
         for group in self.param_groups:
             group["step"] += 1
         self._thaw()
         return loss
 
     def step_with_stats(self, closure: Callable[[], Any] | None = None) -> StepStats:
+        """Takes one step, and collects its statistics.
+
+        Args:
+            closure: Evaluates the model again and computes the gradients, as for `step`.
+
+        Returns:
+            The statistics, which also become `last_stats`.
+        """
         self.request_stats()
         self.step(closure)
         return cast(StepStats, self.last_stats)
 
     def request_stats(self) -> None:
-        """Have the next `step` set `last_stats`, for callers such as `Trainer` and `GradScaler`."""
+        """Makes the next `step` set `last_stats`, for when `Trainer` or `GradScaler` calls it."""
         self._stats_requested = True
 
     def describe(self) -> str:
-        """A table of the groups."""
+        """Describes the groups, with their current settings.
+
+        Returns:
+            A text table of each group's size, learning rate scale, weight decay, warm-up, and the steps
+            at which its frozen parameters start to train.
+        """
         current = [
             replace(
                 group,
@@ -183,21 +263,22 @@ class SlabAdamW(torch.optim.Optimizer):
         return describe_groups(current, [group["weight_decay"] for group in self.param_groups])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in torch, the saved settings replace this optimizer's. Other groups are refused."""
+        """Loads a state, including its settings. Raises `ValueError` if it is from other groups."""
         check_state(state_dict, self.param_groups)
         super().load_state_dict(state_dict)
-        # That has rounded the moments to their parameters' dtype.
+        # torch has cast the moments to their parameters' dtype, so restore their precision.
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, key in zip(group["params"], saved["params"], strict=True):
                 if param.dtype != moment_dtype(param) and (state := state_dict["state"].get(key)):
-                    wide = {m: state[m].to(param.device, moment_dtype(param)) for m in _MOMENTS}
-                    self.state[param].update(wide)
+                    moments = {m: state[m].to(param.device, moment_dtype(param)) for m in MOMENTS}
+                    self.state[param].update(moments)
         self._thaw()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raises `ValueError`, since the groups are fixed when the optimizer is built."""
         if len(self.param_groups) >= len(self.plan):
             raise ValueError(
-                "SlabAdamW's groups are fixed; to bring parameters in later, use freeze="
+                "SlabAdamW's groups are fixed; to start training parameters later, use freeze="
             )
         super().add_param_group(param_group)
 
@@ -205,100 +286,9 @@ class SlabAdamW(torch.optim.Optimizer):
         own = ("plan", "stats_every", "last_stats", "_stats_requested", "_to_thaw")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
-    def _measured_update(self, moving: Mapping[Tensor, "_Settings"]) -> StepStats:
-        """Steps one of the meter's bundles at a time, so that only it needs a copy."""
-        groups = enumerate(self.param_groups)
-        members = [Member(index, param) for index, group in groups for param in group["params"]]
-        meter = make_meter([param for _, param in members])
-        for bundle in meter.bundles(members):
-            stepped = [member for member in bundle if member.param in moving]
-            before = meter.hold([param for _, param in bundle])
-            self._update({param: moving[param] for _, param in stepped})
-            meter.record_weights(bundle, before)
-            del before
-            # Last, since the update has brought them into the cache.
-            meter.record_gradients(stepped, [cast(Tensor, param.grad) for _, param in stepped])
-        return meter.summarise(self.plan)
-
-    def _update(self, moving: Mapping[Tensor, "_Settings"]) -> None:
-        alike: dict[tuple[_Settings, torch.dtype], list[Tensor]] = {}  # a call has a fixed cost
-        for param, settings in moving.items():
-            alike.setdefault((settings, param.dtype), []).append(param)
-        for (settings, _), params in alike.items():
-            # A rank's own parts, since one call cannot take tensors of several meshes.
-            direct: list[tuple[Tensor, Tensor]] = []
-            others: list[tuple[Tensor, Tensor]] = []
-            for pair in ((param, local(param)) for param in params):
-                (direct if suits_the_kernel(pair[1]) else others).append(pair)
-            self._fused_step(direct, settings)
-            for batch in batches(others):
-                owners, own = map(list, zip(*batch, strict=True))
-                working = [working_like(tensor) for tensor in own]
-                torch._foreach_copy_(working, own)
-                self._fused_step(list(zip(owners, working, strict=True)), settings)
-                torch._foreach_copy_(own, working)
-        # The kernel does not, and a backward pass that still needs the old weights must raise.
-        torch.autograd.graph.increment_version(list(moving))
-
-    def _fused_step(self, pairs: list[tuple[Any, Tensor]], settings: "_Settings") -> None:
-        """Each pair is a parameter, and the tensor that holds its values for the kernel."""
-        if not pairs:
-            return
-        states = [self._state_of(param, weights) for param, weights in pairs]
-        adamw(
-            [weights for _, weights in pairs],
-            laid_out_like([x for _, x in pairs], [local(param.grad) for param, _ in pairs]),
-            [local(state["exp_avg"]) for state in states],
-            [local(state["exp_avg_sq"]) for state in states],
-            [],
-            [state["step"] for state in states],
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            **settings._asdict(),
-        )
-
-    def _state_of(self, param: Tensor, weights: Tensor | None = None) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[param]
-        if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-            state.update({moment: working_like(param).zero_() for moment in _MOMENTS})
-        elif weights is not None and not (
-            is_alike(weights, local(state["exp_avg"])) and state["step"].device == param.device
-        ):
-            # The model has been moved or cast, or the state has been loaded.
-            state["step"] = state["step"].to(param.device)
-            state.update({moment: working_like(param).copy_(state[moment]) for moment in _MOMENTS})
-        return state
-
     def _thaw(self) -> None:
-        """Switch gradients on, once, for parameters that came frozen and whose step is next."""
+        """Sets `requires_grad` on the parameters that came frozen and train from the next step on."""
         for group in self.param_groups if self._to_thaw else ():
             for param, thaw_step in zip(group["params"], group["thaw_steps"], strict=True):
                 if thaw_step <= group["step"] and param in self._to_thaw:
                     self._to_thaw.remove(param.requires_grad_())
-
-
-class _Settings(NamedTuple):
-    lr: float
-    beta1: float
-    beta2: float
-    weight_decay: float
-    eps: float
-
-
-def _settings(group: dict[str, Any]) -> _Settings:
-    warmed = min(1, (group["step"] + 1) / max(group["warmup"], 1))
-    rate = group["lr"] * group["lr_scale"] * warmed
-    beta1, beta2 = group["betas"]
-    return _Settings(rate, beta1, beta2, group["weight_decay"], group["eps"])
-
-
-def _moving(group: dict[str, Any]) -> Iterator[Tensor]:
-    """The parameters that have a gradient and are not held."""
-    members = zip(group["params"], group["param_names"], group["thaw_steps"], strict=True)
-    for param, name, thaw_step in members:
-        if param.grad is not None and group["step"] >= thaw_step:
-            if param.grad.is_sparse:
-                raise TypeError(f"{name} has a sparse gradient, which AdamW cannot take")
-            yield param

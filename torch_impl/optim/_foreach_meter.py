@@ -1,14 +1,15 @@
-"""A step's six sums on an accelerator, where each operation is a launch."""
+"""A step's six sums on an accelerator, where each operation is a kernel launch."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from torch_impl.optim._meter import Member, Meter, kind_of
+from torch_impl.optim._meter import Member, Meter, device_and_dtype
 from torch_impl.optim._shards import local, spread
 
-_SHARE = 8  # a bundle holds up to one in so many of the elements, or else the largest tensor
+# A bucket holds up to 1 / _BUCKETS of all elements, or the largest tensor if that is more.
+_BUCKETS = 8
 
 
 class ForeachMeter(Meter):
@@ -16,18 +17,18 @@ class ForeachMeter(Meter):
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         super().__init__(params)
-        self._size = max(self._size, sum(local(param).numel() for param in params) // _SHARE)
+        self._size = max(self._size, sum(local(param).numel() for param in params) // _BUCKETS)
 
-    def bundles(self, members: Sequence[Member]) -> Iterator[list[Member]]:
+    def buckets(self, members: Sequence[Member]) -> Iterator[list[Member]]:
         alike: dict[object, list[Member]] = {}
         for member in members:
             alike.setdefault((member.param.dtype, self._key(member)), []).append(member)
         for run in alike.values():
-            yield from super().bundles(run)
+            yield from super().buckets(run)
 
-    def hold(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         own = [local(tensor) for tensor in tensors]
-        copies = [torch.empty_like(tensor, dtype=kind_of(tensor)[1]) for tensor in own]
+        copies = [torch.empty_like(tensor, dtype=device_and_dtype(tensor)[1]) for tensor in own]
         torch._foreach_copy_(copies, own)
         return copies
 
@@ -41,17 +42,17 @@ class ForeachMeter(Meter):
         after = [local(param) for _, param in members]
         self._record(members, 1, before, 2)
         torch._foreach_sub_(
-            before, after if after[0].dtype == before[0].dtype else self.hold(after)
+            before, after if after[0].dtype == before[0].dtype else self.snapshot(after)
         )
         for column, tensors, order in (2, before, 2), (3, after, 2), (4, before, 1), (5, after, 1):
             self._record(members, column, tensors, order)
 
     def _key(self, member: Member) -> object:
-        return kind_of(member.param), spread(member.param)
+        return device_and_dtype(member.param), spread(member.param)
 
     def _record(
         self, members: Sequence[Member], column: int, tensors: list[Tensor], order: int
     ) -> None:
-        norms = torch._foreach_norm(tensors, order, dtype=kind_of(tensors[0])[1])
+        norms = torch._foreach_norm(tensors, order, dtype=device_and_dtype(tensors[0])[1])
         for (group, param), norm in zip(members, norms, strict=True):
             self._sums[spread(param)].append((norm, group, column, order))

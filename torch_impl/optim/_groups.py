@@ -18,13 +18,31 @@ def build_groups(
     rules: GroupRules = AUTO_RULES,
     lr_scales: Mapping[str, float] | None = None,
 ) -> list[dict[str, Any]]:
-    """Parameter groups for any torch optimizer, with each scale multiplied into the group's `lr`.
+    """Builds `slab/role` parameter groups for any torch optimizer.
 
-    Example:
+    Args:
+        model: A module, or its named parameters. Those with `requires_grad=False` are left out.
+        lr: The base learning rate.
+        weight_decay: The weight decay. The roles in `rules.no_decay` get none.
+        rules: The rules that assign each parameter a slab and a role.
+        lr_scales: Learning rate factors, keyed by role, slab, stack, group, or dotted prefix of
+            parameter names. All that match a parameter are multiplied.
+
+    Returns:
+        For each group, a dictionary of `name`, `params`, `param_names`, `weight_decay`, `lr_scale` and
+        `lr`. The scale is already multiplied into `lr`.
+
+    Examples:
         >>> import torch
-        >>> groups = build_groups(nn.TransformerEncoderLayer(8, 2), lr=0.1, lr_scales={"attn": 0.5})
-        >>> [(group["name"], group["lr"]) for group in torch.optim.SGD(groups).param_groups][:2]
-        [('shared/attn', 0.05), ('shared/mlp', 0.1)]
+        >>> from torch_impl.optim import build_groups
+        >>> layer = torch.nn.TransformerEncoderLayer(8, 2)
+        >>> optimizer = torch.optim.SGD(build_groups(layer, lr=0.1, lr_scales={"attn": 0.5}))
+        >>> for group in optimizer.param_groups:
+        ...     print(group["name"], group["lr"], group["weight_decay"])
+        shared/attn 0.05 0.1
+        shared/mlp 0.1 0.1
+        shared/norm 0.1 0.0
+        shared/bias 0.1 0.0
     """
     plan, tensors = group_parameters(model, rules, lr_scales=lr_scales)
     return [
@@ -51,15 +69,15 @@ def group_parameters(
     if isinstance(model, nn.Module):
         named = model.named_parameters(remove_duplicate=False)
     tensors: dict[str, Tensor] = {}
-    spellings: dict[int, list[str]] = {}
+    all_names: dict[int, list[str]] = {}
     for item in named:
         if not (isinstance(item, tuple) and isinstance(item[0], str)):
             raise TypeError("groups are made from names; pass the model, or its named_parameters()")
         name, tensor = plain_name(item[0]), item[1]
         if tensor.is_complex():
             raise TypeError(f"{name} is complex; store it as real numbers with torch.view_as_real")
-        spellings.setdefault(id(tensor), []).append(name)
-        if tensors.setdefault(spellings[id(tensor)][0], tensor) is not tensor:
+        all_names.setdefault(id(tensor), []).append(name)
+        if tensors.setdefault(all_names[id(tensor)][0], tensor) is not tensor:
             raise ValueError(
                 f"two parameters are both called {name!r} once wrappers' prefixes are removed"
             )
@@ -67,7 +85,7 @@ def group_parameters(
         {name: tuple(tensor.shape) for name, tensor in tensors.items()},
         rules,
         frozen={name for name, tensor in tensors.items() if not tensor.requires_grad},
-        aliases={first: others for first, *others in spellings.values()},
+        aliases={first: others for first, *others in all_names.values()},
         **keys,
     )
     return plan, [[tensors[name] for name in group.param_names] for group in plan]

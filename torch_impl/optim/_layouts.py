@@ -11,8 +11,8 @@ from torch_impl.devices import on_accelerator
 _BATCH_ELEMENTS = 1 << 26
 
 
-def suits_the_kernel(tensor: Tensor) -> bool:
-    """The fused kernel walks its operands' memory in step, whatever their strides, in one dtype."""
+def is_fusable(tensor: Tensor) -> bool:
+    """The fused kernel ignores strides, so it needs a dense tensor in the moments' dtype."""
     if tensor.dtype != moment_dtype(tensor):
         return False
     return (
@@ -22,23 +22,24 @@ def suits_the_kernel(tensor: Tensor) -> bool:
 
 
 def moment_dtype(param: Tensor) -> torch.dtype:
-    """A squared gradient underflows in float16, and a decay of 0.999 changes no bfloat16."""
+    """A squared gradient underflows in float16, and bfloat16 rounds a decay of 0.999 away."""
     return wide_dtype(param.dtype)
 
 
-def working_like(param: Tensor) -> Tensor:
-    """Without gaps, and with the axes in the same order in memory."""
+def empty_working_copy(param: Tensor) -> Tensor:
+    """A dense tensor in the moments' dtype, with the parameter's order of axes in memory."""
     return torch.empty_like(param, dtype=moment_dtype(param))
 
 
-def is_alike(weights: Tensor, tensor: Tensor) -> bool:
+def has_same_layout(weights: Tensor, tensor: Tensor) -> bool:
     same_kind = tensor.dtype == weights.dtype and tensor.device == weights.device
     return same_kind and tensor.stride() == weights.stride()
 
 
-def laid_out_like(weights: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+def match_layouts(weights: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     found = [
-        x if is_alike(w, x) else torch.empty_like(w) for w, x in zip(weights, tensors, strict=True)
+        x if has_same_layout(w, x) else torch.empty_like(w)
+        for w, x in zip(weights, tensors, strict=True)
     ]
     if others := [index for index, tensor in enumerate(tensors) if found[index] is not tensor]:
         torch._foreach_copy_(
@@ -48,7 +49,7 @@ def laid_out_like(weights: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
 
 
 def batches(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Those that have a copy together: on a CPU one, and else enough to be worth the launches."""
+    """Yields the tensors to copy at once: one on a CPU, and elsewhere enough to save launches."""
     batch, elements = [], 0
     for pair in pairs:
         batch.append(pair)
@@ -56,4 +57,5 @@ def batches(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, T
         if elements >= _BATCH_ELEMENTS or not on_accelerator(pair[1]):
             yield batch
             batch, elements = [], 0
-    yield from [batch] if batch else []
+    if batch:
+        yield batch

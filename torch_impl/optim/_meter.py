@@ -1,7 +1,7 @@
-"""A step's statistics: six sums for each bundle of tensors, added up by group and by slab on the host.
+"""A step's statistics: six sums for each bucket of tensors, added up by group and by slab on the host.
 
-They are the squares of the gradient, of the old weights, of the change and of the new weights, and
-the magnitudes of the last two.
+They are the squared L2 norms of the gradient, the old weights, the change and the new weights, and the
+L1 norms of the last two.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl._sums import wide_dtype
-from torch_impl.optim._shards import Spread, local, spread
+from torch_impl.optim._shards import ShardGroups, local, spread
 from twinspec.optim import Group, StepStats, stats_rows
 
 
@@ -26,72 +26,73 @@ class Member(NamedTuple):
 
 
 class Meter(ABC):
-    """Measures one step a bundle of tensors at a time, so that only those need a copy."""
+    """Measures one step a bucket of tensors at a time, so that only those need a copy."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._size = max(local(param).numel() for param in params)
-        # By the process groups that they are spread over: each number, its group, which of the six
-        # it adds to, and the power that it must be raised to.
-        self._sums: dict[Spread, list[tuple[Float[Tensor, ""], int, int, int]]] = {
+        # Keyed by the process groups that shard them. An entry is a number, its parameter group,
+        # which of the six sums it adds to, and the power that it must be raised to.
+        self._sums: dict[ShardGroups, list[tuple[Float[Tensor, ""], int, int, int]]] = {
             spread(p): [] for p in params
         }
 
-    def bundles(self, members: Sequence[Member]) -> Iterator[list[Member]]:
+    def buckets(self, members: Sequence[Member]) -> Iterator[list[Member]]:
         for _, run in itertools.groupby(members, self._key):
-            bundle: list[Member] = []
-            room = self._size
+            bucket: list[Member] = []
+            remaining = self._size
             for member in run:
-                if (size := local(member.param).numel()) > room:
-                    yield bundle
-                    bundle, room = [], self._size
-                bundle.append(member)
-                room -= size
-            yield bundle
+                if (size := local(member.param).numel()) > remaining:
+                    yield bucket
+                    bucket, remaining = [], self._size
+                bucket.append(member)
+                remaining -= size
+            yield bucket
 
     @abstractmethod
-    def hold(self, tensors: Sequence[Tensor]) -> Any:
-        """A copy of a bundle in float32 or wider, which lasts until the next call."""
+    def snapshot(self, tensors: Sequence[Tensor]) -> Any:
+        """Copies a bucket, in at least float32. The copy is valid until the next call."""
 
     @abstractmethod
     def record_weights(self, members: Sequence[Member], before: Any) -> None:
-        """Take a bundle's sums once it has stepped. `before` is used up."""
+        """Records a bucket's sums after its update. It overwrites `before`."""
 
     @abstractmethod
     def record_gradients(self, members: Sequence[Member], grads: Sequence[Tensor]) -> None:
-        """It may overwrite what is held."""
+        """Records the gradients' sums. It may overwrite the latest snapshot."""
 
     def summarise(self, plan: tuple[Group, ...]) -> StepStats:
         """All sums reach the host in one transfer, or one for each way of sharding."""
-        by_group = sum(self._totals(over, len(plan)) for over in self._sums).tolist()  # type: ignore[union-attr]
+        parts = (self._totals(shard_groups, len(plan)) for shard_groups in self._sums)
+        by_group = sum(parts).tolist()  # type: ignore[union-attr]
         table = []
         for _, members in stats_rows(plan):
             totals = map(sum, zip(*(by_group[member] for member in members), strict=True))
-            grad, old, change, new, change_mass, new_mass = totals
-            ratios = _ratio(change_mass, new_mass), _ratio(change**0.5, old**0.5)
+            grad, old, change, new, change_l1, new_l1 = totals
+            ratios = _ratio(change_l1, new_l1), _ratio(change**0.5, old**0.5)
             table.append((grad**0.5, new**0.5, *ratios))
         return StepStats(table, plan)
 
     @abstractmethod
     def _key(self, member: Member) -> object:
-        """What a bundle's members have in common."""
+        """What a bucket's members have in common."""
 
-    def _totals(self, over: Spread, groups: int) -> Float[Tensor, "groups 6"]:
-        sums, rows, columns, powers = zip(*self._sums[over], strict=True)
+    def _totals(self, shard_groups: ShardGroups, groups: int) -> Float[Tensor, "groups 6"]:
+        sums, rows, columns, powers = zip(*self._sums[shard_groups], strict=True)
         device = sums[0].device
         values = torch.stack([x if x.device == device else x.to(device) for x in sums])
         totals = torch.zeros(groups, 6, dtype=torch.float64, device="cpu")
         *cells, exponents = torch.tensor([rows, columns, powers], device="cpu").unbind()
         totals.index_put_(tuple(cells), values.cpu().double() ** exponents, accumulate=True)
-        for process_group in over:
+        for process_group in shard_groups:
             dist.all_reduce(totals := totals.to(device), group=process_group)
         return totals.cpu()
 
 
-def kind_of(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
+def device_and_dtype(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
     return tensor.device, wide_dtype(tensor.dtype)
 
 
-def _ratio(part: float, whole: float) -> float:
-    if whole == 0:
-        return math.inf if part > 0 else part  # 0 stays 0, and NaN stays NaN
-    return part / whole
+def _ratio(numerator: float, denominator: float) -> float:
+    if denominator == 0:
+        return math.inf if numerator > 0 else numerator  # 0 stays 0, and NaN stays NaN
+    return numerator / denominator

@@ -1,11 +1,11 @@
-"""A rank's part of a `DTensor`. A plain tensor is its own."""
+"""A rank's shard of a `DTensor`. A plain tensor is its own shard."""
 
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
 from torch import Tensor
 
-Spread: TypeAlias = tuple["dist.ProcessGroup", ...]
+ShardGroups: TypeAlias = tuple["dist.ProcessGroup", ...]
 
 
 def local(tensor: Any, like: Any = None) -> Tensor:
@@ -19,16 +19,18 @@ def local(tensor: Any, like: Any = None) -> Tensor:
 
 
 def reduce_gradient_(param: Any) -> None:
-    """Places a gradient that is still a partial sum as its parameter is placed."""
+    """Redistributes a gradient that is still a partial sum to its parameter's placements."""
     if hasattr(param, "placements") and param.grad.placements != param.placements:
         param.grad = param.grad.redistribute(placements=param.placements)
 
 
-def spread(tensor: Any) -> Spread:
-    """The process groups whose ranks hold different parts."""
+def spread(tensor: Any) -> ShardGroups:
+    """The process groups whose ranks hold different shards."""
     if not hasattr(tensor, "placements"):
         return ()
     placements = enumerate(tensor.placements)
     return tuple(
-        tensor.device_mesh.get_group(axis) for axis, how in placements if not how.is_replicate()
+        tensor.device_mesh.get_group(axis)
+        for axis, placement in placements
+        if not placement.is_replicate()
     )

@@ -20,7 +20,7 @@ def check_state(state_dict: Mapping[str, Any], param_groups: Sequence[Mapping[st
         )
         raise ValueError(
             f"the state {found}; this gradtwin reads SlabAdamW's version {FORMAT_VERSION}. "
-            "To go on from a plain AdamW, load its state there, and call SlabAdamW.from_adamw"
+            "To continue from a plain AdamW, load its state there, and call SlabAdamW.from_adamw"
         )
 
     ours = {

@@ -20,23 +20,30 @@ def make_meter(params: Sequence[Tensor]) -> Meter:
 
 
 class StatsRecorder:
-    """Gives `SlabAdamW`'s statistics for any other optimizer: put its step in `with recorder:`.
+    """Collects `SlabAdamW`'s statistics for any other optimizer, whose step goes in a `with` block.
 
-    It cannot step one tensor at a time, so it holds a copy of the weights while the step runs.
-
-    Example:
-        >>> model = torch.nn.Linear(4, 1, bias=False)
-        >>> model(torch.ones(4)).backward()
-        >>> with StatsRecorder(model) as recorder:
-        ...     torch.optim.SGD(model.parameters(), 0.1).step()
-        >>> recorder.last_stats.slabs["shared"].grad_norm
-        2.0
+    It holds a copy of the weights inside the block, since it cannot update one tensor at a time. One
+    recorder can be used for many steps.
 
     Args:
-        model: A module, or its named parameters.
-        rules: The grouping.
-        lr_scales: Only to split the groups as `build_groups` does with the same keys.
-        grad_of: Returns a parameter's gradient, or None. It is read before the step.
+        model: A module, or its named parameters. Those with `requires_grad=False` are left out.
+        rules: The rules that assign each parameter a slab and a role.
+        lr_scales: Only splits the groups, as `build_groups` does with the same keys.
+        grad_of: Returns a parameter's gradient, or None. It is called on entering the block.
+
+    Attributes:
+        last_stats: The statistics of the latest block that ended without an error, or None.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.optim import StatsRecorder
+        >>> weight = torch.ones(4, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> with StatsRecorder({"weight": weight}) as recorder:
+        ...     torch.optim.SGD([weight], lr=0.25).step()
+        >>> stats = recorder.last_stats.slabs["shared"]
+        >>> stats.grad_norm, stats.update_ratio_l2
+        (2.0, 0.25)
     """
 
     def __init__(
@@ -57,11 +64,11 @@ class StatsRecorder:
     @torch.no_grad()
     def __enter__(self) -> Self:
         self._meter = make_meter([param for _, param in self._members])
-        self._bundles = list(self._meter.bundles(self._members))
-        for bundle in self._bundles:
-            found = [(x, grad) for x in bundle if (grad := self._grad_of(x.param)) is not None]
+        self._buckets = list(self._meter.buckets(self._members))
+        for bucket in self._buckets:
+            found = [(x, grad) for x in bucket if (grad := self._grad_of(x.param)) is not None]
             self._meter.record_gradients([x for x, _ in found], [grad for _, grad in found])
-        self._before = [torch._foreach_mul([local(x.param) for x in b], 1) for b in self._bundles]
+        self._before = [torch._foreach_mul([local(x.param) for x in b], 1) for b in self._buckets]
         return self
 
     @torch.no_grad()
@@ -69,6 +76,6 @@ class StatsRecorder:
         meter, before = self._meter, self._before
         del self._meter, self._before
         if error_type is None:
-            for bundle, old in zip(self._bundles, before, strict=True):
-                meter.record_weights(bundle, meter.hold(old))
+            for bucket, old in zip(self._buckets, before, strict=True):
+                meter.record_weights(bucket, meter.snapshot(old))
             self.last_stats = meter.summarise(self._plan)

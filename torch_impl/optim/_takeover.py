@@ -1,4 +1,4 @@
-"""Reads a plain AdamW, so that `SlabAdamW` can go on from it."""
+"""Reads a plain AdamW, so that `SlabAdamW` can continue its run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,10 +21,10 @@ def groups_by_parameter(adamw: torch.optim.Optimizer) -> dict[Tensor, dict[str, 
     return {param: group for group in adamw.param_groups for param in group["params"]}
 
 
-def splits(
+def splitting_scales(
     plan: Sequence[Group], tensors: Sequence[Sequence[Tensor]], source: Mapping[Tensor, Any]
 ) -> dict[str, float]:
-    """Rate scales of 1 that part each parameter from a group whose settings it does not share."""
+    """Returns `lr_scales` of 1 that split off each parameter whose settings differ from its group's."""
     names = []
     for group, params in zip(plan, tensors, strict=True):
         settings = [settings_of(source[param]) for param in params]
@@ -36,7 +36,7 @@ def splits(
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """With what torch's schedulers have added, such as `initial_lr`."""
+    """Includes what torch's schedulers have added, such as `initial_lr`."""
     added = [name for name in group if name.endswith(("_lr", "_momentum"))]
     numbers = {name: float(group[name]) for name in ("lr", "weight_decay", "eps", *added)}
     return numbers | {"betas": tuple(map(float, group["betas"]))}

@@ -1,11 +1,23 @@
 """Loss balancing's terms, settings, saved state and report."""
 
-from twinspec.balance._recipe import (
-    Recipe,
+from twinspec.balance._balancer import (
+    BalancerBase,
     check_coefficients,
-    check_compared,
     check_factors,
+    check_shared_or_features,
     checked_step,
+)
+from twinspec.balance._gradient_weightings import (
+    Annealing,
+    GradientNorms,
+    GradientStatistics,
+    GradNorm,
+)
+from twinspec.balance._loss_weightings import (
+    DynamicWeightAverage,
+    ReLoBRaLo,
+    ReLoBRaLoStyle,
+    Uncertainty,
 )
 from twinspec.balance._records import CombinerContext, Observation, WeightingInputs
 from twinspec.balance._report import BalanceReport, Projection
@@ -15,36 +27,28 @@ from twinspec.balance._settings import (
     EMA_DECAY,
     HASH_MULTIPLIERS,
     HASH_OFFSET,
-    LEAST_GRADNORM_FACTOR,
+    MIN_GRADNORM_FACTOR,
     NOISE_ROUNDINGS,
     WEIGHTINGS,
-    Annealing,
     CustomWeighting,
-    DynamicWeightAverage,
     Fixed,
-    GradientNorms,
-    GradientStatistics,
-    GradNorm,
-    ReLoBRaLo,
-    ReLoBRaLoStyle,
-    Uncertainty,
-    Weighting,
 )
 from twinspec.balance._state import (
     BalancerState,
     initial_state,
+    missing_weights_error,
     state_from_dict,
     state_to_dict,
-    unknown_weights,
 )
 from twinspec.balance._terms import (
     LossTerm,
     Ramp,
     check_activations,
     check_losses,
-    non_finite_step,
-    refuse_non_finite,
+    non_finite_step_error,
+    raise_if_non_finite,
 )
+from twinspec.balance._weighting import Weighting
 
 __all__ = [
     "ADAM_BETAS",
@@ -52,11 +56,12 @@ __all__ = [
     "EMA_DECAY",
     "HASH_MULTIPLIERS",
     "HASH_OFFSET",
-    "LEAST_GRADNORM_FACTOR",
+    "MIN_GRADNORM_FACTOR",
     "NOISE_ROUNDINGS",
     "WEIGHTINGS",
     "Annealing",
     "BalanceReport",
+    "BalancerBase",
     "BalancerState",
     "CombinerContext",
     "CustomWeighting",
@@ -71,20 +76,19 @@ __all__ = [
     "Ramp",
     "ReLoBRaLo",
     "ReLoBRaLoStyle",
-    "Recipe",
     "Uncertainty",
     "Weighting",
     "WeightingInputs",
     "check_activations",
     "check_coefficients",
-    "check_compared",
     "check_factors",
     "check_losses",
+    "check_shared_or_features",
     "checked_step",
     "initial_state",
-    "non_finite_step",
-    "refuse_non_finite",
+    "missing_weights_error",
+    "non_finite_step_error",
+    "raise_if_non_finite",
     "state_from_dict",
     "state_to_dict",
-    "unknown_weights",
 ]

@@ -1,4 +1,4 @@
-"""What the stages of a step hand to a weighting and to a combiner."""
+"""The inputs of a weighting and of a combiner."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,16 @@ from jaxtyping import Bool, Float
 
 
 class Observation(NamedTuple):
-    """Lists in torch, and arrays in JAX. The last three are there only at steps that read gradients.
+    """What a weighting sees of the current step: lists in torch, and arrays in JAX.
+
+    The last three fields are None at a step that does not compute each term's gradient `g`.
 
     Attributes:
-        base: `b`, which is 0 for an inactive term.
-        losses: `L`, which is NaN for an absent term.
+        main: The main term's index, or None.
+        base: The base weights, which are 0 for inactive terms.
+        losses: The normalised losses, which are NaN for absent terms.
         norms: `norm(g)`.
-        peaks: `max|g|` over the weight matrices.
+        max_abs: `max|g|` over the weight matrices.
         means: The mean over the weight matrices of `mean|g|`.
     """
 
@@ -23,20 +26,37 @@ class Observation(NamedTuple):
     base: Float[Any, "terms"]
     losses: Float[Any, "terms"]
     norms: Any = None
-    peaks: Any = None
+    max_abs: Any = None
     means: Any = None
 
 
 class WeightingInputs(NamedTuple):
-    """What your own weighting gets: float64 tensors on the CPU in torch, and arrays in JAX.
+    """The argument of a custom weighting's function.
+
+    Each field but `step` has shape `[terms]`, in the terms' order. In torch they are CPU tensors, with
+    the numbers in float64. In JAX they are arrays, which may be traced.
 
     Attributes:
-        active: Which terms count at this step. The others' losses and norms are 1.
-        losses: Each raw loss over its scale.
-        first: The first of those that was not 0, or this step's if there has been none.
-        previous: The latest such before this step, or this step's.
-        factors: What the function last returned for each term, and 1 at first.
-        grad_norms: Of the normalised losses, if `CustomWeighting` asks for them, and else None.
+        step: The optimizer step.
+        active: Whether each term is active. An inactive term's loss and gradient norm are given as 1.
+        losses: The normalised losses, `raw / scale`.
+        first: Each term's first normalised loss that was finite and not 0, or else the current one.
+        previous: The latest such loss before this step, or else the current one.
+        factors: What the function last returned for each term while it was active, and 1 at first.
+        grad_norms: The gradient norms of the normalised losses, or None unless the `CustomWeighting`
+            has `needs_grad_norms=True`.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.balance import Balancer, LossTerm, WeightingInputs
+        >>> def remaining(inputs: WeightingInputs):
+        ...     return inputs.losses / inputs.first
+        >>> balancer = Balancer([LossTerm("slow"), LossTerm("fast")], remaining)
+        >>> x = torch.ones((), requires_grad=True)
+        >>> for step in range(3):
+        ...     report = balancer.backward({"slow": x, "fast": x / 2**step}, [x], step=step)
+        >>> report.weights
+        {'slow': 1.0, 'fast': 0.25}
     """
 
     step: Any
@@ -53,12 +73,12 @@ class CombinerContext(NamedTuple):
 
     Attributes:
         main: The main term's row, or -1 if it has none.
-        members: How many rows are of active terms. In JAX, rows of 0 may follow them.
-        epsilon: That of the gradients' dtype, which tells how much of the matrix is rounding error.
+        num_active: The number of rows of active terms. In JAX, rows of zeros may follow them.
+        epsilon: The machine epsilon of the gradients' dtype, which sets the matrix's rounding error.
     """
 
     seed: int
     step: Any
     main: Any
-    members: Any
+    num_active: Any
     epsilon: float

@@ -1,4 +1,4 @@
-"""What a balancer remembers between steps, and the dictionary that either side saves it as."""
+"""A balancer's state, and the dictionary that both sides save it as."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Bool, Float, Int
 
-from twinspec.balance._settings import Annealing, Fixed, ReLoBRaLo, ReLoBRaLoStyle, Weighting
+from twinspec.balance._gradient_weightings import Annealing
+from twinspec.balance._loss_weightings import ReLoBRaLo, ReLoBRaLoStyle
+from twinspec.balance._settings import Fixed
 from twinspec.balance._terms import LossTerm
+from twinspec.balance._weighting import Weighting
 from twinspec.checks import check_format, check_integer
 
 FORMAT = "gradtwin balancer"
@@ -17,17 +20,29 @@ _NUMBERS = ("first", "previous", "ema", "carried")
 
 
 class BalancerState(NamedTuple):
-    """Lists in torch, and arrays in JAX. All losses here are normalised.
+    """What a balancer keeps between steps.
+
+    In JAX it is a pytree of arrays, which `Balancer.init` creates and `Balancer.grad` takes and returns.
+    The torch balancer keeps its own, as lists. Every field from `first` to `weights` has shape
+    `[terms]`, and all losses in it are normalised.
 
     Attributes:
-        calls: The steps taken.
-        first: Each term's first finite, non-zero loss; 0 until there is one.
-        previous: The latest such loss; 0 until there is one.
-        ema: The running mean of the finite losses; 0 until there is one.
-        carried: The weighting's own number for each term: its `w` or `s`.
-        seen: Whether `ema` has started.
-        weights: Those of the last update. They are NaN where a saved state does not tell them.
-        extra: The weighting's further numbers, such as Adam's moments.
+        calls: The number of updates so far.
+        first: Each term's first loss that was finite and not 0. It is 0 until there is one.
+        previous: The latest such loss. It is 0 until there is one.
+        ema: The exponential moving average of the finite losses. It is 0 until there is one.
+        carried: The weighting's own number for each term, such as the factor `s` in its formula.
+        seen: Whether the term has had a finite loss.
+        weights: The weights of the last update. They are NaN if a loaded state did not hold them.
+        extra: The weighting's further arrays of shape `[terms]`, such as Adam's moments.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.balance import Balancer, LossTerm
+        >>> balancer = Balancer([LossTerm("fit", scale=2.0)])
+        >>> _, state, _ = balancer.grad(lambda x: {"fit": x**2}, jnp.array(4.0), balancer.init(), step=0)
+        >>> int(state.calls), state.first.tolist()
+        (1, [8.0])
     """
 
     calls: Int[Any, ""]
@@ -46,7 +61,7 @@ def initial_state(count: int, weighting: Weighting) -> BalancerState:
     return BalancerState(0, zeros, zeros, zeros, [1.0] * count, [False] * count, zeros, extra)
 
 
-def unknown_weights() -> ValueError:
+def missing_weights_error() -> ValueError:
     return ValueError(
         "update is False, but the state was saved without its last weights; first take a step that updates"
     )
@@ -75,7 +90,7 @@ def state_to_dict(
 def state_from_dict(
     saved: Mapping[str, Any], terms: Sequence[LossTerm], weighting: Weighting
 ) -> BalancerState:
-    """Terms are matched by name, so their order is free."""
+    """Terms are matched by name, so their order may differ."""
     check_format(saved, FORMAT, FORMAT_VERSION)
     if saved.get("weighting") != weighting.name:
         raise ValueError(

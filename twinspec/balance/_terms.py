@@ -13,9 +13,27 @@ LAST_STEP = 2**31 - 1
 
 @dataclass(frozen=True)
 class Ramp:
-    """0 before `start` and from `end` on, 1 from `full` on, and a straight line between.
+    """A schedule that switches a term on, linearly or at once, and may switch it off again.
 
-    Without `full`, the term is switched on at `start`. Without `end`, it stays on.
+    Its value at a step is:
+
+        0                                  if step < start or step >= end
+        (step - start) / (full - start)    else if step < full
+        1                                  otherwise
+
+    Attributes:
+        start: The step at which the ramp begins.
+        full: The step at which it reaches 1. With None, it is 1 from `start` on.
+        end: The step from which it is 0 again. With None, it stays on.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.balance import Balancer, LossTerm, Ramp
+        >>> balancer = Balancer([LossTerm("pde", schedule=Ramp(start=10, full=20, end=30))])
+        >>> x = torch.ones((), requires_grad=True)
+        >>> reports = [balancer.backward({"pde": x}, [x], step=step) for step in (10, 15, 20, 30)]
+        >>> [report.activation["pde"] for report in reports]
+        [0.0, 0.5, 1.0, 0.0]
     """
 
     start: int = 0
@@ -33,14 +51,34 @@ class Ramp:
 
 @dataclass(frozen=True)
 class LossTerm:
-    """One loss. It is divided by `scale`, and its base weight is `weight * schedule(step)`.
+    """Describes one of the losses that a balancer combines.
+
+    The weightings' formulas use these quantities:
+
+        L = raw loss / scale           the normalised loss
+        g = gradient of L
+        b = weight * schedule(step)    the base weight
+
+    A term is inactive while `b` is 0. It is then not differentiated, and its loss may be NaN or absent.
 
     Attributes:
-        main: Whether the other terms are measured against this one. At most one term is main.
-        scale: A typical size of the raw loss, in its unit.
-        unit: Only for the report.
-        schedule: A `Ramp`, or any function from the step to a number of 0 or more. Under `jit` it gets
-            a traced step, as optax's schedules do.
+        name: The term's key in the losses and in the report.
+        main: Whether the other terms are measured against this one. At most one term is main, and only
+            `gradient_statistics`, `annealing` and `protect_main` need one.
+        weight: A constant factor of 0 or more.
+        scale: A typical size of the raw loss, above 0.
+        unit: The raw loss's unit. It only labels the saved report.
+        schedule: A `Ramp`, or any function from the step to a number of 0 or more. Under `jax.jit` the
+            function gets a traced step, as optax's schedules do. None is a constant 1.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.balance import Balancer, LossTerm
+        >>> term = LossTerm("pressure", weight=0.5, scale=100.0, unit="Pa^2")
+        >>> x = torch.ones((), requires_grad=True)
+        >>> report = Balancer([term]).backward({"pressure": 400 * x}, [x], step=0)
+        >>> report.normalized, report.total, x.grad
+        ({'pressure': 4.0}, 2.0, tensor(2.))
     """
 
     name: str
@@ -53,7 +91,7 @@ class LossTerm:
     def __post_init__(self) -> None:
         unwrap_numbers(self)
         if not (isinstance(self.name, str) and self.name):
-            raise TypeError(f"a term's name is {self.name!r}; pass some text")
+            raise TypeError(f"a term's name is {self.name!r}; pass a non-empty string")
         if not isinstance(self.main, bool):
             raise TypeError(f"main of term {self.name!r} is {self.main!r}; pass True or False")
         check_number(f"the weight of term {self.name!r}", self.weight)
@@ -66,7 +104,7 @@ class LossTerm:
 
 
 def checked_terms(terms: Iterable[LossTerm]) -> tuple[tuple[LossTerm, ...], int | None]:
-    """The terms, and the index of the main one."""
+    """Returns the terms as a tuple, and the index of the main one."""
     if not (found := tuple(terms)):
         raise ValueError("terms is empty; pass a list of LossTerm")
     for term in found:
@@ -82,7 +120,7 @@ def checked_terms(terms: Iterable[LossTerm]) -> tuple[tuple[LossTerm, ...], int 
 
 
 def check_losses(terms: Sequence[LossTerm], losses: Any, required: Iterable[bool]) -> None:
-    """Raise unless `losses` maps known names to real scalars, with every required term among them."""
+    """Raises unless `losses` maps known names to real scalars, with every required term among them."""
     names = [term.name for term in terms]
     if not isinstance(losses, Mapping):
         raise TypeError(
@@ -109,9 +147,9 @@ def check_losses(terms: Sequence[LossTerm], losses: Any, required: Iterable[bool
             raise ValueError(f"the losses lack {name!r}, which is active at this step")
 
 
-def refuse_non_finite(what: str, terms: Sequence[LossTerm], faulty: Iterable[bool]) -> None:
+def raise_if_non_finite(what: str, terms: Sequence[LossTerm], non_finite: Iterable[bool]) -> None:
     """`what` is "loss" or "gradient"."""
-    if names := [repr(term.name) for term, fault in zip(terms, faulty, strict=True) if fault]:
+    if names := [repr(term.name) for term, flag in zip(terms, non_finite, strict=True) if flag]:
         raise ValueError(
             f"the {what} of {' and '.join(names)} is not finite; the balancer is left as it was"
         )
@@ -125,9 +163,9 @@ def check_activations(terms: Sequence[LossTerm], activations: Iterable[float]) -
             )
 
 
-def non_finite_step() -> ValueError:
+def non_finite_step_error() -> ValueError:
     return ValueError(
         "the combined gradient is not finite, though each term's is: a weight or a combiner's "
-        "coefficient is too large or is no number, the derivative of the trunk below features is not "
+        "coefficient is too large or is NaN, the derivative of the trunk below features is not "
         "finite, or the step is negative; the balancer is left as it was"
     )

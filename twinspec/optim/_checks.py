@@ -12,10 +12,10 @@ EPS = 1e-8
 
 
 def check_adam_settings(lr: Any, weight_decay: Any, betas: Any, eps: Any) -> None:
-    """A schedule in place of `lr`, or an array in place of any number, is let through."""
+    """A schedule in place of `lr`, or an array in place of any number, is accepted unchecked."""
     for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
         if isinstance(value, str):
-            raise TypeError(f"{name} is the text {value!r}; pass a number")
+            raise TypeError(f"{name} is the string {value!r}; pass a number")
         if isinstance(value, Real) and not 0 <= float(value) < math.inf:
             raise ValueError(f"{name} is {value}; it must be finite and 0 or more")
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
@@ -25,7 +25,7 @@ def check_adam_settings(lr: Any, weight_decay: Any, betas: Any, eps: Any) -> Non
 def check_same_groups(
     ours: Mapping[str, Mapping[str, Any]], saved: Mapping[str, Mapping[str, Any]]
 ) -> None:
-    """Raise unless a saved state has our groups. Both give each parameter's shape, by group."""
+    """Raises unless a saved state has our groups. Both give each parameter's shape, by group."""
     differences = [f"it lacks the group {name}" for name in ours if name not in saved]
     differences += [f"it has an extra group {name}" for name in saved if name not in ours]
     for group in (name for name in ours if name in saved):

@@ -21,12 +21,28 @@ from twinspec.optim._rules import GroupRules
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """Parameters that share a rate and a decay.
+    """A group of parameters that share a learning rate and a weight decay.
+
+    An optimizer's `plan` holds its groups, with the `shared` ones first and then those of each slab.
 
     Attributes:
-        name: `slab/role`, with `@prefix` added for the part of a group that a prefix cuts off.
-        warmup: Steps over which the rate rises linearly; 0 for none.
-        thaw_steps: For each parameter, how many steps it is held still for.
+        name: `slab/role`. If a key of `lr_scales` or `warmup` matches only part of a group, that part
+            becomes the group `slab/role@key`.
+        slab: The slab's name, such as `slab3` or `encoder.slab3`, or `shared` outside any slab.
+        decays: Whether it gets weight decay.
+        lr_scale: The factor on the base learning rate.
+        warmup: The number of linear warm-up steps, or 0 for none.
+        param_names: The dotted names of its parameters.
+        thaw_steps: For each parameter, the number of steps for which it is frozen.
+        elements: The total number of elements of its parameters.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.optim import SlabAdamW
+        >>> model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Linear(4, 2)])})
+        >>> group = SlabAdamW(model, freeze={"bias": 50}).plan[0]
+        >>> group.name, group.param_names, group.decays, group.thaw_steps
+        ('slab0/bias', ('layers.0.bias',), False, (50,))
     """
 
     name: str
@@ -49,11 +65,11 @@ def plan_groups(
     frozen: Collection[str] = (),
     aliases: Mapping[str, Sequence[str]] | None = None,
 ) -> tuple[Group, ...]:
-    """The groups, in their fixed order.
+    """Returns the groups, in their fixed order.
 
     Args:
-        shapes: Of every parameter, frozen ones too, so that freezing changes no group's name.
-        frozen: Parameters that stay out unless `freeze` thaws them.
+        shapes: The shapes of all parameters, including frozen ones, so that freezing changes no group's name.
+        frozen: Parameters that are left out unless `freeze` gives them a step to start at.
         aliases: A tied parameter's other names, which keys and patterns match as well.
     """
     if not isinstance(rules, GroupRules):
@@ -62,11 +78,11 @@ def plan_groups(
         )
     if not shapes:
         raise ValueError("the model has no parameters")
-    scales = _amounts("lr_scales", lr_scales, Real)
-    warmups = _amounts("warmup", warmup, Integral)
+    scales = _checked_table("lr_scales", lr_scales, Real)
+    warmups = _checked_table("warmup", warmup, Integral)
     labels = label_parameters({name: len(shape) for name, shape in shapes.items()}, rules)
-    spellings = {name: (name, *(aliases or {}).get(name, ())) for name in shapes}
-    keys = {name: _keys(labels[name], spellings[name]) for name in shapes}
+    all_names = {name: (name, *(aliases or {}).get(name, ())) for name in shapes}
+    keys = {name: _keys(labels[name], all_names[name]) for name in shapes}
     known = set().union(*keys.values())
     for argument, table in (("lr_scales", scales), ("warmup", warmups)):
         if unknown := table.keys() - known:
@@ -75,7 +91,7 @@ def plan_groups(
                 f"{argument} has the key {key!r}, which is no role, slab, stack, group or prefix "
                 f"of a parameter's name{suggestion(key, known)}"
             )
-    thaw = _thaw_steps(_amounts("freeze", freeze, Integral | None), spellings, frozen)
+    thaw = _thaw_steps(_checked_table("freeze", freeze, Integral | None), all_names, frozen)
 
     members: dict[Label, list[str]] = {}
     for name in sorted(thaw, key=natural_key):
@@ -106,7 +122,7 @@ def plan_groups(
     return tuple(groups)
 
 
-def _amounts(argument: str, table: Mapping[str, Any] | None, kind: Any) -> Mapping[str, Any]:
+def _checked_table(argument: str, table: Mapping[str, Any] | None, kind: Any) -> Mapping[str, Any]:
     if not isinstance(table, Mapping | None):
         raise TypeError(f"{argument} is a {type(table).__name__}; pass a dict")
     for key, value in (table or {}).items():
@@ -122,43 +138,44 @@ def _amounts(argument: str, table: Mapping[str, Any] | None, kind: Any) -> Mappi
     return table or {}
 
 
-def _keys(label: Label, spellings: Sequence[str]) -> set[str]:
+def _keys(label: Label, all_names: Sequence[str]) -> set[str]:
     own = {label.role, label.slab, label.stack, f"{label.slab}/{label.role}"} - {""}
-    return own.union(*map(prefixes, spellings))
+    return own.union(*map(prefixes, all_names))
 
 
 def _thaw_steps(
     freeze: Mapping[str, int | None],
-    spellings: Mapping[str, Sequence[str]],
+    all_names: Mapping[str, Sequence[str]],
     frozen: Collection[str],
 ) -> dict[str, int]:
     """For each parameter that is ever trained, the number of steps before it is."""
-    holds: dict[str, list[float]] = {name: [] for name in spellings}
-    every_spelling = list(itertools.chain(*spellings.values()))
-    by_run = _by_run_of_segments(spellings) if freeze else {}
+    freeze_ends: dict[str, list[float]] = {name: [] for name in all_names}
+    flat_names = list(itertools.chain(*all_names.values()))
+    by_segments = _index_by_segments(all_names) if freeze else {}
     for pattern, step in freeze.items():
         search, literal = compile_pattern(pattern).search, literal_of(pattern)
-        candidates = holds if literal is None else by_run.get(literal, ())
-        matched = [name for name in candidates if any(map(search, spellings[name]))]
+        candidates = freeze_ends if literal is None else by_segments.get(literal, ())
+        matched = [name for name in candidates if any(map(search, all_names[name]))]
         if not matched:
-            known = (part for name in holds for part in (*prefixes(name), *name.split(".")))
+            known = (part for name in freeze_ends for part in (*prefixes(name), *name.split(".")))
             raise ValueError(
                 f"freeze has the pattern {pattern!r}, which matches no parameter{suggestion(pattern, known)}"
             )
-        warn_of_unused_choices(pattern, every_spelling)
+        warn_of_unused_choices(pattern, flat_names)
         for name in matched:
-            holds[name].append(math.inf if step is None else step)
+            freeze_ends[name].append(math.inf if step is None else step)
     steps = {
-        name: max(held, default=math.inf if name in frozen else 0) for name, held in holds.items()
+        name: max(ends, default=math.inf if name in frozen else 0)
+        for name, ends in freeze_ends.items()
     }
     return {name: int(step) for name, step in steps.items() if step < math.inf}
 
 
-def _by_run_of_segments(spellings: Mapping[str, Sequence[str]]) -> dict[str, set[str]]:
-    """The parameters that hold each run, so that a long list of plain names takes linear time."""
+def _index_by_segments(all_names: Mapping[str, Sequence[str]]) -> dict[str, set[str]]:
+    """Indexes the parameters by each run of segments, so that many plain names take linear time."""
     index: dict[str, set[str]] = {}
-    for name, known_as in spellings.items():
-        for segments in (spelling.split(".") for spelling in known_as):
+    for name, known_as in all_names.items():
+        for segments in (alias.split(".") for alias in known_as):
             for start, stop in itertools.combinations(range(len(segments) + 1), 2):
                 index.setdefault(".".join(segments[start:stop]), set()).add(name)
     return index

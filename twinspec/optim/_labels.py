@@ -10,7 +10,7 @@ from twinspec.optim._rules import NUMBER_FIELD, GroupRules, Rule
 
 SHARED = "shared"
 
-# A bare number, or one that is joined to a word for a block. `ln_1` and `fc2` are no slabs.
+# A bare number, or one that is joined to a word for a block. `ln_1` and `fc2` are not slabs.
 _NUMBERED = re.compile(
     r"(?<![^.])(|h_?|[^.]*?(?:layer|block|slab|stage)s?_?)(\d+)(?=\.)", re.IGNORECASE
 )
@@ -63,8 +63,9 @@ def label_parameters(ndims: Mapping[str, int], rules: GroupRules) -> dict[str, L
             f"the pattern {unused[0]!r} matches no parameter; names look like {next(iter(ndims))!r}. "
             "Fix it, or set allow_unused"
         )
-    for rule in () if rules.allow_unused else rules.rules:
-        warn_of_unused_choices(rule.pattern, ndims, rules.ignore_case)
+    if not rules.allow_unused:
+        for rule in rules.rules:
+            warn_of_unused_choices(rule.pattern, ndims, rules.ignore_case)
     return labels
 
 

@@ -1,4 +1,4 @@
-"""Patterns over dotted parameter names, and the names' own spelling."""
+"""Patterns over dotted parameter names, and helpers for those names."""
 
 import difflib
 import functools
@@ -19,7 +19,7 @@ def compile_pattern(pattern: str, ignore_case: bool = False) -> re.Pattern[str]:
     """A pattern matches a run of whole segments, anywhere in a name.
 
     `*` is any text within a segment, `**.` any number of segments, `#` a number and `{a,b}` a
-    choice. `^` ties it to the name's start, and `$` to its end. Spaces round a choice are ignored.
+    choice. `^` ties it to the name's start, and `$` to its end. Spaces around a choice are ignored.
     """
     pattern = _without_spaces(pattern)
     body = pattern.removeprefix("^").removesuffix("$")

@@ -18,13 +18,30 @@ NUMBER_FIELD = re.compile(r"\{n(?:\+(\d+))?\}")
 
 @dataclass(frozen=True)
 class Rule:
-    """Gives a role to the parameters whose name matches a pattern.
+    """Gives a role to the parameters whose dotted name matches a pattern.
+
+    A pattern matches whole segments anywhere in a name, so `layer1` does not match `layer10`:
+
+        *       any text within a segment
+        **.     any number of segments
+        #       a number
+        {a,b}   either choice
+        ^, $    the start and the end of the name
 
     Attributes:
-        pattern: Whole dotted segments, with `*`, `**`, `#`, `{a,b}`, `^` and `$`.
-        role: May hold `{n}` or `{n+1}`, for the last number that `#` matched.
-        within: Limits the rule to parameters in a slab, or to shared ones.
-        ndim: Limits it to parameters with this many axes.
+        pattern: The pattern, of at most 500 characters and 8 wildcards.
+        role: The role's name, without `/`. `{n}` or `{n+1}` in it stands for the last number that `#`
+            matched.
+        within: Limits the rule to parameters in a slab, or to those outside any slab.
+        ndim: Limits the rule to parameters with this many axes.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.optim import GroupRules, Rule, build_groups
+        >>> params = {f"layers.0.experts.{i}.weight": torch.ones(2, requires_grad=True) for i in (0, 1)}
+        >>> rules = GroupRules([Rule("experts.#", "expert{n+1}")])
+        >>> [group["name"] for group in build_groups(params, rules=rules)]
+        ['slab0/expert1', 'slab0/expert2']
     """
 
     pattern: str
@@ -46,15 +63,27 @@ class Rule:
 
 @dataclass(frozen=True)
 class GroupRules:
-    """An ordered table of rules. The first that matches a name wins; with none, the role is "other".
+    """An ordered table of rules that assigns each parameter a slab and a role.
+
+    The first rule that matches a name gives its role. If none does, the role is `other`.
 
     Attributes:
-        rules: The table.
-        slab: A pattern whose `#` is the slab's number. By default, the first numbered segment.
-        order: Roles in the order of their groups. Those not listed follow, in the table's order.
-        no_decay: Roles without weight decay.
-        ignore_case: For every pattern of the table.
-        allow_unused: Accept patterns that match nothing, in a table that serves many models.
+        rules: The rules, in order of precedence.
+        slab: A pattern whose `#` is the slab's number. By default it is the first numbered segment,
+            such as `3`, `layers_3` or `Block_3`.
+        order: Roles in the order of their groups. Those not listed follow in the rules' order.
+        no_decay: The roles that get no weight decay.
+        ignore_case: Whether the patterns ignore case.
+        allow_unused: Accept patterns that match nothing, for a table that serves many models.
+            Otherwise such a pattern is an error.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.optim import GroupRules, Rule, build_groups
+        >>> rules = GroupRules([Rule("*", "vector", ndim=1)], no_decay=["vector"])
+        >>> groups = build_groups(torch.nn.Linear(4, 2), weight_decay=0.1, rules=rules)
+        >>> {group["name"]: group["weight_decay"] for group in groups}
+        {'shared/vector': 0.0, 'shared/other': 0.1}
     """
 
     rules: Sequence[Rule]
@@ -70,8 +99,8 @@ class GroupRules:
         _expect(self, slab=str | None, ignore_case=bool, allow_unused=bool, **lists)
         for name in lists:
             object.__setattr__(self, name, tuple(getattr(self, name)))
-        if strays := [rule for rule in self.rules if not isinstance(rule, Rule)]:
-            raise TypeError(f"rules holds {strays[0]!r}; each must be a Rule(pattern, role)")
+        if invalid := [rule for rule in self.rules if not isinstance(rule, Rule)]:
+            raise TypeError(f"rules holds {invalid[0]!r}; each must be a Rule(pattern, role)")
         if self.slab is not None and not compile_pattern(self.slab).groups:
             raise ValueError(f"slab is {self.slab!r}; it needs a # for the slab's number")
         roles = [*(rule.role for rule in self.rules), "other"]
@@ -83,7 +112,30 @@ class GroupRules:
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "GroupRules":
-        """Read the attributes from a UTF-8 file, with one `[[rules]]` table for each rule."""
+        """Reads the rules from a TOML file.
+
+        Args:
+            path: A UTF-8 file of at most 1 MiB. Its keys are this class's attributes, with one
+                `[[rules]]` table for each `Rule`.
+
+        Returns:
+            The table of rules.
+
+        Raises:
+            ValueError: If the file is not such a table. The message names the file and the fault.
+
+        Examples:
+            >>> from pathlib import Path
+            >>> from torch_impl.optim import GroupRules
+            >>> _ = Path("rules.toml").write_text('''
+            ... no_decay = ["bias"]
+            ... [[rules]]
+            ... pattern = "bias$"
+            ... role = "bias"
+            ... ''')
+            >>> GroupRules.from_toml("rules.toml").rules
+            (Rule(pattern='bias$', role='bias', within='any', ndim=None),)
+        """
         try:
             if Path(path).stat().st_size > MAX_RULES_BYTES:
                 raise ValueError(f"it is larger than the limit of {MAX_RULES_BYTES >> 20} MiB")
@@ -115,7 +167,8 @@ def _from_table(kind: Any, table: Any) -> Any:
     if not isinstance(table, dict):
         raise TypeError(f"{table!r} is not a table")
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    for key in table.keys() - fields.keys():
+    if unknown := table.keys() - fields.keys():
+        key = min(unknown)
         advice = suggestion(key, fields)
         if kind is Rule and key in GroupRules.__annotations__:
             advice = "; put it above the first [[rules]]"

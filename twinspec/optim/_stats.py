@@ -10,13 +10,32 @@ from twinspec.optim._groups import Group
 
 
 class GroupStats(NamedTuple):
-    """A change is the real one, after rounding to the parameter's dtype. 0/0 is 0; x/0 is infinite.
+    """The statistics of one step, over all the parameters of a group or a slab.
+
+    The metrics are floats in torch, and scalar arrays in JAX. `change` is the actual difference in the
+    weights after rounding to their dtype, so an update that bfloat16 loses counts as none. In the
+    ratios, 0/0 is 0 and x/0 is infinite.
 
     Attributes:
-        grad_norm: L2 norm of the gradient that the step used.
-        weight_norm: L2 norm of the weights after the step.
+        grad_norm: The L2 norm of the gradient that the step used.
+        weight_norm: The L2 norm of the weights after the step.
         update_ratio: `sum|change| / sum|weights after|`.
         update_ratio_l2: `norm(change) / norm(weights before)`.
+        tensors: The number of parameters.
+        elements: Their total number of elements.
+
+    Examples:
+        Four weights go from 1 to 0.5.
+
+        >>> import torch
+        >>> from torch_impl.optim import StatsRecorder
+        >>> weight = torch.ones(4, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> with StatsRecorder({"weight": weight}) as recorder:
+        ...     torch.optim.SGD([weight], lr=0.5).step()
+        >>> recorder.last_stats.slabs["shared"]
+        GroupStats(grad_norm=2.0, weight_norm=1.0, update_ratio=1.0, update_ratio_l2=0.5, tensors=1,
+                   elements=4)
     """
 
     grad_norm: Any
@@ -29,11 +48,23 @@ class GroupStats(NamedTuple):
 
 @dataclass(frozen=True)
 class StepStats:
-    """The figures are floats in torch, and scalars of one array in JAX.
+    """The statistics of one step, by group and by slab. In JAX it is a pytree.
 
     Attributes:
-        table: The four figures of `GroupStats`, for each row of `stats_rows(plan)`.
+        table: The four metrics of `GroupStats`, as `[groups + slabs, 4]`, with the groups first. It is
+            a list of rows in torch, and one array in JAX.
         plan: The groups.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.optim import SlabAdamW
+        >>> params = {f"h.0.{role}.weight": torch.ones(1, 1, requires_grad=True) for role in ("attn", "mlp")}
+        >>> (3 * params["h.0.attn.weight"] + 4 * params["h.0.mlp.weight"]).backward()
+        >>> stats = SlabAdamW(params).step_with_stats()
+        >>> stats.groups["slab0/attn"].grad_norm, stats.slabs["slab0"].grad_norm
+        (3.0, 5.0)
+        >>> stats.flatten("train/")["train/grad_norm/slab0/mlp"]
+        4.0
     """
 
     table: Float[Any, "rows 4"]
@@ -41,19 +72,29 @@ class StepStats:
 
     @property
     def groups(self) -> dict[str, GroupStats]:
+        """The statistics of each group, by a name such as `slab3/attn`."""
         return self._records(slice(len(self.plan)))
 
     @property
     def slabs(self) -> dict[str, GroupStats]:
+        """The statistics of each slab, by a name such as `slab3` or `shared`."""
         return self._records(slice(len(self.plan), None))
 
     def flatten(self, prefix: str = "") -> dict[str, float]:
-        """Python floats under keys such as `grad_norm/slab3/attn` and `grad_norm/slab3`."""
+        """Converts the statistics to a flat dictionary for a logger. In JAX, call it outside `jit`.
+
+        Args:
+            prefix: Text to put before every key.
+
+        Returns:
+            The four metrics as Python floats, under keys such as `grad_norm/slab3/attn` for a group and
+            `grad_norm/slab3` for a slab.
+        """
         table = self.table.tolist() if hasattr(self.table, "tolist") else self.table
         return {
-            f"{prefix}{figure}/{name}": value
+            f"{prefix}{metric}/{name}": value
             for (name, _), row in zip(stats_rows(self.plan), table, strict=True)
-            for figure, value in zip(GroupStats._fields, row, strict=False)
+            for metric, value in zip(GroupStats._fields, row, strict=False)
         }
 
     def _records(self, span: slice) -> dict[str, GroupStats]:

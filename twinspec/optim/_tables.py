@@ -22,6 +22,7 @@ AUTO_RULES = GroupRules(
     ignore_case=True,
     allow_unused=True,
 )
+"""The default rules, which fit the usual names in transformers. Norms and biases get no decay."""
 
 _SLAB = "^core.slabs.slab#"
 _IN_A_SLAB = {
@@ -76,3 +77,4 @@ SLAB_RULES = GroupRules(
     no_decay=("vattn_gqk",),
     allow_unused=True,
 )
+"""The rules for the slab architecture, with names such as `core.slabs.slab1.vattn.gq`."""

@@ -1,4 +1,4 @@
-"""From the Gram matrix of `m` gradients to the `m` coefficients of their combination.
+"""Maps the Gram matrix of `m` gradients to the `m` coefficients of their combination.
 
 Every rule reads only norms and cosines, so none depends on the gradients' scale.
 """
@@ -26,30 +26,32 @@ _COMBINERS: dict[str, Callable[[Matrix, CombinerContext], Vector]] = {
 
 
 def combine(
-    combiner: Any, geometry: Geometry, weights: Vector, now: Observation, counts: range
+    combiner: Any, geometry: Geometry, weights: Vector, current: Observation, counts: range
 ) -> Vector:
-    """The factor on each unweighted gradient. `counts` is how many terms can be active."""
+    """Returns the factor on each unweighted gradient. `counts` holds the possible numbers of active terms."""
     if combiner == "sum" or not counts[-1]:
         return weights
-    dtype, narrow = wide_dtype(weights, geometry.norms), geometry.cosines.dtype
+    dtype, gradient_dtype = wide_dtype(weights, geometry.norms), geometry.cosines.dtype
     norms = weights.astype(dtype) * geometry.norms.astype(dtype)
     if not callable(combiner):
         norms /= jnp.where(norms.max() > 0, norms.max(), 1)
     # The dtype tells a combiner how much of the matrix is rounding error.
-    gram = (jnp.outer(norms, norms) * geometry.cosines.astype(dtype)).astype(narrow)
+    gram = (jnp.outer(norms, norms) * geometry.cosines.astype(dtype)).astype(gradient_dtype)
     # The active terms come first. The others have no gradient, so their rows are 0.
-    members, count = jnp.argsort(~now.active)[: counts[-1]], now.active.sum()
-    gram = gram[jnp.ix_(members, members)]
+    order, count = jnp.argsort(~current.active)[: counts[-1]], current.active.sum()
+    gram = gram[jnp.ix_(order, order)]
     if callable(combiner):
         branches = [partial(_from_function, combiner, gram, size) for size in counts]
-        found = jax.lax.switch(count - counts[0], branches) if counts[1:] else branches[0]()
+        result = jax.lax.switch(count - counts[0], branches) if counts[1:] else branches[0]()
     else:  # padded, since a branch for each count would compile the solver for each
-        is_main = members == (-1 if now.main is None else now.main)
+        is_main = order == (-1 if current.main is None else current.main)
         main = jnp.where(is_main.any(), is_main.argmax(), -1)
-        context = CombinerContext(now.seed, now.step, main, count, float(jnp.finfo(narrow).eps))
-        found = _COMBINERS[combiner](gram, context)
-    factors = jnp.zeros_like(norms).at[members].set(found.astype(dtype))
-    return jnp.where(now.active, weights.astype(dtype) * factors, 0)
+        context = CombinerContext(
+            current.seed, current.step, main, count, float(jnp.finfo(gradient_dtype).eps)
+        )
+        result = _COMBINERS[combiner](gram, context)
+    factors = jnp.zeros_like(norms).at[order].set(result.astype(dtype))
+    return jnp.where(current.active, weights.astype(dtype) * factors, 0)
 
 
 def _from_function(combiner: Callable[[Matrix], Any], gram: Matrix, count: int) -> Vector:

@@ -1,4 +1,4 @@
-"""What several combiners do."""
+"""Helpers that several combiners share."""
 
 from functools import partial
 
@@ -14,27 +14,28 @@ Matrix = Float[Array, "m m"]
 matmul = partial(jnp.matmul, precision="highest")
 
 
-def polar(gram: Matrix) -> tuple[Vector, Matrix]:
+def norms_and_cosines(gram: Matrix) -> tuple[Vector, Matrix]:
     """Norms and cosines, in float32 or wider. A zero gradient is orthogonal to all."""
     gram = gram.astype(wide_dtype(gram))
     norms = jnp.sqrt(jnp.diagonal(gram))
-    return norms, jnp.where(identity(gram) == 1, 1, over(over(gram, norms[None]), norms[:, None]))
+    cosines = safe_divide(safe_divide(gram, norms[None]), norms[:, None])
+    return norms, jnp.where(identity(gram) == 1, 1, cosines)
 
 
-def noise(gram: Matrix) -> float:
+def noise_floor(gram: Matrix) -> float:
     return NOISE_ROUNDINGS * len(gram) * float(jnp.finfo(gram.dtype).eps)
 
 
-def curved(cosines: Matrix, least: float) -> Matrix:
-    """The cosines, but never so flat that rounding error passes for a direction."""
+def regularize(cosines: Matrix, floor: float) -> Matrix:
+    """Raises each eigenvalue to at least `floor`, so that a solver cannot amplify rounding error."""
     values, vectors = jnp.linalg.eigh(cosines)
-    return cosines + matmul(vectors * jnp.maximum(least - values, 0)[None], vectors.T)
+    return cosines + matmul(vectors * jnp.maximum(floor - values, 0)[None], vectors.T)
 
 
 def identity(gram: Matrix) -> Matrix:
     return jnp.eye(len(gram), dtype=gram.dtype)
 
 
-def over(part: Array, whole: Array) -> Array:
-    """0 where the divisor is 0."""
-    return jnp.where(whole == 0, 0, part / jnp.where(whole == 0, 1, whole))
+def safe_divide(numerator: Array, denominator: Array) -> Array:
+    """Gives 0 where the denominator is 0."""
+    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))

@@ -1,4 +1,4 @@
-"""Each term's weight, and what the balancer remembers. The formulas are with the settings."""
+"""Computes each term's weight, and records its loss. The formulas are in `twinspec.balance`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,37 +37,39 @@ from twinspec.balance import (
 )
 
 _WEIGHTINGS: dict[str, Callable[[Any, BalancerState, Observation], BalancerState]] = {
-    Fixed.name: _fixed.weigh,
-    GradientStatistics.name: _gradient_statistics.weigh,
-    ReLoBRaLoStyle.name: _relobralo_style.weigh,
-    ReLoBRaLo.name: _relobralo.weigh,
-    Annealing.name: _annealing.weigh,
-    GradientNorms.name: _gradient_norms.weigh,
-    GradNorm.name: _gradnorm.weigh,
-    Uncertainty.name: _uncertainty.weigh,
-    DynamicWeightAverage.name: _dwa.weigh,
-    CustomWeighting.name: _custom.weigh,
+    Fixed.name: _fixed.update_weights,
+    GradientStatistics.name: _gradient_statistics.update_weights,
+    ReLoBRaLoStyle.name: _relobralo_style.update_weights,
+    ReLoBRaLo.name: _relobralo.update_weights,
+    Annealing.name: _annealing.update_weights,
+    GradientNorms.name: _gradient_norms.update_weights,
+    GradNorm.name: _gradnorm.update_weights,
+    Uncertainty.name: _uncertainty.update_weights,
+    DynamicWeightAverage.name: _dwa.update_weights,
+    CustomWeighting.name: _custom.update_weights,
 }
 
 
-def weigh(weighting: Weighting, state: BalancerState, now: Observation) -> BalancerState:
-    """The state with this step's `weights`, and the weighting's next `carried` and `extra`."""
-    found = _WEIGHTINGS[weighting.name](weighting, state, now)
+def update_weights(
+    weighting: Weighting, state: BalancerState, current: Observation
+) -> BalancerState:
+    """Returns the state with this step's `weights`, and the weighting's next `carried` and `extra`."""
+    result = _WEIGHTINGS[weighting.name](weighting, state, current)
     weights, carried, extra = jax.tree.map(
-        lambda x: jax.lax.stop_gradient(x).astype(now.base.dtype),
-        (jnp.where(now.active, found.weights, 0), found.carried, found.extra),
+        lambda x: jax.lax.stop_gradient(x).astype(current.base.dtype),
+        (jnp.where(current.active, result.weights, 0), result.carried, result.extra),
     )
     return state._replace(weights=weights, carried=carried, extra=extra)
 
 
-def remember(state: BalancerState, losses: Vector) -> BalancerState:
+def record_losses(state: BalancerState, losses: Vector) -> BalancerState:
     finite = jnp.isfinite(losses)
     usable = finite & (losses != 0)
-    pull = jnp.where(state.seen, 1 - EMA_DECAY, 1)
+    step_size = jnp.where(state.seen, 1 - EMA_DECAY, 1)
     return state._replace(
         calls=state.calls + 1,
         first=jnp.where(usable & (state.first == 0), losses, state.first),
         previous=jnp.where(usable, losses, state.previous),
-        ema=jnp.where(finite, state.ema + pull * (losses - state.ema), state.ema),
+        ema=jnp.where(finite, state.ema + step_size * (losses - state.ema), state.ema),
         seen=state.seen | finite,
     )

@@ -2,15 +2,19 @@
 
 import jax.numpy as jnp
 
-from jax_impl.balance._weightings._common import blend, scaled
+from jax_impl.balance._weightings._common import moving_average, with_factors
 from twinspec.balance import Annealing, BalancerState, Observation
 
 
-def weigh(settings: Annealing, state: BalancerState, now: Observation) -> BalancerState:
-    factors = state.carried
-    if now.peaks is not None:
-        ratios = jnp.where(now.active[now.main], now.peaks[now.main] / (factors * now.means), 1)
-        moves = settings.reads_gradients(now.step) & now.active.at[now.main].set(False)
-        moves &= jnp.isfinite(ratios)  # a zero gradient says nothing of its scale
-        factors = jnp.where(moves, blend(factors, ratios, settings.retention), factors)
-    return scaled(state, now, factors)
+def update_weights(
+    settings: Annealing, state: BalancerState, current: Observation
+) -> BalancerState:
+    factors, main = state.carried, current.main
+    if current.max_abs is not None:
+        ratios = current.max_abs[main] / (factors * current.means)
+        ratios = jnp.where(current.active[main], ratios, 1)
+        is_updated = settings.reads_gradients(current.step) & current.active.at[main].set(False)
+        is_updated &= jnp.isfinite(ratios)  # A zero gradient gives no information about the scale.
+        averaged = moving_average(factors, ratios, settings.retention)
+        factors = jnp.where(is_updated, averaged, factors)
+    return with_factors(state, current, factors)

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jax_impl.balance._weightings._common import scaled
+from jax_impl.balance._weightings._common import with_factors
 from twinspec.balance import (
     BalancerState,
     CustomWeighting,
@@ -12,14 +12,16 @@ from twinspec.balance import (
 )
 
 
-def weigh(settings: CustomWeighting, state: BalancerState, now: Observation) -> BalancerState:
-    losses = jnp.where(now.active, now.losses, 1)
+def update_weights(
+    settings: CustomWeighting, state: BalancerState, current: Observation
+) -> BalancerState:
+    losses = jnp.where(current.active, current.losses, 1)
     first, previous = (jnp.where(x != 0, x, losses) for x in (state.first, state.previous))
-    grad_norms = jnp.where(now.active, now.norms, 1) if settings.needs_grad_norms else None
+    grad_norms = jnp.where(current.active, current.norms, 1) if settings.needs_grad_norms else None
     inputs = WeightingInputs(
-        now.step, now.active, losses, first, previous, state.carried, grad_norms
+        current.step, current.active, losses, first, previous, state.carried, grad_norms
     )
-    found = jnp.asarray(settings.function(inputs), losses.dtype)
-    check_factors(found.shape, len(losses))
-    found = jnp.where(found >= 0, found, jnp.nan)
-    return scaled(state, now, jnp.where(now.active, found, state.carried))
+    result = jnp.asarray(settings.function(inputs), losses.dtype)
+    check_factors(result.shape, len(losses))
+    result = jnp.where(result >= 0, result, jnp.nan)
+    return with_factors(state, current, jnp.where(current.active, result, state.carried))

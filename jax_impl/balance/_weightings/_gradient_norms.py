@@ -2,15 +2,18 @@
 
 import jax.numpy as jnp
 
-from jax_impl.balance._weightings._common import blend, scaled
+from jax_impl.balance._weightings._common import moving_average, with_factors
 from twinspec.balance import BalancerState, GradientNorms, Observation
 
 
-def weigh(settings: GradientNorms, state: BalancerState, now: Observation) -> BalancerState:
+def update_weights(
+    settings: GradientNorms, state: BalancerState, current: Observation
+) -> BalancerState:
     factors = state.carried
-    if now.norms is not None:
-        ratios = now.norms.sum() / now.norms
-        moves = settings.reads_gradients(now.step) & now.active
-        moves &= jnp.isfinite(ratios)  # a zero gradient says nothing of its scale
-        factors = jnp.where(moves, blend(factors, ratios, settings.retention), factors)
-    return scaled(state, now, factors)
+    if current.norms is not None:
+        ratios = current.norms.sum() / current.norms
+        is_updated = settings.reads_gradients(current.step) & current.active
+        is_updated &= jnp.isfinite(ratios)  # A zero gradient gives no information about the scale.
+        averaged = moving_average(factors, ratios, settings.retention)
+        factors = jnp.where(is_updated, averaged, factors)
+    return with_factors(state, current, factors)

@@ -2,18 +2,27 @@
 
 import jax.numpy as jnp
 
-from jax_impl.balance._draws import coin
-from jax_impl.balance._weightings._common import blend, relative, scaled, shares
+from jax_impl.balance._random import bernoulli
+from jax_impl.balance._weightings._common import (
+    loss_ratios,
+    moving_average,
+    scaled_softmax,
+    with_factors,
+)
 from twinspec.balance import BalancerState, Observation, ReLoBRaLo
 
 
-def weigh(settings: ReLoBRaLo, state: BalancerState, now: Observation) -> BalancerState:
+def update_weights(
+    settings: ReLoBRaLo, state: BalancerState, current: Observation
+) -> BalancerState:
     since_first, recent = (
-        shares(relative(now, reference), now.active, settings.temperature)
+        scaled_softmax(loss_ratios(current, reference), current.active, settings.temperature)
         for reference in (state.first, state.previous)
     )
-    history = jnp.where(coin(now.seed, now.step, settings.lookback), state.carried, since_first)
-    blended = blend(history, recent, settings.retention)
+    keeps_history = bernoulli(current.seed, current.step, settings.lookback)
+    history = jnp.where(keeps_history, state.carried, since_first)
+    averaged = moving_average(history, recent, settings.retention)
     if settings.fast_start:
-        blended = jnp.where(state.calls == 1, recent, blended)
-    return scaled(state, now, jnp.where((state.calls > 0) & now.active, blended, state.carried))
+        averaged = jnp.where(state.calls == 1, recent, averaged)
+    factors = jnp.where((state.calls > 0) & current.active, averaged, state.carried)
+    return with_factors(state, current, factors)

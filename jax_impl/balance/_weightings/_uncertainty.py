@@ -2,13 +2,16 @@
 
 import jax.numpy as jnp
 
-from jax_impl.balance._weightings._common import adam_direction, scaled
+from jax_impl.balance._weightings._common import adam_direction, with_factors
 from twinspec.balance import BalancerState, Observation, Uncertainty
 
 
-def weigh(settings: Uncertainty, state: BalancerState, now: Observation) -> BalancerState:
+def update_weights(
+    settings: Uncertainty, state: BalancerState, current: Observation
+) -> BalancerState:
     """`carried` is 1 / variance."""
-    grads = (1 - state.carried * now.losses) / 2
-    directions, moments = adam_direction(state.extra, grads, now.active)
+    grads = (1 - state.carried * current.losses) / 2
+    directions, moments = adam_direction(state.extra, grads, current.active)
     precisions = state.carried * jnp.exp(settings.lr * directions)
-    return scaled(state, now, state.carried / 2)._replace(carried=precisions, extra=moments)
+    halves = state.carried / 2
+    return with_factors(state, current, halves)._replace(carried=precisions, extra=moments)

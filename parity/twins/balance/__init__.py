@@ -1,4 +1,4 @@
-"""The balancer in torch, in JAX and by hand: the parameters after 200 steps, and each step's weights."""
+"""The balancer in torch, JAX and a reference: the parameters after 200 steps, and each step's weights."""
 
 import itertools
 from functools import partial
@@ -11,7 +11,7 @@ import torch
 from jax_impl import balance as jax_side
 from parity import Constant, Twin
 from parity.twins.balance import problem
-from parity.twins.balance.problem import RATE, SEED, SETTINGS, TERMS
+from parity.twins.balance.problem import LEARNING_RATE, SEED, SETTINGS, TERMS
 from parity.twins.balance.reference import train_by_hand
 from torch_impl import balance as torch_side
 from twinspec.balance import COMBINERS, WEIGHTINGS
@@ -27,7 +27,7 @@ def train_in_torch(
 ) -> Any:
     params = {name: torch.nn.Parameter(value.clone()) for name, value in start.items()}
     balancer = torch_side.Balancer(TERMS, SETTINGS[weighting], combiner, SEED)
-    optimizer, history = torch.optim.SGD(params.values(), RATE), []
+    optimizer, history = torch.optim.SGD(params.values(), LEARNING_RATE), []
     for step in range(len(inputs)):
         optimizer.zero_grad()
         hidden = problem.trunk(params, inputs[step], None, torch.tanh)
@@ -66,7 +66,7 @@ def train_in_jax(
             update=problem.updates(step),
             features=problem.trunk if at_features else None,
         )
-        stepped = jax.tree.map(lambda param, grad: param - RATE * grad, params, grads)
+        stepped = jax.tree.map(lambda param, grad: param - LEARNING_RATE * grad, params, grads)
         return (stepped, state), jnp.stack([*report.weights.values(), report.total])
 
     batches = jnp.arange(len(inputs)), inputs, targets

@@ -1,4 +1,4 @@
-"""A small network with four targets that pull against each other, and terms that come and go."""
+"""A small network with four conflicting targets, and terms that switch on and off."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,14 +20,14 @@ from twinspec.balance import (
     Uncertainty,
 )
 
-STEPS, RATE, SEED = 200, 0.01, 2**40 + 7
+STEPS, LEARNING_RATE, SEED = 200, 0.01, 2**40 + 7
 TERMS = (
     LossTerm("early", weight=2.0, scale=5.0, schedule=Ramp(end=150)),
     LossTerm("data", main=True),
     LossTerm("late", weight=0.5, scale=0.5, schedule=Ramp(start=20, full=60)),
     LossTerm("steady", weight=0.3, schedule=lambda step: 1 - step / 400),
 )
-# With the default `lookback`, 200 steps would hardly see a draw fall both ways.
+# With the default `lookback`, 200 steps would rarely see both outcomes of the draw.
 SETTINGS = {
     settings.name: settings
     for settings in (
@@ -51,7 +51,7 @@ SETTINGS = {
 
 
 def updates(step: Any) -> Any:
-    """Some steps hold the weights: the first, and those round the start and the end of a term."""
+    """Some steps keep the last weights: the first, and those around the start and the end of a term."""
     return (step > 0) & (abs(step - 21) > 2) & (abs(step - 150) > 2)
 
 

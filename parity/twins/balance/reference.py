@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from parity.twins.balance import problem
-from parity.twins.balance.problem import RATE, SETTINGS, TERMS
-from parity.twins.balance.reference_weightings import MAIN, Weigher, bits_of
+from parity.twins.balance.problem import LEARNING_RATE, SETTINGS, TERMS
+from parity.twins.balance.reference_weightings import MAIN, ReferenceWeighting, random_bits
 from twinspec.balance import LossTerm
 
 Vectors = dict[str, np.ndarray]
@@ -26,7 +26,7 @@ def train_by_hand(
 ) -> Any:
     """The final parameters, and each step's weights and weighted loss."""
     params = {name: value.clone().requires_grad_() for name, value in start.items()}
-    weigher, history, last = Weigher(SETTINGS[weighting]), [], None
+    weighting_state, history, last = ReferenceWeighting(SETTINGS[weighting]), [], None
     for step, batch in enumerate(zip(inputs, targets, strict=True)):
         hidden = problem.trunk(params, batch[0], None, torch.tanh)
         given = hidden.detach().requires_grad_() if at_features else hidden
@@ -36,7 +36,9 @@ def train_by_hand(
         compared = [given] if at_features else list(params.values())
         grads = {name: _gradient(loss, compared) for name, loss in losses.items()}
         if problem.updates(step):
-            last = weigher.weigh(step, base, {k: v.item() for k, v in losses.items()}, grads)
+            last = weighting_state.weigh(
+                step, base, {k: v.item() for k, v in losses.items()}, grads
+            )
         weights = last or base
         total = torch.stack([weight * losses[name] for name, weight in weights.items()]).sum()
         history.append([*(weights.get(term.name, 0.0) for term in TERMS), total.item()])
@@ -47,7 +49,7 @@ def train_by_hand(
             direction = torch.from_numpy(np.concatenate(whole, axis=None))
         parts = direction.split([param.numel() for param in params.values()])
         for param, part in zip(params.values(), parts, strict=True):
-            param.data -= RATE * part.view_as(param)
+            param.data -= LEARNING_RATE * part.view_as(param)
     final = {name: param.detach() for name, param in params.items()}
     return final, torch.tensor(history, dtype=torch.float64)
 
@@ -89,7 +91,9 @@ def _without_conflict(grad: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 def _after_surgery(grads: np.ndarray, own: int, step: int) -> np.ndarray:
     grad: np.ndarray = grads[own]
-    for other in sorted(range(len(grads)), key=lambda j: bits_of(step, 1 + own * len(grads) + j)):
+    for other in sorted(
+        range(len(grads)), key=lambda j: random_bits(step, 1 + own * len(grads) + j)
+    ):
         grad = grad if other == own else _without_conflict(grad, grads[other])
     return grad
 

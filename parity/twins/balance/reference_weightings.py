@@ -15,15 +15,15 @@ Numbers = dict[str, float]
 Gradients = dict[str, list[np.ndarray]]  # for each term, one array for each parameter
 
 
-class Weigher:
+class ReferenceWeighting:
     """For a main term that is always active, and losses that are never 0."""
 
     def __init__(self, settings: Any) -> None:
         self._settings = settings
         self._first: Numbers = {}
         self._previous: Numbers = {}
-        self._kept: Numbers = {}
-        self._seen: list[Numbers] = []  # the active losses of every update
+        self._factors: Numbers = {}
+        self._history: list[Numbers] = []  # the active losses of every update
         self._learned: dict[str, tuple[torch.Tensor, torch.optim.Adam]] = {}
 
     def weigh(self, step: int, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
@@ -42,46 +42,50 @@ class Weigher:
         }
         weights = rules[self._settings.name]()
         self._first, self._previous = self._first or losses, losses
-        self._seen.append({name: losses[name] for name in base})
+        self._history.append({name: losses[name] for name in base})
         return weights
 
     def _relobralo_style(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
-        keep, weights = self._settings.retention, dict(base)
-        if self._seen:
+        retention, weights = self._settings.retention, dict(base)
+        if self._history:
             shares = self._balance(
-                base, losses, self._first if self._draw(step) else self._previous
+                base, losses, self._first if self._bernoulli(step) else self._previous
             )
             for name, b in base.items():
-                weights[name] = keep * self._kept.get(name, 0) + (1 - keep) * (b * shares[name])
-        self._kept = weights
+                weights[name] = retention * self._factors.get(name, 0) + (1 - retention) * (
+                    b * shares[name]
+                )
+        self._factors = weights
         return weights
 
     def _relobralo(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
-        keep, kept = self._settings.retention, self._kept
-        if self._settings.fast_start and len(self._seen) == 1:
-            keep = 0
-        if self._seen:
-            past = kept if self._draw(step) else self._balance(base, losses, self._first)
+        retention, factors = self._settings.retention, self._factors
+        if self._settings.fast_start and len(self._history) == 1:
+            retention = 0
+        if self._history:
+            past = factors if self._bernoulli(step) else self._balance(base, losses, self._first)
             for name, recent in self._balance(base, losses, self._previous).items():
-                kept[name] = keep * past.get(name, 1) + (1 - keep) * recent
-        return {name: b * kept.get(name, 1) for name, b in base.items()}
+                factors[name] = retention * past.get(name, 1) + (1 - retention) * recent
+        return {name: b * factors.get(name, 1) for name, b in base.items()}
 
     def _annealing(self, step: int, base: Numbers, grads: Gradients) -> Numbers:
-        kept = self._kept
+        factors = self._factors
         if step % 10 == 0:
             peak = max(abs(g).max() for g in grads[MAIN] if g.ndim == 2)
             for name in base.keys() - {MAIN}:
-                old = kept.get(name, 1)
+                old = factors.get(name, 1)
                 mean = np.mean([abs(old * g).mean() for g in grads[name] if g.ndim == 2])
-                kept[name] = 0.9 * old + 0.1 * peak / mean
-        return {name: b * kept.get(name, 1) for name, b in base.items()}
+                factors[name] = 0.9 * old + 0.1 * peak / mean
+        return {name: b * factors.get(name, 1) for name, b in base.items()}
 
     def _gradient_norms(self, step: int, base: Numbers, grads: Gradients) -> Numbers:
         if step % self._settings.every == 0:
             total = sum(_norm(grads[name]) for name in base)
             for name in base:
-                self._kept[name] = 0.9 * self._kept.get(name, 1) + 0.1 * total / _norm(grads[name])
-        return {name: b * self._kept.get(name, 1) for name, b in base.items()}
+                self._factors[name] = 0.9 * self._factors.get(name, 1) + 0.1 * total / _norm(
+                    grads[name]
+                )
+        return {name: b * self._factors.get(name, 1) for name, b in base.items()}
 
     def _gradnorm(self, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
         factors = torch.stack([self._variable(name, 1.0) for name in base])
@@ -104,13 +108,19 @@ class Weigher:
 
     def _dwa(self, base: Numbers) -> Numbers:
         every = self._settings.every
-        periods = [self._seen[at - every : at] for at in range(every, len(self._seen) + 1, every)]
-        powers = {}
+        periods = [
+            self._history[at - every : at] for at in range(every, len(self._history) + 1, every)
+        ]
+        exponentials = {}
         for name in base:
             found = [[x[name] for x in period if name in x] for period in periods[-2:]]
             is_known = len(found) == 2 and all(found)
-            powers[name] = math.exp((np.mean(found[1]) / np.mean(found[0]) if is_known else 1) / 2)
-        return {k: b * len(base) * powers[k] / sum(powers.values()) for k, b in base.items()}
+            exponentials[name] = math.exp(
+                (np.mean(found[1]) / np.mean(found[0]) if is_known else 1) / 2
+            )
+        return {
+            k: b * len(base) * exponentials[k] / sum(exponentials.values()) for k, b in base.items()
+        }
 
     def _custom(self, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
         """For a function that treats each term alone."""
@@ -119,11 +129,11 @@ class Weigher:
                 losses=losses[name],
                 first=(self._first or losses)[name],
                 previous=(self._previous or losses)[name],
-                factors=self._kept.get(name, 1),
+                factors=self._factors.get(name, 1),
                 grad_norms=_norm(grads[name]),
             )
-            self._kept[name] = self._settings.function(inputs)
-        return {name: b * self._kept[name] for name, b in base.items()}
+            self._factors[name] = self._settings.function(inputs)
+        return {name: b * self._factors[name] for name, b in base.items()}
 
     def _variable(self, name: str, start: float) -> torch.Tensor:
         if name not in self._learned:
@@ -142,12 +152,15 @@ class Weigher:
 
     def _balance(self, base: Numbers, losses: Numbers, reference: Numbers) -> Numbers:
         temperature = self._settings.temperature
-        powers = {k: math.exp(losses[k] / (temperature * abs(reference[k]))) for k in base}
-        return {k: len(base) * power / sum(powers.values()) for k, power in powers.items()}
+        exponentials = {k: math.exp(losses[k] / (temperature * abs(reference[k]))) for k in base}
+        return {
+            k: len(base) * exponential / sum(exponentials.values())
+            for k, exponential in exponentials.items()
+        }
 
-    def _draw(self, step: int) -> bool:
+    def _bernoulli(self, step: int) -> bool:
         """True with the probability `lookback`."""
-        return bool(bits_of(step, 0) // 2 < self._settings.lookback * 2**31)
+        return bool(random_bits(step, 0) // 2 < self._settings.lookback * 2**31)
 
 
 def _gradient_statistics(base: Numbers, grads: Gradients) -> Numbers:
@@ -155,7 +168,7 @@ def _gradient_statistics(base: Numbers, grads: Gradients) -> Numbers:
     return {name: b * min(max(norms[MAIN] / norms[name], 0.05), 20) for name, b in base.items()}
 
 
-def bits_of(step: int, index: int) -> int:
+def random_bits(step: int, index: int) -> int:
     bits = 0
     for word in SEED // 2**32, SEED % 2**32, step, index:
         bits = ((bits ^ word) + 0x9E3779B9) % 2**32

@@ -1,4 +1,4 @@
-"""Slab AdamW in torch, in JAX and by hand: the weights after 200 steps, and every statistic."""
+"""Slab AdamW in torch, JAX and a reference: the weights after 200 steps, and every statistic."""
 
 from functools import partial
 from typing import Any
@@ -11,14 +11,16 @@ import torch
 from jax_impl.optim import slab_adamw, step_stats
 from parity import Check, Constant, Report, Twin, compare_optimizers
 from parity.twins.optim import problem
-from parity.twins.optim.problem import BASE_RATE, SETTINGS, STEPS
+from parity.twins.optim.problem import LEARNING_RATE, SETTINGS, STEPS
 from parity.twins.optim.reference import backward, train_by_hand
 from torch_impl.optim import SlabAdamW
 
 
 def train_in_torch(start: dict[str, Any], tokens: Any, labels: Any) -> Any:
     weights = {name: torch.nn.Parameter(value.clone()) for name, value in start.items()}
-    optimizer = SlabAdamW(weights | {"head.weight": weights["embed.weight"]}, BASE_RATE, **SETTINGS)
+    optimizer = SlabAdamW(
+        weights | {"head.weight": weights["embed.weight"]}, LEARNING_RATE, **SETTINGS
+    )
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     history = []
     for step in range(STEPS):
@@ -31,7 +33,7 @@ def train_in_torch(start: dict[str, Any], tokens: Any, labels: Any) -> Any:
 
 @jax.jit
 def train_in_jax(start: dict[str, Any], tokens: Any, labels: Any) -> Any:
-    tx = slab_adamw(start, optax.cosine_decay_schedule(BASE_RATE, STEPS), **SETTINGS)
+    tx = slab_adamw(start, optax.cosine_decay_schedule(LEARNING_RATE, STEPS), **SETTINGS)
 
     def train_step(carry: Any, batch: Any) -> Any:
         weights, state = carry
@@ -63,8 +65,8 @@ def _case(seed: int) -> tuple[Any, ...]:
 def _under_any_size_of_gradient() -> Report:
     weights = problem.make_case()[0]
     return compare_optimizers(
-        lambda params: SlabAdamW(zip(weights, params, strict=True), BASE_RATE, **SETTINGS),
-        slab_adamw(weights, BASE_RATE, **SETTINGS),
+        lambda params: SlabAdamW(zip(weights, params, strict=True), LEARNING_RATE, **SETTINGS),
+        slab_adamw(weights, LEARNING_RATE, **SETTINGS),
         weights,
         steps=60,
     )

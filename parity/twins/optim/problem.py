@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 STEPS = 200
-BASE_RATE = 1e-2
+LEARNING_RATE = 1e-2
 SETTINGS: dict[str, Any] = {
     "weight_decay": 0.1,
     "betas": (0.9, 0.99),

@@ -1,4 +1,4 @@
-"""The same run on `torch.optim.AdamW` with groups made by hand, and statistics from copies."""
+"""The same run on `torch.optim.AdamW` with explicit groups, and statistics from copies."""
 
 import math
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity.twins.optim.problem import BASE_RATE, STEPS, logits, uses_gate
+from parity.twins.optim.problem import LEARNING_RATE, STEPS, logits, uses_gate
 
-# name: (parameter, rate scale, decay, warm-up)
+# name: (parameter, learning rate scale, decay, warm-up)
 _GROUPS = {
     "shared/embedding": ("embed.weight", 1, 0.1, 1),
     "slab0/attn": ("layers.0.attn.weight", 0.5, 0.1, 1),
@@ -43,11 +43,11 @@ def train_by_hand(start: dict[str, Tensor], tokens: Tensor, labels: Tensor) -> A
 
     history = []
     for step in range(STEPS):
-        rate = BASE_RATE * (1 + math.cos(math.pi * step / STEPS)) / 2
+        lr = LEARNING_RATE * (1 + math.cos(math.pi * step / STEPS)) / 2
         for group, (_, scale, _, warmup) in zip(
             optimizer.param_groups, _GROUPS.values(), strict=True
         ):
-            group["lr"] = rate * scale * min(1, (step + 1) / warmup)
+            group["lr"] = lr * scale * min(1, (step + 1) / warmup)
         optimizer.zero_grad()
         backward(weights, tokens, labels, step)
         if step < 50:

@@ -1,4 +1,4 @@
-"""From the Gram matrix of `m` gradients to the `m` coefficients of their combination.
+"""Maps the Gram matrix of `m` gradients to the `m` coefficients of their combination.
 
 The matrices are tiny, so the work is done on the host, where a call costs least. Every rule reads
 only norms and cosines, so none depends on the gradients' scale.
@@ -23,9 +23,9 @@ _COMBINERS: dict[str, Callable[[Matrix, CombinerContext], list[float]]] = {
 
 
 def combine(
-    combiner: Any, gram: Matrix, weights: list[float], now: Observation, dtype: torch.dtype
+    combiner: Any, gram: Matrix, weights: list[float], current: Observation, dtype: torch.dtype
 ) -> list[float]:
-    """The factor on each unweighted gradient. `gram` and `weights` are of the active terms alone."""
+    """Returns the factor on each unweighted gradient. `gram` and `weights` cover the active terms only."""
     if combiner == "sum" or not weights:
         return weights
     weighted = [
@@ -33,13 +33,15 @@ def combine(
         for own, row in zip(weights, gram, strict=True)
     ]
     if callable(combiner):
-        found = _from_function(combiner, torch.tensor(weighted, dtype=dtype))
+        result = _from_function(combiner, torch.tensor(weighted, dtype=dtype))
     else:
-        has_main = now.main is not None and now.active[now.main]
-        main = sum(now.active[: now.main]) if has_main else -1
-        context = CombinerContext(now.seed, now.step, main, len(gram), torch.finfo(dtype).eps)
-        found = _COMBINERS[combiner](weighted, context)
-    return [weight * x for weight, x in zip(weights, found, strict=True)]
+        has_main = current.main is not None and current.active[current.main]
+        main = sum(current.active[: current.main]) if has_main else -1
+        context = CombinerContext(
+            current.seed, current.step, main, len(gram), torch.finfo(dtype).eps
+        )
+        result = _COMBINERS[combiner](weighted, context)
+    return [weight * x for weight, x in zip(weights, result, strict=True)]
 
 
 def _from_function(combiner: Callable[[torch.Tensor], Any], gram: torch.Tensor) -> list[float]:

@@ -1,4 +1,4 @@
-"""Each term's weight, and what the balancer remembers. The formulas are with the settings."""
+"""Computes each term's weight, and records its loss. The formulas are in `twinspec.balance`."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from torch_impl.balance._weightings import (
     _relobralo_style,
     _uncertainty,
 )
-from torch_impl.balance._weightings._common import Vector, blend
+from torch_impl.balance._weightings._common import Vector, moving_average
 from twinspec.balance import (
     EMA_DECAY,
     Annealing,
@@ -35,30 +35,32 @@ from twinspec.balance import (
 )
 
 _WEIGHTINGS: dict[str, Callable[[Any, BalancerState, Observation], BalancerState]] = {
-    Fixed.name: _fixed.weigh,
-    GradientStatistics.name: _gradient_statistics.weigh,
-    ReLoBRaLoStyle.name: _relobralo_style.weigh,
-    ReLoBRaLo.name: _relobralo.weigh,
-    Annealing.name: _annealing.weigh,
-    GradientNorms.name: _gradient_norms.weigh,
-    GradNorm.name: _gradnorm.weigh,
-    Uncertainty.name: _uncertainty.weigh,
-    DynamicWeightAverage.name: _dwa.weigh,
-    CustomWeighting.name: _custom.weigh,
+    Fixed.name: _fixed.update_weights,
+    GradientStatistics.name: _gradient_statistics.update_weights,
+    ReLoBRaLoStyle.name: _relobralo_style.update_weights,
+    ReLoBRaLo.name: _relobralo.update_weights,
+    Annealing.name: _annealing.update_weights,
+    GradientNorms.name: _gradient_norms.update_weights,
+    GradNorm.name: _gradnorm.update_weights,
+    Uncertainty.name: _uncertainty.update_weights,
+    DynamicWeightAverage.name: _dwa.update_weights,
+    CustomWeighting.name: _custom.update_weights,
 }
 
 
-def weigh(weighting: Weighting, state: BalancerState, now: Observation) -> BalancerState:
-    """The state with this step's `weights`, and the weighting's next `carried` and `extra`."""
-    return _WEIGHTINGS[weighting.name](weighting, state, now)
+def update_weights(
+    weighting: Weighting, state: BalancerState, current: Observation
+) -> BalancerState:
+    """Returns the state with this step's `weights`, and the weighting's next `carried` and `extra`."""
+    return _WEIGHTINGS[weighting.name](weighting, state, current)
 
 
-def remember(state: BalancerState, losses: Vector) -> BalancerState:
+def record_losses(state: BalancerState, losses: Vector) -> BalancerState:
     first, previous, ema, seen = map(list, (state.first, state.previous, state.ema, state.seen))
     for term, loss in enumerate(losses):
         if math.isfinite(loss):
             first[term] = first[term] or loss
             previous[term] = loss or previous[term]
-            ema[term] = blend(ema[term], loss, EMA_DECAY) if seen[term] else loss
+            ema[term] = moving_average(ema[term], loss, EMA_DECAY) if seen[term] else loss
             seen[term] = True
     return state._replace(calls=state.calls + 1, first=first, previous=previous, ema=ema, seen=seen)

@@ -2,20 +2,19 @@
 
 import math
 
-from torch_impl.balance._weightings._common import (
-    active_terms,
-    blend,
-    scaled,
-)
+from torch_impl.balance._weightings._common import active_terms, moving_average, with_factors
 from twinspec.balance import Annealing, BalancerState, Observation
 
 
-def weigh(settings: Annealing, state: BalancerState, now: Observation) -> BalancerState:
+def update_weights(
+    settings: Annealing, state: BalancerState, current: Observation
+) -> BalancerState:
     factors = list(state.carried)
-    for term in set(active_terms(now)) - {now.main} if settings.reads_gradients(now.step) else ():
-        ratio, mean = 1.0, factors[term] * now.means[term]
-        if now.active[now.main]:
-            ratio = now.peaks[now.main] / mean if mean else math.inf
-        if math.isfinite(ratio):  # a zero gradient says nothing of its scale
-            factors[term] = blend(factors[term], ratio, settings.retention)
-    return scaled(state, now, factors)
+    if settings.reads_gradients(current.step):
+        for term in set(active_terms(current)) - {current.main}:
+            ratio, mean = 1.0, factors[term] * current.means[term]
+            if current.active[current.main]:
+                ratio = current.max_abs[current.main] / mean if mean else math.inf
+            if math.isfinite(ratio):  # A zero gradient gives no information about the scale.
+                factors[term] = moving_average(factors[term], ratio, settings.retention)
+    return with_factors(state, current, factors)

@@ -1,16 +1,20 @@
 """Dynamic weight averaging."""
 
-from torch_impl.balance._weightings._common import active_terms, shares
+from torch_impl.balance._weightings._common import active_terms, scaled_softmax
 from twinspec.balance import BalancerState, DynamicWeightAverage, Observation
 
 
-def weigh(settings: DynamicWeightAverage, state: BalancerState, now: Observation) -> BalancerState:
-    """`carried` is `r`. `extra` is this period's sum and count, and the last one's mean."""
+def update_weights(
+    settings: DynamicWeightAverage, state: BalancerState, current: Observation
+) -> BalancerState:
+    """`carried` is `r`. `extra` holds this period's sum and count, and the last period's mean."""
     ratios, (sums, counts, means) = list(state.carried), map(list, state.extra)
-    factors = shares({term: ratios[term] for term in active_terms(now)}, settings.temperature)
-    weights = [b * factors.get(term, 0) for term, b in enumerate(now.base)]
-    for term in active_terms(now):
-        sums[term] += now.losses[term]
+    factors = scaled_softmax(
+        {term: ratios[term] for term in active_terms(current)}, settings.temperature
+    )
+    weights = [b * factors.get(term, 0) for term, b in enumerate(current.base)]
+    for term in active_terms(current):
+        sums[term] += current.losses[term]
         counts[term] += 1
     if (state.calls + 1) % settings.every == 0:
         for term, count in enumerate(counts):

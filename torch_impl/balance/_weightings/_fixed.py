@@ -3,5 +3,5 @@
 from twinspec.balance import BalancerState, Fixed, Observation
 
 
-def weigh(settings: Fixed, state: BalancerState, now: Observation) -> BalancerState:
-    return state._replace(weights=now.base)
+def update_weights(settings: Fixed, state: BalancerState, current: Observation) -> BalancerState:
+    return state._replace(weights=current.base)

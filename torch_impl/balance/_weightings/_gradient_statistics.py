@@ -1,18 +1,18 @@
-"""Each gradient's norm is brought to the main one's, within limits."""
+"""Scales each gradient's norm to the main gradient's, within limits."""
 
 import math
 
-from torch_impl.balance._weightings._common import (
-    active_terms,
-)
+from torch_impl.balance._weightings._common import active_terms
 from twinspec.balance import BalancerState, GradientStatistics, Observation
 
 
-def weigh(settings: GradientStatistics, state: BalancerState, now: Observation) -> BalancerState:
-    weights, main_norm = list(now.base), now.norms[now.main]
-    for term in set(active_terms(now)) - {now.main}:
+def update_weights(
+    settings: GradientStatistics, state: BalancerState, current: Observation
+) -> BalancerState:
+    weights, main_norm = list(current.base), current.norms[current.main]
+    for term in set(active_terms(current)) - {current.main}:
         ratio = 1.0
-        if now.active[now.main] and now.norms[term] != main_norm:
-            ratio = main_norm / now.norms[term] if now.norms[term] else math.inf
+        if current.active[current.main] and current.norms[term] != main_norm:
+            ratio = main_norm / current.norms[term] if current.norms[term] else math.inf
         weights[term] *= min(max(ratio, settings.low), settings.high)
     return state._replace(weights=weights)

@@ -1,17 +1,25 @@
 """Relative loss balancing with random lookback."""
 
-from torch_impl.balance._draws import coin
-from torch_impl.balance._weightings._common import blend, relative, scaled, shares
+from torch_impl.balance._random import bernoulli
+from torch_impl.balance._weightings._common import (
+    loss_ratios,
+    moving_average,
+    scaled_softmax,
+    with_factors,
+)
 from twinspec.balance import BalancerState, Observation, ReLoBRaLo
 
 
-def weigh(settings: ReLoBRaLo, state: BalancerState, now: Observation) -> BalancerState:
+def update_weights(
+    settings: ReLoBRaLo, state: BalancerState, current: Observation
+) -> BalancerState:
     factors = list(state.carried)
     if state.calls:
         retention = 0 if settings.fast_start and state.calls == 1 else settings.retention
         history = state.carried
-        if not coin(now.seed, now.step, settings.lookback):
-            history = shares(relative(now, state.first), settings.temperature)
-        for term, recent in shares(relative(now, state.previous), settings.temperature).items():
-            factors[term] = blend(history[term], recent, retention)
-    return scaled(state, now, factors)
+        if not bernoulli(current.seed, current.step, settings.lookback):
+            history = scaled_softmax(loss_ratios(current, state.first), settings.temperature)
+        recent = scaled_softmax(loss_ratios(current, state.previous), settings.temperature)
+        for term, factor in recent.items():
+            factors[term] = moving_average(history[term], factor, retention)
+    return with_factors(state, current, factors)

@@ -1,14 +1,18 @@
-"""ReLoBRaLo's softmax, in a plain running mean."""
+"""A moving average of ReLoBRaLo's softmax."""
 
-from torch_impl.balance._draws import coin
-from torch_impl.balance._weightings._common import blend, relative, shares
+from torch_impl.balance._random import bernoulli
+from torch_impl.balance._weightings._common import loss_ratios, moving_average, scaled_softmax
 from twinspec.balance import BalancerState, Observation, ReLoBRaLoStyle
 
 
-def weigh(settings: ReLoBRaLoStyle, state: BalancerState, now: Observation) -> BalancerState:
-    weights = list(now.base)
+def update_weights(
+    settings: ReLoBRaLoStyle, state: BalancerState, current: Observation
+) -> BalancerState:
+    weights = list(current.base)
     if state.calls:
-        reference = state.first if coin(now.seed, now.step, settings.lookback) else state.previous
-        for term, share in shares(relative(now, reference), settings.temperature).items():
-            weights[term] = blend(state.carried[term], now.base[term] * share, settings.retention)
+        uses_first = bernoulli(current.seed, current.step, settings.lookback)
+        ratios = loss_ratios(current, state.first if uses_first else state.previous)
+        for term, factor in scaled_softmax(ratios, settings.temperature).items():
+            target = current.base[term] * factor
+            weights[term] = moving_average(state.carried[term], target, settings.retention)
     return state._replace(weights=weights, carried=weights)

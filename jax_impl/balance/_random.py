@@ -19,17 +19,17 @@ def random_bits(
     return bits
 
 
-def coin(seed: int, step: Int[ArrayLike, ""], probability: float) -> Bool[Array, ""]:
+def bernoulli(seed: int, step: Int[ArrayLike, ""], probability: float) -> Bool[Array, ""]:
     """The step's one Bernoulli draw, from index 0."""
     return random_bits(seed, step, 0) // 2 < np.uint32(round(probability * 2**31))
 
 
-def visiting_orders(
+def random_permutations(
     seed: int, step: Int[ArrayLike, ""], count: Any, size: int | None = None
 ) -> Int[Array, "size size"]:
-    """A permutation of the terms for each term, from the indices 1 to `count**2`.
+    """Draws a permutation of the terms for each term, from the indices 1 to `count**2`.
 
-    The count may be traced. The terms from there up to `size` are visited last.
+    `count` may be traced. The padding, from `count` up to `size`, comes last in each.
     """
     rows, columns = jnp.indices((size or count,) * 2)
     bits = random_bits(seed, step, 1 + rows * count + columns)

@@ -1,42 +1,32 @@
-"""A balancer's settings as a whole, and the checks of a step's arguments."""
+"""The settings that both sides' balancers share, and the checks of a step's arguments."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from twinspec.balance._records import WeightingInputs
-from twinspec.balance._settings import COMBINERS, WEIGHTINGS, CustomWeighting, Weighting
+from twinspec.balance._settings import COMBINERS, WEIGHTINGS, CustomWeighting
 from twinspec.balance._terms import LAST_STEP, LossTerm, checked_terms
+from twinspec.balance._weighting import Weighting
 from twinspec.checks import check_integer
 from twinspec.optim import suggestion
 
 
-class Recipe:
-    """A balancer's checked settings.
-
-    Args:
-        terms: The losses.
-        weighting: A name from `WEIGHTINGS` for its defaults, or settings such as `Annealing(every=5)`,
-            or a function as `CustomWeighting` takes one.
-        combiner: A name from `COMBINERS`, or a function from the Gram matrix of the `m` active terms'
-            weighted gradients to `m` coefficients.
-        seed: With the step, it decides every random draw.
-        diagnostics_every: Report gradient norms and cosines at every n-th step, also where the method
-            does not need them.
-    """
+class BalancerBase:
+    """Checks and holds the arguments that each side's `Balancer` describes."""
 
     def __init__(
         self,
         terms: Iterable[LossTerm],
-        weighting: str | Weighting | Callable[[WeightingInputs], Any] = "fixed",
-        combiner: str | Callable[[Any], Any] = "sum",
-        seed: int = 0,
-        *,
-        diagnostics_every: int | None = None,
+        weighting: str | Weighting | Callable[[WeightingInputs], Any],
+        combiner: str | Callable[[Any], Any],
+        seed: int,
+        diagnostics_every: int | None,
     ) -> None:
         self.terms, self.main = checked_terms(terms)
         self.weighting = _checked_weighting(weighting)
+        # A built-in combiner also needs the seed, the step and the main term, so it is called by name.
         if "_impl.balance._combiners" in getattr(combiner, "__module__", ""):
-            combiner = combiner.__name__  # type: ignore[union-attr]  # ours need more than the matrix
+            combiner = combiner.__name__  # type: ignore[union-attr]
         if not callable(combiner):
             _check_name("combiner", combiner, COMBINERS)
         if self.main is None and (self.weighting.needs_main or combiner == "protect_main"):
@@ -53,15 +43,42 @@ class Recipe:
         self.diagnostics_every = diagnostics_every
 
     def reads_gradients(self, step: Any) -> Any:
-        """Whether the step's result depends on the terms' separate gradients."""
+        """Tells whether a step needs each term's own gradient, or only that of the weighted sum.
+
+        Args:
+            step: The optimizer step. In JAX it may be traced.
+
+        Returns:
+            A bool, which is traced if it depends on a traced step. It ignores diagnostics.
+
+        Examples:
+            >>> from torch_impl.balance import Balancer, LossTerm
+            >>> balancer = Balancer([LossTerm("pde", main=True), LossTerm("boundary")], "annealing")
+            >>> balancer.reads_gradients(10), balancer.reads_gradients(11)
+            (True, False)
+        """
         return self.combiner != "sum" or self.weighting.reads_gradients(step)
 
     def diagnostics_due(self, step: Any) -> Any:
+        """Tells whether `diagnostics_every` asks for gradient norms and cosines at a step.
+
+        Args:
+            step: The optimizer step. In JAX it may be traced.
+
+        Returns:
+            A bool, which is traced if it depends on a traced step.
+
+        Examples:
+            >>> from torch_impl.balance import Balancer, LossTerm
+            >>> balancer = Balancer([LossTerm("fit")], diagnostics_every=100)
+            >>> balancer.diagnostics_due(200), balancer.diagnostics_due(250)
+            (True, False)
+        """
         return self.diagnostics_every is not None and step % self.diagnostics_every == 0
 
 
 def checked_step(step: Any) -> int:
-    """Takes an integer of any framework."""
+    """Converts an integer of any framework to a Python one."""
     number = step.item() if getattr(step, "shape", None) == () else step
     check_integer("step", number, 0, LAST_STEP)
     return int(number)
@@ -83,7 +100,7 @@ def check_factors(shape: tuple[int, ...], count: int) -> None:
         )
 
 
-def check_compared(shared: Any, features: Any) -> None:
+def check_shared_or_features(shared: Any, features: Any) -> None:
     if shared is not None and features is not None:
         raise ValueError(
             "both shared and features were given; the gradients are compared in one place, so pass one"

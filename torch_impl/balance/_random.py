@@ -13,13 +13,13 @@ def random_bits(seed: int, step: int, indices: Iterable[int]) -> list[int]:
     return [_mix(prefix ^ index) for index in indices]
 
 
-def coin(seed: int, step: int, probability: float) -> bool:
+def bernoulli(seed: int, step: int, probability: float) -> bool:
     """The step's one Bernoulli draw, from index 0."""
     return random_bits(seed, step, [0])[0] >> 1 < round(probability * 2**31)
 
 
-def visiting_orders(seed: int, step: int, count: int) -> list[list[int]]:
-    """A permutation of the terms for each term, from the indices 1 to `count**2`."""
+def random_permutations(seed: int, step: int, count: int) -> list[list[int]]:
+    """Draws a permutation of the terms for each term, from the indices 1 to `count**2`."""
     bits = random_bits(seed, step, range(1, count * count + 1))
     rows = (bits[start : start + count] for start in range(0, len(bits), count))
     return [sorted(range(count), key=row.__getitem__) for row in rows]
