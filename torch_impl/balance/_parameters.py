@@ -53,7 +53,7 @@ class ParameterLayout:
         self.device = trainable[0].device
         self.max_value = min(torch.finfo(dtype).max for dtype in dtypes)
 
-    def same_as(self, other: "Columns") -> bool:
+    def same_as(self, other: "ParameterLayout") -> bool:
         return self.shared == other.shared and [*map(id, self.params)] == [*map(id, other.params)]
 
     def is_representable(self, flat: Float[Tensor, "columns"]) -> bool:
