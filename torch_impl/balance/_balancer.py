@@ -37,8 +37,9 @@ class Balancer(BalancerBase):
         w        = weighting(base weights, losses, gradients)
         gradient = combiner(w_1 * g_1, ..., w_m * g_m)
 
-    Any weighting works with any combiner. With the combiner `sum`, a step takes a single backward pass
-    unless the weighting needs the gradients. Otherwise it takes one for each active term.
+    Any weighting works with any combiner. A step takes one backward pass for each active term. With the
+    combiner `sum` it takes only one, unless the weighting needs the gradients, or needs the step's
+    losses while micro-batches are still to come.
 
     Args:
         terms: The losses, with distinct names.

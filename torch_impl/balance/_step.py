@@ -89,10 +89,10 @@ class Step:
         if earlier:
             takes_summed, takes_per_loss = earlier.summed is not None, earlier.per_loss is not None
         else:
-            takes_summed = self._settings.combiner == "sum" and not self._weighting.reads_gradients(
-                step
-            )
-            takes_summed &= last or not self._weighting.reads_losses
+            weighting = self._weighting
+            takes_summed = self._settings.combiner == "sum" and not weighting.reads_gradients(step)
+            # Weights that depend on this step's losses are unknown until its last micro-batch.
+            takes_summed &= last or not weighting.reads_losses
             takes_per_loss = diagnostics or not takes_summed
         per_loss = self._per_loss(keep_graph or takes_summed) if takes_per_loss else None
         summed = new_state = None
