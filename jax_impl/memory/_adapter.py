@@ -62,13 +62,8 @@ class EpisodicAdapter(nnx.Module):
         self, x: Float[Array, "B T d_in"], fast: LowRank[Array]
     ) -> Float[Array, "B T d_out"]:
         """What to add to the layer's output."""
-        check_array(
-            "x",
-            x,
-            "floating",
-            (len(fast.down), "T", fast.down.shape[1]),
-            " to match the fast weights",
-        )
+        shape = len(fast.down), "T", fast.down.shape[1]
+        check_array("x", x, "floating", shape, " to match the fast weights")
         return (widen(x) @ fast.down @ fast.up).astype(jnp.result_type(x))
 
     def init_weights(self, batch_size: int) -> FastWeights:
@@ -90,15 +85,16 @@ class EpisodicAdapter(nnx.Module):
             fast: An earlier write's, to step on from.
         """
 
-        def total(fast: FastWeights) -> Array:
+        def total_loss(fast: FastWeights) -> Array:
             losses = loss_fn(fast)
             check_source_losses(losses, batch_size)
             return losses.sum()
 
-        blank = self.init_weights(batch_size)
-        check_fast_weights(start := blank if fast is None else fast, blank)
-        grads = jax.lax.stop_gradient(jax.grad(total)(jax.lax.stop_gradient(start)))
+        initial = self.init_weights(batch_size)
+        start = initial if fast is None else fast
+        check_fast_weights(start, initial)
+        grads = jax.lax.stop_gradient(jax.grad(total_loss)(jax.lax.stop_gradient(start)))
         clipping = jnp.minimum(1, self.max_norm / jax.vmap(optax.tree.norm)(grads))
-        steps = (jnp.exp(widen(self.log_rate[...])) * clipping)[:, None, None]
-        written: FastWeights = jax.tree.map(lambda x, grad: x - steps * grad, start, grads)
+        step_sizes = (jnp.exp(widen(self.log_rate[...])) * clipping)[:, None, None]
+        written: FastWeights = jax.tree.map(lambda x, grad: x - step_sizes * grad, start, grads)
         return written

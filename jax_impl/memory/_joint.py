@@ -1,4 +1,4 @@
-"""The memory's losses beside a supervised one."""
+"""Adds the memory's losses to a supervised loss."""
 
 import jax
 import jax.numpy as jnp
@@ -43,10 +43,10 @@ def joint_loss(
     total = tokens.sum() if num_items_in_batch is None else num_items_in_batch
     dtype = wide_dtype(supervised, memory)
     weighted = jnp.sum(jnp.asarray(memory, dtype) * tokens.astype(dtype), where=tokens > 0)
-    is_usable = ((total > 0) & jnp.isfinite(total)) | ((total == 0) & jnp.all(tokens == 0))
-    if not (isinstance(is_usable, jax.core.Tracer) or is_usable):
+    is_valid = ((total > 0) & jnp.isfinite(total)) | ((total == 0) & jnp.all(tokens == 0))
+    if not (isinstance(is_valid, jax.core.Tracer) or is_valid):
         raise bad_count(float(total))
     divisor = jnp.where(total > 0, total, 1).astype(dtype)
     return jnp.asarray(supervised, dtype) + jnp.where(
-        is_usable, weight * weighted / divisor, jnp.nan
+        is_valid, weight * weighted / divisor, jnp.nan
     )

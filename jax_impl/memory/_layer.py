@@ -1,7 +1,7 @@
 """The memory as a sequence layer."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,15 @@ from jax_impl.memory._parameters import normal
 from jax_impl.memory._scan import memory_read, memory_scan
 from jax_impl.memory._state import init_state
 from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer, check_state
+
+
+class _Projected(NamedTuple):
+    """Each head's queries, keys and values, and the convolution's next `recent`."""
+
+    q: Float[Array, "B*heads T D"]
+    k: Float[Array, "B*heads T D"]
+    v: Float[Array, "B*heads T D"]
+    recent: Float[Array, "B*heads taps-1 3*D"]
 
 
 class NeuralMemory(nnx.Module):
@@ -33,24 +42,51 @@ class NeuralMemory(nnx.Module):
     """
 
     def __init__(
-        self, dim: int, *, rngs: nnx.Rngs, param_dtype: Any = jnp.float32, **options: Any
+        self,
+        dim: int,
+        *,
+        heads: int = LayerSettings.heads,
+        depth: int = LayerSettings.depth,
+        chunk_size: int = LayerSettings.chunk_size,
+        hidden: int | None = LayerSettings.hidden,
+        conv_size: int = LayerSettings.conv_size,
+        max_rate: float = LayerSettings.max_rate,
+        momentum: bool = LayerSettings.momentum,
+        decay: bool = LayerSettings.decay,
+        recompute: bool = LayerSettings.recompute,
+        silu: bool = LayerSettings.silu,
+        rngs: nnx.Rngs,
+        param_dtype: Any = jnp.float32,
     ) -> None:
-        self.settings = settings = LayerSettings(dim=dim, **options)
-        spread = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # as in torch
-        linear = partial(nnx.Linear, dim, kernel_init=spread, param_dtype=param_dtype, rngs=rngs)
+        self.settings = settings = LayerSettings(
+            dim=dim,
+            heads=heads,
+            depth=depth,
+            chunk_size=chunk_size,
+            hidden=hidden,
+            conv_size=conv_size,
+            max_rate=max_rate,
+            momentum=momentum,
+            decay=decay,
+            recompute=recompute,
+            silu=silu,
+        )
+        # This is the distribution that torch's `nn.Linear` draws its weights from.
+        uniform = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        linear = partial(nnx.Linear, dim, kernel_init=uniform, param_dtype=param_dtype, rngs=rngs)
         self.qkv = linear(3 * dim, use_bias=False)
-        # Keys start as the queries' projection, so that a token finds where it stood before.
-        parts = self.qkv.kernel[...].reshape(dim, settings.heads, 3, -1)
-        self.qkv.kernel[...] = parts.at[:, :, 1].set(parts[:, :, 0]).reshape(dim, -1)
-        mean, deviation = settings.first_taps
-        self.taps = normal(rngs, (settings.conv_size, 3 * dim), deviation, param_dtype)
+        # Keys start as the queries' projection, so that a token matches its earlier occurrences.
+        by_head = self.qkv.kernel[...].reshape(dim, settings.heads, 3, -1)
+        self.qkv.kernel[...] = by_head.at[:, :, 1].set(by_head[:, :, 0]).reshape(dim, -1)
+        mean, std = settings.first_taps
+        self.taps = normal(rngs, (settings.conv_size, 3 * dim), std, param_dtype)
         self.taps[...] += mean
         self.gates = linear(3 * settings.heads, use_bias=False)
         self.gate_bias = nnx.Param(jnp.array([GATE_BIASES] * settings.heads, param_dtype))
         self.initial = nnx.List(
             [
-                normal(rngs, (settings.heads, *shape), deviation, param_dtype)
-                for shape, deviation in settings.layers()
+                normal(rngs, (settings.heads, *shape), std, param_dtype)
+                for shape, std in settings.layers()
             ]
         )
         self.output_gate = linear(dim)
@@ -82,15 +118,10 @@ class NeuralMemory(nnx.Module):
         state = self.init_state(len(x)) if state is None else state
         if not x.size:
             return jnp.zeros_like(x), state
-        x, mask = self._masked(x, mask)
-        if segment_ids is not None:
-            segment_ids = jnp.repeat(segment_ids, settings.heads, axis=0)
+        x, mask = _masked(x, mask)
+        mask, segment_ids = self._repeat_per_head(mask), self._repeat_per_head(segment_ids)
         q, k, v, recent = self._project(x, state, mask, segment_ids)
-        logits = self._by_head(widen(self.gates(x)) + widen(self.gate_bias[...]).reshape(1, 1, -1))
-        rate, momentum, decay = jnp.unstack(jax.nn.sigmoid(logits), axis=-1)
-        momentum = momentum * float(settings.momentum)
-        decay = decay * float(settings.decay)
-        lr = settings.max_rate * rate * (1 - momentum) / settings.chunk_size
+        lr, momentum, decay = self._compute_gates(x)
         y, state = memory_scan(
             q,
             k,
@@ -105,7 +136,7 @@ class NeuralMemory(nnx.Module):
             segment_ids=segment_ids,
             initial=None if segment_ids is None else self._initial_weights(len(x)),
         )
-        return self._emit(x, y), state._replace(recent=recent)
+        return self._gated_output(x, y), state._replace(recent=recent)
 
     def read(
         self,
@@ -118,19 +149,12 @@ class NeuralMemory(nnx.Module):
         check_layer(self.settings, x, state, mask)
         if not x.size:
             return jnp.zeros_like(x)
-        x, mask = self._masked(x, mask)
-        return self._emit(x, memory_read(self._project(x, state, mask, None)[0], state))
+        x, mask = _masked(x, mask)
+        mask = self._repeat_per_head(mask)
+        return self._gated_output(x, memory_read(self._project(x, state, mask, None).q, state))
 
     def _initial_weights(self, batch_size: int) -> list[Array]:
         return [jnp.tile(layer[...], (batch_size, 1, 1)) for layer in self.initial]
-
-    def _masked(
-        self, x: Float[Array, "B T dim"], mask: Shaped[Array, "B T"] | None
-    ) -> tuple[Float[Array, "B T dim"], Bool[Array, "B*heads T"] | None]:
-        if mask is None:
-            return x, None
-        x, mask = nan_if_bad(x, mask), as_mask("mask", mask)
-        return jnp.where(mask[..., None], x, 0), jnp.repeat(mask, self.settings.heads, axis=0)
 
     def _project(
         self,
@@ -138,23 +162,47 @@ class NeuralMemory(nnx.Module):
         state: MemoryState[Array],
         mask: Bool[Array, "B*heads T"] | None,
         segment_ids: Int[Array, "B*heads T"] | None,
-    ) -> tuple[Array, Array, Array, Float[Array, "B*heads taps-1 3*D"]]:
-        """Each head's queries, keys and values, and the next `recent`."""
-        silu, projected = self.settings.silu, self._by_head(widen(self.qkv(x)))
-        taps = jnp.tile(self._by_head(widen(self.taps[...])[None]), (len(x), 1, 1))
+    ) -> _Projected:
+        silu, projected = self.settings.silu, self._split_heads(widen(self.qkv(x)))
+        taps = jnp.tile(self._split_heads(widen(self.taps[...])[None]), (len(x), 1, 1))
         mixed, recent = convolve(projected, taps, state.recent, mask, segment_ids)
         q, k, v = jnp.split(jax.nn.silu(mixed) if silu else mixed, 3, axis=-1)
-        return unit(q), unit(k), v if silu else unit(v), recent
+        return _Projected(unit(q), unit(k), v if silu else unit(v), recent)
 
-    def _emit(
+    def _compute_gates(self, x: Float[Array, "B T dim"]) -> tuple[Array, Array, Array]:
+        """Each head's `lr`, `momentum` and `decay`, as `[B * heads, T]`."""
+        settings = self.settings
+        logits = widen(self.gates(x)) + widen(self.gate_bias[...]).reshape(1, 1, -1)
+        rate, momentum, decay = jnp.unstack(jax.nn.sigmoid(self._split_heads(logits)), axis=-1)
+        momentum = momentum * float(settings.momentum)
+        decay = decay * float(settings.decay)
+        lr = settings.max_rate * rate * (1 - momentum) / settings.chunk_size
+        return lr, momentum, decay
+
+    def _gated_output(
         self, x: Float[Array, "B T dim"], y: Float[Array, "B*heads T D"]
     ) -> Float[Array, "B T dim"]:
         y /= jnp.sqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.settings.read_epsilon)
-        y = y.reshape(len(x), -1, *y.shape[1:]).swapaxes(1, 2).reshape(x.shape)
-        opening = jax.nn.sigmoid(self.output_gate(x))
-        return self.output((y * widen(opening)).astype(opening.dtype))
+        y = self._merge_heads(y)
+        gate = jax.nn.sigmoid(self.output_gate(x))
+        return self.output((y * widen(gate)).astype(gate.dtype))
 
-    def _by_head(self, x: Float[Array, "B T heads*D"]) -> Float[Array, "B*heads T D"]:
-        return jax.lax.collapse(
-            x.reshape(*x.shape[:2], self.settings.heads, -1).swapaxes(1, 2), 0, 2
-        )
+    def _split_heads(self, x: Float[Array, "B T heads*D"]) -> Float[Array, "B*heads T D"]:
+        by_head = x.reshape(*x.shape[:2], self.settings.heads, -1)
+        return jax.lax.collapse(by_head.swapaxes(1, 2), 0, 2)
+
+    def _merge_heads(self, x: Float[Array, "B*heads T D"]) -> Float[Array, "B T heads*D"]:
+        by_head = x.reshape(-1, self.settings.heads, *x.shape[1:])
+        return jax.lax.collapse(by_head.swapaxes(1, 2), 2)
+
+    def _repeat_per_head(self, x: Shaped[Array, "B T"] | None) -> Shaped[Array, "B*heads T"] | None:
+        return None if x is None else jnp.repeat(x, self.settings.heads, axis=0)
+
+
+def _masked(
+    x: Float[Array, "B T dim"], mask: Shaped[Array, "B T"] | None
+) -> tuple[Float[Array, "B T dim"], Bool[Array, "B T"] | None]:
+    if mask is None:
+        return x, None
+    x, mask = nan_if_bad(x, mask), as_mask("mask", mask)
+    return jnp.where(mask[..., None], x, 0), mask

@@ -1,4 +1,4 @@
-"""Moves each row's unmasked tokens into the chunks that they belong to, and back."""
+"""Packs each row's unmasked tokens into the chunks that they belong to, and unpacks them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,37 +9,37 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 
 def unmasked_first(mask: Bool[Array, "B T"]) -> Int[Array, "B T"]:
-    """Each row's positions: the unmasked ones in their order, then the others."""
+    """Each row's positions: the unmasked ones in their order, then zeros."""
     return jax.vmap(lambda row: jnp.flatnonzero(row, size=len(row)))(mask)
 
 
 def pick(
     x: Shaped[Array, "B T *rest"], index: Int[Array, "B *n"], keep: Bool[Array, "B *n"]
 ) -> Shaped[Array, "B ..."]:
-    """`x[row, index]`, and 0 where `keep` is false, whatever stood there."""
-    outside = jnp.where(keep, index, x.shape[1])
-    take: Callable[..., Array] = jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))
-    return take(jnp.asarray(x), outside)
+    """Gathers `x[row, index]`. Where `keep` is false it gives 0, whatever `x` and `index` hold."""
+    index_or_end = jnp.where(keep, index, x.shape[1])
+    take: Callable[..., Array] = jax.vmap(lambda row, i: row.at[i].get(mode="fill", fill_value=0))
+    return take(jnp.asarray(x), index_or_end)
 
 
 def restarts_of(segment_ids: Int[Array, "B T"], mask: Bool[Array, "B T"]) -> Bool[Array, "B T"]:
-    """The unmasked tokens whose id is not that of the unmasked token before them."""
-    closed_up = pick(segment_ids, unmasked_first(mask), jnp.ones_like(mask))
-    before = pick(closed_up, jnp.maximum(jnp.cumsum(mask, axis=1) - 2, 0), mask)
+    """Where a document begins: the unmasked tokens whose id differs from the previous one's."""
+    compacted = pick(segment_ids, unmasked_first(mask), jnp.ones_like(mask))
+    before = pick(compacted, jnp.maximum(jnp.cumsum(mask, axis=1) - 2, 0), mask)
     return mask & (segment_ids != before)
 
 
 class Layout(NamedTuple):
-    """Chunk 0 holds the tokens that fill up a row's open chunk. Each document starts a new one.
+    """Where each token goes. Chunk 0 completes a row's open chunk, and a document starts a new one.
 
     Attributes:
-        chunk: Each token's; a masked one has that of the token before.
-        place: Its place in that chunk, which is filled from the left.
-        position: How many tokens of its last chunk each row then has taken.
+        chunk: Each token's chunk. A masked token has that of the token before it.
+        offset: Its index within that chunk, which is filled from the left.
+        position: The next `MemoryState.position`.
     """
 
     chunk: Int[Array, "B T"]
-    place: Int[Array, "B T"]
+    offset: Int[Array, "B T"]
     position: Int[Array, "B"]
 
 
@@ -51,18 +51,24 @@ def lay_out(
 ) -> Layout:
     rank = jnp.cumsum(mask, axis=1, dtype=position.dtype) - 1
     if restarts is None:
-        chunk, place = jnp.divmod(position[:, None] + rank, chunk_size)
-        place -= jnp.where(chunk == 0, position[:, None], 0)
-        return Layout(jnp.maximum(chunk, 0), place, (position + rank[:, -1] + 1) % chunk_size)
+        chunk, offset = jnp.divmod(position[:, None] + rank, chunk_size)
+        offset -= jnp.where(chunk == 0, position[:, None], 0)
+        return Layout(jnp.maximum(chunk, 0), offset, (position + rank[:, -1] + 1) % chunk_size)
+    # Each token's index in its document, or from the start of the open chunk.
     age = rank - jax.lax.cummax(jnp.where(restarts, rank, -position[:, None]), axis=1)
-    opens = mask & (age % chunk_size == 0) & (rank > 0)
-    opens &= ~_shares_a_chunk(restarts, rank // chunk_size)
-    place = rank - jax.lax.cummax(jnp.where(opens, rank, 0), axis=1)
-    return Layout(jnp.cumsum(opens, axis=1, dtype=rank.dtype), place, (age[:, -1] + 1) % chunk_size)
+    starts_chunk = mask & (age % chunk_size == 0) & (rank > 0)
+    starts_chunk &= ~_shares_a_chunk(restarts, rank // chunk_size)
+    offset = rank - jax.lax.cummax(jnp.where(starts_chunk, rank, 0), axis=1)
+    return Layout(
+        jnp.cumsum(starts_chunk, axis=1, dtype=rank.dtype), offset, (age[:, -1] + 1) % chunk_size
+    )
 
 
 def _shares_a_chunk(restarts: Bool[Array, "B T"], window: Int[Array, "B T"]) -> Bool[Array, "B T"]:
-    """The restarts that are neither first nor last in their window, so that tiny documents stay cheap."""
+    """The restarts that are neither the first nor the last in their window of `chunk_size` tokens.
+
+    These start no chunk of their own, which bounds the cost of very short documents.
+    """
     never = window.shape[1]
     earlier = jax.lax.cummax(jnp.where(restarts, window, -1), axis=1)
     later = jax.lax.cummin(jnp.where(restarts, window, never), axis=1, reverse=True)
@@ -72,26 +78,30 @@ def _shares_a_chunk(restarts: Bool[Array, "B T"], window: Int[Array, "B T"]) -> 
 
 
 class Packing:
-    """Moves arrays into a layout's chunks.
+    """Moves arrays into a layout's chunks, and back.
 
     Attributes:
-        filled: `[chunks, B, width]`: which places hold a token.
+        filled: `[chunks, B, width]`, false for padding.
     """
 
     def __init__(self, mask: Bool[Array, "B T"], layout: Layout, chunks: int, width: int) -> None:
-        rows, length = mask.shape
-        self._mask, self._places = mask, layout.chunk * width + layout.place
-        targets = jnp.where(mask, self._places, chunks * width)
-        sources = (
-            jnp.full((rows, chunks * width), -1)
-            .at[jnp.arange(rows, dtype=targets.dtype)[:, None], targets]
-            .set(jnp.arange(length)[None], mode="drop")
-        )
-        self._sources = sources.reshape(rows, chunks, width)
+        self._mask, self._targets = mask, layout.chunk * width + layout.offset
+        sources = sources_of(self._targets, mask, chunks * width)
+        self._sources = sources.reshape(len(mask), chunks, width)
         self.filled = self._sources.swapaxes(0, 1) >= 0
 
     def pack(self, x: Shaped[Array, "B T *rest"]) -> Shaped[Array, "chunks B width *rest"]:
         return pick(x, self._sources, self._sources >= 0).swapaxes(0, 1)
 
-    def unpack(self, chunks: Shaped[Array, "chunks B width *rest"]) -> Shaped[Array, "B T *rest"]:
-        return pick(jax.lax.collapse(chunks.swapaxes(0, 1), 1, 3), self._places, self._mask)
+    def unpack(self, x: Shaped[Array, "chunks B width *rest"]) -> Shaped[Array, "B T *rest"]:
+        return pick(jax.lax.collapse(x.swapaxes(0, 1), 1, 3), self._targets, self._mask)
+
+
+def sources_of(
+    targets: Int[Array, "B T"], mask: Bool[Array, "B T"], length: int
+) -> Int[Array, "B length"]:
+    """Inverts `targets`: for each index, the unmasked token that goes there, or -1."""
+    targets = jnp.where(mask, targets, length)
+    sources = jnp.full((len(mask), length), -1)
+    rows = jnp.arange(len(mask), dtype=targets.dtype)[:, None]
+    return sources.at[rows, targets].set(jnp.arange(mask.shape[1])[None], mode="drop")

@@ -1,4 +1,4 @@
-"""Making a module's own parameters."""
+"""Initializes the parameters that belong to no NNX layer."""
 
 from typing import Any
 
@@ -7,7 +7,5 @@ from flax import nnx
 from jaxtyping import Array
 
 
-def normal(
-    rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float, dtype: Any
-) -> nnx.Param[Array]:
-    return nnx.Param(deviation * jax.random.normal(rngs.params(), shape, dtype))
+def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, dtype: Any) -> nnx.Param[Array]:
+    return nnx.Param(std * jax.random.normal(rngs.params(), shape, dtype))

@@ -57,23 +57,23 @@ def policy_loss(
     Args:
         nll: The answer's negative log-likelihood under each action. It gets no gradient.
         temperature: Towards 0, the target is the best action alone. It is static.
-        mask: 1 where a question counts. Elsewhere the inputs may hold anything.
+        mask: 1 where a question valid. Elsewhere the inputs may hold anything.
     """
     check_policy_loss(logits, nll, mask, temperature)
     actions, dtype = logits.shape[-1], wide_dtype(logits, nll)
     nll = nan_if_bad(jax.lax.stop_gradient(nll), mask)
     mask = jnp.ones(logits.shape[:-1], bool) if mask is None else as_mask("mask", mask)
-    counts = jnp.reshape(mask, (-1, 1))
+    valid = jnp.reshape(mask, (-1, 1))
     logits, nll = (
-        jnp.where(counts, jnp.asarray(x, dtype).reshape(-1, actions), 0) for x in (logits, nll)
+        jnp.where(valid, jnp.asarray(x, dtype).reshape(-1, actions), 0) for x in (logits, nll)
     )
 
     def mean(x: Float[Array, "questions actions"]) -> Float[Array, "actions"]:
-        return jnp.sum(x, axis=0, where=counts) / jnp.maximum(counts.sum(), 1).astype(dtype)
+        return jnp.sum(x, axis=0, where=valid) / jnp.maximum(valid.sum(), 1).astype(dtype)
 
     target = jax.nn.softmax(-nll / temperature)
     divergence = mean(xlogy(target, target) - target * jax.nn.log_softmax(logits)).sum()
-    excess = nll - nll.min(axis=1, keepdims=True)
-    taken = jax.nn.one_hot(logits.argmax(axis=1), actions, dtype=dtype)
-    regret = mean(jnp.where(taken > 0, excess, 0)).sum()
-    return PolicyOutput(divergence, regret, mean(excess), mean(taken))
+    regrets = nll - nll.min(axis=1, keepdims=True)
+    is_chosen = jax.nn.one_hot(logits.argmax(axis=1), actions, dtype=dtype)
+    regret = mean(jnp.where(is_chosen > 0, regrets, 0)).sum()
+    return PolicyOutput(divergence, regret, mean(regrets), mean(is_chosen))

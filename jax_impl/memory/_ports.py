@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jax_impl._masks import as_mask, nan_if_bad
-from jax_impl.memory._network import Weights, gradient_factors, read, unit, widen
+from jax_impl.memory._network import gradient_factors, read, unit, widen
 from jax_impl.memory._packing import pick, unmasked_first
+from jax_impl.memory._pairs import PairBatch, Pairs
 from jax_impl.memory._parameters import normal
 from jax_impl.memory._state import init_state
 from twinspec.memory import (
@@ -59,11 +60,11 @@ class PortMemory(nnx.Module):
         )
         self.initial = nnx.List(
             [
-                normal(rngs, shape, deviation, param_dtype)
-                for shape, deviation in initial_layers(dim, depth, hidden)
+                normal(rngs, shape, std, param_dtype)
+                for shape, std in initial_layers(dim, depth, hidden)
             ]
         )
-        # The rate's logarithm, then momentum's and decay's logits.
+        # The logarithm of the learning rate, then the logits of the momentum and the decay.
         self.gates = nnx.Param(jnp.array(GATE_BIASES, param_dtype))
 
     @property
@@ -75,7 +76,7 @@ class PortMemory(nnx.Module):
 
     def keys(self, port: str, features: Float[Array, "B N D"]) -> Float[Array, "B N dim"]:
         check_port(self.ports, port, features, "B")
-        keys: Array = self.projections[port].keys(_normalized(features))
+        keys: Array = self.projections[port].keys(_layer_norm(features))
         return keys
 
     def read(
@@ -83,8 +84,8 @@ class PortMemory(nnx.Module):
     ) -> Float[Array, "B N D"]:
         keys = self.keys(port, features)
         check_read(keys, state)
-        found: Array = read(keys, state.weights) @ self.projections[port].gated_output()
-        return found.astype(jnp.result_type(features))
+        y: Array = read(keys, state.weights) @ self.projections[port].gated_output()
+        return y.astype(jnp.result_type(features))
 
     def write_read_loss(
         self,
@@ -100,77 +101,72 @@ class PortMemory(nnx.Module):
         """
         rows = check_features(self.ports, features, observed, pairs)
         state = self.init_state(rows) if state is None else state
-        found = [
-            self._pairs(
-                name,
-                nan_if_bad(jax.lax.stop_gradient(x), observed[name]),
-                as_mask(f"observed[{name!r}]", observed[name]),
-                pairs,
-            )
-            for name, x in features.items()
-        ]
-        check_read(found[0].keys, state)
-        is_seen = jnp.stack([port.taken.any(axis=1) for port in found])
-        ports = is_seen.sum(axis=0, dtype=jnp.int32)
-
-        def errors(weights: Weights) -> Float[Array, "B"]:
-            by_port = jnp.stack([port.error(weights) for port in found])
-            return by_port.sum(axis=0) / jnp.maximum(ports, 1).astype(by_port.dtype)
-
-        before = errors(state.weights)
-        state = self._write(found, state, ports)
-        after = errors(state.weights)
-        examples = jnp.maximum(jnp.count_nonzero(ports), 1).astype(after.dtype)
+        ports = []
+        for name, x in features.items():
+            x = nan_if_bad(jax.lax.stop_gradient(x), observed[name])
+            mask = as_mask(f"observed[{name!r}]", observed[name])
+            ports.append(self._select_pairs(name, x, mask, pairs))
+        check_read(ports[0].keys, state)
+        batch = PairBatch(ports)
+        before = batch.errors([read(port.keys, state.weights) for port in ports])
+        state = self._write(batch, state)
+        after = batch.errors([read(port.keys, state.weights) for port in ports])
+        examples = jnp.maximum(jnp.count_nonzero(batch.port_counts), 1).astype(after.dtype)
         loss = after.sum() / examples
-        count = jnp.stack([port.taken.sum() for port in found]).sum()
-        reported = jax.lax.stop_gradient((before.sum() / examples, loss))
-        return WriteReadOutput(loss, *reported, count, state, after)
+        count = jnp.stack([port.valid.sum() for port in ports]).sum()
+        metrics = jax.lax.stop_gradient((before.sum() / examples, loss))
+        return WriteReadOutput(loss, *metrics, count, state, after)
 
     __call__ = write_read_loss
 
-    def _pairs(
-        self, name: str, features: Array, observed: Bool[Array, "B N"], most: int
-    ) -> "_Pairs":
+    def _select_pairs(
+        self, name: str, features: Float[Array, "B N D"], observed: Bool[Array, "B N"], limit: int
+    ) -> Pairs:
+        """Up to `limit` evenly spaced pairs of the port's observed features."""
         if not features.shape[1]:
             features = jnp.pad(features, ((0, 0), (0, 1), (0, 0)))
             observed = jnp.pad(observed, ((0, 0), (0, 1)))
-        order = unmasked_first(observed)
-        temporal = int(self.ports[name].temporal)
-        n = observed.sum(axis=1, keepdims=True) - temporal
-        j = jnp.arange(min(most, features.shape[1]))[None]
-        ranks = j * (n - 1) // jnp.maximum(jnp.minimum(n, most) - 1, 1)
-        taken = j < n
+        shift, order = int(self.ports[name].temporal), unmasked_first(observed)
+        candidates = observed.sum(axis=1, keepdims=True) - shift
+        index = jnp.arange(min(limit, features.shape[1]))[None]
+        ranks = index * (candidates - 1) // jnp.maximum(jnp.minimum(candidates, limit) - 1, 1)
+        valid = index < candidates
         keys, values = (
-            _normalized(pick(features, pick(order, at, taken), taken))
-            for at in (ranks, ranks + temporal)
+            _layer_norm(pick(features, pick(order, shifted, valid), valid))
+            for shifted in (ranks, ranks + shift)
         )
         projections = self.projections[name]
-        return _Pairs(projections.keys(keys), values, taken, projections.gated_output())
+        return Pairs(projections.keys(keys), values, valid, projections.gated_output())
 
-    def _write(
-        self, found: list["_Pairs"], state: MemoryState[Array], ports: Shaped[Array, "B"]
-    ) -> MemoryState[Array]:
-        log_rate, momentum, decay = widen(self.gates[...])
-        rate = (jnp.exp(log_rate) / jnp.maximum(ports, 1).astype(log_rate.dtype))[:, None, None]
-        moving = [jax.nn.sigmoid(momentum) * old for old in state.momentum]
-        for port in found:
-            factors = zip(
-                moving, *gradient_factors(port.keys, state.weights, port.gradient), strict=True
-            )
-            moving = [s - jnp.einsum("bni,bno->bio", x, rate * error) for s, x, error in factors]
+    def _write(self, batch: PairBatch, state: MemoryState[Array]) -> MemoryState[Array]:
+        """One gradient step on `batch.errors`. An example without a pair keeps its memory."""
+        log_lr, momentum_logit, decay_logit = widen(self.gates[...])
+        # Dividing the learning rate averages the gradient over the ports.
+        lr = jnp.exp(log_lr) / jnp.maximum(batch.port_counts, 1).astype(log_lr.dtype)
+        lr = lr[:, None, None]
+        next_momentum = [jax.nn.sigmoid(momentum_logit) * s for s in state.momentum]
+        for port in batch.ports:
+            grads = gradient_factors(port.keys, state.weights, partial(batch.gradient, port=port))
+            next_momentum = [
+                s - jnp.einsum("bni,bno->bio", inputs, lr * errors)
+                for s, inputs, errors in zip(next_momentum, grads.inputs, grads.errors, strict=True)
+            ]
         weights = [
-            jax.nn.sigmoid(-decay) * old + s for old, s in zip(state.weights, moving, strict=True)
+            jax.nn.sigmoid(-decay_logit) * w + s
+            for w, s in zip(state.weights, next_momentum, strict=True)
         ]
-        keep_idle = partial(jnp.where, ports[:, None, None] > 0)
-        weights, moving = jax.tree.map(
-            keep_idle, (weights, moving), (state.weights, state.momentum)
+        has_pair = batch.port_counts[:, None, None] > 0
+        weights, next_momentum = jax.tree.map(
+            partial(jnp.where, has_pair), (weights, next_momentum), (state.weights, state.momentum)
         )
         return state._replace(
-            weights=weights, momentum=moving, chunk_start=[x.copy() for x in weights]
+            weights=weights, momentum=next_momentum, chunk_start=[x.copy() for x in weights]
         )
 
 
 class _Projections(nnx.Module):
+    """One port's projections into and out of the memory, and its gate."""
+
     def __init__(self, port: Port, dim: int, rngs: nnx.Rngs, dtype: Any) -> None:
         self.input = normal(rngs, (port.width, dim), port.width**-0.5, dtype)
         self.output = normal(rngs, (dim, port.width), port.output_deviation(dim), dtype)
@@ -183,26 +179,8 @@ class _Projections(nnx.Module):
         return widen(self.output[...]) * jax.nn.sigmoid(widen(self.gate[...]))[None]
 
 
-class _Pairs(NamedTuple):
-    keys: Float[Array, "B pairs dim"]
-    values: Float[Array, "B pairs D"]
-    taken: Bool[Array, "B pairs"]
-    output: Float[Array, "dim D"]
-
-    def error(self, weights: Weights) -> Float[Array, "B"]:
-        misses = read(self.keys, weights) @ self.output - self.values
-        return self._over_count(misses * misses).sum(axis=(1, 2))
-
-    def gradient(self, reads: Float[Array, "B pairs dim"]) -> Float[Array, "B pairs dim"]:
-        return self._over_count(2 * (reads @ self.output - self.values)) @ self.output.T
-
-    def _over_count(self, x: Float[Array, "B pairs D"]) -> Float[Array, "B pairs D"]:
-        count = jnp.maximum(self.taken.sum(axis=1, dtype=x.dtype), 1) * x.shape[-1]
-        return jnp.where(self.taken[..., None], x, 0) / count[:, None, None]
-
-
-def _normalized(features: Array) -> Array:
-    centred = widen(features) - widen(features).mean(axis=-1, keepdims=True)
-    return centred * jax.lax.rsqrt(
-        jnp.mean(centred**2, axis=-1, keepdims=True) + LAYER_NORM_EPSILON
+def _layer_norm(features: Array) -> Array:
+    centered = widen(features) - widen(features).mean(axis=-1, keepdims=True)
+    return centered * jax.lax.rsqrt(
+        jnp.mean(centered**2, axis=-1, keepdims=True) + LAYER_NORM_EPSILON
     )

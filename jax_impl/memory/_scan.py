@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jax_impl._dtypes import wide_dtype
 from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._network import Weights, read
-from jax_impl.memory._packing import Packing, lay_out, restarts_of
-from jax_impl.memory._sweep import Carry, Steps, select, sweep
+from jax_impl.memory._packing import Layout, Packing, lay_out, restarts_of
+from jax_impl.memory._sweep import Carry, Plan, Tokens, select, sweep
 from twinspec.memory import (
     CHUNK_SIZE,
     MemoryState,
@@ -66,31 +66,18 @@ def memory_scan(
     check_segments(q, state, segment_ids, initial)
     if 0 in q.shape[:2]:
         return jnp.zeros_like(v), state
-    aligned = False
-    if not any(isinstance(x, jax.core.Tracer) for x in (state.position, state.chunk_size)):
-        began = np.asarray(state.chunk_size)[np.asarray(state.position) != 0]
-        if (began != chunk_size).any():
-            raise chunk_size_error(int(began[began != chunk_size][0]), chunk_size)
-        aligned = not began.size
+    aligned = _check_chunk_size(state, chunk_size)
     v = nan_if_bad(v, mask)
     mask = jnp.ones(q.shape[:2], bool) if mask is None else as_mask("mask", mask)
     restarts = None if segment_ids is None else restarts_of(segment_ids, mask)
     if restarts is not None and initial is None:
-        is_lost = (state.chunk_size != 0) & restarts.any(axis=1)
-        if not isinstance(is_lost, jax.core.Tracer) and is_lost.any():
+        lacks_initial = (state.chunk_size != 0) & restarts.any(axis=1)
+        if not isinstance(lacks_initial, jax.core.Tracer) and lacks_initial.any():
             raise no_initial_error()
-        v = jnp.where(is_lost[:, None, None], jnp.nan, v)
-    again = list(initial or state.weights)
+        v = jnp.where(lacks_initial[:, None, None], jnp.nan, v)
+    qkv, gates, initial = (q, k, v), (lr, momentum, decay), list(initial or state.weights)
     result: tuple[Array, MemoryState[Array]] = _scan(
-        (q, k, v),
-        (lr, momentum, decay),
-        state,
-        again,
-        mask,
-        restarts,
-        chunk_size,
-        aligned,
-        recompute,
+        qkv, gates, state, initial, mask, restarts, chunk_size, recompute, aligned
     )
     return result
 
@@ -103,49 +90,52 @@ def memory_read(q: Float[Array, "B T Dk"], state: MemoryState[Array]) -> Float[A
     return read(jnp.asarray(q, dtype), weights).astype(jnp.result_type(q))
 
 
-@partial(jax.jit, static_argnums=(6, 7, 8))
+@partial(jax.jit, static_argnames=("chunk_size", "recompute", "aligned"))
 def _scan(
-    tokens: tuple[Array, ...],
-    gates: tuple[Gate, ...],
+    qkv: tuple[Array, Array, Array],
+    gates: tuple[Gate, Gate, Gate],
     state: MemoryState[Array],
     initial: Weights,
     mask: Bool[Array, "B T"],
     restarts: Bool[Array, "B T"] | None,
     chunk_size: int,
-    aligned: bool,
     recompute: bool,
-) -> tuple[Array, MemoryState[Array]]:
-    """`aligned` says that every row is known to be at the start of a chunk."""
-    dtype, length = wide_dtype(*tokens, *state.weights, *initial), mask.shape[1]
-    count = most_chunks(length, chunk_size, aligned=aligned, packed=restarts is not None)
-    # Most of a packed row's chunks are spare, and only whole groups of them can be skipped.
-    stride = checkpoint_stride(count, state.weights, recompute or restarts is not None)
-    count = stride * math.ceil(count / stride)
+    aligned: bool,
+) -> tuple[Float[Array, "B T Dv"], MemoryState[Array]]:
+    """Packs the tokens into chunks, runs those, and unpacks the reads.
+
+    `aligned` says that every row is known to be at a chunk boundary.
+    """
+    dtype, length = wide_dtype(*qkv, *state.weights, *initial), mask.shape[1]
     layout = lay_out(mask, restarts, state.position, chunk_size)
-    packing = Packing(mask, layout, count, min(chunk_size, length))
-    q, k, v = (packing.pack(x).astype(dtype) for x in tokens)
+    plan = _plan(layout, restarts, state, chunk_size, recompute, aligned)
+    packing = Packing(mask, layout, len(plan.is_last), min(chunk_size, length))
+    q, k, v = (packing.pack(x).astype(dtype) for x in qkv)
     lr, momentum, decay = (
-        packing.pack(jnp.broadcast_to(jnp.asarray(x, dtype), mask.shape)) for x in gates
+        packing.pack(jnp.broadcast_to(jnp.asarray(gate, dtype), mask.shape)) for gate in gates
     )
-    lr = jnp.where(
-        ((state.position == 0) | (state.chunk_size == chunk_size))[None, :, None], lr, jnp.nan
-    )
-    index = jnp.arange(count, dtype=layout.chunk.dtype)[:, None]
-    steps = Steps(
-        *(q, k, v, lr, momentum, decay),
-        filled=packing.filled,
-        restarts=None if restarts is None else packing.pack(restarts),
-        is_first=None if aligned else index == 0,
-        is_last=index == layout.chunk[None, :, -1],
-    )
+    is_valid = (state.position == 0) | (state.chunk_size == chunk_size)
+    lr = jnp.where(is_valid[None, :, None], lr, jnp.nan)  # a traced state cannot raise
+
+    def cast(layers: Weights) -> Weights:
+        return [x.astype(dtype) for x in layers]
+
     start = select(state.position == 0, state.weights, state.chunk_start)
-    carry, initial = jax.tree.map(
-        lambda x: x.astype(dtype),
-        (Carry(list(state.weights), list(state.momentum), start), initial),
-    )
-    reads, carry = sweep(steps, carry, initial, stride)
+    weights, last_momentum, start = cast(state.weights), cast(state.momentum), cast(start)
+    carry, initial = Carry(weights, last_momentum, start), cast(initial)
+    if restarts is not None:
+        restarts = packing.pack(restarts)
+    tokens = Tokens(q, k, v, lr, momentum, decay, packing.filled, restarts)
+    reads, carry = sweep(plan, tokens, carry, initial)
+    state = _next_state(state, carry, layout, chunk_size)
+    return packing.unpack(reads).astype(qkv[2].dtype), state
+
+
+def _next_state(
+    state: MemoryState[Array], carry: Carry, layout: Layout, chunk_size: int
+) -> MemoryState[Array]:
     position = layout.position.astype(jnp.int32)
-    stepped = MemoryState(
+    return MemoryState(
         list(carry.weights),
         list(carry.momentum),
         select(position == 0, carry.weights, carry.start),
@@ -153,4 +143,35 @@ def _scan(
         jnp.full_like(position, chunk_size),
         state.recent,
     )
-    return packing.unpack(reads).astype(tokens[2].dtype), stepped
+
+
+def _check_chunk_size(state: MemoryState[Array], chunk_size: int) -> bool:
+    """Raises if a row is inside a chunk of another size, unless the state is traced.
+
+    Returns:
+        Whether every row is known to be at a chunk boundary.
+    """
+    if any(isinstance(x, jax.core.Tracer) for x in (state.position, state.chunk_size)):
+        return False
+    open_sizes = np.asarray(state.chunk_size)[np.asarray(state.position) != 0]
+    other_sizes = open_sizes[open_sizes != chunk_size]
+    if other_sizes.size:
+        raise chunk_size_error(int(other_sizes[0]), chunk_size)
+    return not open_sizes.size
+
+
+def _plan(
+    layout: Layout,
+    restarts: Bool[Array, "B T"] | None,
+    state: MemoryState[Array],
+    chunk_size: int,
+    recompute: bool,
+    aligned: bool,
+) -> Plan:
+    """Shapes are static, so it plans for the most chunks that any row can need."""
+    length, packed = layout.chunk.shape[1], restarts is not None
+    chunks = most_chunks(length, chunk_size, aligned=aligned, packed=packed)
+    # Most of a packed row's chunks stay empty, and only whole groups of them can be skipped.
+    stride = checkpoint_stride(chunks, state.weights, recompute or packed)
+    index = jnp.arange(stride * math.ceil(chunks / stride), dtype=layout.chunk.dtype)[:, None]
+    return Plan(None if aligned else index == 0, index == layout.chunk[None, :, -1], stride)

@@ -51,7 +51,7 @@ class SlotReader(nnx.Module):
         members = jax.nn.one_hot(slot, self.slots, dtype=widen(keys).dtype)
         sizes = members.sum(axis=1)
         keys, values = (
-            jnp.einsum("bts,bhtd->bhsd", members, _only(x, observed))
+            jnp.einsum("bts,bhtd->bhsd", members, _masked(x, observed))
             / jnp.maximum(sizes, 1)[:, None, :, None]
             for x in (keys, values)
         )
@@ -63,9 +63,9 @@ class SlotReader(nnx.Module):
         """0 where no slot is filled."""
         sharpness = 1 + jax.nn.softplus(widen(self.sharpness[...]))
         check_queries(queries, slots.keys, len(sharpness))
-        aimed = sharpness[None, :, None, None] * unit(widen(queries))
-        found = _attend(aimed, unit(slots.keys), slots.values, slots.filled)
-        return found.astype(jnp.result_type(queries))
+        scaled = sharpness[None, :, None, None] * unit(widen(queries))
+        y = _attend(scaled, unit(slots.keys), slots.values, slots.filled)
+        return y.astype(jnp.result_type(queries))
 
     def __call__(
         self,
@@ -81,26 +81,28 @@ class SlotReader(nnx.Module):
         queries = nan_if_bad(queries, answers)
         observed = jnp.asarray(as_mask("observed", observed))
         answers = as_mask("answers", answers) & observed.any(axis=1, keepdims=True)
-        queries = _only(queries, answers)
+        queries = _masked(queries, answers)
         target = _attend(
             queries / math.sqrt(queries.shape[-1]),
-            _only(keys, observed),
-            _only(values, observed),
+            _masked(keys, observed),
+            _masked(values, observed),
             observed,
         )
-        misses = _only(self.read(queries, slots) - jax.lax.stop_gradient(target), answers)
-        per_answer = (misses**2).mean(axis=(1, 3))
+        residuals = _masked(self.read(queries, slots) - jax.lax.stop_gradient(target), answers)
+        per_answer = (residuals**2).mean(axis=(1, 3))
         counts = answers.sum(axis=1, dtype=per_answer.dtype)
         per_example = per_answer.sum(axis=1) / jnp.maximum(counts, 1)
         return ReaderOutput(per_example.sum() / jnp.maximum(jnp.sign(counts).sum(), 1), per_example)
 
 
-def _only(x: Float[Array, "B heads T D"], mask: Bool[Array, "B T"]) -> Float[Array, "B heads T D"]:
+def _masked(
+    x: Float[Array, "B heads T D"], mask: Bool[Array, "B T"]
+) -> Float[Array, "B heads T D"]:
     return jnp.where(mask[:, None, :, None], widen(x), 0)
 
 
 def _attend(queries: Array, keys: Array, values: Array, allowed: Bool[Array, "B T"]) -> Array:
-    """A row that allows nothing attends to all of its values, which are then 0."""
+    """Softmax attention. A row that allows no position attends to all, whose values are then 0."""
     keys, values = (jnp.repeat(x, queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     blocked = ~allowed & allowed.any(axis=1, keepdims=True)
     scores = jnp.where(

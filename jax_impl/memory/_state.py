@@ -1,4 +1,4 @@
-"""Making, saving and loading a memory's state."""
+"""Creates, saves and loads a memory's state."""
 
 import os
 from collections.abc import Sequence
@@ -18,10 +18,14 @@ def init_state(weights: Sequence[Float[Array, "B d_in d_out"]]) -> MemoryState[A
     layers = [widen(layer) for layer in weights]
     # A position that is known under `jit` saves the scan a chunk.
     with jax.ensure_compile_time_eval():
-        start, size = (jnp.zeros(len(layers[0]), jnp.int32) for _ in range(2))
-    # Separate buffers, so that the state can be donated.
+        position, chunk_size = (jnp.zeros(len(layers[0]), jnp.int32) for _ in range(2))
+    # Each field has its own buffer, so that the state can be donated.
     return MemoryState(
-        layers, [jnp.zeros_like(x) for x in layers], [x.copy() for x in layers], start, size
+        layers,
+        [jnp.zeros_like(x) for x in layers],
+        [x.copy() for x in layers],
+        position,
+        chunk_size,
     )
 
 
@@ -37,5 +41,5 @@ def save_state(path: str | os.PathLike[str], state: MemoryState[Array]) -> None:
 def load_state(path: str | os.PathLike[str]) -> MemoryState[Array]:
     state = read_state(path)
     if state.weights[0].dtype != jnp.result_type(state.weights[0]):
-        raise ValueError(f"{path} holds float64, which JAX would narrow; switch on jax_enable_x64")
+        raise ValueError(f"{path} holds float64, which JAX would downcast; enable jax_enable_x64")
     return state.map(jnp.asarray)

@@ -1,4 +1,4 @@
-"""The chunks in turn, and a backward pass that keeps no more than their weights."""
+"""The loop over the chunks. For the backward pass it saves their weights, not their activations."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,12 +7,32 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jax_impl.memory._chunk import Chunk, coefficients, run_chunk
+from jax_impl.memory._chunk import (
+    chunk_of,
+    coefficients,
+    layers_of,
+    read_and_write_chunk,
+    updates_of,
+)
 from jax_impl.memory._network import Weights
 
 
-class Steps(NamedTuple):
-    """Each chunk's tokens and gates, and whether it is the first, and the one that a row ends in."""
+class Plan(NamedTuple):
+    """What the sweep does at which chunk.
+
+    Attributes:
+        is_first: Whether it is chunk 0. `None` if every row is known to begin at a chunk boundary.
+        is_last: Whether a row ends in it.
+        stride: The weights of every `stride`-th chunk are saved for the backward pass.
+    """
+
+    is_first: Bool[Array, "chunks 1"] | None
+    is_last: Bool[Array, "chunks B"]
+    stride: int
+
+
+class Tokens(NamedTuple):
+    """The tokens and their gates, packed into chunks."""
 
     q: Float[Array, "chunks B C Dk"]
     k: Float[Array, "chunks B C Dk"]
@@ -20,14 +40,19 @@ class Steps(NamedTuple):
     lr: Float[Array, "chunks B C"]
     momentum: Float[Array, "chunks B C"]
     decay: Float[Array, "chunks B C"]
-    filled: Bool[Array, "chunks B C"]
-    restarts: Bool[Array, "chunks B C"] | None
-    is_first: Bool[Array, "chunks 1"] | None  # None if chunk 0 is known to start at the weights
-    is_last: Bool[Array, "chunks B"]
+    filled: Bool[Array, "chunks B C"]  # false for padding
+    restarts: Bool[Array, "chunks B C"] | None  # true where a document begins
 
 
 class Carry(NamedTuple):
-    """`start` comes in as chunk 0's starting weights, and leaves as those of each row's last chunk."""
+    """The memory between two chunks.
+
+    Attributes:
+        weights: `W`.
+        momentum: `S`.
+        start: Before the sweep, the weights that chunk 0 takes its gradients at. After it, those that
+            each row's last chunk took them at.
+    """
 
     weights: Weights
     momentum: Weights
@@ -35,43 +60,65 @@ class Carry(NamedTuple):
 
 
 def sweep(
-    steps: Steps, carry: Carry, initial: Weights, stride: int
+    plan: Plan, tokens: Tokens, carry: Carry, initial: Weights
 ) -> tuple[Float[Array, "chunks B C Dv"], Carry]:
-    """Every `stride` chunks' weights are kept for the backward pass."""
-    run_group = partial(_run_group, first=carry.start, initial=initial)
-    if stride == 1:
-        carry, reads = run_group(carry, steps)
+    """Runs every chunk, and returns the reads and the last carry."""
+    first_start = carry.start
+    if plan.stride == 1:
+        carry, reads = _run_group(plan, tokens, carry, initial, first_start)
         return reads, carry
 
-    def run_unless_empty(carry: Carry, group: Steps) -> Any:
-        def skip(carry: Carry, group: Steps) -> tuple[Carry, Array]:
-            return carry, jnp.zeros_like(group.v)
+    @jax.checkpoint
+    def run(carry: Carry, tokens: Tokens, is_first: Array | None, is_last: Array) -> Any:
+        return _run_group(Plan(is_first, is_last, plan.stride), tokens, carry, initial, first_start)
 
-        return jax.lax.cond(group.filled.any(), jax.checkpoint(run_group), skip, carry, group)
+    def skip(carry: Carry, tokens: Tokens, *_: Any) -> tuple[Carry, Array]:
+        return carry, jnp.zeros_like(tokens.v)
 
-    groups = jax.tree.map(lambda x: x.reshape(-1, stride, *x.shape[1:]), steps)
+    def run_unless_empty(carry: Carry, group: tuple[Tokens, Array | None, Array]) -> Any:
+        tokens, *flags = group
+        return jax.lax.cond(tokens.filled.any(), run, skip, carry, tokens, *flags)
+
+    groups = jax.tree.map(
+        lambda x: x.reshape(-1, plan.stride, *x.shape[1:]), (tokens, plan.is_first, plan.is_last)
+    )
     carry, reads = jax.lax.scan(run_unless_empty, carry, groups)
     return jax.lax.collapse(reads, 0, 2), carry
 
 
 def select(rows: Bool[Array, "#B"], chosen: Weights, others: Weights) -> list[Array]:
+    """`chosen` in the given rows, and `others` elsewhere."""
     return [jnp.where(rows[:, None, None], a, b) for a, b in zip(chosen, others, strict=True)]
 
 
 def _run_group(
-    carry: Carry, steps: Steps, *, first: Weights, initial: Weights
+    plan: Plan, tokens: Tokens, carry: Carry, initial: Weights, first_start: Weights
 ) -> tuple[Carry, Float[Array, "chunks B C Dv"]]:
-    # Storing a chunk's activations costs more time than working them out again.
-    @partial(jax.checkpoint, prevent_cse=False)
-    def advance(carry: Carry, step: tuple[Any, ...]) -> tuple[Carry, Array]:
-        (weights, momentum, ended), (chunk, restarts, is_first, is_last) = carry, step
-        if restarts is not None:
-            weights = select(restarts[:, 0], initial, weights)
-            momentum = select(restarts[:, 0], [jnp.zeros_like(x) for x in momentum], momentum)
-        start = weights if is_first is None else select(is_first, first, weights)
-        y, weights, momentum = run_chunk(chunk, weights, momentum, start)
-        return Carry(weights, momentum, select(is_last, start, ended)), y
+    """`first_start` holds the weights that chunk 0 takes its gradients at."""
 
-    shares = jax.checkpoint(coefficients)(steps.momentum, steps.decay, steps.filled, steps.restarts)
-    chunks = Chunk(steps.q, steps.k, steps.v, steps.lr, *shares)
-    return jax.lax.scan(advance, carry, (chunks, steps.restarts, steps.is_first, steps.is_last))
+    # Saving a chunk's activations costs more time than recomputing them.
+    @partial(jax.checkpoint, prevent_cse=False)
+    def step(carry: Carry, inputs: tuple[Any, ...]) -> tuple[Carry, Array]:
+        fields, restarts, is_first, is_last = inputs
+        weights, momentum = _reset(restarts, carry.weights, carry.momentum, initial)
+        start = weights if is_first is None else select(is_first, first_start, weights)
+        chunk = chunk_of(*fields)
+        layers = layers_of(updates_of(chunk, start), weights, momentum)
+        reads, weights, momentum = read_and_write_chunk(chunk, layers)
+        return Carry(weights, momentum, select(is_last, start, carry.start)), reads
+
+    q, k, v, lr, momentum, decay, filled, restarts = tokens
+    coefs = jax.checkpoint(coefficients)(momentum, decay, filled, restarts)
+    return jax.lax.scan(step, carry, ((q, k, v, lr, coefs), restarts, plan.is_first, plan.is_last))
+
+
+def _reset(
+    restarts: Bool[Array, "B C"] | None, weights: Weights, momentum: Weights, initial: Weights
+) -> tuple[Weights, Weights]:
+    """Resets the rows whose chunk begins a document, even if they hold NaN."""
+    if restarts is None:
+        return weights, momentum
+    return (
+        select(restarts[:, 0], initial, weights),
+        select(restarts[:, 0], [jnp.zeros_like(x) for x in momentum], momentum),
+    )

@@ -105,7 +105,7 @@ def test_no_row_takes_more_chunks_than_a_compiled_program_has(package):
         lay_out = package._packing.lay_out
         lay_out = jax.jit(lay_out, static_argnums=3) if package is jax_side else lay_out
         layout = plain(lay_out(*Side(package).convert(given), size))
-        assert layout.place.max() < size
+        assert layout.offset.max() < size
         assert layout.chunk.max() < most_chunks(12, size, aligned=not position, packed=True)
 
 

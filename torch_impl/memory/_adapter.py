@@ -50,14 +50,14 @@ class EpisodicAdapter(nn.Module):
         check_adapter(layers, rank, rate, max_norm)
         self.names = tuple(layers)
         self.max_norm = max_norm
-        self._rate = rate
+        self._initial_rate = rate
         self.down = nn.ParameterList(torch.empty(inputs, rank) for inputs, _ in layers.values())
         self.up = nn.ParameterList(torch.empty(rank, outputs) for _, outputs in layers.values())
         self.log_rate = nn.Parameter(torch.empty(1))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.constant_(self.log_rate, math.log(self._rate))
+        nn.init.constant_(self.log_rate, math.log(self._initial_rate))
         for down, up in zip(self.down, self.up, strict=True):
             nn.init.normal_(down, 0, len(down) ** -0.5)
             nn.init.zeros_(up)
@@ -66,19 +66,14 @@ class EpisodicAdapter(nn.Module):
         self, x: Float[Tensor, "B T d_in"], fast: LowRank[Tensor]
     ) -> Float[Tensor, "B T d_out"]:
         """What to add to the layer's output."""
-        check_array(
-            "x",
-            x,
-            "floating",
-            (len(fast.down), "T", fast.down.shape[1]),
-            " to match the fast weights",
-        )
+        shape = len(fast.down), "T", fast.down.shape[1]
+        check_array("x", x, "floating", shape, " to match the fast weights")
         with without_autocast(x):
             return (x.to(fast.down.dtype) @ fast.down @ fast.up).to(x.dtype)
 
     def init_weights(self, batch_size: int) -> FastWeights:
         """The fast weights before any write."""
-        return self._named([widen(x).expand(batch_size, -1, -1) for x in (*self.down, *self.up)])
+        return self._by_layer([widen(x).expand(batch_size, -1, -1) for x in (*self.down, *self.up)])
 
     def write(
         self,
@@ -91,23 +86,24 @@ class EpisodicAdapter(nn.Module):
         Args:
             fast: An earlier write's, to step on from.
         """
-        blank = self.init_weights(batch_size)
-        check_fast_weights(fast := blank if fast is None else fast, blank)
+        initial = self.init_weights(batch_size)
+        fast = initial if fast is None else fast
+        check_fast_weights(fast, initial)
         start = [fast[name][part] for part in (0, 1) for name in self.names]
         with torch.inference_mode(False), torch.enable_grad():
             leaves = [x.detach().clone().requires_grad_() for x in start]
-            losses = loss_fn(self._named(leaves))
+            losses = loss_fn(self._by_layer(leaves))
             check_source_losses(losses, batch_size)
             if not losses.requires_grad:
                 raise ValueError("what loss_fn returns does not depend on the fast weights")
             grads = torch.autograd.grad(losses.sum(), leaves, materialize_grads=True)
         norms = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
-        steps = widen(self.log_rate).exp() * self.max_norm / norms.clamp(min=self.max_norm)
-        return self._named(
-            [x - steps[:, None, None] * grad for x, grad in zip(start, grads, strict=True)]
+        step_sizes = widen(self.log_rate).exp() * self.max_norm / norms.clamp(min=self.max_norm)
+        return self._by_layer(
+            [x - step_sizes[:, None, None] * grad for x, grad in zip(start, grads, strict=True)]
         )
 
-    def _named(self, downs_then_ups: list[Tensor]) -> FastWeights:
+    def _by_layer(self, downs_then_ups: list[Tensor]) -> FastWeights:
         return {
             name: LowRank(*downs_then_ups[index :: len(self.names)])
             for index, name in enumerate(self.names)

@@ -1,7 +1,7 @@
-"""A run of chunks on an accelerator, where each operation is a launch.
+"""A group of chunks on an accelerator, where each operation costs a kernel launch.
 
-Only the writes must go in turn. The reads, and all of the backward pass that no other chunk waits
-for, take the chunks side by side along the batch.
+Only the writes are sequential. The reads, and every part of the backward pass that no other chunk
+depends on, run on all of the group's chunks at once, concatenated along the batch axis.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,80 +11,89 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.memory._chunk import Chunk, read_chunk, updates_of
+from torch_impl.memory._chunk import Chunk, layers_of, read_chunk, updates_of
 from torch_impl.memory._chunk_derivative import ChunkGradient
-from torch_impl.memory._network import Factors, Weights
+from torch_impl.memory._network import Activation, Factors, Weights
 
 
 class Step(NamedTuple):
-    """A chunk, with the weights that its updates are taken at, and those that it begins with."""
+    """A chunk, with the memory that it is applied to."""
 
     chunk: Chunk
-    start: Weights
-    weights: Weights
-    momentum: Weights
+    start: Weights  # where its gradients are taken
+    weights: Weights  # `W_0`
+    momentum: Weights  # `S_0`
 
 
-def read_all(steps: Sequence[Step]) -> list[Float[Tensor, "B C Dv"]]:
-    chunk, start, weights, momentum = _joined(steps)
-    return list(read_chunk(chunk, updates_of(chunk, start), weights, momentum).chunk(len(steps)))
+def read_group(steps: Sequence[Step]) -> list[Float[Tensor, "B C Dv"]]:
+    """Each chunk's reads."""
+    chunk, start, weights, momentum = _concatenate(steps)
+    reads = read_chunk(chunk, layers_of(updates_of(chunk, start), weights, momentum))
+    return list(reads.chunk(len(steps)))
 
 
-class RunGradient:
-    """Call `step_back_` for each chunk from the last, and then `fields`."""
+class GroupGradient:
+    """A group's backward pass. Call `step_back_` for each chunk, last to first, and then `d_chunks`."""
 
     def __init__(self, steps: Sequence[Step], d_reads: Sequence[Tensor]) -> None:
-        self._steps, (chunk, start, weights, momentum) = steps, _joined(steps)
-        updates = updates_of(chunk, start)
-        self._all = ChunkGradient(chunk, updates, weights, momentum)
-        by_reads = [torch.zeros_like(x) for x in (*weights, *momentum)]
-        self._all.read(torch.cat(list(d_reads)), by_reads[: len(weights)], by_reads[len(weights) :])
-        self._by_reads = _apart([*by_reads, *self._all.d_inputs, *self._all.d_errors], len(steps))
-        self._updates = list(_each_of(updates, len(steps)))
-        # The gradients in each chunk's next `W` and `S`, from which `fields` finishes its write.
-        self._d_next = [torch.empty_like(x) for x in by_reads]
-        self._d_next_apart = _apart(self._d_next, len(steps))
+        self._steps = steps
+        chunk, start, weights, momentum = _concatenate(steps)
+        updates, depth = updates_of(chunk, start), len(weights)
+        self._batched = batched = ChunkGradient(chunk, updates, weights, momentum)
+        d_memory = [torch.zeros_like(x) for x in (*weights, *momentum)]
+        batched.read(torch.cat(list(d_reads)), d_memory[:depth], d_memory[depth:])
+        self._from_reads = _split([*d_memory, *batched.d_inputs, *batched.d_errors], len(steps))
+        self._updates = list(_split_factors(updates, len(steps)))
+        # The gradients of each chunk's `W_last` and `S_last`, which `d_chunks` needs.
+        self._d_last = [torch.empty_like(x) for x in d_memory]
+        self._d_last_by_chunk = _split(self._d_last, len(steps))
         self._d_tokens: list[dict[str, Tensor]] = []
 
     def step_back_(
-        self, at: int, d_weights: Weights, d_momentum: Weights, d_start: Weights
+        self, offset: int, d_weights: Weights, d_momentum: Weights, d_start: Weights
     ) -> None:
-        chunk, start, weights, momentum = self._steps[at]
-        gradient = ChunkGradient(chunk, self._updates[at], weights, momentum)
-        torch._foreach_copy_(self._d_next_apart[at], [*d_weights, *d_momentum])
+        """The sequential part, for the chunk at `offset` in the group. It updates the gradients."""
+        chunk, start, weights, momentum = self._steps[offset]
+        gradient = ChunkGradient(chunk, self._updates[offset], weights, momentum)
+        torch._foreach_copy_(self._d_last_by_chunk[offset], [*d_weights, *d_momentum])
         gradient.write(d_weights, d_momentum, coefficients=False)
         totals = [*d_weights, *d_momentum, *gradient.d_inputs, *gradient.d_errors]
-        torch._foreach_add_(totals, self._by_reads[at])
+        torch._foreach_add_(totals, self._from_reads[offset])
         gradient.updates(start, d_start)
         self._d_tokens.append(gradient.d_fields)
 
-    def fields(self) -> list[Chunk]:
-        """The gradients in each chunk's, from the last chunk."""
-        depth = len(self._d_next) // 2
-        self._all.write_coefficients(self._d_next[:depth], self._d_next[depth:])
-        names = list(self._all.d_fields)
-        rest = _apart(list(self._all.d_fields.values()), len(self._steps))[::-1]
-        pairs = zip(self._d_tokens, rest, strict=True)
-        return [Chunk(**own, **dict(zip(names, others, strict=True))) for own, others in pairs]
+    def d_chunks(self) -> list[Chunk]:
+        """The gradients of each chunk's fields, last chunk first."""
+        depth = len(self._d_last) // 2
+        self._batched.write_coefficients(self._d_last[:depth], self._d_last[depth:])
+        d_fields = self._batched.d_fields
+        by_chunk = _split(list(d_fields.values()), len(self._steps))[::-1]
+        return [
+            Chunk(**d_tokens, **dict(zip(d_fields, d_others, strict=True)))
+            for d_tokens, d_others in zip(self._d_tokens, by_chunk, strict=True)
+        ]
 
 
-def _joined(steps: Sequence[Step]) -> Step:
-    def join(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+def _concatenate(steps: Sequence[Step]) -> Step:
+    def cat(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         return [torch.cat(column) for column in zip(*rows, strict=True)]
 
     chunks, starts, weights, momentum = zip(*steps, strict=True)
-    joined = join(weights)
-    is_alike = all(one is other for one, other in zip(starts, weights, strict=True))
-    return Step(Chunk(*join(chunks)), joined if is_alike else join(starts), joined, join(momentum))
+    all_weights = cat(weights)
+    is_aligned = all(step.start is step.weights for step in steps)
+    return Step(
+        Chunk(*cat(chunks)), all_weights if is_aligned else cat(starts), all_weights, cat(momentum)
+    )
 
 
-def _apart(tensors: Sequence[Tensor], count: int) -> list[list[Tensor]]:
-    """For each chunk, its rows of each tensor."""
+def _split(tensors: Sequence[Tensor], count: int) -> list[list[Tensor]]:
+    """For each of `count` chunks, its rows of each tensor."""
     return [list(row) for row in zip(*(x.chunk(count) for x in tensors), strict=True)]
 
 
-def _each_of(updates: Factors, count: int) -> Iterator[Factors]:
-    inputs, errors = _apart(updates.inputs, count), _apart(updates.errors, count)
-    hidden = [_apart(layer, count) for layer in updates.hidden]
-    for at, output in enumerate(updates.output.chunk(count)):
-        yield Factors(inputs[at], errors[at], output, [tuple(layer[at]) for layer in hidden])
+def _split_factors(updates: Factors, count: int) -> Iterator[Factors]:
+    inputs, errors = _split(updates.inputs, count), _split(updates.errors, count)
+    by_layer = [_split(activation, count) for activation in updates.activations]
+    for offset, output in enumerate(updates.output.chunk(count)):
+        activations = [Activation(*layer[offset]) for layer in by_layer]
+        yield Factors(inputs[offset], errors[offset], output, activations)

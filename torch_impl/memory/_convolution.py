@@ -1,4 +1,4 @@
-"""The layer's causal convolution, over each document's unmasked tokens alone."""
+"""The layer's causal depthwise convolution, which sees only a document's unmasked tokens."""
 
 import torch
 import torch.nn.functional as F
@@ -17,27 +17,29 @@ def convolve(
     mask: Bool[Tensor, "B T"] | None,
     segment_ids: Int[Tensor, "B T"] | None,
 ) -> tuple[Float[Tensor, "B T D"], Float[Tensor, "B taps-1 D"]]:
-    """`recent` holds the inputs before `x`. Also returns the next one."""
-    length, gap = x.shape[1], recent.shape[1]
+    """Returns the output and the next `recent`, which holds the inputs that precede `x`."""
+    length, context = x.shape[1], recent.shape[1]
     if mask is None and segment_ids is None:
-        line = torch.cat([recent, x], 1)
-        return _along(line, taps), line[:, length:].clone()
-    # The tokens close up, and a gap of zeros goes before each document.
+        padded = torch.cat([recent, x], 1)
+        return _depthwise(padded, taps), padded[:, length:].clone()
+    # Compact the unmasked tokens, and insert `context` zeros before each document.
     mask = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
-    ends = mask.cumsum(1)
+    counts = mask.cumsum(1)
     if segment_ids is not None:
-        ends = ends + gap * restarts_of(segment_ids, mask).cumsum(1)
-        length = max(1, int(ends.max())) if has_values(ends) else length * (1 + gap)
-    sources = sources_of(ends - 1, mask, length)
-    line = torch.cat([recent, pick(x, sources, sources >= 0)], 1)
-    latest = ends[:, -1:] + torch.arange(gap, device=x.device)
-    return pick(_along(line, taps), ends - 1, mask), pick(line, latest, latest >= 0)
+        counts = counts + context * restarts_of(segment_ids, mask).cumsum(1)
+        length = max(1, int(counts.max())) if has_values(counts) else length * (1 + context)
+    sources = sources_of(counts - 1, mask, length)
+    padded = torch.cat([recent, pick(x, sources, sources >= 0)], 1)
+    last_inputs = counts[:, -1:] + torch.arange(context, device=x.device)
+    return pick(_depthwise(padded, taps), counts - 1, mask), pick(
+        padded, last_inputs, last_inputs >= 0
+    )
 
 
-def _along(
-    line: Float[Tensor, "B taps-1+T D"], taps: Float[Tensor, "taps D"]
+def _depthwise(
+    padded: Float[Tensor, "B taps-1+T D"], taps: Float[Tensor, "taps D"]
 ) -> Float[Tensor, "B T D"]:
-    # As an image one pixel high, channels last: conv1d would transpose it.
-    with without_autocast(line):
-        kernel = taps.T[:, None, None].to(line.dtype)
-        return F.conv2d(line[:, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))[:, :, 0].mT
+    # It runs as a channels-last image that is one pixel high, because conv1d would transpose it.
+    with without_autocast(padded):
+        kernel = taps.T[:, None, None].to(padded.dtype)
+        return F.conv2d(padded[:, None].permute(0, 3, 1, 2), kernel, groups=len(kernel))[:, :, 0].mT

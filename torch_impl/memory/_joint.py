@@ -1,10 +1,11 @@
-"""The memory's losses beside a supervised one."""
+"""Adds the memory's losses to a supervised loss."""
 
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from torch_impl._masks import as_mask, has_values
+from torch_impl._sums import wide_dtype
 from twinspec.checks import check_array
 from twinspec.distill import NO_LABEL
 from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
@@ -46,14 +47,14 @@ def joint_loss(
         num_items_in_batch: Those of the whole step, over the number of ranks; by default this batch's.
     """
     check_joint(supervised, memory, tokens, weight)
-    memory = torch.where(tokens > 0, memory, 0).to(torch.promote_types(memory.dtype, torch.float32))
+    memory = torch.where(tokens > 0, memory, 0).to(wide_dtype(memory.dtype))
     total = torch.as_tensor(
         tokens.sum() if num_items_in_batch is None else num_items_in_batch,
         dtype=memory.dtype,
         device=memory.device,
     )
-    is_usable = ((total > 0) & total.isfinite()) | ((total == 0) & (tokens == 0).all())
-    if num_items_in_batch is not None and has_values(total) and not is_usable:
+    is_valid = ((total > 0) & total.isfinite()) | ((total == 0) & (tokens == 0).all())
+    if num_items_in_batch is not None and has_values(total) and not is_valid:
         raise bad_count(total.item())
-    divisor = torch.where(is_usable, torch.where(total > 0, total, 1), torch.nan)
+    divisor = torch.where(is_valid, torch.where(total > 0, total, 1), torch.nan)
     return supervised + weight * (memory * tokens).sum() / divisor

@@ -1,6 +1,6 @@
 """The memory as a sequence layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,15 @@ from torch_impl.memory._network import unit, widen
 from torch_impl.memory._scan import memory_read, memory_scan
 from torch_impl.memory._state import init_state
 from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer, check_state
+
+
+class _Projected(NamedTuple):
+    """Each head's queries, keys and values, and the convolution's next `recent`."""
+
+    q: Float[Tensor, "B*heads T D"]
+    k: Float[Tensor, "B*heads T D"]
+    v: Float[Tensor, "B*heads T D"]
+    recent: Float[Tensor, "B taps-1 3*dim"]
 
 
 class NeuralMemory(nn.Module):
@@ -30,9 +39,35 @@ class NeuralMemory(nn.Module):
         True
     """
 
-    def __init__(self, dim: int, **options: Any) -> None:
+    def __init__(
+        self,
+        dim: int,
+        *,
+        heads: int = LayerSettings.heads,
+        depth: int = LayerSettings.depth,
+        chunk_size: int = LayerSettings.chunk_size,
+        hidden: int | None = LayerSettings.hidden,
+        conv_size: int = LayerSettings.conv_size,
+        max_rate: float = LayerSettings.max_rate,
+        momentum: bool = LayerSettings.momentum,
+        decay: bool = LayerSettings.decay,
+        recompute: bool = LayerSettings.recompute,
+        silu: bool = LayerSettings.silu,
+    ) -> None:
         super().__init__()
-        self.settings = settings = LayerSettings(dim=dim, **options)
+        self.settings = settings = LayerSettings(
+            dim=dim,
+            heads=heads,
+            depth=depth,
+            chunk_size=chunk_size,
+            hidden=hidden,
+            conv_size=conv_size,
+            max_rate=max_rate,
+            momentum=momentum,
+            decay=decay,
+            recompute=recompute,
+            silu=silu,
+        )
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.taps = nn.Parameter(torch.empty(settings.conv_size, 3 * dim))
         self.gates = nn.Linear(dim, 3 * settings.heads, bias=False)
@@ -47,13 +82,14 @@ class NeuralMemory(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Keys start as the queries' projection, so that a token finds where it stood before."""
+        # Keys start as the queries' projection, so that a token matches its earlier occurrences.
         by_head = torch.unflatten(self.qkv.weight, 0, (self.settings.heads, 3, -1))
         queries, keys, _ = by_head.unbind(1)
         keys.copy_(queries)
         self.taps.normal_(*self.settings.first_taps)
         self.gate_bias.copy_(torch.tensor(GATE_BIASES))
-        for layer, (_, deviation) in zip(self.initial, self.settings.layers(), strict=True):
-            layer.normal_(0, deviation)
+        for layer, (_, std) in zip(self.initial, self.settings.layers(), strict=True):
+            layer.normal_(0, std)
 
     def init_state(self, batch_size: int) -> MemoryState[Tensor]:
         """The learned initial memories. Example `b`'s head `h` is row `b * heads + h`."""
@@ -80,18 +116,11 @@ class NeuralMemory(nn.Module):
         check_layer(settings, x, state, mask, segment_ids)
         state = self.init_state(len(x)) if state is None else state
         if not x.numel():
-            return self.output(x), state  # as empty, but with a backward pass
+            return self.output(x), state  # empty, but with a backward pass
         x, mask = _masked(x, mask)
         q, k, v, recent = self._project(x, state, mask, segment_ids)
-        gates = self._by_head(widen(self.gates(x)) + self.gate_bias.flatten()).sigmoid()
-        rate, momentum, decay = gates.unbind(-1)
-        momentum = momentum * settings.momentum
-        decay = decay * settings.decay
-        lr = rate * (1 - momentum) * (settings.max_rate / settings.chunk_size)
-        mask, segment_ids = (
-            None if each is None else each.repeat_interleave(settings.heads, 0)
-            for each in (mask, segment_ids)
-        )
+        lr, momentum, decay = self._compute_gates(x)
+        mask, segment_ids = self._repeat_per_head(mask), self._repeat_per_head(segment_ids)
         y, state = memory_scan(
             q,
             k,
@@ -106,7 +135,7 @@ class NeuralMemory(nn.Module):
             segment_ids=segment_ids,
             initial=None if segment_ids is None else self._initial_weights(len(x)),
         )
-        return self._emit(x, y), _with_recent(state, self._by_head(recent))
+        return self._gated_output(x, y), _with_recent(state, self._split_heads(recent))
 
     def read(
         self,
@@ -120,7 +149,7 @@ class NeuralMemory(nn.Module):
         if not x.numel():
             return self.output(x)  # type: ignore[no-any-return]
         x, mask = _masked(x, mask)
-        return self._emit(x, memory_read(self._project(x, state, mask, None)[0], state))
+        return self._gated_output(x, memory_read(self._project(x, state, mask, None).q, state))
 
     def _initial_weights(self, batch_size: int) -> list[Tensor]:
         return [layer.repeat(batch_size, 1, 1) for layer in self.initial]
@@ -131,25 +160,39 @@ class NeuralMemory(nn.Module):
         state: MemoryState[Tensor],
         mask: Bool[Tensor, "B T"] | None,
         segment_ids: Int[Tensor, "B T"] | None,
-    ) -> tuple[Tensor, Tensor, Tensor, Float[Tensor, "B taps-1 3*dim"]]:
-        """Each head's queries, keys and values, and the next `recent`."""
-        silu, recent = self.settings.silu, self._joined(state.recent)
+    ) -> _Projected:
+        silu, recent = self.settings.silu, self._merge_heads(state.recent)
         mixed, recent = convolve(widen(self.qkv(x)), self.taps, recent, mask, segment_ids)
-        q, k, v = self._by_head(F.silu(mixed) if silu else mixed).chunk(3, -1)
-        return unit(q), unit(k), v if silu else unit(v), recent
+        q, k, v = self._split_heads(F.silu(mixed) if silu else mixed).chunk(3, -1)
+        return _Projected(unit(q), unit(k), v if silu else unit(v), recent)
 
-    def _emit(
+    def _compute_gates(self, x: Float[Tensor, "B T dim"]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each head's `lr`, `momentum` and `decay`, as `[B * heads, T]`."""
+        settings = self.settings
+        logits = self._split_heads(widen(self.gates(x)) + self.gate_bias.flatten())
+        rate, momentum, decay = logits.sigmoid().unbind(-1)
+        momentum = momentum * settings.momentum
+        decay = decay * settings.decay
+        lr = rate * (1 - momentum) * (settings.max_rate / settings.chunk_size)
+        return lr, momentum, decay
+
+    def _gated_output(
         self, x: Float[Tensor, "B T dim"], y: Float[Tensor, "B*heads T D"]
     ) -> Float[Tensor, "B T dim"]:
-        y = self._joined(F.rms_norm(y, y.shape[-1:], eps=self.settings.read_epsilon))
-        opening = self.output_gate(x).sigmoid()
-        return self.output((y * opening).to(opening.dtype))  # type: ignore[no-any-return]
+        y = self._merge_heads(F.rms_norm(y, y.shape[-1:], eps=self.settings.read_epsilon))
+        gate = self.output_gate(x).sigmoid()
+        return self.output((y * gate).to(gate.dtype))  # type: ignore[no-any-return]
 
-    def _by_head(self, x: Float[Tensor, "B T heads*D"]) -> Float[Tensor, "B*heads T D"]:
+    def _split_heads(self, x: Float[Tensor, "B T heads*D"]) -> Float[Tensor, "B*heads T D"]:
         return torch.unflatten(x, -1, (self.settings.heads, -1)).transpose(1, 2).flatten(0, 1)
 
-    def _joined(self, x: Any) -> Float[Tensor, "B T heads*D"]:
+    def _merge_heads(self, x: Any) -> Float[Tensor, "B T heads*D"]:
         return torch.unflatten(x, 0, (-1, self.settings.heads)).transpose(1, 2).flatten(2)
+
+    def _repeat_per_head(
+        self, x: Shaped[Tensor, "B T"] | None
+    ) -> Shaped[Tensor, "B*heads T"] | None:
+        return None if x is None else x.repeat_interleave(self.settings.heads, 0)
 
 
 def _masked(

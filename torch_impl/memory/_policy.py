@@ -6,6 +6,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from torch_impl._masks import as_mask
+from torch_impl._sums import wide_dtype
 from torch_impl.memory._network import unit, widen, without_autocast
 from twinspec.memory import LENGTH_EPSILON, PolicyOutput, check_policy, check_policy_loss
 
@@ -30,7 +31,8 @@ def policy_logits(
     reads = widen(reads)
     strength = (reads.square().mean(-1) + LENGTH_EPSILON).sqrt()
     others = reads.sum(-2, keepdim=True) - reads
-    features = torch.cat([question, strength, (unit(reads) * unit(others)).sum(-1)], -1)
+    agreement = (unit(reads) * unit(others)).sum(-1)
+    features = torch.cat([question, strength, agreement], -1)
     dtype = torch.promote_types(features.dtype, weights.dtype)
     with without_autocast(features):
         return features.to(dtype) @ weights[:-1].to(dtype) + weights[-1]
@@ -56,17 +58,22 @@ def policy_loss(
     Args:
         nll: The answer's negative log-likelihood under each action. It gets no gradient.
         temperature: Towards 0, the target is the best action alone.
-        mask: 1 where a question counts. Elsewhere the inputs may hold anything.
+        mask: 1 where a question valid. Elsewhere the inputs may hold anything.
     """
     check_policy_loss(logits, nll, mask, temperature)
-    actions, dtype = logits.shape[-1], torch.promote_types(widen(logits).dtype, nll.dtype)
+    actions, dtype = logits.shape[-1], torch.promote_types(wide_dtype(logits.dtype), nll.dtype)
     mask = torch.ones_like(nll[..., 0], dtype=torch.bool) if mask is None else as_mask("mask", mask)
-    counts = mask.reshape(-1, 1)
+    valid = mask.reshape(-1, 1)
     logits, nll = (
-        torch.where(counts, x.reshape(-1, actions).to(dtype), 0) for x in (logits, nll.detach())
+        torch.where(valid, x.reshape(-1, actions).to(dtype), 0) for x in (logits, nll.detach())
     )
     divergence = F.kl_div(logits.log_softmax(1), (-nll / temperature).softmax(1), reduction="sum")
-    excess, chosen = nll - nll.amin(1, keepdim=True), logits.argmax(1, keepdim=True)
-    taken = (chosen == torch.arange(actions, device=chosen.device)) & counts
-    sums = divergence, excess.gather(1, chosen).sum(), excess.sum(0), taken.sum(0, dtype=dtype)
-    return PolicyOutput(*(x / counts.sum().clamp(min=1) for x in sums))
+    regrets, chosen = nll - nll.amin(1, keepdim=True), logits.argmax(1, keepdim=True)
+    is_chosen = (chosen == torch.arange(actions, device=chosen.device)) & valid
+    sums = (
+        divergence,
+        regrets.gather(1, chosen).sum(),
+        regrets.sum(0),
+        is_chosen.sum(0, dtype=dtype),
+    )
+    return PolicyOutput(*(x / valid.sum().clamp(min=1) for x in sums))

@@ -1,7 +1,6 @@
 """One memory that several kinds of features write to, and the loss that trains it."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +8,10 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
 from torch_impl._masks import as_mask
+from torch_impl._sums import wide_dtype
 from torch_impl.memory._network import gradient_factors, read, unit, widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first
+from torch_impl.memory._pairs import PairBatch, Pairs
 from torch_impl.memory._state import init_state
 from twinspec.memory import (
     GATE_BIASES,
@@ -58,7 +59,7 @@ class PortMemory(nn.Module):
             {name: _Projections(port, dim) for name, port in ports.items()}
         )
         self.initial = nn.ParameterList(torch.empty(shape) for shape, _ in self._layers)
-        # The rate's logarithm, then the momentum's and the decay's logits.
+        # The logarithm of the learning rate, then the logits of the momentum and the decay.
         self.gates = nn.Parameter(torch.empty(3))
         self.reset_parameters()
 
@@ -66,8 +67,8 @@ class PortMemory(nn.Module):
     def reset_parameters(self) -> None:
         """Those that belong to no submodule."""
         self.gates.copy_(torch.tensor(GATE_BIASES))
-        for layer, (_, deviation) in zip(self.initial, self._layers, strict=True):
-            layer.normal_(0, deviation)
+        for layer, (_, std) in zip(self.initial, self._layers, strict=True):
+            layer.normal_(0, std)
 
     def init_state(self, batch_size: int) -> MemoryState[Tensor]:
         return init_state([layer.expand(batch_size, -1, -1) for layer in self.initial])
@@ -75,7 +76,8 @@ class PortMemory(nn.Module):
     def keys(self, port: str, features: Float[Tensor, "B N D"]) -> Float[Tensor, "B N dim"]:
         check_port(self.ports, port, features, "B")
         with without_autocast(features):
-            return self._projections(port).keys(_normalized(features.to(widen(self.gates).dtype)))
+            normalized = _layer_norm(features.to(wide_dtype(self.gates.dtype)))
+            return self._projections(port).keys(normalized)
 
     def read(
         self, port: str, features: Float[Tensor, "B N D"], state: MemoryState[Tensor]
@@ -83,8 +85,8 @@ class PortMemory(nn.Module):
         keys = self.keys(port, features)
         check_read(keys, state)
         with without_autocast(features):
-            found = read(keys, state.weights) @ self._projections(port).gated_output()
-        return found.to(features.dtype)
+            y = read(keys, state.weights) @ self._projections(port).gated_output()
+        return y.to(features.dtype)
 
     def write_read_loss(
         self,
@@ -107,25 +109,19 @@ class PortMemory(nn.Module):
         rows = check_features(self.ports, features, observed, pairs)
         state = self.init_state(rows) if state is None else state
         with without_autocast(self.gates):
-            found = [
-                self._pairs(
-                    name,
-                    features[name].detach(),
-                    as_mask(f"observed[{name!r}]", observed[name]),
-                    pairs,
-                )
-                for name in features
-            ]
-            counts = torch.stack([port.taken.sum(1) for port in found], 1)
-            batch = _Batch(found, counts)
+            ports = []
+            for name, x in features.items():
+                x, mask = x.detach(), as_mask(f"observed[{name!r}]", observed[name])
+                ports.append(self._select_pairs(name, x, mask, pairs))
+            batch = PairBatch(ports)
             check_read(batch.keys, state)
             before = batch.errors(read(batch.keys.detach(), state.weights)).detach()
-            state = self._write(batch, state, counts.any(1))
+            state = self._write(batch, state)
             after = batch.errors(read(batch.keys, state.weights))
-        examples = counts.any(1).sum().clamp(min=1)
+        examples = batch.counts.any(1).sum().clamp(min=1)
         loss = after.sum() / examples
         return WriteReadOutput(
-            loss, before.sum() / examples, loss.detach(), counts.sum(), state, after
+            loss, before.sum() / examples, loss.detach(), batch.counts.sum(), state, after
         )
 
     forward = write_read_loss
@@ -133,53 +129,51 @@ class PortMemory(nn.Module):
     def _projections(self, port: str) -> "_Projections":
         return self.projections[port]  # type: ignore[return-value]
 
-    def _pairs(
-        self, name: str, features: Tensor, observed: Bool[Tensor, "B N"], most: int
-    ) -> "_Pairs":
+    def _select_pairs(
+        self, name: str, features: Float[Tensor, "B N D"], observed: Bool[Tensor, "B N"], limit: int
+    ) -> Pairs:
+        """Up to `limit` evenly spaced pairs of the port's observed features."""
         if not features.shape[1]:
             features = F.pad(features, (0, 0, 0, 1))
             observed = F.pad(observed, (0, 1))
-        offset = int(self.ports[name].temporal)
-        numbers = torch.arange(min(most, features.shape[1]), device=features.device)
-        candidates = observed.sum(1, keepdim=True) - offset
-        count = candidates.clamp(0, most)
-        taken, order = numbers < count, unmasked_first(observed)
-        ranks = numbers * (candidates - 1) // (count - 1).clamp(min=1)
+        shift, dtype = int(self.ports[name].temporal), wide_dtype(self.gates.dtype)
+        index = torch.arange(min(limit, features.shape[1]), device=features.device)
+        candidates = observed.sum(1, keepdim=True) - shift
+        count = candidates.clamp(0, limit)
+        valid, order = index < count, unmasked_first(observed)
+        ranks = index * (candidates - 1) // (count - 1).clamp(min=1)
         keys, values = (
-            _normalized(
-                pick(features, pick(order, ranks + shift, taken), taken).to(widen(self.gates).dtype)
-            )
-            for shift in (0, offset)
+            _layer_norm(pick(features, pick(order, ranks + offset, valid), valid).to(dtype))
+            for offset in (0, shift)
         )
         projections = self._projections(name)
-        return _Pairs(projections.keys(keys), values, taken, projections.gated_output())
+        return Pairs(projections.keys(keys), values, valid, projections.gated_output())
 
-    def _write(
-        self, batch: "_Batch", state: MemoryState[Tensor], writes: Bool[Tensor, "B"]
-    ) -> MemoryState[Tensor]:
-        gates, writes = widen(self.gates), writes[:, None, None]
-        rate = gates[0].exp()
-        momentum = gates[1].sigmoid()
-        decay = gates[2].sigmoid()
-        inputs, errors, *_ = gradient_factors(
-            batch.keys, state.weights, lambda out: -rate * batch.gradient(out)
-        )
-        # An example without pairs has a gradient of 0, and these gates then leave it as it is.
-        moving = [
-            torch.baddbmm(torch.where(writes, momentum, 1) * old, x.mT, error)
-            for old, x, error in zip(state.momentum, inputs, errors, strict=True)
+    def _write(self, batch: PairBatch, state: MemoryState[Tensor]) -> MemoryState[Tensor]:
+        """One gradient step on `batch.errors`. An example without a pair keeps its memory."""
+        has_pair = batch.counts.any(1)
+        gates, has_pair = widen(self.gates), has_pair[:, None, None]
+        lr, momentum, decay = gates[0].exp(), gates[1].sigmoid(), gates[2].sigmoid()
+        updates = gradient_factors(batch.keys, state.weights, lambda out: -lr * batch.gradient(out))
+        next_momentum = [
+            torch.baddbmm(torch.where(has_pair, momentum, 1) * s, inputs.mT, errors)
+            for s, inputs, errors in zip(
+                state.momentum, updates.inputs, updates.errors, strict=True
+            )
         ]
         weights = [
-            torch.addcmul((1 - decay * writes) * old, step, writes.to(step.dtype))
-            for old, step in zip(state.weights, moving, strict=True)
+            torch.addcmul((1 - decay * has_pair) * w, s, has_pair.to(s.dtype))
+            for w, s in zip(state.weights, next_momentum, strict=True)
         ]
-        return state._replace(weights=weights, momentum=moving, chunk_start=list(weights))
+        return state._replace(weights=weights, momentum=next_momentum, chunk_start=list(weights))
 
 
 class _Projections(nn.Module):
+    """One port's projections into and out of the memory, and its gate."""
+
     def __init__(self, port: Port, dim: int) -> None:
         super().__init__()
-        self._deviation = port.output_deviation(dim)
+        self._output_std = port.output_deviation(dim)
         self.input = nn.Parameter(torch.empty(port.width, dim))
         self.output = nn.Parameter(torch.empty(dim, port.width))
         self.gate = nn.Parameter(torch.empty(port.width))
@@ -187,7 +181,7 @@ class _Projections(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.input, 0, len(self.input) ** -0.5)
-        nn.init.normal_(self.output, 0, self._deviation)
+        nn.init.normal_(self.output, 0, self._output_std)
         nn.init.zeros_(self.gate)
 
     def keys(self, normalized: Float[Tensor, "B N D"]) -> Float[Tensor, "B N dim"]:
@@ -197,39 +191,5 @@ class _Projections(nn.Module):
         return widen(self.output) * widen(self.gate).sigmoid()
 
 
-class _Pairs(NamedTuple):
-    keys: Float[Tensor, "B pairs dim"]
-    values: Float[Tensor, "B pairs D"]
-    taken: Bool[Tensor, "B pairs"]
-    output: Float[Tensor, "dim D"]
-
-
-class _Batch:
-    """All ports' pairs in one row for each example, with each squared error's share in the loss."""
-
-    def __init__(self, ports: list[_Pairs], counts: Shaped[Tensor, "B ports"]) -> None:
-        self._ports = ports
-        self.keys = torch.cat([port.keys for port in ports], 1)
-        divisors = (counts * (counts > 0).sum(1, keepdim=True)).clamp(min=1)
-        self._shares = [
-            (port.taken.to(self.keys.dtype) / (divisor[:, None] * port.values.shape[-1]))[..., None]
-            for port, divisor in zip(ports, divisors.unbind(1), strict=True)
-        ]
-
-    def errors(self, reads: Float[Tensor, "B pairs dim"]) -> Float[Tensor, "B"]:
-        misses = zip(self._misses(reads), self._shares, strict=True)
-        return torch.stack([(share * miss.square()).sum((1, 2)) for miss, share in misses]).sum(0)
-
-    def gradient(self, reads: Float[Tensor, "B pairs dim"]) -> Float[Tensor, "B pairs dim"]:
-        misses = zip(self._misses(reads), self._shares, self._ports, strict=True)
-        return torch.cat([2 * share * (miss @ port.output.T) for miss, share, port in misses], 1)
-
-    def _misses(self, reads: Tensor) -> list[Tensor]:
-        parts = reads.split([port.keys.shape[1] for port in self._ports], 1)
-        return [
-            part @ port.output - port.values for part, port in zip(parts, self._ports, strict=True)
-        ]
-
-
-def _normalized(features: Tensor) -> Tensor:
+def _layer_norm(features: Tensor) -> Tensor:
     return F.layer_norm(features, features.shape[-1:], eps=LAYER_NORM_EPSILON)

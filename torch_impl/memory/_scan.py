@@ -1,17 +1,13 @@
 """The recurrence over a whole sequence."""
 
-import functools
-
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torch_impl._masks import as_mask, has_values
-from torch_impl.memory._chunk import coefficients
 from torch_impl.memory._network import Weights, read, without_autocast
 from torch_impl.memory._packing import Layout, Packing, lay_out, restarts_of, sources_of
-from torch_impl.memory._sweep import Carry, Plan, needs_autograd, select, sweep
+from torch_impl.memory._sweep import Carry, Plan, Tokens, select, sweep
 from twinspec.memory import (
     CHUNK_SIZE,
     MemoryState,
@@ -65,42 +61,69 @@ def memory_scan(
             the weights `initial`, no momentum, and a new chunk. A call's first token continues `state`.
         initial: In the shapes of `state.weights`. By default those, if nothing has been written to them.
     """
-    gates = {"lr": lr, "momentum": momentum, "decay": decay}
-    check_scan(q, k, v, state, gates, mask, chunk_size)
+    check_scan(q, k, v, state, {"lr": lr, "momentum": momentum, "decay": decay}, mask, chunk_size)
     check_segments(q, state, segment_ids, initial)
     if not q.shape[:2].numel():
-        return v + (q.sum() + k.sum()).to(v.dtype), state  # as empty, but with a backward pass
-    dtype, result_dtype = _widest(q, k, v, *state.weights, *(initial or ())), v.dtype
+        return v + (q.sum() + k.sum()).to(v.dtype), state  # empty, but with a backward pass
     mask = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else as_mask("mask", mask)
     restarts = None if segment_ids is None else restarts_of(segment_ids, mask)
-    layout = lay_out(mask, restarts, state.position, chunk_size)
-    faults = _faults(state, chunk_size, restarts if initial is None else None)
-    plan = _plan(layout, mask, restarts, state, faults, chunk_size, recompute)
-    packing = Packing(mask, layout, len(plan.fresh), min(chunk_size, q.shape[1]), plan.in_place)
+    qkv, gates = (q, k, v), (lr, momentum, decay)
+    return _scan(qkv, gates, state, initial, mask, restarts, chunk_size, recompute)
+
+
+def memory_read(q: Float[Tensor, "B T Dk"], state: MemoryState[Tensor]) -> Float[Tensor, "B T Dv"]:
+    """`M(q; W)`, without a write."""
+    check_read(q, state)
+    dtype = _compute_dtype(q, *state.weights)
     with without_autocast(q):
-        q, k, v = (packing.pack(x).to(dtype) for x in (q, k, v))
+        return read(q.to(dtype), [layer.to(dtype) for layer in state.weights]).to(q.dtype)
+
+
+def _scan(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    gates: tuple[Gate, Gate, Gate],
+    state: MemoryState[Tensor],
+    initial: Weights | None,
+    mask: Bool[Tensor, "B T"],
+    restarts: Bool[Tensor, "B T"] | None,
+    chunk_size: int,
+    recompute: bool,
+) -> tuple[Float[Tensor, "B T Dv"], MemoryState[Tensor]]:
+    """Packs the tokens into chunks, runs those, and unpacks the reads."""
+    dtype, length = _compute_dtype(*qkv, *state.weights, *(initial or ())), mask.shape[1]
+    layout = lay_out(mask, restarts, state.position, chunk_size)
+    invalid = _invalid_rows(state, chunk_size, restarts if initial is None else None)
+    plan = _plan(layout, mask, restarts, state, invalid, chunk_size, recompute)
+    packing = Packing(mask, layout, len(plan.resets), min(chunk_size, length), plan.is_dense)
+    with without_autocast(qkv[0]):
+        q, k, v = (packing.pack(x).to(dtype) for x in qkv)
         lr, momentum, decay = (
             packing.pack(torch.as_tensor(gate, dtype=dtype, device=q.device).expand(mask.shape))
-            for gate in gates.values()
+            for gate in gates
         )
-        if torch.compiler.is_compiling():  # where `_plan` cannot raise
-            lr = torch.where(faults.any(0)[:, None], torch.nan, lr)
+        if torch.compiler.is_compiling():  # `_plan` cannot raise there
+            lr = torch.where(invalid.any(0)[:, None], torch.nan, lr)
+
+        def cast(layers: Weights) -> Weights:
+            # The recomputation must not see what the caller later writes into the state.
+            return [x.to(dtype, copy=recompute) for x in layers]
+
         start = select(state.position == 0, state.weights, state.chunk_start)
-        # A second forward pass must not see what the caller has since written into the state.
-        weights, moving, start, again = (
-            [x.to(dtype, copy=recompute) for x in layers]
-            for layers in (state.weights, state.momentum, start, initial or state.weights)
-        )
-        by_hand = not needs_autograd(
-            q, k, v, lr, momentum, decay, *weights, *moving, *start, *again
-        )
-        lean = functools.partial(checkpoint, coefficients, use_reentrant=False)
-        packed = packing.pack(restarts).bool() if restarts is not None and plan.restarts else None
-        shares = (lean if by_hand else coefficients)(momentum, decay, packing.filled, packed)
-        fields = q, k, v, -2 * lr[..., None], *shares
-        reads, carry = sweep(plan, fields, Carry(weights, moving, start), again, by_hand=by_hand)
+        weights, last_momentum, start = cast(state.weights), cast(state.momentum), cast(start)
+        carry, initial = Carry(weights, last_momentum, start), cast(initial or state.weights)
+        if restarts is not None:
+            restarts = packing.pack(restarts).bool() if plan.reset_chunks else None
+        tokens = Tokens(q, k, v, lr, momentum, decay, packing.filled, restarts)
+        reads, carry = sweep(plan, tokens, carry, initial)
+    state = _next_state(state, carry, layout, chunk_size)
+    return packing.unpack(reads).to(qkv[2].dtype), state
+
+
+def _next_state(
+    state: MemoryState[Tensor], carry: Carry, layout: Layout, chunk_size: int
+) -> MemoryState[Tensor]:
     position = layout.position.int()
-    stepped = MemoryState(
+    return MemoryState(
         list(carry.weights),
         list(carry.momentum),
         select(position == 0, carry.weights, carry.start),
@@ -108,24 +131,17 @@ def memory_scan(
         torch.full_like(position, chunk_size),
         state.recent,
     )
-    return packing.unpack(reads).to(result_dtype), stepped
 
 
-def memory_read(q: Float[Tensor, "B T Dk"], state: MemoryState[Tensor]) -> Float[Tensor, "B T Dv"]:
-    """`M(q; W)`, without a write."""
-    check_read(q, state)
-    dtype = _widest(q, *state.weights)
-    with without_autocast(q):
-        return read(q.to(dtype), [layer.to(dtype) for layer in state.weights]).to(q.dtype)
-
-
-def _faults(
-    state: MemoryState[Tensor], chunk_size: int, without_initial: Bool[Tensor, "B T"] | None
+def _invalid_rows(
+    state: MemoryState[Tensor],
+    chunk_size: int,
+    restarts_without_initial: Bool[Tensor, "B T"] | None,
 ) -> Bool[Tensor, "2 B"]:
-    """The rows in a chunk of another size, and those that restart but have lost their first weights."""
-    interrupted = (state.position != 0) & (state.chunk_size != chunk_size)
-    restart = False if without_initial is None else without_initial.any(1)
-    return torch.stack([interrupted, (state.chunk_size != 0) & restart])
+    """The rows that are inside a chunk of another size, and those that need `initial` and lack it."""
+    has_other_size = (state.position != 0) & (state.chunk_size != chunk_size)
+    restarts = False if restarts_without_initial is None else restarts_without_initial.any(1)
+    return torch.stack([has_other_size, (state.chunk_size != 0) & restarts])
 
 
 def _plan(
@@ -133,30 +149,32 @@ def _plan(
     mask: Bool[Tensor, "B T"],
     restarts: Bool[Tensor, "B T"] | None,
     state: MemoryState[Tensor],
-    faults: Bool[Tensor, "2 B"],
+    invalid: Bool[Tensor, "2 B"],
     chunk_size: int,
     recompute: bool,
 ) -> Plan:
-    """The one visit to the host."""
-    last, length = layout.chunk[:, -1], layout.chunk.shape[1]
-    most = most_chunks(length, chunk_size, aligned=False, packed=restarts is not None)
-    fresh = last.new_zeros((most, len(last)), dtype=torch.bool)
+    """Also raises for `invalid` rows. This is the scan's only host synchronization."""
+    last, (rows, length) = layout.chunk[:, -1], layout.chunk.shape
+    chunks = most_chunks(length, chunk_size, aligned=False, packed=restarts is not None)
+    resets = last.new_zeros((chunks, rows), dtype=torch.bool)
     if restarts is not None:
-        fresh = sources_of(layout.chunk, restarts & (layout.place == 0), most).T >= 0
+        resets = sources_of(layout.chunk, restarts & (layout.offset == 0), chunks).T >= 0
     if not has_values(last):
-        stride = checkpoint_stride(most, state.weights, recompute)
-        return Plan(fresh, last, range(0 if restarts is None else most), range(most), stride)
-    is_full = mask.all() & ((last + 1) * min(chunk_size, length) == length).all()
-    seen = [(state.chunk_size * faults).amax(1), is_full[None], last, fresh.any(1)]
-    other_size, is_lost, in_place, *rest = torch.cat(seen).tolist()
+        stride = checkpoint_stride(chunks, state.weights, recompute)
+        return Plan(resets, last, range(0 if restarts is None else chunks), range(chunks), stride)
+    dense = mask.all() & ((last + 1) * min(chunk_size, length) == length).all()
+    summary = [(state.chunk_size * invalid).amax(1), dense[None], last, resets.any(1)]
+    other_size, lacks_initial, is_dense, *rest = torch.cat(summary).tolist()
     if other_size:
         raise chunk_size_error(other_size, chunk_size)
-    if is_lost:
+    if lacks_initial:
         raise no_initial_error()
-    ends, restarting = set(rest[: len(last)]), {at for at, x in enumerate(rest[len(last) :]) if x}
-    stride = checkpoint_stride(count := max(ends) + 1, state.weights, recompute)
-    return Plan(fresh[:count], last, restarting, ends, stride, bool(in_place))
+    last_chunks = set(rest[:rows])
+    reset_chunks = {index for index, has_reset in enumerate(rest[rows:]) if has_reset}
+    chunks = max(last_chunks) + 1
+    stride = checkpoint_stride(chunks, state.weights, recompute)
+    return Plan(resets[:chunks], last, reset_chunks, last_chunks, stride, bool(is_dense))
 
 
-def _widest(*tensors: Tensor) -> torch.dtype:
+def _compute_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
 from torch_impl._masks import as_mask
+from torch_impl._sums import wide_dtype
 from torch_impl.memory._network import unit, widen, without_autocast
 from twinspec.checks import check_integer
 from twinspec.memory import SHARPNESS, SLOTS, ReaderOutput, Slots, check_prompt, check_queries
@@ -46,14 +47,14 @@ class SlotReader(nn.Module):
     ) -> Slots[Tensor]:
         check_prompt(keys, values, observed)
         observed = as_mask("observed", observed)
-        slot = (observed.cumsum(1) - 1) * self.slots // observed.sum(1, keepdim=True).clamp(min=1)
-        members = (
-            slot[:, None] == torch.arange(self.slots, device=keys.device)[:, None]
-        ) & observed[:, None]
-        shares = members.to(widen(keys).dtype) / members.sum(-1, keepdim=True).clamp(min=1)
+        scaled_ranks = (observed.cumsum(1) - 1) * self.slots
+        slot = scaled_ranks // observed.sum(1, keepdim=True).clamp(min=1)
+        members = slot[:, None] == torch.arange(self.slots, device=keys.device)[:, None]
+        members = members & observed[:, None]
+        pooling = members.to(wide_dtype(keys.dtype)) / members.sum(-1, keepdim=True).clamp(min=1)
         with without_autocast(keys):
             keys, values = (
-                shares[:, None] @ _only(x, observed).to(shares.dtype) for x in (keys, values)
+                pooling[:, None] @ _masked(x, observed).to(pooling.dtype) for x in (keys, values)
             )
         return Slots(keys, values, members.any(-1))
 
@@ -62,11 +63,11 @@ class SlotReader(nn.Module):
     ) -> Float[Tensor, "B heads Q Dv"]:
         """0 where no slot is filled."""
         check_queries(queries, slots.keys, len(self.sharpness))
-        sharpness = 1 - F.logsigmoid(-widen(self.sharpness))
+        sharpness = 1 - F.logsigmoid(-widen(self.sharpness))  # `1 + softplus`, with no threshold
         with without_autocast(queries):
-            aimed = sharpness[:, None, None] * unit(widen(queries))
-            aimed = aimed.to(slots.keys.dtype)
-            return _attend(aimed, unit(slots.keys), slots.values, slots.filled).to(queries.dtype)
+            scaled = sharpness[:, None, None] * unit(widen(queries))
+            scaled = scaled.to(slots.keys.dtype)
+            return _attend(scaled, unit(slots.keys), slots.values, slots.filled).to(queries.dtype)
 
     def forward(
         self,
@@ -81,24 +82,24 @@ class SlotReader(nn.Module):
         check_queries(queries, keys, len(self.sharpness), answers)
         observed = as_mask("observed", observed)
         answers = as_mask("answers", answers) & observed.any(1, keepdim=True)
-        queries = _only(queries, answers).to(slots.keys.dtype)
+        queries = _masked(queries, answers).to(slots.keys.dtype)
         with torch.no_grad(), without_autocast(queries):
-            keys, values = (_only(x, observed).to(queries.dtype) for x in (keys, values))
+            keys, values = (_masked(x, observed).to(queries.dtype) for x in (keys, values))
             target = _attend(queries / math.sqrt(queries.shape[-1]), keys, values, observed)
-        errors = (self.read(queries, slots) - target).square().mean((1, 3)) * answers
-        per_example = errors.sum(1) / answers.sum(1).clamp(min=1)
+        per_answer = (self.read(queries, slots) - target).square().mean((1, 3)) * answers
+        per_example = per_answer.sum(1) / answers.sum(1).clamp(min=1)
         return ReaderOutput(per_example.sum() / answers.any(1).sum().clamp(min=1), per_example)
 
 
-def _only(
+def _masked(
     x: Float[Tensor, "B heads T D"], mask: Bool[Tensor, "B T"]
 ) -> Float[Tensor, "B heads T D"]:
     return torch.where(mask[:, None, :, None], x, 0)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Bool[Tensor, "B T"]) -> Tensor:
-    """A row that allows nothing attends to all of its values, which are then 0."""
+    """Softmax attention. A row that allows no position attends to all, whose values are then 0."""
     allowed = allowed | ~allowed.any(1, keepdim=True)
     grouped = queries.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
-    shares = torch.where(allowed[:, None, None], grouped @ keys.mT, -torch.inf).softmax(-1)
-    return (shares @ values).reshape(*queries.shape[:3], values.shape[-1])
+    scores = torch.where(allowed[:, None, None], grouped @ keys.mT, -torch.inf)
+    return (scores.softmax(-1) @ values).reshape(*queries.shape[:3], values.shape[-1])

@@ -1,4 +1,4 @@
-"""Making, saving and loading a memory's state."""
+"""Creates, saves and loads a memory's state."""
 
 import os
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ def init_state(weights: Sequence[Float[Tensor, "B d_in d_out"]]) -> MemoryState[
     """Memories at the start of a chunk, without momentum, in float32 or wider."""
     check_weights(weights)
     layers = [widen(layer) for layer in weights]
-    start = torch.zeros(len(layers[0]), dtype=torch.int32, device=layers[0].device)
-    return MemoryState(layers, [torch.zeros_like(x) for x in layers], list(layers), start, start)
+    zeros = torch.zeros(len(layers[0]), dtype=torch.int32, device=layers[0].device)
+    return MemoryState(layers, [torch.zeros_like(x) for x in layers], list(layers), zeros, zeros)
 
 
 def save_state(path: str | os.PathLike[str], state: MemoryState[Tensor]) -> None:
