@@ -34,11 +34,13 @@ class Settings:
     out: Path = Path("runs/associative_recall")
     """Folder for the results."""
     backend: Literal["torch", "jax"] = "torch"
+    """The framework to train in."""
     variants: tuple[str, ...] = tuple(_VARIANTS)
     """Which models to train."""
     steps: int = 800
+    """Training steps for each variant."""
     lr: float = 0.01
-    """The peak rate, between a linear rise and a linear fall."""
+    """The peak learning rate, between a linear warmup and a linear decay."""
     seed: int = 0
     quick: bool = False
     """Two variants and a few steps, in under a minute."""
@@ -75,8 +77,8 @@ def _train(settings: Settings, folder: RunFolder, name: str) -> Any:
     learner = _LEARNERS[settings.backend](_torch_model.Model(_VARIANTS[name]))
     rng = np.random.default_rng([settings.seed, 0])
     for step in progress(range(settings.steps), name):
-        done = (step + 0.5) / settings.steps
-        lr = settings.lr * min(done / 0.1, (1 - done) / 0.9)
+        fraction = (step + 0.5) / settings.steps
+        lr = settings.lr * min(fraction / 0.1, (1 - fraction) / 0.9)
         loss = learner.step(draw_batch(rng, _ROWS, _PAIRS, _GAP, _SLACK), lr)
         folder.log(variant=name, step=step, loss=loss)
     return learner

@@ -42,7 +42,7 @@ class Learner:
     def __init__(self, start: _torch_model.Model) -> None:
         memory = None if start.memory is None else dataclasses.asdict(start.memory.settings)
         graph, self._params = nnx.split(parity.copy_weights(start, Model(memory, nnx.Rngs(0))))
-        self._moments = _ADAM.init(self._params)
+        self._opt_state = _ADAM.init(self._params)
 
         def logits(params: Any, batch: Batch) -> Any:
             return nnx.merge(graph, params)(batch.tokens, batch.answers.shape[1])
@@ -51,15 +51,15 @@ class Learner:
             losses = optax.softmax_cross_entropy_with_integer_labels
             return losses(logits(params, batch), batch.answers).mean()
 
-        def step(params: Any, moments: Any, batch: Batch, lr: float) -> Any:
+        def step(params: Any, opt_state: Any, batch: Batch, lr: float) -> Any:
             loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-            updates, moments = _ADAM.update(grads, moments)
-            return optax.tree.add_scale(params, -lr, updates), moments, loss
+            updates, opt_state = _ADAM.update(grads, opt_state)
+            return optax.tree.add_scale(params, -lr, updates), opt_state, loss
 
         self._logits, self._step = jax.jit(logits), jax.jit(step)
 
     def step(self, batch: Batch, lr: float) -> float:
-        self._params, self._moments, loss = self._step(self._params, self._moments, batch, lr)
+        self._params, self._opt_state, loss = self._step(self._params, self._opt_state, batch, lr)
         return float(loss)
 
     def predict(self, batch: Batch) -> Int[np.ndarray, "B pairs"]:

@@ -25,17 +25,46 @@ FastWeights = dict[str, LowRank[Array]]
 
 
 class EpisodicAdapter(nnx.Module):
-    """Adds `x @ down @ up` to some feed-forward layers, with a `down` and `up` for each example.
+    """Low-rank fast weights that each example writes for itself, by a gradient step on its own loss.
 
-    They are the learned initial weights less `rate * g * min(1, max_norm / norm(g))`, where `g` is the
-    gradient of the example's own loss over all layers. Outer gradients reach the initial weights and the
-    rate, but do not pass through `g`. The arguments are those of `torch_impl.memory.EpisodicAdapter`.
+    For each adapted layer, the adapter gives `x @ down @ up`, which you add to that layer's output. With
+    `g` the gradient of an example's loss with respect to `down` and `up` of all layers, a write is
 
-    Example:
-        >>> adapter = EpisodicAdapter({"mlp": (6, 6)}, rank=2, rate=0.1, rngs=nnx.Rngs(0))
-        >>> loss_fn = lambda fast: ((adapter(jnp.ones((2, 5, 6)), fast["mlp"]) - 1) ** 2).mean((1, 2))
-        >>> (loss_fn(adapter.write(loss_fn, 2)) < loss_fn(adapter.init_weights(2))).tolist()
-        [True, True]
+        fast = fast - rate * g * min(1, max_norm / norm(g))
+
+    It is first order: outer gradients reach the learned initial weights and the learned `rate`, but do
+    not pass through `g`. `up` starts at 0, so an adapter that is untrained and unwritten adds nothing.
+
+    Args:
+        layers: The input and output width of each adapted layer, by name.
+        rank: The inner width of `down @ up`.
+        rate: The initial value of the write's learning rate.
+        max_norm: The norm that each example's gradient is clipped to.
+        rngs: The random streams. Its `params` stream initializes the parameters.
+        param_dtype: The parameters' dtype.
+
+    Examples:
+        The gradient is clipped here, so each example moves by `rate * max_norm`.
+
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_impl.memory import EpisodicAdapter
+        >>> adapter = EpisodicAdapter({"mlp": (6, 6)}, rank=2, rate=0.5, max_norm=0.1, rngs=nnx.Rngs(0))
+        >>> x = jnp.ones((2, 5, 6))
+        >>> def loss_fn(fast):
+        ...     return ((adapter(x, fast["mlp"]) - 100) ** 2).sum((1, 2))
+        >>> adapter.init_weights(2)["mlp"].up.any().item()
+        False
+        >>> fast = adapter.write(loss_fn, batch_size=2)
+        >>> [round(jnp.linalg.norm(up).item(), 3) for up in fast["mlp"].up]
+        [0.05, 0.05]
+
+    References:
+        Finn, Abbeel and Levine, [Model-Agnostic Meta-Learning for Fast Adaptation of Deep
+        Networks](https://arxiv.org/abs/1703.03400), 2017
+
+        Hu et al., [LoRA: Low-Rank Adaptation of Large Language
+        Models](https://arxiv.org/abs/2106.09685), 2021
     """
 
     def __init__(
@@ -61,13 +90,28 @@ class EpisodicAdapter(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T d_in"], fast: LowRank[Array]
     ) -> Float[Array, "B T d_out"]:
-        """What to add to the layer's output."""
+        """Computes `x @ down @ up`, to be added to the output of one adapted layer.
+
+        Args:
+            x: The layer's input, `[B, T, d_in]`.
+            fast: That layer's entry in the result of `write` or `init_weights`.
+
+        Returns:
+            `[B, T, d_out]`, in the dtype of `x`.
+        """
         shape = len(fast.down), "T", fast.down.shape[1]
         check_array("x", x, "floating", shape, " to match the fast weights")
         return (widen(x) @ fast.down @ fast.up).astype(jnp.result_type(x))
 
     def init_weights(self, batch_size: int) -> FastWeights:
-        """The fast weights before any write."""
+        """Gives each example the learned initial weights.
+
+        Args:
+            batch_size: The number of examples.
+
+        Returns:
+            A `LowRank` for each layer, by name, in at least float32.
+        """
         return {
             name: LowRank(*(jax.lax.broadcast(widen(x[...]), [batch_size]) for x in pair))
             for name, *pair in zip(self.names, self.down, self.up, strict=True)
@@ -79,10 +123,19 @@ class EpisodicAdapter(nnx.Module):
         batch_size: int,
         fast: FastWeights | None = None,
     ) -> FastWeights:
-        """`loss_fn` runs the model with the given fast weights.
+        """Takes one clipped gradient step on each example's loss.
 
         Args:
-            fast: An earlier write's, to step on from.
+            loss_fn: Runs the model with the fast weights that it is given, and returns a `[B]` loss. An
+                example's loss must depend on no other example's weights.
+            batch_size: The number of examples.
+            fast: An earlier write's result, to continue from. It defaults to `init_weights`.
+
+        Returns:
+            The new `LowRank` for each layer, by name.
+
+        Raises:
+            ValueError: If `loss_fn` does not return one loss for each example.
         """
 
         def total_loss(fast: FastWeights) -> Array:

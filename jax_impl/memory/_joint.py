@@ -14,11 +14,20 @@ from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
 def prompt_mask(
     labels: Int[Array, "B T"], attention_mask: Shaped[Array, "B T"] | None = None
 ) -> Bool[Array, "B T"]:
-    """The attended positions before the first label. An example without a label has none.
+    """Marks each example's prompt: the attended positions before its first label.
 
-    Example:
-        >>> prompt_mask(jnp.array([[-100, -100, 7, -100], [-100] * 4])).astype(int).tolist()
-        [[1, 1, 0, 0], [0, 0, 0, 0]]
+    Args:
+        labels: `[B, T]` token ids, with -100 where there is no label.
+        attention_mask: `[B, T]`, 1 for the attended positions. Labels elsewhere are ignored.
+
+    Returns:
+        A boolean `[B, T]` mask. It is false throughout for an example without a label.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.memory import prompt_mask
+        >>> prompt_mask(jnp.array([[-100, -100, 7, -100], [-100, -100, -100, -100]])).tolist()
+        [[True, True, False, False], [False, False, False, False]]
     """
     check_array("labels", labels, "integer", ("B", "T"), empty=True)
     check_array("attention_mask", attention_mask, "any", labels.shape)
@@ -35,9 +44,36 @@ def joint_loss(
     num_items_in_batch: Array | float | None = None,
     weight: float = LOSS_WEIGHT,
 ) -> Float[Array, ""]:
-    """`supervised + weight * sum(memory * tokens) / num_items_in_batch`, which adds over micro-batches.
+    """Adds the memory's losses to a supervised loss, weighting each example by its number of labels.
 
-    The arguments are those of `torch_impl.memory.joint_loss`. `weight` is static.
+        loss = supervised + weight * sum(memory * tokens) / num_items_in_batch
+
+    If `supervised` is divided by the same count, the losses of micro-batches add up to that of the whole
+    batch.
+
+    Args:
+        supervised: The supervised loss, a scalar.
+        memory: Each example's memory loss, `[B]`, such as the sum of `WriteReadOutput.per_example` and
+            `ReaderOutput.per_example`. It may hold anything where `tokens` is 0.
+        tokens: Each example's number of labels, `[B]`.
+        num_items_in_batch: The number of labels in the whole optimizer step. It defaults to `sum(tokens)`.
+        weight: The weight of the memory's losses. It is static under `jit`.
+
+    Returns:
+        The loss, a scalar in at least float32.
+
+    Raises:
+        ValueError: If `num_items_in_batch` is negative or not finite, or is 0 while there are labels.
+            Under `jit`, the loss is NaN instead.
+
+    Examples:
+        This is `1 + 0.05 * (2 * 3 + 4 * 1) / 4`.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.memory import joint_loss
+        >>> memory, tokens = jnp.array([2.0, 4.0]), jnp.array([3, 1])
+        >>> round(joint_loss(jnp.array(1.0), memory, tokens).item(), 4)
+        1.125
     """
     check_joint(supervised, memory, tokens, weight)
     total = tokens.sum() if num_items_in_batch is None else num_items_in_batch

@@ -27,18 +27,56 @@ class _Projected(NamedTuple):
 
 
 class NeuralMemory(nnx.Module):
-    """A causal layer that remembers at a constant cost for each token. `LayerSettings` lists the options.
+    """A causal sequence layer that writes each token into a neural memory and reads from it.
 
-        q, k, v = unit(conv(x W_qkv)), for each head
+    Its cost for each token and the size of its state do not grow with the sequence. For each head, with
+    `unit` scaling a vector to length 1 and `conv` a causal depthwise convolution:
+
+        q, k, v = unit(conv(x W_qkv))
         rate, momentum, decay = sigmoid(x W_gates + bias)
         lr = rate * max_rate * (1 - momentum) / chunk_size
-        y = (rms_norm(memory_scan(q, k, v)) * sigmoid(x W_gate + bias)) W_out
+        reads = rms_norm(memory_scan(q, k, v))
 
-    Example:
+    The heads' reads are concatenated, and the output is `(reads * sigmoid(x W_gate + bias)) W_out`. The
+    memory's initial weights are learned. The layer has no residual connection or input norm of its own.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of independent memories, each of width `dim / heads`.
+        depth: The number of layers of each memory.
+        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster.
+        hidden: The width of a memory's hidden layers. It defaults to `4 * dim / heads`.
+        conv_size: How many tokens the causal convolution sees.
+        max_rate: Bounds each write's learning rate, at `max_rate * (1 - momentum) / chunk_size`.
+        momentum: Whether the writes have momentum. If false, that gate is 0.
+        decay: Whether the memory forgets. If false, that gate is 0.
+        recompute: Whether to save memory in the backward pass by recomputing, as in `memory_scan`.
+        silu: Whether to apply SiLU to q, k and v and leave v unnormalized, as the Titans paper does.
+        rngs: The random streams. Its `params` stream initializes the parameters.
+        param_dtype: The parameters' dtype.
+
+    Attributes:
+        settings: The `LayerSettings` that it was built with.
+
+    Examples:
+        A sequence that is fed in two pieces gives the same output as the whole.
+
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_impl.memory import NeuralMemory
         >>> layer = NeuralMemory(8, heads=2, chunk_size=4, rngs=nnx.Rngs(0))
-        >>> y, state = layer(jnp.ones((3, 10, 8)))
-        >>> y.shape, state.position.tolist()
-        ((3, 10, 8), [2, 2, 2, 2, 2, 2])
+        >>> x = jnp.sin(jnp.arange(96.0)).reshape(1, 12, 8)
+        >>> run = nnx.jit(lambda layer, x, state: layer(x, state))
+        >>> _, state = run(layer, x[:, :6], layer.init_state(1))
+        >>> y, state = run(layer, x[:, 6:], state)
+        >>> bool(jnp.allclose(y, run(layer, x, None)[0][:, 6:], atol=1e-4))
+        True
+        >>> layer.read(x[:, :3], state).shape
+        (1, 3, 8)
+
+    References:
+        Behrouz, Zhong and Mirrokni,
+        [Titans: Learning to Memorize at Test Time](https://arxiv.org/abs/2501.00663), 2025
     """
 
     def __init__(
@@ -93,7 +131,14 @@ class NeuralMemory(nnx.Module):
         self.output = linear(dim, use_bias=False)
 
     def init_state(self, batch_size: int) -> MemoryState[Array]:
-        """The learned initial memories. Example `b`'s head `h` is row `b * heads + h`."""
+        """Creates the state that a sequence starts from, with the learned initial weights.
+
+        Args:
+            batch_size: The number of examples.
+
+        Returns:
+            A `MemoryState` of `batch_size * heads` rows. Head `h` of example `b` is row `b * heads + h`.
+        """
         state = init_state(self._initial_weights(batch_size))
         shape = len(state.position), self.settings.conv_size - 1, 3 * self.settings.head_dim
         return state._replace(recent=jnp.zeros(shape, state.weights[0].dtype))
@@ -105,13 +150,20 @@ class NeuralMemory(nnx.Module):
         mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
     ) -> tuple[Float[Array, "B T dim"], MemoryState[Array]]:
-        """Write and read each token.
+        """Writes each token into the memory, and reads from it.
 
         Args:
-            state: An earlier call's, which the first token continues.
-            mask: Where it is false, a token changes nothing and gives 0.
-            segment_ids: Where the id changes, everything starts afresh, so that a packed row gives
-                what its documents give alone.
+            x: The input, `[B, T, dim]`.
+            state: An earlier call's state, which the first token continues. It defaults to `init_state`.
+            mask: `[B, T]`, 1 for the tokens to use. A masked token changes nothing, and its output is 0.
+            segment_ids: `[B, T]` integers, for packed sequences. Where the id changes, the memory and the
+                convolution are reset, so that each document gives what it would give alone.
+
+        Returns:
+            The output, `[B, T, dim]`, and the `MemoryState` after the last token.
+
+        Raises:
+            ValueError: If `state` comes from a layer of another size or from another batch size.
         """
         settings = self.settings
         check_layer(settings, x, state, mask, segment_ids)
@@ -144,7 +196,16 @@ class NeuralMemory(nnx.Module):
         state: MemoryState[Array],
         mask: Shaped[Array, "B T"] | None = None,
     ) -> Float[Array, "B T dim"]:
-        """The output for tokens that follow `state`, if none of them were written."""
+        """Computes the output for tokens that follow `state`, without writing them.
+
+        Args:
+            x: The input, `[B, T, dim]`.
+            state: The memory to read.
+            mask: `[B, T]`, 1 for the tokens to use. A masked token's output is 0.
+
+        Returns:
+            The output, `[B, T, dim]`.
+        """
         check_state(state)
         check_layer(self.settings, x, state, mask)
         if not x.size:

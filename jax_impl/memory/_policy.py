@@ -16,13 +16,28 @@ def policy_logits(
     reads: Float[Array, "*batch stores D"],
     weights: Float[Array, "Q+2*stores+1 actions"],
 ) -> Float[Array, "*batch actions"]:
-    """A linear policy's scores for each action, from a question and what each store has read for it.
+    """Scores the ways of reading a memory, from a question and what each store has read for it.
+
+    An action is a way of reading, such as no store, one store or all of them. The policy is linear, and
+    does not see the answer. For each store `s`:
 
         strength_s  = root mean square of reads_s
         agreement_s = cosine(reads_s, sum of the other stores' reads)
         logits      = [question, strength, agreement, 1] @ weights
 
-    Example:
+    Args:
+        question: The question's features, `[..., Q]`.
+        reads: Each store's read, `[..., stores, D]`.
+        weights: The policy's parameters, `[Q + 2 * stores + 1, actions]`. The last row is the bias.
+
+    Returns:
+        The logits, as `[..., actions]` in at least float32.
+
+    Examples:
+        The first action has only a bias of 2, and the second is scored by the one store's strength.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.memory import policy_logits
         >>> weights = jnp.array([[0.0, 0.0], [0.0, 1.0], [0.0, 0.0], [2.0, 0.0]])
         >>> policy_logits(jnp.ones(1), jnp.full((1, 4), 3.0), weights).tolist()
         [2.0, 3.0]
@@ -44,20 +59,31 @@ def policy_loss(
     temperature: float = 1.0,
     mask: Shaped[Array, "*batch"] | None = None,
 ) -> PolicyOutput[Array]:
-    """Train a policy towards the actions that give the answer a low NLL.
+    """Trains a policy towards the actions that give the answer a low negative log-likelihood (NLL).
+
+    With means over the unmasked questions:
 
         loss   = mean of KL(softmax(-nll / temperature) || softmax(logits))
-        regret = mean of nll[argmax(logits)] - min(nll)
-
-    Example:
-        >>> out = policy_loss(jnp.array([[0.0, 1.0]]), jnp.array([[2.0, 5.0]]))
-        >>> out.regret.item(), out.fixed_regret.tolist(), out.shares.tolist()
-        (3.0, [0.0, 3.0], [0.0, 1.0])
+        regret = mean of (nll[argmax(logits)] - min(nll))
 
     Args:
-        nll: The answer's negative log-likelihood under each action. It gets no gradient.
-        temperature: Towards 0, the target is the best action alone. It is static.
-        mask: 1 where a question valid. Elsewhere the inputs may hold anything.
+        logits: The policy's scores, `[..., actions]`, from `policy_logits` or any other model.
+        nll: The answer's NLL under each action, in the same shape. It gets no gradient.
+        temperature: Softens the target. Towards 0, the target is the best action alone.
+            It is static under `jit`.
+        mask: `[...]`, 1 for the questions that count. Elsewhere the inputs may hold anything.
+
+    Returns:
+        A `PolicyOutput`, with the loss, the regrets and how often each action is chosen.
+
+    Examples:
+        The policy prefers the second action, whose NLL is higher by 3.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.memory import policy_loss
+        >>> out = policy_loss(jnp.array([[0.0, 1.0]]), nll=jnp.array([[2.0, 5.0]]))
+        >>> round(out.loss.item(), 3), out.regret.item()
+        (1.075, 3.0)
     """
     check_policy_loss(logits, nll, mask, temperature)
     actions, dtype = logits.shape[-1], wide_dtype(logits, nll)

@@ -31,16 +31,43 @@ from twinspec.memory import (
 
 
 class PortMemory(nnx.Module):
-    """A port reads `sigmoid(gate) * M(unit(layer_norm(x) W_in)) W_out`, from a memory that all share.
+    """One neural memory that several kinds of features share, with a loss that trains it to store them.
 
-    The arguments are those of `torch_impl.memory.PortMemory`.
+    Each kind, such as language or vision, is a named port with its own projections and gate. With `M`
+    the network of `memory_scan`, and `unit` scaling a vector to length 1:
 
-    Example:
-        >>> memory = PortMemory({"language": Port(12)}, dim=8, rngs=nnx.Rngs(0))
-        >>> features = {"language": jax.random.normal(jax.random.key(0), (2, 9, 12))}
-        >>> out = memory.write_read_loss(features, {"language": jnp.ones((2, 9), bool)})
-        >>> bool(out.after < out.before), int(out.pairs)
-        (True, 16)
+        keys(x) = unit(layer_norm(x) W_in)
+        read(x) = sigmoid(gate) * (M(keys(x); W) W_out)
+
+    The memory's initial weights, and the learning rate, momentum and decay of a write, are learned.
+    Calling the module is the same as calling `write_read_loss`.
+
+    Args:
+        ports: Each `Port`, by name.
+        dim: The width of the memory's keys and reads.
+        depth: The number of the memory's layers.
+        hidden: The width of its hidden layers. It defaults to `4 * dim`.
+        rngs: The random streams. Its `params` stream initializes the parameters.
+        param_dtype: The parameters' dtype.
+
+    Examples:
+        Five tokens make four pairs with their successors, and one write lowers the error of reading them.
+
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_impl.memory import Port, PortMemory
+        >>> memory = PortMemory({"text": Port(12)}, dim=8, rngs=nnx.Rngs(0))
+        >>> x, observed = jnp.sin(jnp.arange(60.0)).reshape(1, 5, 12), jnp.ones((1, 5))
+        >>> write = nnx.jit(lambda m, state: m.write_read_loss({"text": x}, {"text": observed}, 8, state))
+        >>> out = write(memory, memory.init_state(1))
+        >>> int(out.pairs), bool(out.after < out.before)
+        (4, True)
+        >>> memory.keys("text", x).shape, memory.read("text", x, out.state).shape
+        ((1, 5, 8), (1, 5, 12))
+
+    References:
+        Behrouz, Zhong and Mirrokni,
+        [Titans: Learning to Memorize at Test Time](https://arxiv.org/abs/2501.00663), 2025
     """
 
     def __init__(
@@ -69,12 +96,30 @@ class PortMemory(nnx.Module):
 
     @property
     def ports(self) -> dict[str, Port]:
+        """Each `Port`, by name."""
         return dict(self._ports)
 
     def init_state(self, batch_size: int) -> MemoryState[Array]:
+        """Creates the state that each example starts from, with the learned initial weights.
+
+        Args:
+            batch_size: The number of examples.
+
+        Returns:
+            A `MemoryState` with one row for each example.
+        """
         return init_state([jax.lax.broadcast(layer[...], [batch_size]) for layer in self.initial])
 
     def keys(self, port: str, features: Float[Array, "B N D"]) -> Float[Array, "B N dim"]:
+        """Projects a port's features to the memory's keys.
+
+        Args:
+            port: The port's name.
+            features: `[B, N, width]`.
+
+        Returns:
+            Keys of length 1, as `[B, N, dim]` in at least float32.
+        """
         check_port(self.ports, port, features, "B")
         keys: Array = self.projections[port].keys(_layer_norm(features))
         return keys
@@ -82,6 +127,16 @@ class PortMemory(nnx.Module):
     def read(
         self, port: str, features: Float[Array, "B N D"], state: MemoryState[Array]
     ) -> Float[Array, "B N D"]:
+        """Reads the memory through a port, without writing to it.
+
+        Args:
+            port: The port's name.
+            features: The features to look up, `[B, N, width]`.
+            state: The memory to read.
+
+        Returns:
+            The gated reads, in the shape and dtype of `features`.
+        """
         keys = self.keys(port, features)
         check_read(keys, state)
         y: Array = read(keys, state.weights) @ self.projections[port].gated_output()
@@ -94,10 +149,31 @@ class PortMemory(nnx.Module):
         pairs: int = PAIRS,
         state: MemoryState[Array] | None = None,
     ) -> WriteReadOutput[Array]:
-        """Take one gradient step on the error of reading some observed pairs, and measure it again.
+        """Writes pairs of features in one gradient step, and returns the error of reading them back.
 
-        The error is the mean squared difference between a key's read and the layer-normalised value,
-        averaged over an example's ports. The features get no gradient. `pairs` is static.
+        A temporal port pairs each observed feature `x` with the next observed one as its target, and a
+        static port pairs it with itself. For each example:
+
+            error(W) = mean over its ports of the mean of (read(x) - layer_norm(target))^2
+            S = momentum * S - lr * gradient of error(W)
+            W = (1 - decay) * W + S
+
+        Gradients flow through the write to every parameter, but not to the features. A port without a
+        pair is left out of the mean, and an example without a pair keeps its memory.
+
+        Args:
+            features: `[B, N, width]` for each port, by name. A port that is left out is skipped.
+            observed: `[B, N]` for each of those ports, 1 for the features that may be written, as from
+                `prompt_mask`. The others may hold anything.
+            pairs: The most pairs to take from each port of an example. They are evenly spaced.
+                It is static under `jit`.
+            state: An earlier write's state, to continue from. It defaults to `init_state`.
+
+        Returns:
+            A `WriteReadOutput`, whose `loss` is the mean of `error(W)` after the write.
+
+        Raises:
+            ValueError: If `features` names an unknown port, or `observed` lacks one of its ports.
         """
         rows = check_features(self.ports, features, observed, pairs)
         state = self.init_state(rows) if state is None else state

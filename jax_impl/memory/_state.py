@@ -13,7 +13,22 @@ from twinspec.memory import MemoryState, check_state, check_weights, read_state,
 
 
 def init_state(weights: Sequence[Float[Array, "B d_in d_out"]]) -> MemoryState[Array]:
-    """Memories at the start of a chunk, without momentum, in float32 or wider."""
+    """Creates the state of a memory that nothing has been written to.
+
+    Args:
+        weights: The initial weights, one `[B, d_in, d_out]` for each layer. Gradients flow back to them.
+
+    Returns:
+        A `MemoryState` at the start of a chunk, with zero momentum, in at least float32.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.memory import init_state
+        >>> shapes = (2, 4, 16), (2, 16, 4)
+        >>> state = init_state([jnp.ones(shape, dtype=jnp.bfloat16) for shape in shapes])
+        >>> state.weights[0].dtype, state.position.tolist()
+        (dtype('float32'), [0, 0])
+    """
     check_weights(weights)
     layers = [widen(layer) for layer in weights]
     # A position that is known under `jit` saves the scan a chunk.
@@ -30,7 +45,20 @@ def init_state(weights: Sequence[Float[Array, "B d_in d_out"]]) -> MemoryState[A
 
 
 def save_state(path: str | os.PathLike[str], state: MemoryState[Array]) -> None:
-    """Write a safetensors file that either side can go on from."""
+    """Saves a state as a safetensors file with a checksum, which both PyTorch and JAX can load.
+
+    Args:
+        path: The file to write. An existing one is replaced atomically.
+        state: The state to save. It may be in the middle of a chunk.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from safetensors.numpy import load_file
+        >>> from jax_impl.memory import init_state, save_state
+        >>> save_state("memory.safetensors", init_state([jnp.ones((1, 2, 2))]))
+        >>> sorted(load_file("memory.safetensors"))
+        ['chunk_size', 'chunk_start.0', 'momentum.0', 'position', 'weights.0']
+    """
     check_state(state)
     write_state(
         path,
@@ -39,6 +67,25 @@ def save_state(path: str | os.PathLike[str], state: MemoryState[Array]) -> None:
 
 
 def load_state(path: str | os.PathLike[str]) -> MemoryState[Array]:
+    """Loads a state that `save_state` wrote, from either PyTorch or JAX.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        The `MemoryState`, which continues exactly as the saved one would.
+
+    Raises:
+        ValueError: If the file is damaged, holds something else, or has a newer format version.
+            Also if it holds float64 and `jax_enable_x64` is off.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.memory import init_state, load_state, save_state
+        >>> save_state("memory.safetensors", init_state([jnp.full((1, 1, 2), 3.0)]))
+        >>> load_state("memory.safetensors").weights[0].tolist()
+        [[[3.0, 3.0]]]
+    """
     state = read_state(path)
     if state.weights[0].dtype != jnp.result_type(state.weights[0]):
         raise ValueError(f"{path} holds float64, which JAX would downcast; enable jax_enable_x64")

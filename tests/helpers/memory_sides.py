@@ -20,9 +20,9 @@ class Side:
     def __getattr__(self, name):
         return getattr(self.package, name)
 
-    def convert(self, nest):
+    def convert(self, tree):
         array = torch.tensor if self.package is torch_side else jnp.asarray
-        return jax.tree.map(lambda x: array(x) if isinstance(x, np.ndarray) else x, nest)
+        return jax.tree.map(lambda x: array(x) if isinstance(x, np.ndarray) else x, tree)
 
     def make(self, kind, *args, **options):
         """A module in float64."""
@@ -44,8 +44,8 @@ both_sides = pytest.mark.parametrize(
 )
 
 
-def plain(nest):
-    return jax.tree.map(lambda x: np.asarray(x.detach() if torch.is_tensor(x) else x), nest)
+def plain(tree):
+    return jax.tree.map(lambda x: np.asarray(x.detach() if torch.is_tensor(x) else x), tree)
 
 
 def assert_same(found, expected, tolerance=1e-12):

@@ -1,5 +1,7 @@
 """What holds for the recurrence and the layer on both sides."""
 
+import dataclasses
+import inspect
 import itertools
 from functools import partial
 
@@ -52,7 +54,7 @@ def test_the_harness_catches_a_missing_term_in_the_inner_gradient(monkeypatch):
 
 
 @both_sides
-def test_two_tokens_give_the_values_worked_on_paper(side):
+def test_two_tokens_give_the_values_computed_by_hand(side):
     ones = side.convert(np.ones((1, 2, 1)))
     state = side.init_state(side.convert([np.ones((1, 1, 1))]))
     scan = partial(side.memory_scan, ones, ones, 3 * ones, state, lr=0.25, momentum=0.5, decay=0.5)
@@ -141,7 +143,7 @@ def test_recomputing_changes_no_value_and_no_gradient():
 @both_sides
 def test_another_chunk_size_is_refused_only_in_the_middle_of_a_chunk(side):
     case = scan_case()
-    with pytest.raises(ValueError, match="middle of a chunk of 4; go on with chunk_size=4"):
+    with pytest.raises(ValueError, match="middle of a chunk of 4; continue with chunk_size=4"):
         side.scan(case, slice(6, 8), side.scan(case, slice(6))[1], chunk_size=3)
     assert (
         side.scan(case, slice(8, 10), side.scan(case, slice(8))[1], chunk_size=3)[1].position[0]
@@ -151,7 +153,7 @@ def test_another_chunk_size_is_refused_only_in_the_middle_of_a_chunk(side):
 
 @both_sides
 @pytest.mark.parametrize("reader", [Side(torch_side), Side(jax_side)], ids=["to torch", "to jax"])
-def test_a_saved_state_goes_on_as_if_never_saved(side, reader, tmp_path):
+def test_a_saved_state_continues_as_if_never_saved(side, reader, tmp_path):
     layers = {torch_side: Side(torch_side), jax_side: Side(jax_side)}
     layers = {package: one.make("NeuralMemory", 6, **LAYER) for package, one in layers.items()}
     parity.copy_weights(*layers.values())
@@ -208,3 +210,17 @@ def test_the_layer_refuses_bad_settings_and_a_foreign_state(side):
     layer = side.make("NeuralMemory", 6, **LAYER)
     with pytest.raises(ValueError, match="another layer or batch size"):
         layer(side.convert(X), layer.init_state(3))
+
+
+@both_sides
+def test_the_layer_takes_every_setting_with_its_default(side):
+    defaults = dataclasses.asdict(side.LayerSettings(dim=6))
+    del defaults["dim"]
+    parameters = inspect.signature(side.NeuralMemory.__init__).parameters
+    assert parameters.keys() - {"self", "dim", "rngs", "param_dtype"} == defaults.keys()
+    assert {name: parameters[name].default for name in defaults} == defaults
+    sizes = {"heads": 2, "depth": 3, "chunk_size": 5, "hidden": 7, "conv_size": 6, "max_rate": 0.1}
+    for flag in "momentum", "decay", "recompute", "silu":
+        options = sizes | {flag: not defaults[flag]}
+        layer = side.make("NeuralMemory", 6, **options)
+        assert layer.settings == side.LayerSettings(dim=6, **options)

@@ -33,10 +33,10 @@ def test_the_write_lowers_the_read_loss(side, depth, features):
 @both_sides
 def test_only_the_evenly_spaced_pairs_are_written(side):
     memory = side.make("PortMemory", {"text": Port(12)}, 8)
-    spoiled = np.full_like(FEATURES, np.nan)
+    with_nan = np.full_like(FEATURES, np.nan)
     used = [0, 1, 12, 13, 25, 26, 38, 39]
-    spoiled[:, used] = FEATURES[:, used]
-    out = write_read(side, spoiled, memory=memory, pairs=4)
+    with_nan[:, used] = FEATURES[:, used]
+    out = write_read(side, with_nan, memory=memory, pairs=4)
     assert out.pairs == 12
     assert_same(out, write_read(side, memory=memory, pairs=4))
 

@@ -38,9 +38,9 @@ def with_gradients(layer, x, weights, run):
 def one_at_a_time(layer, x, mask, ids):
     y = torch.zeros_like(x)
     for row in range(len(x)):
-        for _, places in itertools.groupby(np.flatnonzero(mask[row]), ids[row].__getitem__):
-            places = list(places)
-            y[row, places] = layer(x[row, places][None])[0][0]
+        for _, positions in itertools.groupby(np.flatnonzero(mask[row]), ids[row].__getitem__):
+            positions = list(positions)
+            y[row, positions] = layer(x[row, positions][None])[0][0]
     return y
 
 

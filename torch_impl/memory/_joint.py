@@ -14,11 +14,20 @@ from twinspec.memory import LOSS_WEIGHT, bad_count, check_joint
 def prompt_mask(
     labels: Int[Tensor, "B T"], attention_mask: Shaped[Tensor, "B T"] | None = None
 ) -> Bool[Tensor, "B T"]:
-    """The attended positions before the first label. An example without a label has none.
+    """Marks each example's prompt: the attended positions before its first label.
 
-    Example:
-        >>> prompt_mask(torch.tensor([[-100, -100, 7, -100], [-100] * 4])).int().tolist()
-        [[1, 1, 0, 0], [0, 0, 0, 0]]
+    Args:
+        labels: `[B, T]` token ids, with -100 where there is no label.
+        attention_mask: `[B, T]`, 1 for the attended positions. Labels elsewhere are ignored.
+
+    Returns:
+        A boolean `[B, T]` mask. It is false throughout for an example without a label.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.memory import prompt_mask
+        >>> prompt_mask(torch.tensor([[-100, -100, 7, -100], [-100, -100, -100, -100]])).tolist()
+        [[True, True, False, False], [False, False, False, False]]
     """
     check_array("labels", labels, "integer", ("B", "T"), empty=True)
     check_array("attention_mask", attention_mask, "any", tuple(labels.shape))
@@ -39,12 +48,37 @@ def joint_loss(
     num_items_in_batch: Tensor | float | None = None,
     weight: float = LOSS_WEIGHT,
 ) -> Float[Tensor, ""]:
-    """`supervised + weight * sum(memory * tokens) / num_items_in_batch`, which adds over micro-batches.
+    """Adds the memory's losses to a supervised loss, weighting each example by its number of labels.
+
+        loss = supervised + weight * sum(memory * tokens) / num_items_in_batch
+
+    If `supervised` is divided by the same count, the losses of micro-batches add up to that of the whole
+    batch.
 
     Args:
-        memory: The sum of the write/read loss's and the reader's `per_example`.
-        tokens: Each example's supervised tokens.
-        num_items_in_batch: Those of the whole step, over the number of ranks; by default this batch's.
+        supervised: The supervised loss, a scalar.
+        memory: Each example's memory loss, `[B]`, such as the sum of `WriteReadOutput.per_example` and
+            `ReaderOutput.per_example`. It may hold anything where `tokens` is 0.
+        tokens: Each example's number of labels, `[B]`.
+        num_items_in_batch: The number of labels in the whole optimizer step, divided by the number of
+            data-parallel ranks. It defaults to `sum(tokens)`.
+        weight: The weight of the memory's losses.
+
+    Returns:
+        The loss, a scalar in at least float32.
+
+    Raises:
+        ValueError: If `num_items_in_batch` is negative or not finite, or is 0 while there are labels.
+            Under `torch.compile`, the loss is NaN instead.
+
+    Examples:
+        This is `1 + 0.05 * (2 * 3 + 4 * 1) / 4`.
+
+        >>> import torch
+        >>> from torch_impl.memory import joint_loss
+        >>> memory, tokens = torch.tensor([2.0, 4.0]), torch.tensor([3, 1])
+        >>> round(joint_loss(torch.tensor(1.0), memory, tokens).item(), 4)
+        1.125
     """
     check_joint(supervised, memory, tokens, weight)
     memory = torch.where(tokens > 0, memory, 0).to(wide_dtype(memory.dtype))

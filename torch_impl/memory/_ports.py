@@ -29,18 +29,39 @@ from twinspec.memory import (
 
 
 class PortMemory(nn.Module):
-    """A port reads `sigmoid(gate) * M(unit(layer_norm(x) W_in)) W_out`, from a memory that all share.
+    """One neural memory that several kinds of features share, with a loss that trains it to store them.
 
-    Example:
-        >>> memory = PortMemory({"language": Port(12), "vision": Port(6, temporal=False)}, dim=8)
-        >>> features = {"language": torch.randn(2, 9, 12), "vision": torch.randn(2, 4, 6)}
-        >>> out = memory.write_read_loss(features, {"language": torch.ones(2, 9), "vision": torch.ones(2, 4)})
-        >>> bool(out.after < out.before), int(out.pairs)
-        (True, 24)
+    Each kind, such as language or vision, is a named port with its own projections and gate. With `M`
+    the network of `memory_scan`, and `unit` scaling a vector to length 1:
+
+        keys(x) = unit(layer_norm(x) W_in)
+        read(x) = sigmoid(gate) * (M(keys(x); W) W_out)
+
+    The memory's initial weights, and the learning rate, momentum and decay of a write, are learned.
+    Calling the module is the same as calling `write_read_loss`.
 
     Args:
-        depth: The memory's layers.
-        hidden: Their inner width; by default `4 * dim`.
+        ports: Each `Port`, by name.
+        dim: The width of the memory's keys and reads.
+        depth: The number of the memory's layers.
+        hidden: The width of its hidden layers. It defaults to `4 * dim`.
+
+    Examples:
+        Five tokens make four pairs with their successors, and one write lowers the error of reading them.
+
+        >>> import torch
+        >>> from torch_impl.memory import Port, PortMemory
+        >>> memory = PortMemory({"text": Port(12)}, dim=8)
+        >>> x, observed = torch.sin(torch.arange(60.0)).reshape(1, 5, 12), torch.ones((1, 5))
+        >>> out = memory.write_read_loss({"text": x}, {"text": observed}, state=memory.init_state(1))
+        >>> int(out.pairs), bool(out.after < out.before)
+        (4, True)
+        >>> memory.keys("text", x).shape, memory.read("text", x, out.state).shape
+        (torch.Size([1, 5, 8]), torch.Size([1, 5, 12]))
+
+    References:
+        Behrouz, Zhong and Mirrokni,
+        [Titans: Learning to Memorize at Test Time](https://arxiv.org/abs/2501.00663), 2025
     """
 
     def __init__(
@@ -65,15 +86,40 @@ class PortMemory(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Those that belong to no submodule."""
+        """Initializes the memory's initial weights and the write's gates, but not the ports' submodules.
+
+        Examples:
+            >>> from torch_impl.memory import Port, PortMemory
+            >>> memory = PortMemory({"text": Port(12)}, dim=8)
+            >>> memory.reset_parameters()
+            >>> memory.gates.tolist()  # log learning rate, momentum logit, decay logit
+            [0.0, 0.0, -8.0]
+        """
         self.gates.copy_(torch.tensor(GATE_BIASES))
         for layer, (_, std) in zip(self.initial, self._layers, strict=True):
             layer.normal_(0, std)
 
     def init_state(self, batch_size: int) -> MemoryState[Tensor]:
+        """Creates the state that each example starts from, with the learned initial weights.
+
+        Args:
+            batch_size: The number of examples.
+
+        Returns:
+            A `MemoryState` with one row for each example.
+        """
         return init_state([layer.expand(batch_size, -1, -1) for layer in self.initial])
 
     def keys(self, port: str, features: Float[Tensor, "B N D"]) -> Float[Tensor, "B N dim"]:
+        """Projects a port's features to the memory's keys.
+
+        Args:
+            port: The port's name.
+            features: `[B, N, width]`.
+
+        Returns:
+            Keys of length 1, as `[B, N, dim]` in at least float32.
+        """
         check_port(self.ports, port, features, "B")
         with without_autocast(features):
             normalized = _layer_norm(features.to(wide_dtype(self.gates.dtype)))
@@ -82,6 +128,16 @@ class PortMemory(nn.Module):
     def read(
         self, port: str, features: Float[Tensor, "B N D"], state: MemoryState[Tensor]
     ) -> Float[Tensor, "B N D"]:
+        """Reads the memory through a port, without writing to it.
+
+        Args:
+            port: The port's name.
+            features: The features to look up, `[B, N, width]`.
+            state: The memory to read.
+
+        Returns:
+            The gated reads, in the shape and dtype of `features`.
+        """
         keys = self.keys(port, features)
         check_read(keys, state)
         with without_autocast(features):
@@ -95,16 +151,30 @@ class PortMemory(nn.Module):
         pairs: int = PAIRS,
         state: MemoryState[Tensor] | None = None,
     ) -> WriteReadOutput[Tensor]:
-        """Take one gradient step on the error of reading some observed pairs, and measure it again.
+        """Writes pairs of features in one gradient step, and returns the error of reading them back.
 
-        The error is the mean squared difference between a key's read and the layer-normalised value,
-        averaged over an example's ports. The features get no gradient.
+        A temporal port pairs each observed feature `x` with the next observed one as its target, and a
+        static port pairs it with itself. For each example:
+
+            error(W) = mean over its ports of the mean of (read(x) - layer_norm(target))^2
+            S = momentum * S - lr * gradient of error(W)
+            W = (1 - decay) * W + S
+
+        Gradients flow through the write to every parameter, but not to the features. A port without a
+        pair is left out of the mean, and an example without a pair keeps its memory.
 
         Args:
-            features: By port. A port that is left out is skipped.
-            observed: Which features may be written, such as `prompt_mask` gives.
-            pairs: The most to take from each port, evenly spaced.
-            state: An earlier write's, to add to.
+            features: `[B, N, width]` for each port, by name. A port that is left out is skipped.
+            observed: `[B, N]` for each of those ports, 1 for the features that may be written, as from
+                `prompt_mask`. The others may hold anything.
+            pairs: The most pairs to take from each port of an example. They are evenly spaced.
+            state: An earlier write's state, to continue from. It defaults to `init_state`.
+
+        Returns:
+            A `WriteReadOutput`, whose `loss` is the mean of `error(W)` after the write.
+
+        Raises:
+            ValueError: If `features` names an unknown port, or `observed` lacks one of its ports.
         """
         rows = check_features(self.ports, features, observed, pairs)
         state = self.init_state(rows) if state is None else state

@@ -38,28 +38,67 @@ def memory_scan(
     segment_ids: Int[Tensor, "B T"] | None = None,
     initial: Weights | None = None,
 ) -> tuple[Float[Tensor, "B T Dv"], MemoryState[Tensor]]:
-    """Write each key and value into the memory, and read each query (Behrouz et al., 2025).
+    """Writes each key and value into the memory by a gradient step, and reads each query.
 
-        g_t = gradient in W of sum((M(k_t; W) - v_t)^2), at the weights at the start of t's chunk
+    The memory is a small network `M(x; W)`: `x @ W1` for one layer, with SiLU between layers for more.
+    Each row has its own. For each token `t`:
+
+        g_t = gradient of sum((M(k_t; W) - v_t)^2) with respect to W, at the start of t's chunk
         S_t = momentum_t * S_(t-1) - lr_t * g_t
         W_t = (1 - decay_t) * W_(t-1) + S_t
         y_t = M(q_t; W_t)
 
-    Example:
-        >>> from torch_impl.memory import init_state
-        >>> key, value = torch.tensor([[[1.0, 0.0]]]), torch.tensor([[[3.0]]])
-        >>> state = init_state([torch.zeros(1, 2, 1)])
-        >>> y, state = memory_scan(key, key, value, state, lr=0.5, momentum=0.0, decay=0.0)
-        >>> y.item(), memory_read(key, state).item()
-        (3.0, 3.0)
+    Gradients flow through the writes, to the tokens, the gates and the weights. A sequence that is fed
+    in pieces gives the same result as the whole. The computation is in at least float32.
 
     Args:
-        mask: Where it is false, a token changes nothing and reads 0.
-        recompute: Keep about `2 sqrt(n)` of the `n` chunks' weights for the backward pass, and write
-            the others again. That also happens whenever all would take more than 512 MiB.
-        segment_ids: Where the id changes from one unmasked token to the next, a document begins: with
-            the weights `initial`, no momentum, and a new chunk. A call's first token continues `state`.
-        initial: In the shapes of `state.weights`. By default those, if nothing has been written to them.
+        q: The queries, `[B, T, Dk]`.
+        k: The keys, `[B, T, Dk]`.
+        v: The values, `[B, T, Dv]`.
+        state: The memory to start from, from `init_state` or an earlier call.
+        lr: The learning rate of each write, as `[B, T]` or one number.
+        momentum: The fraction of `S` that each token keeps, as `[B, T]` or one number.
+        decay: The fraction of `W` that each token forgets, as `[B, T]` or one number.
+        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster,
+            and 1 is the fully sequential rule. Gates and reads are per token at every size.
+        mask: `[B, T]`, 1 for the tokens to use. A masked token may hold anything. It changes nothing,
+            does not count towards a chunk, and reads 0.
+        recompute: Whether to save the weights of only about `2 sqrt(n)` of the `n` chunks for the
+            backward pass, and recompute the others. This also happens whenever all of them would take
+            more than 512 MiB in float32.
+        segment_ids: `[B, T]` integers, for packed sequences. Where the id changes from one unmasked
+            token to the next, a document begins, with the weights `initial`, no momentum and a new
+            chunk. A call's first token continues `state`, whatever its id.
+        initial: The weights that each new document starts from, in the shapes of `state.weights`. It
+            defaults to `state.weights` if nothing has been written to them.
+
+    Returns:
+        The reads `y`, as `[B, T, Dv]` in the dtype of `v`, and the `MemoryState` after the last token.
+
+    Raises:
+        ValueError: If the shapes do not match, `mask` holds anything but 0 and 1, `state` is in the
+            middle of a chunk of another size, or a document begins and `initial` is needed but missing.
+            Under `torch.compile`, the last two give NaN instead.
+
+    Examples:
+        With `lr=0.25`, each write of the same pair halves the error. In one chunk, both gradients are
+        taken at the first weights, so both steps have the full size.
+
+        >>> import torch
+        >>> from torch_impl.memory import init_state, memory_scan
+        >>> keys, values = torch.ones((1, 2, 1)), torch.full((1, 2, 1), 4.0)
+        >>> state = init_state([torch.zeros((1, 1, 1))])
+        >>> gates = {"lr": 0.25, "momentum": 0.0, "decay": 0.0}
+        >>> y, _ = memory_scan(keys, keys, values, state, **gates, chunk_size=1)
+        >>> y.flatten().tolist()
+        [2.0, 3.0]
+        >>> y, _ = memory_scan(keys, keys, values, state, **gates, chunk_size=2)
+        >>> y.flatten().tolist()
+        [2.0, 4.0]
+
+    References:
+        Behrouz, Zhong and Mirrokni,
+        [Titans: Learning to Memorize at Test Time](https://arxiv.org/abs/2501.00663), 2025
     """
     check_scan(q, k, v, state, {"lr": lr, "momentum": momentum, "decay": decay}, mask, chunk_size)
     check_segments(q, state, segment_ids, initial)
@@ -72,7 +111,24 @@ def memory_scan(
 
 
 def memory_read(q: Float[Tensor, "B T Dk"], state: MemoryState[Tensor]) -> Float[Tensor, "B T Dv"]:
-    """`M(q; W)`, without a write."""
+    """Reads the memory without writing to it: `M(q; W)`.
+
+    Args:
+        q: The queries, `[B, T, Dk]`.
+        state: The memory to read.
+
+    Returns:
+        The reads, as `[B, T, Dv]` in the dtype of `q`.
+
+    Examples:
+        A memory of one layer is a matrix.
+
+        >>> import torch
+        >>> from torch_impl.memory import init_state, memory_read
+        >>> state = init_state([torch.tensor([[[3.0], [5.0]]])])
+        >>> memory_read(torch.tensor([[[1.0, 0.0], [1.0, 1.0]]]), state).tolist()
+        [[[3.0], [8.0]]]
+    """
     check_read(q, state)
     dtype = _compute_dtype(q, *state.weights)
     with without_autocast(q):

@@ -15,17 +15,44 @@ from twinspec.memory import SHARPNESS, SLOTS, ReaderOutput, Slots, check_prompt,
 
 
 class SlotReader(nn.Module):
-    """Content-based reading, as in the differentiable neural computer (Graves et al., 2016).
+    """Pools a prompt's attention keys and values into a fixed number of slots, and reads them by content.
 
-    Of `n` observed tokens, number `r` goes to slot `floor(r * slots / n)`, which holds its tokens' mean
-    key and value. A query reads `softmax(sharpness * cosine(query, keys))` of the values, where each
-    head's sharpness is `1 + softplus(parameter)`. Several query heads may share a key head.
+    Of `n` observed tokens, the one of rank `r` goes to slot `floor(r * slots / n)`. A slot holds the mean
+    key and the mean value of its tokens. Over the filled slots, a query reads
 
-    Example:
-        >>> q, k, v = torch.randn(3, 1, 2, 10, 4)
-        >>> prompt = torch.arange(10)[None] < 7
-        >>> SlotReader(heads=2, slots=4)(q, k, v, prompt, ~prompt).loss.shape
-        torch.Size([])
+        softmax((1 + softplus(sharpness)) * cosine(query, slot keys)) @ slot values
+
+    where `sharpness` is learned for each query head, and starts at 4. Several query heads may share a
+    key head, as in grouped-query attention.
+
+    Args:
+        heads: The number of query heads.
+        slots: The number of slots.
+
+    Examples:
+        Four tokens go into two slots. The first query is as similar to one slot as to the other, and the
+        second matches the first slot.
+
+        >>> import torch
+        >>> from torch_impl.memory import SlotReader
+        >>> keys = torch.tensor([[[[1.0, 0.0], [1.0, 0.0], [0.0, 1.0], [0.0, 1.0]]]])
+        >>> values = torch.tensor([[[[1.0], [3.0], [5.0], [7.0]]]])
+        >>> queries = torch.tensor([[[[1.0, 1.0], [1.0, 0.0]]]])
+        >>> reader, observed = SlotReader(slots=2), torch.ones((1, 4))
+        >>> slots = reader.write(keys, values, observed)
+        >>> slots.values.flatten().tolist()
+        [2.0, 6.0]
+        >>> [round(x, 2) for x in reader.read(queries, slots).flatten().tolist()]
+        [4.0, 2.03]
+
+        Attention over the four tokens gives 4.0 and 3.32, so the mean squared error is
+
+        >>> round(reader(queries, keys, values, observed, torch.ones((1, 2))).loss.item(), 2)
+        0.84
+
+    References:
+        Graves et al., [Hybrid computing using a neural network with dynamic external
+        memory](https://www.nature.com/articles/nature20101), 2016
     """
 
     def __init__(self, heads: int = 1, slots: int = SLOTS) -> None:
@@ -37,6 +64,15 @@ class SlotReader(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Sets `sharpness` to its initial value.
+
+        Examples:
+            >>> from torch_impl.memory import SlotReader
+            >>> reader = SlotReader(heads=2)
+            >>> reader.reset_parameters()
+            >>> reader.sharpness.tolist()
+            [4.0, 4.0]
+        """
         nn.init.constant_(self.sharpness, SHARPNESS)
 
     def write(
@@ -45,6 +81,16 @@ class SlotReader(nn.Module):
         values: Float[Tensor, "B kv_heads T Dv"],
         observed: Shaped[Tensor, "B T"],
     ) -> Slots[Tensor]:
+        """Pools the observed tokens into the slots.
+
+        Args:
+            keys: The prompt's keys, `[B, kv_heads, T, Dk]`.
+            values: The prompt's values, `[B, kv_heads, T, Dv]`.
+            observed: `[B, T]`, 1 for the prompt's tokens. The others may hold anything.
+
+        Returns:
+            The `Slots`, in at least float32. With fewer tokens than slots, some stay empty.
+        """
         check_prompt(keys, values, observed)
         observed = as_mask("observed", observed)
         scaled_ranks = (observed.cumsum(1) - 1) * self.slots
@@ -61,7 +107,15 @@ class SlotReader(nn.Module):
     def read(
         self, queries: Float[Tensor, "B heads Q Dk"], slots: Slots[Tensor]
     ) -> Float[Tensor, "B heads Q Dv"]:
-        """0 where no slot is filled."""
+        """Reads the slots by cosine similarity.
+
+        Args:
+            queries: `[B, heads, Q, Dk]`, where `heads` is a multiple of `kv_heads`.
+            slots: What `write` returned.
+
+        Returns:
+            `[B, heads, Q, Dv]` in the dtype of `queries`. It is 0 for an example without a filled slot.
+        """
         check_queries(queries, slots.keys, len(self.sharpness))
         sharpness = 1 - F.logsigmoid(-widen(self.sharpness))  # `1 + softplus`, with no threshold
         with without_autocast(queries):
@@ -77,7 +131,21 @@ class SlotReader(nn.Module):
         observed: Shaped[Tensor, "B T"],
         answers: Shaped[Tensor, "B Q"],
     ) -> ReaderOutput[Tensor]:
-        """The mean squared error of the answers' reads, against detached attention over the prompt."""
+        """Computes the mean squared error between reading the slots and attending to the whole prompt.
+
+        The target is `softmax(queries @ keys^T / sqrt(Dk)) @ values` over the observed tokens, and gets no
+        gradient.
+
+        Args:
+            queries: `[B, heads, Q, Dk]`, where `heads` is a multiple of `kv_heads`.
+            keys: The prompt's keys, `[B, kv_heads, T, Dk]`.
+            values: The prompt's values, `[B, kv_heads, T, Dv]`.
+            observed: `[B, T]`, 1 for the prompt's tokens. The others may hold anything.
+            answers: `[B, Q]`, 1 for the queries that count in the loss. The others may hold anything.
+
+        Returns:
+            A `ReaderOutput`, with the loss and each example's error.
+        """
         slots = self.write(keys, values, observed)
         check_queries(queries, keys, len(self.sharpness), answers)
         observed = as_mask("observed", observed)

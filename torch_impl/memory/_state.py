@@ -12,7 +12,22 @@ from twinspec.memory import MemoryState, check_state, check_weights, read_state,
 
 
 def init_state(weights: Sequence[Float[Tensor, "B d_in d_out"]]) -> MemoryState[Tensor]:
-    """Memories at the start of a chunk, without momentum, in float32 or wider."""
+    """Creates the state of a memory that nothing has been written to.
+
+    Args:
+        weights: The initial weights, one `[B, d_in, d_out]` for each layer. Gradients flow back to them.
+
+    Returns:
+        A `MemoryState` at the start of a chunk, with zero momentum, in at least float32.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.memory import init_state
+        >>> shapes = (2, 4, 16), (2, 16, 4)
+        >>> state = init_state([torch.ones(shape, dtype=torch.bfloat16) for shape in shapes])
+        >>> state.weights[0].dtype, state.position.tolist()
+        (torch.float32, [0, 0])
+    """
     check_weights(weights)
     layers = [widen(layer) for layer in weights]
     zeros = torch.zeros(len(layers[0]), dtype=torch.int32, device=layers[0].device)
@@ -20,7 +35,20 @@ def init_state(weights: Sequence[Float[Tensor, "B d_in d_out"]]) -> MemoryState[
 
 
 def save_state(path: str | os.PathLike[str], state: MemoryState[Tensor]) -> None:
-    """Write a safetensors file that either side can go on from."""
+    """Saves a state as a safetensors file with a checksum, which both PyTorch and JAX can load.
+
+    Args:
+        path: The file to write. An existing one is replaced atomically.
+        state: The state to save. It may be in the middle of a chunk.
+
+    Examples:
+        >>> import torch
+        >>> from safetensors.numpy import load_file
+        >>> from torch_impl.memory import init_state, save_state
+        >>> save_state("memory.safetensors", init_state([torch.ones((1, 2, 2))]))
+        >>> sorted(load_file("memory.safetensors"))
+        ['chunk_size', 'chunk_start.0', 'momentum.0', 'position', 'weights.0']
+    """
     check_state(state)
     write_state(
         path, state.map(lambda x: (widen(x) if x.is_floating_point() else x).numpy(force=True))
@@ -30,4 +58,23 @@ def save_state(path: str | os.PathLike[str], state: MemoryState[Tensor]) -> None
 def load_state(
     path: str | os.PathLike[str], device: torch.device | str = "cpu"
 ) -> MemoryState[Tensor]:
+    """Loads a state that `save_state` wrote, from either PyTorch or JAX.
+
+    Args:
+        path: The file to read.
+        device: The device to put the tensors on.
+
+    Returns:
+        The `MemoryState`, which continues exactly as the saved one would.
+
+    Raises:
+        ValueError: If the file is damaged, holds something else, or has a newer format version.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.memory import init_state, load_state, save_state
+        >>> save_state("memory.safetensors", init_state([torch.full((1, 1, 2), 3.0)]))
+        >>> load_state("memory.safetensors").weights[0].tolist()
+        [[[3.0, 3.0]]]
+    """
     return read_state(path).map(lambda array: torch.tensor(array, device=device))

@@ -8,33 +8,53 @@ from dataclasses import dataclass
 from twinspec.checks import check_integer, check_number
 
 CHUNK_SIZE = 64
+"""The default number of tokens that take their gradients at the same weights."""
 PAIRS = 32
+"""The default limit on the pairs that a `PortMemory` writes from each port."""
 SLOTS = 64
-SHARPNESS = 4.0  # the first value of the parameter
+"""A `SlotReader`'s default number of slots."""
+SHARPNESS = 4.0
+"""The initial value of a `SlotReader`'s `sharpness`."""
 ADAPTER_RANK = 8
+"""An `EpisodicAdapter`'s default rank."""
 LOSS_WEIGHT = 0.05
+"""The default weight of the memory's losses in `joint_loss`."""
 LAYER_NORM_EPSILON = 1e-5
-LENGTH_EPSILON = 1e-12  # under the root of a squared length, so that a zero vector has a gradient
+"""Added to the variance in a `PortMemory`'s layer norm."""
+LENGTH_EPSILON = 1e-12
+"""Added to a squared length before its root is taken, so that a zero vector has a finite gradient."""
 
-# Before training, a `NeuralMemory` writes at half its top rate, with momentum 1/2, and forgets
-# over some thousands of tokens.
+# An untrained `NeuralMemory` writes at half its maximum learning rate, with momentum 1/2, and forgets
+# over a few thousand tokens.
 GATE_BIASES = (0.0, 0.0, -8.0)
+"""The initial biases of the gates for the learning rate, the momentum and the decay."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSettings:
-    """A `NeuralMemory`'s settings.
+    """The arguments of a `NeuralMemory`, which keeps them as `settings`.
 
     Attributes:
-        heads: Separate memories, each of width `dim / heads`.
-        depth: The layers of each memory.
-        hidden: Their inner width; by default four times a head's.
+        dim: The width of the input and the output.
+        heads: The number of independent memories, each of width `dim / heads`.
+        depth: The number of layers of each memory.
+        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster.
+        hidden: The width of a memory's hidden layers. It defaults to `4 * dim / heads`.
         conv_size: How many tokens the causal convolution sees.
-        max_rate: A token's rate is at most `max_rate * (1 - momentum) / chunk_size`.
-        momentum: If false, that gate is 0.
-        decay: If false, that gate is 0.
-        recompute: As in `memory_scan`.
-        silu: Apply SiLU to q, k and v, and leave v at its length, as the Titans paper does.
+        max_rate: Bounds each write's learning rate, at `max_rate * (1 - momentum) / chunk_size`.
+        momentum: Whether the writes have momentum. If false, that gate is 0.
+        decay: Whether the memory forgets. If false, that gate is 0.
+        recompute: Whether to save memory in the backward pass by recomputing, as in `memory_scan`.
+        silu: Whether to apply SiLU to q, k and v and leave v unnormalized, as the Titans paper does.
+
+    Raises:
+        ValueError: If `dim` is not a multiple of `heads`, or a size or `max_rate` is not positive.
+
+    Examples:
+        >>> from torch_impl.memory import LayerSettings  # or jax_impl.memory
+        >>> settings = LayerSettings(dim=32, heads=2, depth=3)
+        >>> settings.head_dim, [shape for shape, _ in settings.layers()]
+        (16, [(16, 64), (64, 64), (64, 16)])
     """
 
     dim: int
@@ -59,29 +79,37 @@ class LayerSettings:
 
     @property
     def head_dim(self) -> int:
+        """The width of one head, `dim / heads`."""
         return self.dim // self.heads
 
     @property
     def first_taps(self) -> tuple[float, float]:
-        """Their mean and deviation. The mean makes a query resemble the keys just after its token."""
+        """The mean and standard deviation that the convolution's taps are initialized with."""
+        # A positive mean makes a query resemble the keys just after earlier occurrences of its token.
+        # Without it, associative recall stays at chance for hundreds of steps.
         return self.conv_size**-0.5, self.conv_size**-0.5 / 2
 
     @property
     def read_epsilon(self) -> float:
-        """Of the reads' RMS norm. It is about the square of one token's write."""
+        """The epsilon of the reads' RMS norm, which is about the mean square of one token's write."""
         return (self.max_rate / self.chunk_size) ** 2 / self.head_dim
 
     def layers(self) -> list[tuple[tuple[int, int], float]]:
+        """Describes the layers of one head's memory.
+
+        Returns:
+            For each layer, its `(d_in, d_out)` and the standard deviation of its initial weights.
+        """
         return initial_layers(self.head_dim, self.depth, self.hidden)
 
 
 def initial_layers(
     width: int, depth: int, hidden: int | None
 ) -> list[tuple[tuple[int, int], float]]:
-    """Each layer's shape and initial deviation.
+    """Each memory layer's `(d_in, d_out)`, and the standard deviation of its initial weights.
 
     A key of length 1 keeps about that length through each SiLU, which holds the inner loss's curvature
-    near 2 at any width. The last layer starts small, so that what is written stands out.
+    near 2 at any width. The last layer starts small, so that what is written dominates the reads.
     """
     check_integer("depth", depth, 1)
     hidden = 4 * width if hidden is None else hidden
@@ -92,7 +120,19 @@ def initial_layers(
 
 @dataclass(frozen=True)
 class Port:
-    """One kind of features. A temporal port stores each one's successor, a static one each itself."""
+    """One kind of features that a `PortMemory` stores.
+
+    Attributes:
+        width: The features' width.
+        temporal: If true, each feature is stored as the key to the next one, as suits text. If false,
+            it is stored as the key to itself, as suits image patches.
+
+    Examples:
+        >>> from torch_impl.memory import Port  # or jax_impl.memory
+        >>> vision = Port(32, temporal=False)
+        >>> round(vision.output_deviation(128), 3)
+        0.333
+    """
 
     width: int
     temporal: bool = True
@@ -101,11 +141,22 @@ class Port:
         check_integer("a port's width", self.width, 1)
 
     def output_deviation(self, dim: int) -> float:
-        """Gives the output projection a gain of `sqrt(width)` at most, so that a rate of 1 descends."""
+        """Computes the standard deviation that the port's output projection is initialized with.
+
+        It holds the projection's gain to about `sqrt(width)`, so that a write with a learning rate of 1
+        lowers the error.
+
+        Args:
+            dim: The memory's width.
+
+        Returns:
+            `1 / (1 + sqrt(dim / width))`.
+        """
         return 1 / (1 + math.sqrt(dim / self.width))
 
 
 def check_ports(ports: Mapping[str, Port], dim: int) -> None:
+    """Checks a `PortMemory`'s arguments."""
     check_integer("dim", dim, 1)
     if not (
         isinstance(ports, Mapping) and ports and all(isinstance(p, Port) for p in ports.values())
@@ -116,6 +167,7 @@ def check_ports(ports: Mapping[str, Port], dim: int) -> None:
 def check_adapter(
     layers: Mapping[str, tuple[int, int]], rank: int, rate: float, max_norm: float
 ) -> None:
+    """Checks an `EpisodicAdapter`'s arguments."""
     if not (isinstance(layers, Mapping) and layers):
         raise TypeError(f"layers is {layers!r}; pass a dictionary such as {{'mlp': (768, 768)}}")
     for name, widths in layers.items():

@@ -1,4 +1,4 @@
-"""Checks of the memories' arrays that need no values, so they raise under `jit` too."""
+"""Checks of the memories' shapes and dtypes. They read no values, so they also raise under `jit`."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +14,7 @@ check_array = partial(checks.check_array, empty=True)  # a piece of a sequence m
 
 
 def check_weights(weights: Any, name: str = "weights") -> None:
+    """Checks that the layers' shapes chain into one network."""
     if hasattr(weights, "shape") or not len(weights):
         raise TypeError(f"{name} must be a list with one [B, d_in, d_out] array for each layer")
     shape: tuple[Any, ...] = ("B", "d_in", "d_out")
@@ -23,9 +24,10 @@ def check_weights(weights: Any, name: str = "weights") -> None:
 
 
 def check_state(state: Any) -> None:
+    """Checks that a `MemoryState`'s arrays match each other."""
     if not isinstance(state, MemoryState):
         raise TypeError(
-            f"state is a {type(state).__name__}; pass a MemoryState, as init_state makes"
+            f"state is a {type(state).__name__}; pass a MemoryState, such as init_state returns"
         )
     check_weights(state.weights, "state.weights")
     expected = [list(layer.shape) for layer in state.weights]
@@ -38,6 +40,7 @@ def check_state(state: Any) -> None:
 
 
 def check_read(q: Any, state: Any) -> None:
+    """Checks the arguments of `memory_read`."""
     check_state(state)
     rows, width, _ = state.weights[0].shape
     check_array("q", q, "floating", (rows, "T", width), " to match the state")
@@ -46,6 +49,7 @@ def check_read(q: Any, state: Any) -> None:
 def check_scan(
     q: Any, k: Any, v: Any, state: Any, gates: Mapping[str, Any], mask: Any, chunk_size: int
 ) -> None:
+    """Checks the tokens, gates and mask of `memory_scan`."""
     check_integer("chunk_size", chunk_size, 1)
     check_read(q, state)
     check_array("k", k, "floating", tuple(q.shape), " to match q")
@@ -61,6 +65,7 @@ def check_scan(
 
 
 def check_segments(q: Any, state: Any, segment_ids: Any, initial: Any) -> None:
+    """Checks the arguments of `memory_scan` for packed sequences."""
     check_array("segment_ids", segment_ids, "integer", tuple(q.shape[:2]))
     if initial is None:
         return
@@ -71,6 +76,7 @@ def check_segments(q: Any, state: Any, segment_ids: Any, initial: Any) -> None:
 
 
 def no_initial_error() -> ValueError:
+    """The error for a new document that has no weights to start from."""
     return ValueError(
         "segment_ids start a new document, but the state has been written to; "
         "pass initial, the weights that each document starts from"
@@ -78,15 +84,17 @@ def no_initial_error() -> ValueError:
 
 
 def chunk_size_error(began: int, asked: int) -> ValueError:
+    """The error for a state that is in the middle of a chunk of another size."""
     return ValueError(
         f"chunk_size is {asked}, but the state is in the middle of a chunk of {began}; "
-        f"go on with chunk_size={began}"
+        f"continue with chunk_size={began}"
     )
 
 
 def check_layer(
     settings: LayerSettings, x: Any, state: Any, mask: Any, segment_ids: Any = None
 ) -> None:
+    """Checks the arguments of a call to a `NeuralMemory`."""
     check_array("x", x, "floating", ("B", "T", settings.dim))
     check_array("mask", mask, "any", tuple(x.shape[:2]))
     check_array("segment_ids", segment_ids, "integer", tuple(x.shape[:2]))
@@ -107,7 +115,7 @@ def check_layer(
 
 
 def check_features(ports: Mapping[str, Port], features: Any, observed: Any, pairs: int) -> int:
-    """Returns the batch size."""
+    """Checks the arguments of `write_read_loss`, and returns the batch size."""
     check_integer("pairs", pairs, 1)
     if not (isinstance(features, Mapping) and isinstance(observed, Mapping) and features):
         raise TypeError(
@@ -126,6 +134,7 @@ def check_features(ports: Mapping[str, Port], features: Any, observed: Any, pair
 
 
 def check_port(ports: Mapping[str, Port], name: str, features: Any, rows: Any) -> None:
+    """Checks one port's name and features."""
     if name not in ports:
         raise ValueError(
             f"{name!r} is none of the ports {list(ports)}{suggestion(name, list(ports))}"
@@ -134,12 +143,14 @@ def check_port(ports: Mapping[str, Port], name: str, features: Any, rows: Any) -
 
 
 def check_prompt(keys: Any, values: Any, observed: Any) -> None:
+    """Checks the arguments of `SlotReader.write`."""
     check_array("keys", keys, "floating", ("B", "heads", "T", "Dk"))
     check_array("values", values, "floating", (*keys.shape[:3], "Dv"))
     check_array("observed", observed, "any", (len(keys), keys.shape[2]))
 
 
 def check_queries(queries: Any, keys: Any, heads: int, answers: Any = None) -> None:
+    """Checks a `SlotReader`'s queries against its keys."""
     check_array("queries", queries, "floating", (len(keys), heads, "Q", keys.shape[3]))
     check_array("answers", answers, "any", (len(keys), queries.shape[2]))
     if heads % keys.shape[1]:
@@ -149,10 +160,12 @@ def check_queries(queries: Any, keys: Any, heads: int, answers: Any = None) -> N
 
 
 def check_source_losses(losses: Any, rows: int) -> None:
+    """Checks what an `EpisodicAdapter`'s `loss_fn` returned."""
     check_array("what loss_fn returns", losses, "floating", (rows,), ", one loss for each example")
 
 
 def check_fast_weights(fast: Any, expected: Mapping[str, Any]) -> None:
+    """Checks that an earlier write has the layers and shapes of `expected`."""
     found, wanted = (
         {name: [list(x.shape) for x in layer] for name, layer in layers.items()}
         for layers in (fast, expected)
@@ -162,6 +175,7 @@ def check_fast_weights(fast: Any, expected: Mapping[str, Any]) -> None:
 
 
 def check_policy(question: Any, reads: Any, weights: Any) -> None:
+    """Checks the arguments of `policy_logits`."""
     batch = tuple(getattr(question, "shape", ()))[:-1]
     check_array("question", question, "floating", (*batch, "Q"))
     check_array("reads", reads, "floating", (*batch, "stores", "D"), " to match question")
@@ -171,6 +185,7 @@ def check_policy(question: Any, reads: Any, weights: Any) -> None:
 
 
 def check_policy_loss(logits: Any, nll: Any, mask: Any, temperature: float) -> None:
+    """Checks the arguments of `policy_loss`."""
     batch = tuple(getattr(logits, "shape", ()))[:-1]
     check_array("logits", logits, "floating", (*batch, "actions"))
     check_integer("the number of actions", logits.shape[-1], 1)
@@ -180,12 +195,14 @@ def check_policy_loss(logits: Any, nll: Any, mask: Any, temperature: float) -> N
 
 
 def bad_count(count: float) -> ValueError:
+    """The error for a `num_items_in_batch` that cannot be divided by."""
     return ValueError(
         f"num_items_in_batch is {count:g}; it must be finite and above 0, or 0 if there is no token"
     )
 
 
 def check_joint(supervised: Any, memory: Any, tokens: Any, weight: float) -> None:
+    """Checks the arguments of `joint_loss`."""
     check_array("supervised", supervised, "floating", ())
     check_array("memory", memory, "floating", ("B",), ", one loss for each example")
     check_array("tokens", tokens, "any", tuple(memory.shape))

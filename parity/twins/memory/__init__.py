@@ -21,8 +21,8 @@ def _twin(
     *,
     jit: bool = True,
 ) -> Twin:
-    mirror = jax.jit(partial(call, jax_side)) if jit else partial(call, jax_side)
-    return Twin(f"memory/{name}", partial(call, torch_side), mirror, inputs, by_hand)
+    in_jax = jax.jit(partial(call, jax_side)) if jit else partial(call, jax_side)
+    return Twin(f"memory/{name}", partial(call, torch_side), in_jax, inputs, by_hand)
 
 
 TWINS = [

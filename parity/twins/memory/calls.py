@@ -40,8 +40,8 @@ def call_ports(side: Any, case: Case) -> dict[str, Any]:
     memory = build(side, "PortMemory", case["params"], ports=PORTS, dim=PORT_DIM)
     given = case["features"], case["observed"], PAIRS
     out = memory.write_read_loss(*given, memory.write_read_loss(*given).state)
-    figures = {name: getattr(out, name) for name in ("loss", "before", "pairs", "per_example")}
-    return figures | {"weights": out.state.weights, "momentum": out.state.momentum}
+    metrics = {name: getattr(out, name) for name in ("loss", "before", "pairs", "per_example")}
+    return metrics | {"weights": out.state.weights, "momentum": out.state.momentum}
 
 
 def call_reader(side: Any, case: Case) -> dict[str, Any]:

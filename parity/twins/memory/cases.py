@@ -29,7 +29,7 @@ ADAPTER: dict[str, Any] = {
     "rank": 2,
     "max_norm": 0.5,
 }
-# Documents of one token and of several chunks, ending inside a chunk and at its end. An id may return.
+# Documents of one token and of several chunks, ending inside a chunk and at its end. An id may recur.
 _SEGMENTS = np.array(
     [
         [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0],
@@ -57,11 +57,11 @@ def scan_case(
         name: 0.3 * rng.standard_normal((*mask.shape, width))
         for name, width in zip("qkv", (3, 3, 2), strict=True)
     }
-    for name, top in {"lr": 0.2, "momentum": 0.9, "decay": 0.2}.items():
-        gates: list[Any] = [rng.uniform(0, top, mask.shape), 0, 1]
+    for name, maximum in {"lr": 0.2, "momentum": 0.9, "decay": 0.2}.items():
+        gates: list[Any] = [rng.uniform(0, maximum, mask.shape), 0, 1]
         tokens[name] = np.choose(rng.integers(0, 3 if extreme else 1, mask.shape), gates)
     weights = [0.6 * rng.standard_normal((len(mask), *shape)) for shape in shapes]
-    return {name: _spoiled(x, mask) for name, x in tokens.items()} | {
+    return {name: _nan_where_masked(x, mask) for name, x in tokens.items()} | {
         "weights": weights,
         "mask": mask,
         "chunk_size": chunk_size,
@@ -94,7 +94,7 @@ def layer_case(*, masked: bool = False) -> Case:
     }
     return {
         "params": _normal(rng, shapes),
-        "x": _spoiled(rng.standard_normal((*mask.shape, 6)), mask),
+        "x": _nan_where_masked(rng.standard_normal((*mask.shape, 6)), mask),
         "mask": mask,
     }
 
@@ -113,7 +113,7 @@ def ports_case() -> Case:
             "gate": (port.width,),
         }
         shapes |= {f"projections.{name}.{part}": shape for part, shape in sizes.items()}
-        features[name] = _spoiled(
+        features[name] = _nan_where_masked(
             rng.standard_normal((*observed[name].shape, port.width)), observed[name]
         )
     return {"params": _normal(rng, shapes), "features": features, "observed": observed}
@@ -126,7 +126,7 @@ def reader_case() -> Case:
     answers = _mask(4)[::-1].copy()
     observed[4, 2:] = False
     q, k, v = (
-        _spoiled(rng.standard_normal((*mask.shape, heads, width)), mask).swapaxes(1, 2)
+        _nan_where_masked(rng.standard_normal((*mask.shape, heads, width)), mask).swapaxes(1, 2)
         for mask, heads, width in ((answers, 4, 3), (observed, 2, 3), (observed, 2, 2))
     )
     return {
@@ -151,7 +151,7 @@ def adapter_case() -> Case:
 def joint_case() -> Case:
     mask = _mask(8)
     labels = np.where(mask & np.isin(np.arange(8), [2, 3, 6]), 7, -100)
-    memory = _spoiled(np.linspace(1, 2, 5), mask.sum(axis=1) > 0)
+    memory = _nan_where_masked(np.linspace(1, 2, 5), mask.sum(axis=1) > 0)
     return {
         "supervised": np.array(1.5),
         "memory": memory,
@@ -167,7 +167,7 @@ def policy_case() -> Case:
     shapes = {"question": (2,), "reads": (3, 4), "nll": (5,)}
     case = {name: rng.standard_normal((*mask.shape, *shape)) for name, shape in shapes.items()}
     return case | {
-        "nll": _spoiled(case["nll"], mask),
+        "nll": _nan_where_masked(case["nll"], mask),
         "weights": rng.normal(size=(9, 5)),
         "mask": mask,
     }
@@ -190,7 +190,7 @@ def _mask(length: int) -> np.ndarray:
     return np.stack([at >= length // 3, at < length // 2 + 1, at % 3 != 1, at < 0, at >= 0])
 
 
-def _spoiled(array: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _nan_where_masked(array: np.ndarray, mask: np.ndarray) -> np.ndarray:
     array[~mask] = np.nan
     return array
 

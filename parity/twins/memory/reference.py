@@ -37,13 +37,13 @@ def layer_by_hand(case: Case, silu: bool = False) -> dict[str, Any]:
     for row, (x, mask) in enumerate(zip(case["x"], case["mask"], strict=True)):
         x = torch.where(mask[:, None], x, 0)
         flags = list(zip(mask, _restarts(case, row), strict=True))
-        seen = blank = [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"])
+        seen = zeros = [x.new_zeros(3 * LAYER["dim"])] * len(params["taps"])
         tokens: list[list[Any]] = [[] for _ in range(LAYER["heads"])]
-        for token, (real, restart) in zip(
+        for token, (unmasked, restart) in zip(
             [*x, *x], flags + [(m, False) for m in mask], strict=True
         ):
-            seen = blank if restart else seen
-            seen = [*seen[1:], params["qkv.weight"] @ token] if real else seen
+            seen = zeros if restart else seen
+            seen = [*seen[1:], params["qkv.weight"] @ token] if unmasked else seen
             mixed = (torch.stack(seen) * params["taps"]).sum(0).reshape(-1, 3, width)
             gate_logits = (params["gates.weight"] @ token).reshape(-1, 3) + params["gate_bias"]
             gates = gate_logits.sigmoid()
@@ -58,16 +58,16 @@ def layer_by_hand(case: Case, silu: bool = False) -> dict[str, Any]:
             later = torch.stack([_network(q, rows[-1]["weights"]) for q, *_ in head[len(x) :]])
             y = torch.stack([rows[-1].pop("y"), later * mask[:, None]])
             reads.append(y / (y.square().mean(2, True) + (0.5 / chunk_size) ** 2 / width).sqrt())
-        opening = (x @ params["output_gate.weight"].T + params["output_gate.bias"]).sigmoid()
-        outputs.append(torch.cat(reads, 2) * opening @ params["output.weight"].T)
+        gate = (x @ params["output_gate.weight"].T + params["output_gate.bias"]).sigmoid()
+        outputs.append(torch.cat(reads, 2) * gate @ params["output.weight"].T)
     y, read = torch.stack(outputs, 1)
     return _stacked(rows) | {"y": y, "read": read}
 
 
 def ports_by_hand(case: Case) -> dict[str, Any]:
-    """Two writes of the same pairs, so that momentum counts."""
+    """Two writes of the same pairs, so that momentum valid."""
     params, rows, count = case["params"], [], 0
-    rate = params["gates"][0].exp()
+    lr = params["gates"][0].exp()
     momentum, decay = params["gates"][1:].sigmoid()
     for row in range(len(case["features"]["language"])):
         pairs = {name: found for name in PORTS if (found := _pairs(case, name, row))}
@@ -78,20 +78,20 @@ def ports_by_hand(case: Case) -> dict[str, Any]:
                 torch.stack([_port_error(params, name, weights, *pair) for pair in found]).mean()
                 for name, found in pairs.items()
             ]
-            return torch.stack(means).mean() if means else rate * 0
+            return torch.stack(means).mean() if means else lr * 0
 
         weights = _listed(params, "initial")
-        moving = [torch.zeros_like(w) for w in weights]
+        velocity = [torch.zeros_like(w) for w in weights]
         for _ in range(2):
             before = error(weights).detach()
             if pairs:
-                weights, moving = _step(
-                    weights, moving, _gradient(error, weights), rate, momentum, decay
+                weights, velocity = _step(
+                    weights, velocity, _gradient(error, weights), lr, momentum, decay
                 )
         rows.append(
             {
                 "weights": weights,
-                "momentum": moving,
+                "momentum": velocity,
                 "per_example": error(weights),
                 "before": before,
             }
@@ -148,9 +148,9 @@ def adapter_by_hand(case: Case) -> dict[str, Any]:
         for _ in range(2):
             error = _gradient(lambda at, x=source: F.mse_loss(model(x, at), x), fast)  # type: ignore[misc]
             grads = [grad.detach() for grad in error]
-            length = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
-            rate = params["log_rate"].exp() * min(1, ADAPTER["max_norm"] / length)
-            fast = [w - rate * grad for w, grad in zip(fast, grads, strict=True)]
+            norm = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
+            lr = params["log_rate"].exp() * min(1, ADAPTER["max_norm"] / norm)
+            fast = [w - lr * grad for w, grad in zip(fast, grads, strict=True)]
         rows.append({"y": model(question, fast), "fast": fast})
     return _stacked(rows)
 
@@ -167,18 +167,23 @@ def joint_by_hand(case: Case) -> dict[str, Any]:
 def policy_by_hand(case: Case) -> dict[str, Any]:
     logits, rows = [], []
     fields = (case[name].flatten(0, 1) for name in ("question", "reads", "nll", "mask"))
-    for question, reads, nll, counts in zip(*fields, strict=True):
+    for question, reads, nll, valid in zip(*fields, strict=True):
         strengths = [(read @ read / len(read) + 1e-12).sqrt() for read in reads]
         others = [reads[torch.arange(len(reads)) != at].sum(0) for at in range(len(reads))]
         cosines = [_unit(read) @ _unit(other) for read, other in zip(reads, others, strict=True)]
         features = torch.stack([*question, *strengths, *cosines, question.new_ones(())])
         logits.append(features @ case["weights"])
-        if counts:
+        if valid:
             p, q = (-nll.detach() / POLICY_TEMPERATURE).exp(), logits[-1].exp()
-            p, q, excess = p / p.sum(), q / q.sum(), (nll - nll.min()).detach()
+            p, q, regrets = p / p.sum(), q / q.sum(), (nll - nll.min()).detach()
             loss, shares = (p * (p / q).log()).sum(), (q == q.max()).to(q.dtype)
             rows.append(
-                {"loss": loss, "regret": excess @ shares, "fixed_regret": excess, "shares": shares}
+                {
+                    "loss": loss,
+                    "regret": regrets @ shares,
+                    "fixed_regret": regrets,
+                    "shares": shares,
+                }
             )
     means = {name: x.mean(0) for name, x in _stacked(rows).items()}
     return means | {"logits": torch.stack(logits).unflatten(0, case["mask"].shape)}
@@ -186,8 +191,8 @@ def policy_by_hand(case: Case) -> dict[str, Any]:
 
 def _restarts(case: Case, row: int) -> list[bool]:
     ids, found, before = case.get("segment_ids"), [], None
-    for at, real in enumerate(case["mask"][row]):
-        own = int(ids[row, at]) if real and ids is not None else before
+    for at, unmasked in enumerate(case["mask"][row]):
+        own = int(ids[row, at]) if unmasked and ids is not None else before
         found.append(before not in (None, own))
         before = own
     return found
@@ -197,31 +202,33 @@ def _scan_row(
     weights: Layers, initial: Layers, tokens: list[Any], flags: list[Any], chunk_size: int
 ) -> dict[str, Any]:
     """`flags` say of each token whether it is unmasked, and whether it begins a document."""
-    moving = [torch.zeros_like(w) for w in weights]
+    velocity = [torch.zeros_like(w) for w in weights]
     start = weights
-    taken = 0
+    position = 0
     reads = []
-    for (q, k, v, *gates), (real, restart) in zip(tokens, flags, strict=True):
+    for (q, k, v, *gates), (unmasked, restart) in zip(tokens, flags, strict=True):
         if restart:
-            weights, start, moving, taken = (
+            weights, start, velocity, position = (
                 initial,
                 initial,
                 [torch.zeros_like(w) for w in weights],
                 0,
             )
-        if real:
+        if unmasked:
             grads = _gradient(lambda at, k=k, v=v: (_network(k, at) - v).square().sum(), start)  # type: ignore[misc]
-            weights, moving = _step(weights, moving, grads, *gates)
-            taken += 1
-            start = start if taken % chunk_size else weights
-        reads.append(_network(q, weights) if real else torch.zeros_like(v))
-    return {"y": torch.stack(reads), "weights": weights, "momentum": moving, "chunk_start": start}
+            weights, velocity = _step(weights, velocity, grads, *gates)
+            position += 1
+            start = start if position % chunk_size else weights
+        reads.append(_network(q, weights) if unmasked else torch.zeros_like(v))
+    return {"y": torch.stack(reads), "weights": weights, "momentum": velocity, "chunk_start": start}
 
 
-def _step(weights: Layers, moving: Layers, grads: Layers, *gates: Tensor) -> tuple[Layers, Layers]:
+def _step(
+    weights: Layers, velocity: Layers, grads: Layers, *gates: Tensor
+) -> tuple[Layers, Layers]:
     lr, momentum, decay = gates
-    moving = [momentum * s - lr * g for s, g in zip(moving, grads, strict=True)]
-    return [(1 - decay) * w + s for w, s in zip(weights, moving, strict=True)], moving
+    velocity = [momentum * s - lr * g for s, g in zip(velocity, grads, strict=True)]
+    return [(1 - decay) * w + s for w, s in zip(weights, velocity, strict=True)], velocity
 
 
 def _network(x: Tensor, weights: Layers) -> Tensor:
