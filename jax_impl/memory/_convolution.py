@@ -38,8 +38,10 @@ def convolve(
             for tap, shifted in enumerate(inputs)
         ]
         recent = jnp.where(last_inputs(document, counts) == document[:, -1:], recent, 0)
-    mixed = _depthwise(inputs, taps)
-    return mixed if mask is None else pick(mixed, jnp.cumsum(mask, axis=1) - 1, mask), recent
+    y = _depthwise(inputs, taps)
+    if mask is not None:
+        y = pick(y, jnp.cumsum(mask, axis=1) - 1, mask)
+    return y, recent
 
 
 def _depthwise(

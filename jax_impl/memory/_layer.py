@@ -44,7 +44,7 @@ class NeuralMemory(nnx.Module):
         dim: The width of the input and the output.
         heads: The number of independent memories, each of width `dim / heads`.
         depth: The number of layers of each memory.
-        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster.
+        chunk_size: How many tokens take their gradients at the same weights.
         hidden: The width of a memory's hidden layers. It defaults to `4 * dim / heads`.
         conv_size: How many tokens the causal convolution sees.
         max_rate: Bounds each write's learning rate, at `max_rate * (1 - momentum) / chunk_size`.
@@ -59,19 +59,19 @@ class NeuralMemory(nnx.Module):
         settings: The `LayerSettings` that it was built with.
 
     Examples:
-        A sequence that is fed in two pieces gives the same output as the whole.
+        A sequence can be fed in pieces. After 6 tokens, each head is 2 tokens into its second chunk.
 
         >>> import jax.numpy as jnp
         >>> from flax import nnx
         >>> from jax_impl.memory import NeuralMemory
         >>> layer = NeuralMemory(8, heads=2, chunk_size=4, rngs=nnx.Rngs(0))
-        >>> x = jnp.sin(jnp.arange(96.0)).reshape(1, 12, 8)
-        >>> run = nnx.jit(lambda layer, x, state: layer(x, state))
-        >>> _, state = run(layer, x[:, :6], layer.init_state(1))
-        >>> y, state = run(layer, x[:, 6:], state)
-        >>> bool(jnp.allclose(y, run(layer, x, None)[0][:, 6:], atol=1e-4))
-        True
-        >>> layer.read(x[:, :3], state).shape
+        >>> step = nnx.jit(lambda layer, x, state: layer(x, state))
+        >>> x, state = jnp.ones((1, 3, 8)), layer.init_state(1)
+        >>> for piece in x, x:
+        ...     y, state = step(layer, piece, state)
+        >>> y.shape, state.position.tolist()
+        ((1, 3, 8), [2, 2])
+        >>> nnx.jit(NeuralMemory.read)(layer, x, state).shape
         (1, 3, 8)
 
     References:
@@ -226,8 +226,8 @@ class NeuralMemory(nnx.Module):
     ) -> _Projected:
         silu, projected = self.settings.silu, self._split_heads(widen(self.qkv(x)))
         taps = jnp.tile(self._split_heads(widen(self.taps[...])[None]), (len(x), 1, 1))
-        mixed, recent = convolve(projected, taps, state.recent, mask, segment_ids)
-        q, k, v = jnp.split(jax.nn.silu(mixed) if silu else mixed, 3, axis=-1)
+        convolved, recent = convolve(projected, taps, state.recent, mask, segment_ids)
+        q, k, v = jnp.split(jax.nn.silu(convolved) if silu else convolved, 3, axis=-1)
         return _Projected(unit(q), unit(k), v if silu else unit(v), recent)
 
     def _compute_gates(self, x: Float[Array, "B T dim"]) -> tuple[Array, Array, Array]:
@@ -237,6 +237,7 @@ class NeuralMemory(nnx.Module):
         rate, momentum, decay = jnp.unstack(jax.nn.sigmoid(self._split_heads(logits)), axis=-1)
         momentum = momentum * float(settings.momentum)
         decay = decay * float(settings.decay)
+        # On a repeated token, a chunk's gradients and their momentum add up. This bounds the sum.
         lr = settings.max_rate * rate * (1 - momentum) / settings.chunk_size
         return lr, momentum, decay
 

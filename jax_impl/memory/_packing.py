@@ -54,14 +54,14 @@ def lay_out(
         chunk, offset = jnp.divmod(position[:, None] + rank, chunk_size)
         offset -= jnp.where(chunk == 0, position[:, None], 0)
         return Layout(jnp.maximum(chunk, 0), offset, (position + rank[:, -1] + 1) % chunk_size)
-    # Each token's index in its document, or from the start of the open chunk.
-    age = rank - jax.lax.cummax(jnp.where(restarts, rank, -position[:, None]), axis=1)
-    starts_chunk = mask & (age % chunk_size == 0) & (rank > 0)
+    # The rank that chunks are counted from.
+    origin = jax.lax.cummax(jnp.where(restarts, rank, -position[:, None]), axis=1)
+    elapsed = rank - origin
+    starts_chunk = mask & (elapsed % chunk_size == 0) & (rank > 0)
     starts_chunk &= ~_shares_a_chunk(restarts, rank // chunk_size)
     offset = rank - jax.lax.cummax(jnp.where(starts_chunk, rank, 0), axis=1)
-    return Layout(
-        jnp.cumsum(starts_chunk, axis=1, dtype=rank.dtype), offset, (age[:, -1] + 1) % chunk_size
-    )
+    chunk = jnp.cumsum(starts_chunk, axis=1, dtype=rank.dtype)
+    return Layout(chunk, offset, (elapsed[:, -1] + 1) % chunk_size)
 
 
 def _shares_a_chunk(restarts: Bool[Array, "B T"], window: Int[Array, "B T"]) -> Bool[Array, "B T"]:

@@ -35,6 +35,7 @@ class SlotReader(nnx.Module):
         second matches the first slot.
 
         >>> import jax.numpy as jnp
+        >>> from flax import nnx
         >>> from jax_impl.memory import SlotReader
         >>> keys = jnp.array([[[[1.0, 0.0], [1.0, 0.0], [0.0, 1.0], [0.0, 1.0]]]])
         >>> values = jnp.array([[[[1.0], [3.0], [5.0], [7.0]]]])
@@ -46,9 +47,11 @@ class SlotReader(nnx.Module):
         >>> [round(x, 2) for x in reader.read(queries, slots).flatten().tolist()]
         [4.0, 2.03]
 
-        Attention over the four tokens gives 4.0 and 3.32, so the mean squared error is
+        Attention over the four tokens gives 4.0 and 3.32, which the loss compares with those reads.
 
-        >>> round(reader(queries, keys, values, observed, jnp.ones((1, 2))).loss.item(), 2)
+        >>> compare = nnx.jit(lambda reader, answers: reader(queries, keys, values, observed, answers))
+        >>> out = compare(reader, jnp.ones((1, 2)))
+        >>> round(out.loss.item(), 2)
         0.84
 
     References:

@@ -121,7 +121,7 @@ def write_layer(chunk: Chunk, layer: Layer) -> tuple[Tensor, Tensor]:
 
 
 def read_chunk(chunk: Chunk, layers: list[Layer]) -> Float[Tensor, "B C Dv"]:
-    """`M(q_t; W_t)` for each token. It is apart from the write, so that reads can be batched."""
+    """`M(q_t; W_t)` for each token. It is separate from the write, so that reads can be batched."""
     x = chunk.q
     for depth, layer in enumerate(layers):
         x = read_layer(chunk, layer, F.silu(x) if depth else x)

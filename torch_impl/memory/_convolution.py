@@ -31,9 +31,8 @@ def convolve(
     sources = sources_of(counts - 1, mask, length)
     padded = torch.cat([recent, pick(x, sources, sources >= 0)], 1)
     last_inputs = counts[:, -1:] + torch.arange(context, device=x.device)
-    return pick(_depthwise(padded, taps), counts - 1, mask), pick(
-        padded, last_inputs, last_inputs >= 0
-    )
+    y = pick(_depthwise(padded, taps), counts - 1, mask)
+    return y, pick(padded, last_inputs, last_inputs >= 0)
 
 
 def _depthwise(

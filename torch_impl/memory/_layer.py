@@ -42,7 +42,7 @@ class NeuralMemory(nn.Module):
         dim: The width of the input and the output.
         heads: The number of independent memories, each of width `dim / heads`.
         depth: The number of layers of each memory.
-        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster.
+        chunk_size: How many tokens take their gradients at the same weights.
         hidden: The width of a memory's hidden layers. It defaults to `4 * dim / heads`.
         conv_size: How many tokens the causal convolution sees.
         max_rate: Bounds each write's learning rate, at `max_rate * (1 - momentum) / chunk_size`.
@@ -230,8 +230,8 @@ class NeuralMemory(nn.Module):
         segment_ids: Int[Tensor, "B T"] | None,
     ) -> _Projected:
         silu, recent = self.settings.silu, self._merge_heads(state.recent)
-        mixed, recent = convolve(widen(self.qkv(x)), self.taps, recent, mask, segment_ids)
-        q, k, v = self._split_heads(F.silu(mixed) if silu else mixed).chunk(3, -1)
+        convolved, recent = convolve(widen(self.qkv(x)), self.taps, recent, mask, segment_ids)
+        q, k, v = self._split_heads(F.silu(convolved) if silu else convolved).chunk(3, -1)
         return _Projected(unit(q), unit(k), v if silu else unit(v), recent)
 
     def _compute_gates(self, x: Float[Tensor, "B T dim"]) -> tuple[Tensor, Tensor, Tensor]:
@@ -241,6 +241,7 @@ class NeuralMemory(nn.Module):
         rate, momentum, decay = logits.sigmoid().unbind(-1)
         momentum = momentum * settings.momentum
         decay = decay * settings.decay
+        # On a repeated token, a chunk's gradients and their momentum add up. This bounds the sum.
         lr = rate * (1 - momentum) * (settings.max_rate / settings.chunk_size)
         return lr, momentum, decay
 

@@ -17,16 +17,15 @@ def pick(
 ) -> Shaped[Tensor, "B N *rest"]:
     """Gathers `x[row, index]`. Where `keep` is false it gives 0, whatever `x` and `index` hold."""
     starts = x.shape[1] * torch.arange(len(x), device=x.device)[:, None]
-    picked = (
-        x.flatten(0, 1).index_select(0, (starts + index * keep).flatten()).unflatten(0, index.shape)
-    )
+    picked = x.flatten(0, 1).index_select(0, (starts + index * keep).flatten())
+    picked = picked.unflatten(0, index.shape)
     return torch.where(keep.reshape(keep.shape + (1,) * (x.ndim - 2)), picked, 0)
 
 
 def restarts_of(segment_ids: Int[Tensor, "B T"], mask: Bool[Tensor, "B T"]) -> Bool[Tensor, "B T"]:
     """Where a document begins: the unmasked tokens whose id differs from the previous one's."""
-    segment_ids, taken = torch.as_tensor(segment_ids, device=mask.device), mask.cumsum(1)
-    before = unmasked_first(mask).gather(1, (taken - 2).clamp(min=0))
+    segment_ids, counts = torch.as_tensor(segment_ids, device=mask.device), mask.cumsum(1)
+    before = unmasked_first(mask).gather(1, (counts - 2).clamp(min=0))
     return mask & (segment_ids != segment_ids.gather(1, before))
 
 

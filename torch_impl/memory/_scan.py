@@ -59,8 +59,8 @@ def memory_scan(
         lr: The learning rate of each write, as `[B, T]` or one number.
         momentum: The fraction of `S` that each token keeps, as `[B, T]` or one number.
         decay: The fraction of `W` that each token forgets, as `[B, T]` or one number.
-        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster,
-            and 1 is the fully sequential rule. Gates and reads are per token at every size.
+        chunk_size: How many tokens take their gradients at the same weights, and so are written in
+            parallel. 1 is the fully sequential rule. Gates and reads are per token at every size.
         mask: `[B, T]`, 1 for the tokens to use. A masked token may hold anything. It changes nothing,
             does not count towards a chunk, and reads 0.
         recompute: Whether to save the weights of only about `2 sqrt(n)` of the `n` chunks for the

@@ -45,7 +45,7 @@ class SlotReader(nn.Module):
         >>> [round(x, 2) for x in reader.read(queries, slots).flatten().tolist()]
         [4.0, 2.03]
 
-        Attention over the four tokens gives 4.0 and 3.32, so the mean squared error is
+        Attention over the four tokens gives 4.0 and 3.32, which the loss compares with those reads.
 
         >>> round(reader(queries, keys, values, observed, torch.ones((1, 2))).loss.item(), 2)
         0.84

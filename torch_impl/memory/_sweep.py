@@ -234,7 +234,11 @@ def _backward_by_autograd(
 def _backward(
     plan: Plan, inputs: _Inputs, snapshots: list[_Snapshot], d_y: Tensor, d_carry: Carry
 ) -> _Inputs:
-    """Recomputes each group's weights and updates, and backpropagates through it. Overwrites `d_carry`."""
+    """Recomputes each group's weights and updates, and backpropagates through it.
+
+    Recomputing repeats some matrix products, but only the weights have to be saved. The gradients are
+    accumulated in place, in `d_carry`, which autograd would not do.
+    """
     chunks = _unbind(inputs.chunks)
     d_reads = d_y.chunk(len(chunks), 1)
     d_weights, d_momentum, d_start = d_carry

@@ -38,7 +38,7 @@ class LayerSettings:
         dim: The width of the input and the output.
         heads: The number of independent memories, each of width `dim / heads`.
         depth: The number of layers of each memory.
-        chunk_size: How many tokens take their gradients at the same weights. Larger chunks are faster.
+        chunk_size: How many tokens take their gradients at the same weights.
         hidden: The width of a memory's hidden layers. It defaults to `4 * dim / heads`.
         conv_size: How many tokens the causal convolution sees.
         max_rate: Bounds each write's learning rate, at `max_rate * (1 - momentum) / chunk_size`.
@@ -86,7 +86,7 @@ class LayerSettings:
     def first_taps(self) -> tuple[float, float]:
         """The mean and standard deviation that the convolution's taps are initialized with."""
         # A positive mean makes a query resemble the keys just after earlier occurrences of its token.
-        # Without it, associative recall stays at chance for hundreds of steps.
+        # Without it and the tied key projection, associative recall is at chance for hundreds of steps.
         return self.conv_size**-0.5, self.conv_size**-0.5 / 2
 
     @property
