@@ -179,7 +179,7 @@ def _scan(
     is_valid = (state.position == 0) | (state.chunk_size == chunk_size)
     lr = jnp.where(is_valid[None, :, None], lr, jnp.nan)  # a traced state cannot raise
 
-    def cast(layers: Weights) -> Weights:
+    def cast(layers: Weights) -> list[Array]:
         return [x.astype(dtype) for x in layers]
 
     start = select(state.position == 0, state.weights, state.chunk_start)

@@ -160,7 +160,7 @@ def _scan(
         if torch.compiler.is_compiling():  # `_plan` cannot raise there
             lr = torch.where(invalid.any(0)[:, None], torch.nan, lr)
 
-        def cast(layers: Weights) -> Weights:
+        def cast(layers: Weights) -> list[Tensor]:
             # The recomputation must not see what the caller later writes into the state.
             return [x.to(dtype, copy=recompute) for x in layers]
 
