@@ -9,6 +9,7 @@ plugins:
       handlers:
         python:
           options:
+            preload_modules: [twinspec]
             show_root_heading: true
             show_source: false
             show_if_no_docstring: true

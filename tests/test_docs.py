@@ -1,7 +1,10 @@
 """Runs every example in the README and the manual."""
 
+import doctest
+import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,3 +45,19 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_a_pages_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_readme_shows_the_report_that_its_script_prints():
+    """`make test-slow` installs the older transformers that this needs."""
+    blocks = {title or kind: code for kind, title, code in FENCE.findall(PAGES[0].read_text())}
+    script = blocks["check_llama.py"]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", f"{script}\n{script.replace('500_000', '10_000')}"],
+        env=os.environ
+        | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT / "build/real_ports", ROOT]))},
+        text=True,
+        timeout=600,
+    )
+    expected = f"{blocks['text']}...torch against jax: agree..."
+    assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed
