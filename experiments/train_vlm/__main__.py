@@ -28,13 +28,13 @@ def main(settings: Settings) -> None:
             name: min(getattr(settings, name), most) for name, most in limits.items()
         }
         settings = replace(settings, **smaller)
-    first = settings.process == 0 and os.environ.get("RANK", "0") == "0"
+    is_first = settings.process == 0 and os.environ.get("RANK", "0") == "0"
     folder = RunFolder(settings.out, settings)
-    teacher = ensure_teacher(settings) if first else {}
+    teacher = ensure_teacher(settings) if is_first else {}
     with _backend(settings.backend).start(settings) as learner:
-        _train(learner, settings, folder if first else None)
-        results = _test(learner, settings)
-    if first:
+        _train(learner, settings, folder if is_first else None)
+        results = _evaluate(learner, settings)
+    if is_first:
         results |= {
             "teacher_accuracy": teacher[settings.split],
             "teacher_parameters": teacher["parameters"],
@@ -52,7 +52,7 @@ def _backend(name: str) -> Any:
 
 
 def _resume(learner: Any, settings: Settings, checkpoints: Path) -> bool:
-    """Each process reads the other backend's checkpoint whole, and keeps its own shards."""
+    """Each process reads the other backend's checkpoint in full, and keeps its own shards."""
     try:
         return bool(learner.resume(checkpoints, settings.fixed))
     except OtherSideError:
@@ -87,7 +87,7 @@ def _train(learner: Any, settings: Settings, folder: RunFolder | None) -> None:
             learner.save(checkpoints, settings.fixed)
 
 
-def _test(learner: Any, settings: Settings) -> dict[str, float]:
+def _evaluate(learner: Any, settings: Settings) -> dict[str, float]:
     def evaluate(batch: dict[str, Any]) -> Any:
         return learner.evaluate(
             {key: x[learner.loader.rank :: learner.loader.ranks] for key, x in batch.items()}

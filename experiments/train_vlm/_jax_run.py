@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 import parity
 from experiments.train_vlm._settings import STUDENT, Settings, schedule
-from experiments.train_vlm._teacher import taught_examples
+from experiments.train_vlm._teacher import examples_with_teacher
 from experiments.train_vlm._torch_run import initial_model
 from jax_impl import balance
 from jax_impl.models import SlabVLM
@@ -45,12 +45,12 @@ def start(settings: Settings) -> Iterator[Learner]:
 
 def make_learner(settings: Settings, mesh: Mesh | None = None) -> Learner:
     rank, ranks = data_rank(mesh)
-    rows = taught_examples(settings.out)
+    rows = examples_with_teacher(settings.out)
     loader = SeededLoader(
         rows, settings.batch_size, seed=settings.seed, drop_last=True, rank=rank, ranks=ranks
     )
-    outline = nnx.eval_shape(lambda: SlabVLM(**STUDENT, rngs=nnx.Rngs(0)))
-    blank = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), outline)
+    abstract = nnx.eval_shape(lambda: SlabVLM(**STUDENT, rngs=nnx.Rngs(0)))
+    blank = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), abstract)
     model = parallelize(parity.copy_weights(initial_model(settings.seed), blank), mesh)
     optimizer = model.configure_optimizer(warmup_decay(settings.lr, **schedule(settings.steps)))
     return Learner(model, optimizer, balancer=settings.balancer(balance), loader=loader, mesh=mesh)

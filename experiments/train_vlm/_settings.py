@@ -20,14 +20,14 @@ TEACHER: dict[str, Any] = {"vocabulary": len(WORDS), "width": 96, "slabs": 3, "v
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Teach SlabVLM to describe handwritten digits. Run it again to resume from --out."""
+    """Train SlabVLM to describe handwritten digits. Run it again to resume from --out."""
 
     out: Path = Path("runs/train_vlm")
     """Folder for the results, the teacher and the checkpoints. All ranks must see it."""
     backend: Literal["torch", "jax"] = "torch"
     steps: int = 800
     stop_at: int | None = None
-    """Save and stop after this step. Run it again to go on, with either backend."""
+    """Save and stop after this step. Run it again to continue, with either backend."""
     teacher_steps: int = 800
     batch_size: int = 64
     """Of the whole batch, over all ranks and micro-batches."""

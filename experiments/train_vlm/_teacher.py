@@ -19,12 +19,15 @@ _K, _BATCH_SIZE, _LR = 4, 64, 0.002
 
 
 def ensure_teacher(settings: Settings) -> dict[str, Any]:
-    """Its size and accuracies. Call it on one process, before the others are joined."""
+    """Train it unless `out` has it, and return its size and accuracies.
+
+    Call it on one process, before the process group is initialised.
+    """
     record_path = settings.out / "teacher.json"
-    own = {"seed": settings.seed, "teacher_steps": settings.teacher_steps}
+    identity = {"seed": settings.seed, "teacher_steps": settings.teacher_steps}
     if record_path.exists():
         record = read_json(record_path)
-        for name, value in own.items():
+        for name, value in identity.items():
             if record.get(name) != value:
                 raise ValueError(
                     f"{settings.out} is from other settings: {name} was {record.get(name)} and is "
@@ -34,16 +37,16 @@ def ensure_teacher(settings: Settings) -> dict[str, Any]:
     rows, threads = examples("train"), torch.get_num_threads()
     torch.set_num_threads(1)  # as under torchrun, so that a seed's teacher has the same bits
     learner = _train(rows, settings)
-    _cache(learner.model, rows, settings.out / "teacher", f"SlabVLM {own}")
+    _cache(learner.model, rows, settings.out / "teacher", f"SlabVLM {identity}")
     torch.set_num_threads(threads)
-    record = own | {"parameters": learner.model.parameter_counts().total}
+    record = identity | {"parameters": learner.model.parameter_counts().total}
     for split in "validation", "test":
         record[split] = learner.evaluate(names_only(stacked(examples(split))))["accuracy"]
     write_json(record_path, record)
     return record
 
 
-def taught_examples(out: Path) -> list[Example]:
+def examples_with_teacher(out: Path) -> list[Example]:
     """The training examples, each with the teacher's prediction from each position."""
     rows = examples("train")
     teacher = (

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from experiments.train_vlm._settings import STUDENT, Settings, schedule
-from experiments.train_vlm._teacher import taught_examples
+from experiments.train_vlm._teacher import examples_with_teacher
 from torch_impl import balance
 from torch_impl.models import SlabVLM
 from torch_impl.training import (
@@ -46,7 +46,7 @@ def make_learner(
     settings: Settings, mesh: DeviceMesh | None = None, device: torch.device | None = None
 ) -> Learner:
     rank, ranks = data_rank(mesh)
-    rows = taught_examples(settings.out)
+    rows = examples_with_teacher(settings.out)
     loader = SeededLoader(
         rows, settings.batch_size, seed=settings.seed, drop_last=True, rank=rank, ranks=ranks
     )

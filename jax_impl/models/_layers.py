@@ -1,4 +1,4 @@
-"""Flax's layers, with one source of keys, one dtype, and the torch side's initial spreads."""
+"""Makes Flax's layers with one `Rngs`, one dtype, and PyTorch's initial weight distributions."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array
 
-from twinspec.models import NORM_EPSILON, POSITION_DEVIATION
+from twinspec.models import NORM_EPSILON, POSITION_STD
 
 _UNIFORM = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
@@ -26,6 +26,5 @@ class Layers(NamedTuple):
 
     def positions(self, rows: int, width: int) -> nnx.Param[Array]:
         return nnx.Param(
-            POSITION_DEVIATION
-            * jax.random.normal(self.rngs.params(), (rows, width), self.param_dtype)
+            POSITION_STD * jax.random.normal(self.rngs.params(), (rows, width), self.param_dtype)
         )

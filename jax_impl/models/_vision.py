@@ -11,11 +11,11 @@ from twinspec.models import VLMSettings
 class PatchEncoder(nnx.Module):
     """`rms_norm(silu(patches W + b + position))`, with the patches in reading order."""
 
-    def __init__(self, settings: VLMSettings, make: Layers) -> None:
+    def __init__(self, settings: VLMSettings, layers: Layers) -> None:
         self.settings, width = settings, settings.vision_width
-        self.patches = make.linear(settings.channels * settings.patch**2, width, bias=True)
-        self.position = make.positions(settings.patches, width)
-        self.norm = make.norm(width)
+        self.patches = layers.linear(settings.channels * settings.patch**2, width, bias=True)
+        self.position = layers.positions(settings.patches, width)
+        self.norm = layers.norm(width)
 
     def __call__(self, frames: Float[Array, "N C H W"]) -> Float[Array, "N P E"]:
         self.settings.check_frames(frames.shape)
@@ -28,9 +28,11 @@ class PatchEncoder(nnx.Module):
 
 
 class Projector(nnx.Module):
-    def __init__(self, settings: VLMSettings, make: Layers) -> None:
-        self.up = make.linear(settings.vision_width, settings.mlp_width, bias=True)
-        self.down = make.linear(settings.mlp_width, settings.width, bias=True)
+    """A two-layer MLP from the encoder's features to the language model's width."""
+
+    def __init__(self, settings: VLMSettings, layers: Layers) -> None:
+        self.up = layers.linear(settings.vision_width, settings.mlp_width, bias=True)
+        self.down = layers.linear(settings.mlp_width, settings.width, bias=True)
 
     def __call__(self, features: Float[Array, "N P E"]) -> Float[Array, "N P D"]:
         return self.down(jax.nn.silu(self.up(features)))

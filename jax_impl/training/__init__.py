@@ -1,4 +1,4 @@
-"""The token loss, the vision-language step on one device or many, checkpoints and repeatable data."""
+"""The token loss, the vision-language training step, meshes, checkpoints and a seeded loader."""
 
 from jax_impl.training._base import VisionLanguageModel
 from jax_impl.training._batches import count_tokens

@@ -1,23 +1,31 @@
 """A training step and an evaluation as pure functions, over stacked micro-batches."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Bool, Int
+from jax.tree_util import keystr
+from jaxtyping import Array, Int
 
 from jax_impl._dtypes import wide_dtype
-from jax_impl.balance import Balancer, BalancerState
+from jax_impl.balance import Balancer, BalanceReport, BalancerState
 from jax_impl.optim import step_stats
+from jax_impl.training._base import VisionLanguageModel
 from jax_impl.training._batches import Batch, count_tokens
-from twinspec.training import StepReport, TokenCounts
+from twinspec.optim import StepStats
+from twinspec.training import StepReport, TokenCounts, non_finite_loss, non_finite_step
 
 
 class RunState(NamedTuple):
-    """`variables` are the model's other than parameters, such as random streams and running means."""
+    """The arrays of a run. `variables` are the model's besides its parameters, such as RNG streams.
+
+    The fields' names are keys in checkpoints.
+    """
 
     params: Any
     variables: Any
@@ -31,102 +39,151 @@ class RunState(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Stepper:
-    """What is static in a run, besides the model's graph."""
+class BackwardOutput(NamedTuple):
+    """What the backward passes of a step give besides the gradients."""
 
-    optimizer: Any
-    balancer: Balancer | None
+    metrics: dict[str, Array]  # stacked over the micro-batches
+    balance: BalanceReport | None
 
-    def step(
-        self, graph: Any, state: RunState, batches: Batch, number: Int[Array, ""], stats: bool
-    ) -> tuple[RunState, StepReport, Any]:
-        """Also says for each gradient whether it is finite."""
-        counts = _counts(batches)
-        model = nnx.merge(graph, state.params, state.variables, copy=True)
-        trainable = nnx.map_state(
-            lambda path, x: jax.tree.map(lambda _: model.trainable(path, x), x), state.params
-        )
 
-        def losses(params: Any, numbered: tuple[Array, Batch]) -> tuple[Any, Any]:
-            params = jax.tree.map(
-                lambda x, moves: x if moves else jax.lax.stop_gradient(x), params, trainable
-            )
-            own = nnx.merge(
-                graph, params, _reseeded(state.variables, number, numbered[0]), copy=True
-            )
-            out = own.training_step(numbered[1], counts.normalizer)
-            changed = nnx.state(own, nnx.Not((nnx.Param, nnx.RngState)))
-            return out.losses if self.balancer else out.loss, (out.metrics, changed)
-
-        numbered = jnp.arange(len(batches["tokens"])), batches
-        balance, balanced = None, state.balancer
-        if self.balancer and state.balancer:
-            grads, balanced, balance = self.balancer.grad(
-                losses,
-                state.params,
-                state.balancer,
-                step=number,
-                has_aux=True,
-                shared=trainable,
-                micro_batches=numbered,
-            )
-            metrics, changed = balance.aux
-            balance = replace(balance, aux=None)
-        else:
-            grads, (metrics, changed) = _summed_gradients(losses, state.params, numbered)
-        nnx.update(model, jax.tree.map(lambda x: x[-1], changed))
-
-        grads = model.on_after_backward(grads)
-        metrics = jax.tree.map(jnp.sum, metrics)
-        updates, moments = optax.with_extra_args_support(self.optimizer).update(
-            grads, state.optimizer, state.params, value=metrics["loss"]
-        )
-        updates = jax.tree.map(
-            lambda x, moves: x if moves else jnp.zeros_like(x), updates, trainable
-        )
-        measured = (
-            step_stats(state.params, grads, updates, plan=self.optimizer.plan, step=number)
-            if stats
-            else None
-        )
-        nnx.update(model, optax.apply_updates(state.params, updates))
-        model.on_before_zero_grad(grads)
-        report = StepReport(metrics, counts, balance, measured)  # type: ignore[arg-type]
-        return RunState.of(model, moments, balanced), report, jax.tree.map(_finite, grads)
+def train_step(
+    optimizer: optax.GradientTransformation,
+    balancer: Balancer | None,
+    graph: Any,
+    state: RunState,
+    batches: Batch,
+    step: Int[Array, ""],
+    stats: bool,
+) -> tuple[RunState, StepReport, Any]:
+    """Return the next state, the report, and the flags that `check_finite` takes."""
+    counts = _count_tokens(batches)
+    model = nnx.merge(graph, state.params, state.variables, copy=True)
+    trainable = nnx.map_state(
+        lambda path, x: jax.tree.map(lambda _: model.trainable(path, x), x), state.params
+    )
+    grads, state, backward = _accumulate_gradients(
+        balancer, model, state, batches, counts.normalizer, step, trainable
+    )
+    grads = model.on_after_backward(grads)
+    metrics = _reduce_metrics(backward.metrics)
+    state, statistics = _update(optimizer, stats, state, grads, metrics["loss"], step, trainable)
+    nnx.update(model, state.params)
+    model.on_before_zero_grad(grads)
+    report = StepReport(metrics, counts, backward.balance, statistics)  # type: ignore[arg-type]
+    finite = jax.tree.map(lambda x: jnp.isfinite(x).all(), grads)
+    return RunState.of(model, state.optimizer, state.balancer), report, finite
 
 
 def evaluate(graph: Any, params: Any, variables: Any, batches: Batch) -> dict[str, Array]:
-    normalizer = _counts(batches).normalizer
+    normalizer = _count_tokens(batches).normalizer
 
     def metrics(batch: Batch) -> Any:
-        return (
-            nnx.merge(graph, params, variables, copy=True)
-            .validation_step(batch, normalizer)
-            .metrics
+        model = nnx.merge(graph, params, variables, copy=True)
+        return model.validation_step(batch, normalizer).metrics
+
+    return _reduce_metrics(jax.lax.map(metrics, batches))
+
+
+def check_finite(
+    step: int, metrics: Mapping[str, float], balance: BalanceReport | None, finite: Any
+) -> None:
+    """Raise on every process if the loss or a gradient is not finite. It runs outside `jit`."""
+    if balance:  # it knows which terms are active
+        balance.check()
+    elif not math.isfinite(metrics["loss"]):
+        raise non_finite_loss(step, metrics)
+    if paths := [path for path, is_finite in jax.tree.leaves_with_path(finite) if not is_finite]:
+        name = keystr(paths[0][:-1], simple=True, separator=".")
+        raise non_finite_step(step, f"the gradient of {name}")
+
+
+def _accumulate_gradients(
+    balancer: Balancer | None,
+    model: VisionLanguageModel,
+    state: RunState,
+    batches: Batch,
+    normalizer: Array,
+    step: Array,
+    trainable: Any,
+) -> tuple[Any, RunState, BackwardOutput]:
+    """Sum the gradients of all micro-batches. The model takes the last one's variables."""
+    graph = nnx.graphdef(model)
+
+    def losses(params: Any, numbered: tuple[Array, Batch]) -> tuple[Any, Any]:
+        number, batch = numbered
+        params = jax.tree.map(
+            lambda x, trains: x if trains else jax.lax.stop_gradient(x), params, trainable
         )
+        copy = nnx.merge(graph, params, _fold_in_keys(state.variables, step, number), copy=True)
+        out = copy.training_step(batch, normalizer)
+        variables = nnx.state(copy, nnx.Not((nnx.Param, nnx.RngState)))
+        return out.losses if balancer else out.loss, (out.metrics, variables)
 
-    return dict(jax.tree.map(jnp.sum, jax.lax.map(metrics, batches)))
+    numbered = jnp.arange(len(batches["tokens"])), batches
+    balance, balancer_state = None, state.balancer
+    if balancer and state.balancer:
+        grads, balancer_state, balance = balancer.grad(
+            losses,
+            state.params,
+            state.balancer,
+            step=step,
+            has_aux=True,
+            shared=trainable,
+            micro_batches=numbered,
+        )
+        metrics, variables = balance.aux
+        balance = replace(balance, aux=None)
+    else:
+        grads, (metrics, variables) = _sum_gradients(losses, state.params, numbered)
+    nnx.update(model, jax.tree.map(lambda x: x[-1], variables))
+    return grads, state._replace(balancer=balancer_state), BackwardOutput(metrics, balance)
 
 
-def _counts(batches: Batch) -> TokenCounts[Array]:
+def _reduce_metrics(metrics: Mapping[str, Array]) -> dict[str, Array]:
+    """Sum over the micro-batches. Each is of global arrays, so it covers all devices already."""
+    return dict(jax.tree.map(jnp.sum, metrics))
+
+
+def _update(
+    optimizer: Any,
+    stats: bool,
+    state: RunState,
+    grads: Any,
+    loss: Array,
+    step: Array,
+    trainable: Any,
+) -> tuple[RunState, StepStats | None]:
+    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+        grads, state.optimizer, state.params, value=loss
+    )
+    updates = jax.tree.map(lambda x, trains: x if trains else jnp.zeros_like(x), updates, trainable)
+    statistics = None
+    if stats:
+        statistics = step_stats(state.params, grads, updates, plan=optimizer.plan, step=step)
+    params = optax.apply_updates(state.params, updates)
+    return state._replace(params=params, optimizer=optimizer_state), statistics
+
+
+def _count_tokens(batches: Batch) -> TokenCounts[Array]:
     return count_tokens(
         {key: jax.lax.collapse(batches[key], 0, 2) for key in ("tokens", "mask", "attention_mask")}
     )
 
 
-def _summed_gradients(loss: Any, params: Any, batches: Any) -> tuple[Any, Any]:
+def _sum_gradients(loss: Any, params: Any, batches: Any) -> tuple[Any, Any]:
+    """The sum is kept in float32 or higher precision."""
+
     def add(total: Any, batch: Any) -> tuple[Any, Any]:
         grads, aux = jax.grad(loss, has_aux=True)(params, batch)
         return optax.tree.add(total, grads), aux
 
-    wide = jax.tree.map(lambda x: jnp.zeros_like(x, wide_dtype(x)), params)
-    total, aux = jax.lax.scan(add, wide, batches)
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, wide_dtype(x)), params)
+    total, aux = jax.lax.scan(add, zeros, batches)
     return optax.tree.cast_like(total, params), aux
 
 
-def _reseeded(variables: Any, step: Array, micro_batch: Array) -> Any:
-    """Draws depend on the streams' keys and these two numbers, so the streams never have to advance."""
+def _fold_in_keys(variables: Any, step: Array, micro_batch: Array) -> Any:
+    """Fold the step and the micro-batch into each RNG stream's key, so that none has to advance."""
 
     def fold(x: Array) -> Array:
         if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -137,7 +194,3 @@ def _reseeded(variables: Any, step: Array, micro_batch: Array) -> Any:
         return jnp.reshape(folded(x.reshape(-1)), x.shape)
 
     return jax.tree.map(fold, variables)
-
-
-def _finite(x: Array) -> Bool[Array, ""]:
-    return jnp.isfinite(x).all()

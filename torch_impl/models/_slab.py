@@ -1,16 +1,19 @@
 """One block of the transformer."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from torch_impl._sums import wide_dtype
 from torch_impl.memory import NeuralMemory
 from twinspec.models import NORM_EPSILON, ROTARY_BASE, VLMSettings
 
 
 class Slab(nn.Module):
-    """Attention, an optional memory and a gated MLP, each added to the stream after an RMS norm."""
+    """A pre-norm block: attention, an optional memory and a gated MLP, each with a residual."""
 
     def __init__(self, settings: VLMSettings, remembers: bool) -> None:
         super().__init__()
@@ -27,17 +30,17 @@ class Slab(nn.Module):
             )
 
     def forward(
-        self, x: Float[Tensor, "B T D"], present: Bool[Tensor, "B T"]
+        self, x: Float[Tensor, "B T D"], mask: Bool[Tensor, "B T"]
     ) -> Float[Tensor, "B T D"]:
-        x = x + self.attn(self.attn_norm(x), present)
+        x = x + self.attn(self.attn_norm(x), mask)
         if self.remembers:
-            x = x + self.memory(self.memory_norm(x), mask=present)[0]
+            x = x + self.memory(self.memory_norm(x), mask=mask)[0]
         out: Tensor = x + self.mlp(self.mlp_norm(x))
         return out
 
 
 class Attention(nn.Module):
-    """Causal, with rotary positions (Su et al., 2021) that count only what is present."""
+    """Causal self-attention, with rotary positions (Su et al., 2021) that skip masked tokens."""
 
     def __init__(self, settings: VLMSettings) -> None:
         super().__init__()
@@ -47,28 +50,21 @@ class Attention(nn.Module):
         )
 
     def forward(
-        self, x: Float[Tensor, "B T D"], present: Bool[Tensor, "B T"]
+        self, x: Float[Tensor, "B T D"], mask: Bool[Tensor, "B T"]
     ) -> Float[Tensor, "B T D"]:
         # Under tensor parallelism these hold only some of the heads.
         q, k, v = (
             layer(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for layer in (self.q, self.k, self.v)
         )
-        itself = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)  # no row is left empty
-        visible = (present[:, None, None] | itself).tril()
-        turns = self._turns(present, torch.promote_types(x.dtype, torch.float32))
-        mixed = F.scaled_dot_product_attention(_rotated(q, *turns), _rotated(k, *turns), v, visible)
-        out: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        rotation = _rotation(mask, self.head_width, wide_dtype(x.dtype))
+        q, k = _rotate(q, rotation), _rotate(k, rotation)
+        # Each position attends to itself, so that no row of the softmax is empty.
+        diagonal = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
+        visible = (mask[:, None, None] | diagonal).tril()
+        attended = F.scaled_dot_product_attention(q, k, v, visible)
+        out: Tensor = self.out(attended.transpose(1, 2).flatten(2))
         return out
-
-    def _turns(self, present: Bool[Tensor, "B T"], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Computed afresh, since casting the model would round a buffer of frequencies."""
-        exponents = (
-            torch.arange(0, self.head_width, 2, dtype=dtype, device=present.device)
-            / self.head_width
-        )
-        angles = present.cumsum(1)[:, None, :, None] * ROTARY_BASE**-exponents
-        return angles.cos(), angles.sin()
 
 
 class GatedMLP(nn.Module):
@@ -85,6 +81,18 @@ class GatedMLP(nn.Module):
         return out
 
 
-def _rotated(x: Float[Tensor, "B H T E"], cos: Tensor, sin: Tensor) -> Float[Tensor, "B H T E"]:
-    first, second = x.chunk(2, -1)
+class _Rotation(NamedTuple):
+    cos: Float[Tensor, "B 1 T half"]
+    sin: Float[Tensor, "B 1 T half"]
+
+
+def _rotation(mask: Bool[Tensor, "B T"], head_width: int, dtype: torch.dtype) -> _Rotation:
+    """Computed in every call, since casting the model would round a buffer of frequencies."""
+    exponents = torch.arange(0, head_width, 2, dtype=dtype, device=mask.device) / head_width
+    angles = mask.cumsum(1)[:, None, :, None] * ROTARY_BASE**-exponents
+    return _Rotation(angles.cos(), angles.sin())
+
+
+def _rotate(x: Float[Tensor, "B H T E"], rotation: _Rotation) -> Float[Tensor, "B H T E"]:
+    (first, second), (cos, sin) = x.chunk(2, -1), rotation
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)

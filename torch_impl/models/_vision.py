@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from twinspec.models import NORM_EPSILON, POSITION_DEVIATION, VLMSettings
+from twinspec.models import NORM_EPSILON, POSITION_STD, VLMSettings
 
 
 class PatchEncoder(nn.Module):
@@ -20,7 +20,7 @@ class PatchEncoder(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.position, 0, POSITION_DEVIATION)
+        nn.init.normal_(self.position, 0, POSITION_STD)
 
     def forward(self, frames: Float[Tensor, "N C H W"]) -> Float[Tensor, "N P E"]:
         self.settings.check_frames(frames.shape)
@@ -30,6 +30,8 @@ class PatchEncoder(nn.Module):
 
 
 class Projector(nn.Module):
+    """A two-layer MLP from the encoder's features to the language model's width."""
+
     def __init__(self, settings: VLMSettings) -> None:
         super().__init__()
         self.up = nn.Linear(settings.vision_width, settings.mlp_width)

@@ -1,11 +1,12 @@
-"""The token loss, the vision-language step on one device or many, checkpoints and repeatable data."""
+"""The token loss, the vision-language training step, meshes, checkpoints and a seeded loader."""
 
 from torch_impl.training._base import VisionLanguageModel
 from torch_impl.training._batches import count_tokens
-from torch_impl.training._building import build, load_weights, materialize
+from torch_impl.training._building import build, load_weights
 from torch_impl.training._clipping import clip_grad_norm_
 from torch_impl.training._learner import Learner
 from torch_impl.training._loader import SeededLoader, fingerprint
+from torch_impl.training._materialize import materialize
 from torch_impl.training._mesh import Parallelism, broadcast_batch, data_rank
 from torch_impl.training._parallel import parallelize
 from torch_impl.training._schedule import warmup_decay

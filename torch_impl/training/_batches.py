@@ -1,7 +1,7 @@
-"""A batch's optional entries, and the count of a step's tokens."""
+"""Counts a step's tokens, and fills in a batch's optional entries."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,39 +18,60 @@ from twinspec.training import TokenCounts, check_batch, micro_batches
 
 Batch: TypeAlias = Mapping[str, Any]
 
-_TEXT = ("tokens", "mask", "attention_mask")
+_TEXT_KEYS = ("tokens", "mask", "attention_mask")
+
+
+class LocalCounts(NamedTuple):
+    """The counts of one rank's micro-batches. The extremes are over its sequences."""
+
+    sequences: int
+    supervised: int
+    unpadded: int
+    least_unpadded: int
+    most_unpadded: int
 
 
 def count_tokens(
     batches: Batch | Sequence[Batch], mesh: DeviceMesh | None = None
 ) -> TokenCounts[float]:
-    """Count a step's tokens, so that its gradient is that of their mean. Every rank must call it.
+    """Count the tokens of a whole step, so that its gradient is that of their mean loss.
 
-    Example:
-        >>> batches = [{"tokens": torch.tensor([[1, 2, 3]])}, {"tokens": torch.tensor([[4, 5]])}]
-        >>> float(count_tokens(batches).normalizer)
-        3.0
+    Divide each micro-batch's summed loss by the `normalizer`, add the micro-batches' gradients,
+    and average over the data-parallel ranks. Every rank must make this call:
+
+        normalizer = supervised tokens of all micro-batches and ranks / ranks
 
     Args:
-        batches: This rank's batch, or a list of its micro-batches.
-        mesh: Without one, all processes count as data-parallel.
+        batches: This rank's batch, or a list of micro-batches.
+        mesh: The mesh from `Parallelism`. Without one, all processes count as data-parallel.
+
+    Returns:
+        The normalizer and the statistics of the sequences, as Python numbers.
+
+    Examples:
+        >>> import torch
+        >>> from torch_impl.training import count_tokens
+        >>> batches = [{"tokens": torch.tensor([[1, 2, 3]])}, {"tokens": torch.tensor([[4, 5]])}]
+        >>> float(count_tokens(batches).normalizer)  # nothing predicts a row's first token
+        3.0
     """
-    return summarise(gather_over_data(own_counts(micro_batches(batches)), mesh))
+    local = local_counts(micro_batches(batches))
+    return reduce_counts(gather_over_data(torch.tensor(local), mesh))
 
 
-def own_counts(batches: Sequence[Batch]) -> Int[Tensor, "6"]:
-    """Micro-batches, sequences, supervised and unpadded tokens, and the least and most unpadded."""
-    texts = [completed({key: batch.get(key) for key in _TEXT}) for batch in batches]
+def local_counts(batches: Sequence[Batch]) -> LocalCounts:
+    texts = [complete_batch({key: batch.get(key) for key in _TEXT_KEYS}) for batch in batches]
     supervised = sum(
         int((next_token_targets(x["tokens"], x["mask"]) != NO_LABEL).sum()) for x in texts
     )
     lengths = [length for x in texts for length in x["attention_mask"].sum(1).tolist() if length]
-    extremes = min(lengths, default=0), max(lengths, default=0)
-    return torch.tensor([len(texts), len(lengths), supervised, sum(lengths), *extremes])
+    least, most = min(lengths, default=0), max(lengths, default=0)
+    return LocalCounts(len(lengths), supervised, sum(lengths), least, most)
 
 
-def summarise(by_rank: Int[Tensor, "ranks 6"]) -> TokenCounts[float]:
-    _, sequences, supervised, unpadded, least, most = by_rank.T.tolist()
+def reduce_counts(by_rank: Int[Tensor, "ranks 5"]) -> TokenCounts[float]:
+    """Combine the `LocalCounts` of all ranks, which come as one row for each."""
+    sequences, supervised, unpadded, least, most = by_rank.T.tolist()
     total, rows = sum(supervised), max(sum(sequences), 1)
     shortest = min(filter(None, least), default=0)
     return TokenCounts(
@@ -58,38 +79,38 @@ def summarise(by_rank: Int[Tensor, "ranks 6"]) -> TokenCounts[float]:
     )
 
 
-def completed(batch: Batch, device: torch.device | None = None) -> dict[str, Any]:
-    """With boolean masks throughout, a frame axis on the images, and at least one row.
+def complete_batch(batch: Batch, device: torch.device | None = None) -> dict[str, Any]:
+    """Fill in boolean masks, a frame axis on the images, and at least one row.
 
-    Padding neither predicts nor is predicted. An empty batch gets a row of it, since a rank has to
-    run every layer that the others do.
+    Padding neither predicts nor is predicted. An empty batch gets a row of padding, since a rank
+    has to run every layer that the others do.
     """
     check_batch(batch)
-    found = {key: _placed(value, device) for key, value in batch.items() if value is not None}
+    result = {key: _to_device(value, device) for key, value in batch.items() if value is not None}
 
     def mask(name: str, default: Tensor) -> Tensor:
-        return as_mask(f"batch[{name!r}]", found.get(name, default))
+        return as_mask(f"batch[{name!r}]", result.get(name, default))
 
-    tokens = found["tokens"] = found["tokens"].long()
-    attended = found["attention_mask"] = mask(
+    tokens = result["tokens"] = result["tokens"].long()
+    attended = result["attention_mask"] = mask(
         "attention_mask", torch.ones_like(tokens, dtype=torch.bool)
     )
-    found["mask"] = mask("mask", attended) & attended & F.pad(attended, (1, 0))[:, :-1]
-    if "images" in found:
-        images = found["images"]
-        shown = mask("image_mask", images.new_ones(images.shape[:-3], dtype=torch.bool))
-        found["images"], found["image_mask"] = (
-            (images, shown) if images.ndim == 5 else (images[:, None], shown[:, None])
+    result["mask"] = mask("mask", attended) & attended & F.pad(attended, (1, 0))[:, :-1]
+    if "images" in result:
+        images = result["images"]
+        image_mask = mask("image_mask", images.new_ones(images.shape[:-3], dtype=torch.bool))
+        result["images"], result["image_mask"] = (
+            (images, image_mask) if images.ndim == 5 else (images[:, None], image_mask[:, None])
         )
     if len(tokens):
-        return found
+        return result
     return {
         key: x.new_zeros(1, *x.shape[1:]) if isinstance(x, Tensor) and x.shape[:1] == (0,) else x
-        for key, x in found.items()
+        for key, x in result.items()
     }
 
 
-def _placed(value: Any, device: torch.device | None) -> Any:
+def _to_device(value: Any, device: torch.device | None) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value.copy())
     return value.to(device) if isinstance(value, Tensor) else value

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torch_impl.training._mesh import world
+from torch_impl.training._mesh import rank_and_world_size
 from twinspec.optim import plain_name
 
 
@@ -31,21 +31,24 @@ class Arrays(NamedTuple):
     scheduler: LRScheduler | None
 
     def describe(self) -> dict[str, str]:
-        """What must be the same for a checkpoint to fit."""
+        """Describe what must be the same for a checkpoint to load. The keys are stored in it."""
         weights = get_model_state_dict(self.model).items()
-        found = {name: f"{x.dtype}{list(x.shape)}" for name, x in weights if isinstance(x, Tensor)}
+        description = {
+            name: f"{x.dtype}{list(x.shape)}" for name, x in weights if isinstance(x, Tensor)
+        }
         names = {param: plain_name(name) for name, param in self.model.named_parameters()}
         for number, group in enumerate(self.optimizer.param_groups):
-            for place, param in enumerate(group["params"]):
-                found[f"the place of {names.get(param)}"] = (
-                    f"{place} in group {group.get('name', number)}"
+            for index, param in enumerate(group["params"]):
+                description[f"the place of {names.get(param)}"] = (
+                    f"{index} in group {group.get('name', number)}"
                 )
-        return found | {
+        return description | {
             f"the {name}": type(getattr(self, name)).__name__ for name in ("optimizer", "scheduler")
         }
 
     def write(self, path: Path) -> None:
-        # The engine's own view of an optimizer would drop the moments of parameters yet to thaw.
+        rank, _ = rank_and_world_size()
+        # `get_optimizer_state_dict` would drop the moments of parameters that are still frozen.
         saved = self.optimizer.state_dict()
         entries = {
             (index, key): x for index, state in saved["state"].items() for key, x in state.items()
@@ -55,50 +58,54 @@ class Arrays(NamedTuple):
             for (index, key), x in entries.items()
             if isinstance(x, Tensor)
         }
-        plain = {place: x for place, x in entries.items() if not isinstance(x, Tensor)}
-        rates = saved["param_groups"], plain, self.scheduler and self.scheduler.state_dict()
+        non_tensors = {key: x for key, x in entries.items() if not isinstance(x, Tensor)}
+        schedule = self.scheduler and self.scheduler.state_dict()
         weights = get_model_state_dict(self.model)
+        rank_local = {name: weights[name] for name in self._rank_local(weights)}
         pickles = {
-            f"own/{world()[0]}": pickle.dumps({name: weights[name] for name in self._own(weights)}),
-            "rates": pickle.dumps(rates),
-            f"random/{world()[0]}": pickle.dumps(_random_state()),
+            f"own/{rank}": pickle.dumps(rank_local),
+            "rates": pickle.dumps((saved["param_groups"], non_tensors, schedule)),
+            f"random/{rank}": pickle.dumps(_random_state()),
         }
-        with _engine():
+        with _translate_errors():
             save({"model": weights} | moments | pickles, checkpoint_id=path)
 
     def read(self, path: Path) -> None:
-        """A rank that the saved run did not have keeps its random state, and gets the first's buffers."""
+        """A rank that the saved run did not have keeps its random state, and gets rank 0's buffers."""
+        rank, _ = rank_and_world_size()
         stored = FileSystemReader(path).read_metadata().state_dict_metadata
-        own_random = f"random/{world()[0]}"
+        random_key = f"random/{rank}"
+        local_key = next((name for name in (f"own/{rank}", "own/0") if name in stored), "")
         params = [param for group in self.optimizer.param_groups for param in group["params"]]
-        places = {name: name.split("/", 2)[1:] for name in stored if name.startswith("moment/")}
+        moments = {name: name.split("/", 2)[1:] for name in stored if name.startswith("moment/")}
         state: dict[str, Any] = {"model": get_model_state_dict(self.model)}
-        own = next((name for name in (f"own/{world()[0]}", "own/0") if name in stored), "")
-        for name in self._own(state["model"]) if own else ():
-            del state["model"][name]
-        state |= {name: b"" for name in ("rates", own_random, own) if name in stored}
-        state |= {
-            name: _room(stored[name], params[int(index)]) for name, (index, _) in places.items()
-        }
-        with _engine():
+        if local_key:
+            for name in self._rank_local(state["model"]):
+                del state["model"][name]
+        state |= {name: b"" for name in ("rates", random_key, local_key) if name in stored}
+        for name, (index, _key) in moments.items():
+            state[name] = _empty_moment(stored[name], params[int(index)])
+        with _translate_errors():
             load(state, checkpoint_id=path)
-        set_model_state_dict(self.model, state["model"] | (pickle.loads(state[own]) if own else {}))
+
+        rank_local = pickle.loads(state[local_key]) if local_key else {}
+        set_model_state_dict(self.model, state["model"] | rank_local)
         groups, entries, schedule = pickle.loads(state["rates"])
-        entries |= {(int(index), key): state[name] for name, (index, key) in places.items()}
+        entries |= {(int(index), key): state[name] for name, (index, key) in moments.items()}
         by_param: dict[int, dict[str, Any]] = {}
         for (index, key), value in entries.items():
             by_param.setdefault(index, {})[key] = value
         self.optimizer.load_state_dict({"state": by_param, "param_groups": groups})
         if self.scheduler:
             self.scheduler.load_state_dict(schedule)
-        if own_random in state:
-            _set_random_state(*pickle.loads(state[own_random]))
+        if random_key in state:
+            _set_random_state(*pickle.loads(state[random_key]))
 
-    def _own(self, weights: dict[str, Any]) -> list[str]:
-        """Buffers and extra state, which each rank saves whole.
+    def _rank_local(self, weights: dict[str, Any]) -> list[str]:
+        """Name the buffers and the extra state, which each rank saves for itself.
 
-        The engine would take each buffer from any rank, and read only the keys of an extra state
-        that the new model already has.
+        torch.distributed.checkpoint would take each buffer from any rank, and would read only
+        those keys of an extra state that the new model already has.
         """
         parameters = {plain_name(n) for n, _ in self.model.named_parameters(remove_duplicate=False)}
         return [
@@ -108,8 +115,8 @@ class Arrays(NamedTuple):
         ]
 
 
-def _room(stored: Any, param: Tensor) -> Tensor:
-    """For a moment, sharded as its parameter is."""
+def _empty_moment(stored: Any, param: Tensor) -> Tensor:
+    """Allocate a tensor to load a moment into, sharded as its parameter is."""
     if stored.size == param.shape:
         return torch.empty_like(param, dtype=stored.properties.dtype)
     return torch.empty(stored.size, dtype=stored.properties.dtype)
@@ -129,8 +136,8 @@ def _set_random_state(python: Any, numpy: Any, cpu: Tensor, cuda: Tensor | None)
 
 
 @contextmanager
-def _engine() -> Iterator[None]:
-    """Turns its report of all ranks' failures, which is no `Exception`, into the first one's cause."""
+def _translate_errors() -> Iterator[None]:
+    """Raise the lowest rank's cause in place of a `CheckpointException`, which is no `Exception`."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         try:

@@ -1,15 +1,24 @@
 """The training step's settings, records and checks; the order of batches; the checkpoint folder."""
 
-from twinspec.training._batches import TEACHER_KEYS, check_batch, drained, micro_batches
+from twinspec.training._batches import TEACHER_KEYS, check_batch, collect_batches, micro_batches
 from twinspec.training._checkpoints import (
     CheckpointFolder,
     OtherSideError,
     check_same_run,
     describe_run,
 )
-from twinspec.training._examples import Ticket, make_batch, stack_examples
+from twinspec.training._checks import (
+    bad_normalizer,
+    bad_token,
+    check_model,
+    check_token_loss,
+    check_tokens,
+    non_finite_loss,
+    non_finite_step,
+)
+from twinspec.training._examples import BatchIndices, make_batch, stack_examples
 from twinspec.training._fingerprint import RawArray, digest
-from twinspec.training._interrupts import interrupt_deferred
+from twinspec.training._interrupts import defer_interrupt
 from twinspec.training._order import BatchOrder
 from twinspec.training._records import (
     Decoded,
@@ -28,13 +37,9 @@ from twinspec.training._settings import (
     Degrees,
     TrainingSettings,
     check_axes,
-    check_model,
     check_schedule,
     check_supported,
-    unsound_loss,
-    unsound_step,
 )
-from twinspec.training._shapes import bad_normalizer, bad_token, check_token_loss, check_tokens
 from twinspec.training._weights import compare_keys, without_extra_state
 
 __all__ = [
@@ -42,6 +47,7 @@ __all__ = [
     "DATA_AXES",
     "PARTS",
     "TEACHER_KEYS",
+    "BatchIndices",
     "BatchOrder",
     "CheckpointFolder",
     "Decay",
@@ -53,7 +59,6 @@ __all__ = [
     "RawArray",
     "StepOutput",
     "StepReport",
-    "Ticket",
     "TokenCounts",
     "TokenLossOutput",
     "TrainingSettings",
@@ -67,15 +72,15 @@ __all__ = [
     "check_supported",
     "check_token_loss",
     "check_tokens",
+    "collect_batches",
     "compare_keys",
+    "defer_interrupt",
     "describe_run",
     "digest",
-    "drained",
-    "interrupt_deferred",
     "make_batch",
     "micro_batches",
+    "non_finite_loss",
+    "non_finite_step",
     "stack_examples",
-    "unsound_loss",
-    "unsound_step",
     "without_extra_state",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from twinspec.checks import check_array
 from twinspec.distill import NO_LABEL
-from twinspec.training._shapes import check_tokens
+from twinspec.training._checks import check_tokens
 
 TEACHER_KEYS = ("teacher_ids", "teacher_logp", "teacher_tail_mass", "teacher_present")
 
@@ -30,7 +30,7 @@ def check_batch(batch: Any) -> None:
 
 
 def _warn_of_other_names(batch: Mapping[str, Any]) -> None:
-    """No error, since a subclass may read any key for its own losses."""
+    """This is only a warning, since a subclass may read any key for its own losses."""
     for key in "pixel_values", "image", "frames":
         if batch.get(key) is not None and "images" not in batch:
             warnings.warn(f"the batch's {key!r} is not read; call it 'images'", stacklevel=1)
@@ -42,8 +42,8 @@ def _warn_of_other_names(batch: Mapping[str, Any]) -> None:
         )
 
 
-def drained(batches: Any) -> Any:
-    """A loader's batches as a list. Anything else stays as it is."""
+def collect_batches(batches: Any) -> Any:
+    """Read an iterable of batches, such as a loader, into a list. Anything else is left as it is."""
     is_loader = isinstance(batches, Iterable) and not isinstance(batches, Mapping)
     return list(batches) if is_loader else batches
 

@@ -1,4 +1,4 @@
-"""A folder of checkpoints, each of which appears whole or not at all."""
+"""A folder of checkpoints, each of which is written atomically."""
 
 import dataclasses
 import hashlib
@@ -31,12 +31,12 @@ class OtherSideError(ValueError):
 
 
 class CheckpointFolder:
-    """Everything about checkpoints but their arrays, which a framework's engine writes and reads.
+    """Everything about checkpoints but their arrays, which the framework's library writes and reads.
 
     Args:
         settings: JSON data that a run must repeat in order to resume.
         side: "torch" or "jax".
-        on_first: Calls a function on the first rank, and returns or raises the same on all.
+        on_rank_zero: Calls a function on the first rank, and returns or raises the same on all.
 
     Attributes:
         published: The checkpoint that `save` has made, also if it was interrupted after that.
@@ -47,14 +47,14 @@ class CheckpointFolder:
         path: str | os.PathLike[str],
         settings: Mapping[str, Any] | None,
         side: str,
-        on_first: Callable[[Callable[[], Any]], Any],
+        on_rank_zero: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self._path = Path(path).absolute()
         self._lock = filelock.FileLock(self._path / ".lock", blocking=False)
         self._side = side
         self.published: Path | None = None
-        self._on_first = on_first
-        self._settings = json.loads(json.dumps(dict(settings or {}), default=_plain))
+        self._on_rank_zero = on_rank_zero
+        self._settings = json.loads(json.dumps(dict(settings or {}), default=_to_json))
 
     def save(
         self,
@@ -63,24 +63,25 @@ class CheckpointFolder:
         write: Callable[[Path], object],
         keep: int,
         *,
-        own: Path | None = None,
+        previous: Path | None = None,
     ) -> Path:
         """`write` fills a folder with the arrays, on all ranks. `state` goes into the manifest.
 
-        `own` is the checkpoint that this run last saved or resumed. A loop may end on that step.
+        `previous` is the checkpoint that this run last saved or resumed. A loop may end on that step.
         """
         check_integer("keep", keep, 1)
         final = self._path / f"step-{step:08d}"
-        if own == final and self._on_first(final.is_dir):
+        if previous == final and self._on_rank_zero(final.is_dir):
             warnings.warn(f"{final} holds this step already, and is left as it is", stacklevel=3)
             return final
         partial = None
         try:
-            with self._explained(step):
-                partial = self._on_first(lambda: self._begin(step, own))
+            with self._explain_os_error(step):
+                partial = self._on_rank_zero(lambda: self._begin(step, previous))
                 write(partial / "arrays")
-                self._on_first(lambda: self._commit(partial, final, {"step": step, "state": state}))
-            self._on_first(lambda: self._prune(keep, partial))
+                content = {"step": step, "state": state}
+                self._on_rank_zero(lambda: self._commit(partial, final, content))
+            self._on_rank_zero(lambda: self._prune(keep, partial))
             self.published = final
         except BaseException:
             self.published = final if partial and final.is_dir() else None
@@ -90,8 +91,8 @@ class CheckpointFolder:
         return final
 
     def latest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The arrays and the manifest of the last whole checkpoint, or None if none was ever saved."""
-        found: tuple[Path, dict[str, Any]] | None = self._on_first(self._latest)
+        """The arrays and the manifest of the newest intact checkpoint, or None if none was ever saved."""
+        found: tuple[Path, dict[str, Any]] | None = self._on_rank_zero(self._latest)
         return found
 
     def _folders(self) -> list[tuple[int, Path]]:
@@ -102,7 +103,7 @@ class CheckpointFolder:
     def _latest(self) -> tuple[Path, dict[str, Any]] | None:
         if self._path.is_file() or (self._path / "arrays").is_dir():
             raise ValueError(
-                f"{self._path} is no folder of checkpoints; pass the one that holds step-N"
+                f"{self._path} is not a folder of checkpoints; pass the one that holds step-N"
             )
         damaged: dict[Path, str] = {}
         for _, folder in self._folders():
@@ -114,10 +115,10 @@ class CheckpointFolder:
                 continue
             self._check_settings(folder, manifest)
             for path, message in damaged.items():
-                aside = tempfile.mkdtemp(prefix=f"damaged-{path.name}-", dir=self._path)
-                path.replace(aside)
+                new_name = tempfile.mkdtemp(prefix=f"damaged-{path.name}-", dir=self._path)
+                path.replace(new_name)
                 warnings.warn(
-                    f"{message}. It is now {aside}; resuming from {folder.name}", stacklevel=1
+                    f"{message}. It is now {new_name}; resuming from {folder.name}", stacklevel=1
                 )
             return folder / "arrays", manifest
         if damaged:
@@ -143,7 +144,7 @@ class CheckpointFolder:
                 "Repeat those, or use another folder"
             )
 
-    def _begin(self, step: int, own: Path | None) -> Path:
+    def _begin(self, step: int, previous: Path | None) -> Path:
         """Take the lock, and make the temporary folder."""
         self._path.mkdir(parents=True, exist_ok=True)
         try:
@@ -155,8 +156,12 @@ class CheckpointFolder:
             ) from None
         if folders := self._folders():
             newest_step, newest = folders[0]
-            is_foreign = own is not None and own.parent == self._path and own.name < newest.name
-            if newest_step >= step or is_foreign:
+            from_another_run = (
+                previous is not None
+                and previous.parent == self._path
+                and previous.name < newest.name
+            )
+            if newest_step >= step or from_another_run:
                 raise ValueError(
                     f"step {step} was not saved, since {newest} is there already; "
                     "resume from it, or use another folder"
@@ -180,11 +185,11 @@ class CheckpointFolder:
         }
         manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "side": self._side}
         manifest |= {**content, "settings": self._settings, "files": files}
-        write_json(partial / MANIFEST, manifest | {"sha256": _seal(manifest)})
+        write_json(partial / MANIFEST, manifest | {"sha256": _manifest_hash(manifest)})
         for path in *paths, partial:
-            _flush(path)
+            _fsync(path)
         partial.rename(final)
-        _flush(self._path)
+        _fsync(self._path)
 
     def _prune(self, keep: int, partial: Path) -> None:
         for _, folder in self._folders()[keep:]:
@@ -195,16 +200,16 @@ class CheckpointFolder:
         self._unlock()  # here, so that it is free by the time any rank returns
 
     @contextmanager
-    def _explained(self, step: int) -> Iterator[None]:
+    def _explain_os_error(self, step: int) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            advice = self._on_first(self._give_up)
+            advice = self._on_rank_zero(self._clean_up)
             raise OSError(
                 f"step {step} could not be saved in {self._path}: {error}. {advice}"
             ) from error
 
-    def _give_up(self) -> str:
+    def _clean_up(self) -> str:
         existing = next(path for path in (self._path, *self._path.parents) if path.exists())
         free = shutil.disk_usage(existing).free
         if self._lock.is_locked:
@@ -221,13 +226,13 @@ class _Damaged(Exception):
     pass
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(
-        f"settings holds {value!r}, which is no JSON data; pass it as a string or a list"
+        f"settings holds {value!r}, which is not JSON data; pass it as a string or a list"
     )
 
 
@@ -238,7 +243,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise _Damaged(f"{MANIFEST} is missing") from None
     except ValueError as error:
         raise _Damaged(error) from None
-    if manifest.pop("sha256", None) != _seal(manifest):
+    if manifest.pop("sha256", None) != _manifest_hash(manifest):
         raise _Damaged(f"{MANIFEST} has changed since it was saved")
     check_format(manifest, FORMAT, FORMAT_VERSION)
     return manifest
@@ -252,11 +257,11 @@ def _verify(folder: Path, manifest: Mapping[str, Any]) -> None:
             raise _Damaged(f"{name} has changed since it was saved")
 
 
-def _seal(manifest: Mapping[str, Any]) -> str:
+def _manifest_hash(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     if os.name == "posix":  # Windows opens no folders
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -276,12 +281,12 @@ def describe_run(model: Any, parts: Iterable[str]) -> dict[str, str]:
 
 
 def check_same_run(
-    saved: Mapping[str, str], ours: Mapping[str, str], origin: str = "the checkpoint"
+    saved: Mapping[str, str], current: Mapping[str, str], origin: str = "the checkpoint"
 ) -> None:
     """Both describe a run's parts and arrays, by name."""
-    for name in sorted(saved.keys() | ours.keys()):
-        if saved.get(name) != ours.get(name):
+    for name in sorted(saved.keys() | current.keys()):
+        if saved.get(name) != current.get(name):
             raise ValueError(
                 f"{origin} is from another kind of run: {name} was "
-                f"{saved.get(name, 'absent')}, and is now {ours.get(name, 'absent')}"
+                f"{saved.get(name, 'absent')}, and is now {current.get(name, 'absent')}"
             )

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-Ticket = list[tuple[int, int]]  # each example's index and seed
+BatchIndices = list[tuple[int, int]]  # the index and the seed of each example in a batch
 
 
-def make_batch(dataset: Any, collate: Callable[[list[Any]], Any], ticket: Ticket) -> Any:
+def make_batch(dataset: Any, collate: Callable[[list[Any]], Any], indices: BatchIndices) -> Any:
     examples = []
     with _global_generators() as seeders:
-        for index, seed in ticket:
+        for index, seed in indices:
             for seeder in seeders:
                 seeder(seed)
             examples.append(dataset[index])
@@ -27,8 +27,10 @@ def stack_examples(stack: Callable[[list[Any]], Any], examples: list[Any]) -> An
     if any(example is None for example in examples) or isinstance(first, str | bytes):
         return examples
     if isinstance(first, Mapping):
-        if odd := [example for example in examples if example.keys() != first.keys()]:
-            raise ValueError(f"one example has the keys {list(first)}, and another {list(odd[0])}")
+        if different := [example for example in examples if example.keys() != first.keys()]:
+            raise ValueError(
+                f"one example has the keys {list(first)}, and another {list(different[0])}"
+            )
         return {key: stack_examples(stack, [example[key] for example in examples]) for key in first}
     if isinstance(first, list | tuple):
         if len(lengths := {len(example) for example in examples}) > 1:
@@ -47,7 +49,7 @@ def stack_examples(stack: Callable[[list[Any]], Any], examples: list[Any]) -> An
 
 @contextlib.contextmanager
 def _global_generators() -> Iterator[list[Callable[[int], object]]]:
-    """Functions that seed the generators that datasets draw from. Their states are put back after."""
+    """Functions that seed the generators that datasets draw from. Their states are restored after."""
     generators: list[Any] = [
         (random.getstate, random.setstate, random.seed),
         (np.random.get_state, np.random.set_state, np.random.seed),

@@ -1,4 +1,4 @@
-"""An encoding of nested batches in which no two differ by a boundary alone, and its hash."""
+"""Hashes batches, through an unambiguous encoding of their structure and values."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping

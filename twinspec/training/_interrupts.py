@@ -8,25 +8,25 @@ from types import FrameType
 
 
 @contextmanager
-def interrupt_deferred() -> Iterator[None]:
+def defer_interrupt() -> Iterator[None]:
     """Ctrl-C within the block is handled at its end. A second one is handled at once."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    waiting: list[FrameType | None] = []
+    pending: list[FrameType | None] = []
 
     def defer(number: int, frame: FrameType | None) -> None:
-        if waiting:
-            waiting.clear()
+        if pending:
+            pending.clear()
             handler(number, frame)
         else:
-            waiting.append(frame)
+            pending.append(frame)
 
     try:
         signal.signal(signal.SIGINT, defer)
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if waiting:
-            handler(signal.SIGINT, waiting[0])
+        if pending:
+            handler(signal.SIGINT, pending[0])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from twinspec.checks import check_format, check_integer
-from twinspec.training._examples import Ticket
+from twinspec.training._examples import BatchIndices
 from twinspec.training._fingerprint import RawArray, digest
 
 FORMAT = "gradtwin loader"
@@ -16,15 +16,9 @@ FORMAT_VERSION = 1
 
 
 class BatchOrder(abc.ABC):
-    """A loader, less the fetching. A loop over it runs from its position to the end of the epoch.
+    """The order and the position of a `SeededLoader`, whose arguments it takes.
 
-    Args:
-        dataset: Anything with a length and integer indices.
-        batch_size: Of the whole batch, over all ranks.
-        seed: Decides each epoch's order, and the random state in which each example is made.
-        workers: Processes that make batches ahead. They change no batch.
-        collate: From a list of examples to a batch. By default, their leaves are stacked.
-        rank: This process takes the examples `rank::ranks` of every batch.
+    Each side adds the loading itself.
     """
 
     def __init__(
@@ -62,32 +56,70 @@ class BatchOrder(abc.ABC):
             )
 
     def __len__(self) -> int:
-        """The batches of a whole epoch."""
-        whole, rest = divmod(len(self.dataset), self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        """The number of batches in an epoch."""
+        full, rest = divmod(len(self.dataset), self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self.epoch, self.batch
-        for taken, batch in enumerate(self._fetch(self._tickets(epoch, start)), start + 1):
+        for taken, batch in enumerate(self._fetch(self._index_batches(epoch, start)), start + 1):
             self.epoch, self.batch = divmod(epoch * len(self) + taken, len(self))
             yield batch
 
     def fingerprint(self, batches: int | None = None) -> str:
-        """SHA-256 of the next batches, by default up to the epoch's end. The loader does not move."""
+        """Load and hash the coming batches, without moving the loader.
+
+        Args:
+            batches: How many, which may span epochs. By default it is the rest of this epoch.
+
+        Returns:
+            What `fingerprint` gives for those batches.
+
+        Examples:
+            >>> from torch_impl.training import SeededLoader, fingerprint  # also in jax_impl.training
+            >>> loader = SeededLoader(range(5), 2, seed=1)
+            >>> loader.fingerprint() == fingerprint(*loader)
+            True
+        """
         count = len(self) - self.batch if batches is None else batches
         check_integer("batches", count)
-        epochs = (self._tickets(epoch, 0) for epoch in itertools.count(self.epoch))
-        tickets = itertools.islice(
+        epochs = (self._index_batches(epoch, 0) for epoch in itertools.count(self.epoch))
+        index_batches = itertools.islice(
             itertools.chain.from_iterable(epochs), self.batch, self.batch + count
         )
-        return digest(self._fetch(tickets), self._raw)
+        return digest(self._fetch(index_batches), self._raw_array)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, in JSON's types. It holds for either side, and for any number of ranks."""
+        """Save the position, which holds for either framework and for any number of ranks.
+
+        Returns:
+            JSON data with the epoch, the index of the next batch, and the settings of the order.
+
+        Examples:
+            >>> from torch_impl.training import SeededLoader  # also in jax_impl.training
+            >>> loader = SeededLoader(range(5), 2)
+            >>> first = next(iter(loader))
+            >>> loader.state_dict()["batch"]
+            1
+        """
         position = {"epoch": self.epoch, "batch": self.batch}
         return {"format": FORMAT, "format_version": FORMAT_VERSION} | self._settings() | position
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Move to a saved position.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            ValueError: If the dataset's length, `batch_size`, `seed`, `shuffle` or `drop_last` differs.
+
+        Examples:
+            >>> from torch_impl.training import SeededLoader  # also in jax_impl.training
+            >>> SeededLoader(range(5), 2, seed=1).load_state_dict(SeededLoader(range(5), 2).state_dict())
+            Traceback (most recent call last):
+            ValueError: the state is from a loader whose seed was 0, not 1
+        """
         check_format(state_dict, FORMAT, FORMAT_VERSION)
         for name, value in self._settings().items():
             if state_dict.get(name) != value:
@@ -99,13 +131,13 @@ class BatchOrder(abc.ABC):
         self.epoch, self.batch = state_dict["epoch"], state_dict["batch"]
 
     @abc.abstractmethod
-    def _fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
-        """A batch for each ticket."""
+    def _fetch(self, index_batches: Iterable[BatchIndices]) -> Iterator[Any]:
+        """Load the batch for each list of indices."""
 
     @staticmethod
     @abc.abstractmethod
-    def _raw(leaf: Any) -> RawArray | None:
-        """The framework's own array as bytes."""
+    def _raw_array(leaf: Any) -> RawArray | None:
+        """Read one of the framework's arrays as bytes, or return None for any other leaf."""
 
     def _settings(self) -> dict[str, Any]:
         names = ("batch_size", "seed", "shuffle", "drop_last")
@@ -113,10 +145,10 @@ class BatchOrder(abc.ABC):
             name: getattr(self, name) for name in names
         }
 
-    def _tickets(self, epoch: int, start: int) -> Iterator[Ticket]:
+    def _index_batches(self, epoch: int, start: int) -> Iterator[BatchIndices]:
         # NumPy promises that a bit generator's raw stream stays as it is, but not `permutation`.
         keys, seeds = np.random.PCG64([epoch, self.seed]).random_raw((2, len(self.dataset)))
         order = np.argsort(keys, kind="stable") if self.shuffle else np.arange(len(keys))
         for batch in range(start, len(self)):
-            share = order[batch * self.batch_size :][: self.batch_size][self.rank :: self.ranks]
-            yield list(zip(share.tolist(), (seeds[share] >> 32).tolist(), strict=True))
+            local = order[batch * self.batch_size :][: self.batch_size][self.rank :: self.ranks]
+            yield list(zip(local.tolist(), (seeds[local] >> 32).tolist(), strict=True))

@@ -17,13 +17,21 @@ Decay = Literal["cosine", "linear", "constant"]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
-    """How a `VisionLanguageModel` is trained.
+    """How a `VisionLanguageModel` is trained. The model keeps them as its `training_settings`.
 
     Attributes:
-        frozen: Any of "vision_encoder", "projector" and "language_model".
-        lr_scales: By the same names, a multiplier of the learning rate.
-        z_weight: As in `token_loss`.
-        aux_weight: As in `token_loss`.
+        frozen: The parts not to train: any of "vision_encoder", "projector" and "language_model".
+            They stay in evaluation mode.
+        lr_scales: A multiplier of the learning rate for each part, by the same names. Only the
+            optimizer from `configure_optimizer` applies it.
+        z_weight: The weight of the z-loss in `token_loss`.
+        aux_weight: The weight of the language model's auxiliary losses in `token_loss`.
+
+    Examples:
+        >>> from torch_impl.training import TrainingSettings  # also in jax_impl.training
+        >>> settings = TrainingSettings(frozen=["vision_encoder"], lr_scales={"projector": 2})
+        >>> settings.optimizer_options(["vision_encoder", "projector"], {"lr_scales": {"projector": 3}})
+        {'lr_scales': {'projector': 6}, 'freeze': {'^vision_encoder': None}}
     """
 
     frozen: Collection[str] = ()
@@ -35,9 +43,10 @@ class TrainingSettings:
         frozen = (self.frozen,) if isinstance(self.frozen, str) else tuple(self.frozen)
         object.__setattr__(self, "frozen", frozen)
         for argument, names in ("frozen", frozen), ("lr_scales", self.lr_scales):
-            for name in (name for name in names if name not in PARTS):
+            if unknown := [name for name in names if name not in PARTS]:
                 raise ValueError(
-                    f"{argument} names {name!r}, which is none of {PARTS}{suggestion(name, PARTS)}"
+                    f"{argument} names {unknown[0]!r}, which is none of {PARTS}"
+                    f"{suggestion(unknown[0], PARTS)}"
                 )
         for name, scale in self.lr_scales.items():
             check_number(f"lr_scales[{name!r}]", scale)
@@ -48,12 +57,25 @@ class TrainingSettings:
     def optimizer_options(
         self, present: Collection[str], options: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Slab AdamW's `options`, joined by the settings of the parts that have parameters."""
+        """Merge these settings into slab AdamW's keyword arguments.
+
+        Args:
+            present: The names of the parts that have parameters.
+            options: The optimizer's keyword arguments.
+
+        Returns:
+            A copy of `options`, whose "lr_scales" and "freeze" include those of the parts.
+        """
         scales = dict(options.get("lr_scales") or {})
-        for part in (part for part in present if part in self.lr_scales):
-            scales[part] = scales.get(part, 1) * self.lr_scales[part]
-        held = {f"^{part}": None for part in present if part in self.frozen}
-        return {**options, "lr_scales": scales, "freeze": {**(options.get("freeze") or {}), **held}}
+        for part in present:
+            if part in self.lr_scales:
+                scales[part] = scales.get(part, 1) * self.lr_scales[part]
+        frozen = {f"^{part}": None for part in present if part in self.frozen}
+        return {
+            **options,
+            "lr_scales": scales,
+            "freeze": {**(options.get("freeze") or {}), **frozen},
+        }
 
 
 def check_schedule(steps: int, warmup: int, decay: Decay, floor: float) -> None:
@@ -66,14 +88,14 @@ def check_schedule(steps: int, warmup: int, decay: Decay, floor: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Degrees:
-    """Into how many parts each axis of the mesh divides the devices.
+    """The size of each axis of the mesh. Each side's `Parallelism` extends it.
 
     Attributes:
-        replicate: Copies of the model, each with its own share of the batch.
-        shard: Shares of the batch whose devices also share one copy of the model.
-        context: Parts of a sequence.
-        tensor: Parts of each matrix product.
-        pipeline: Stages of the model.
+        replicate: The number of copies of the model, each with its own shard of the batch.
+        shard: The number of shards of the batch whose devices also shard one copy of the model.
+        context: The number of shards of a sequence.
+        tensor: The number of shards of each matrix product.
+        pipeline: The number of stages of the model.
     """
 
     replicate: int = 1
@@ -87,7 +109,22 @@ class Degrees:
             check_integer(axis, getattr(self, axis), 1)
 
     def shape(self, devices: int) -> tuple[int, ...]:
-        """The degrees in the mesh's order, if they multiply to `devices`."""
+        """Give the mesh's shape.
+
+        Args:
+            devices: The number of devices.
+
+        Returns:
+            The degrees in the order pipeline, replicate, shard, context, tensor.
+
+        Raises:
+            ValueError: If they do not multiply to `devices`.
+
+        Examples:
+            >>> from torch_impl.training import Parallelism  # also in jax_impl.training
+            >>> Parallelism(replicate=2, tensor=4).shape(8)
+            (1, 2, 1, 1, 4)
+        """
         if (product := math.prod(astuple(self))) != devices:
             degrees = " * ".join(f"{axis} {getattr(self, axis)}" for axis in AXES)
             raise ValueError(
@@ -104,26 +141,9 @@ def check_axes(names: Collection[str] | None) -> None:
 
 
 def check_supported(model: object, degrees: Mapping[str, int], supported: Collection[str]) -> None:
-    for axis in (axis for axis in AXES if degrees[axis] > 1 and axis not in supported):
-        raise ValueError(
-            f"{type(model).__name__} has no {axis} parallelism, but {axis} is {degrees[axis]}; "
-            f"it runs on {', '.join(supported)}"
-        )
-
-
-def unsound_step(step: int, what: str) -> ValueError:
-    return ValueError(f"at step {step}, {what} is not finite; the weights are left as they were")
-
-
-def unsound_loss(step: int, metrics: Mapping[str, float]) -> ValueError:
-    names = [name for name, value in metrics.items() if name != "loss" and not math.isfinite(value)]
-    return unsound_step(step, f"the loss ({', '.join(sorted(names))})")
-
-
-def check_model(model: object, methods: tuple[str, ...]) -> None:
-    if lacking := [name for name in methods if not hasattr(model, name)]:
-        raise TypeError(
-            f"model is a {type(model).__name__}, which lacks {', '.join(lacking)}. Learner trains a "
-            "VisionLanguageModel: make one of your own encoder, projection and language model, or "
-            "subclass it. For any other model, call the balancer and the optimizer in your own loop"
-        )
+    for axis in AXES:
+        if degrees[axis] > 1 and axis not in supported:
+            raise ValueError(
+                f"{type(model).__name__} has no {axis} parallelism, but {axis} is {degrees[axis]}; "
+                f"it runs on {', '.join(supported)}"
+            )

@@ -7,16 +7,18 @@ from twinspec.training._records import LoadedKeys
 
 
 def compare_keys(
-    ours: Mapping[str, Sequence[int]], given: Mapping[str, Sequence[int]]
+    expected: Mapping[str, Sequence[int]], given: Mapping[str, Sequence[int]]
 ) -> LoadedKeys:
     """Takes shapes by name, and raises if one differs."""
-    for name in (name for name in ours if name in given):
-        if tuple(ours[name]) != tuple(given[name]):
+    for name in expected:
+        if name in given and tuple(expected[name]) != tuple(given[name]):
             raise ValueError(
-                f"{name} has shape {list(given[name])} in the weights and {list(ours[name])} in the "
+                f"{name} has shape {list(given[name])} in the weights and {list(expected[name])} in the "
                 "model; nothing was loaded"
             )
-    return LoadedKeys(sorted(ours.keys() - given.keys()), sorted(given.keys() - ours.keys()))
+    return LoadedKeys(
+        sorted(expected.keys() - given.keys()), sorted(given.keys() - expected.keys())
+    )
 
 
 def without_extra_state(weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
-"""Checks of the token loss's arguments."""
+"""The checks and errors of the token loss and of a `Learner`."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from twinspec.checks import check_array, check_number
@@ -36,3 +38,21 @@ def bad_normalizer(value: float) -> ValueError:
     return ValueError(
         f"normalizer is {value}; with tokens to predict it must be finite and above 0"
     )
+
+
+def non_finite_step(step: int, what: str) -> ValueError:
+    return ValueError(f"at step {step}, {what} is not finite; the weights are left as they were")
+
+
+def non_finite_loss(step: int, metrics: Mapping[str, float]) -> ValueError:
+    names = [name for name, value in metrics.items() if name != "loss" and not math.isfinite(value)]
+    return non_finite_step(step, f"the loss ({', '.join(sorted(names))})")
+
+
+def check_model(model: object, methods: tuple[str, ...]) -> None:
+    if missing := [name for name in methods if not hasattr(model, name)]:
+        raise TypeError(
+            f"model is a {type(model).__name__}, which lacks {', '.join(missing)}. Learner trains a "
+            "VisionLanguageModel: make one of your own encoder, projection and language model, or "
+            "subclass it. For any other model, call the balancer and the optimizer in your own loop"
+        )
