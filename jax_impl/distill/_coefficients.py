@@ -15,8 +15,8 @@ from twinspec.distill import LossSettings
 
 Scalar: TypeAlias = float | Real[Array, ""]
 
-# Stands for an array among the static settings. It is valid for each, and switches no term off.
-_STAND_IN = 0.5
+# Replaces an array in the static settings. It is valid for each of them, and switches no term off.
+_PLACEHOLDER = 0.5
 
 
 class Coefficients(NamedTuple):
@@ -34,7 +34,7 @@ class Coefficients(NamedTuple):
 
 
 def split_settings(**given: Any) -> tuple[LossSettings, dict[str, Array]]:
-    """The static settings, and the coefficients that came as arrays. Checks all but traced values."""
+    """Returns the static settings, and the coefficients that are arrays. Checks all concrete values."""
     arrays = {
         name: given[name]
         for name in Coefficients._fields
@@ -42,15 +42,15 @@ def split_settings(**given: Any) -> tuple[LossSettings, dict[str, Array]]:
     }
     for name, array in arrays.items():
         check_array(name, array, "any", ())
-    known: dict[str, Any] = {
+    concrete: dict[str, Any] = {
         n: float(x) for n, x in arrays.items() if not isinstance(x, jax.core.Tracer)
     }
-    stand_ins: dict[str, Any] = dict.fromkeys(arrays, _STAND_IN)
-    LossSettings(**given | stand_ins | known)
-    return LossSettings(**given | stand_ins), arrays
+    placeholders: dict[str, Any] = dict.fromkeys(arrays, _PLACEHOLDER)
+    LossSettings(**given | placeholders | concrete)  # Raises for a bad value.
+    return LossSettings(**given | placeholders), arrays
 
 
-def coefficients_of(
+def build_coefficients(
     settings: LossSettings, arrays: Mapping[str, Array], dtype: DTypeLike
 ) -> Coefficients:
     values = (

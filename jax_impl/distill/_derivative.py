@@ -1,4 +1,4 @@
-"""Hands the gradients that the sweep finished in the forward pass to JAX's autodiff."""
+"""Passes the gradients that the sweep computed in the forward pass to JAX's autodiff."""
 
 from functools import partial
 from typing import Any, NoReturn
@@ -15,85 +15,87 @@ from jax_impl.distill._targets import Targets
 from twinspec.distill import SECOND_DERIVATIVE_ERROR
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
 def weighted_sum(
     products: tuple[Product[Array], ...],
     weight: Float[Array, "N"],
     targets: Targets,
-    coefficients: Coefficients,
     plan: Plan,
+    coefficients: Coefficients,
 ) -> tuple[Float[Array, ""], Float[Array, "N"]]:
-    """`sum(weight * scores)`, differentiable in `products` and `weight`, and the scores."""
-    scores, _ = sweep(products, weight, targets, coefficients, _nothing(products), plan)
+    """Returns `sum(weight * scores)`, differentiable in `products` and `weight`, and the scores."""
+    scores, _ = sweep(products, weight, targets, _no_grads(products), plan, coefficients)
     return (weight * scores).sum(), scores
 
 
-def _sum_forward(products: Any, weight: Any, targets: Any, coefficients: Any, plan: Plan) -> Any:
+def _weighted_sum_forward(
+    products: Any, weight: Any, targets: Any, plan: Plan, coefficients: Any
+) -> Any:
     # With symbolic zeros each leaf says whether it is being differentiated: a frozen head is not.
-    wanted = jax.tree.map(lambda leaf: leaf.perturbed, products)
-    products, weight, *rest = custom_vjp_primal_tree_values(
+    needs_grad = jax.tree.map(lambda leaf: leaf.perturbed, products)
+    products, weight, targets, coefficients = custom_vjp_primal_tree_values(
         (products, weight, targets, coefficients)
     )
-    scores, grads = _first_order_sweep(products, weight, *rest, wanted, plan)
+    scores, grads = _first_order_sweep(products, weight, targets, needs_grad, plan, coefficients)
     # An empty slice of each factor carries its dtype to the backward pass.
     dtypes = jax.tree.map(lambda factor: factor[:0], products)
     return ((weight * scores).sum(), scores), (scores, grads, dtypes)
 
 
-def _sum_backward(plan: Plan, residuals: Any, cotangents: Any) -> Any:
+def _weighted_sum_backward(plan: Plan, residuals: Any, cotangents: Any) -> Any:
     scores, grads, dtypes = residuals
     upstream, _ = cotangents
     if isinstance(upstream, SymbolicZero):
         return None, None, None, None
-    scaled = jax.tree.map(lambda grad: upstream * grad, grads)
-    return _cast_like(dtypes, scaled), upstream * scores, None, None
+    d_products = jax.tree.map(lambda grad: upstream * grad, grads)
+    return _cast_like(dtypes, d_products), upstream * scores, None, None
 
 
-weighted_sum.defvjp(_sum_forward, _sum_backward, symbolic_zeros=True)
+weighted_sum.defvjp(_weighted_sum_forward, _weighted_sum_backward, symbolic_zeros=True)
 
 
 def weighted_scores(
     products: tuple[Product[Array], ...],
     weight: Float[Array, "N"],
     targets: Targets,
-    coefficients: Coefficients,
     plan: Plan,
+    coefficients: Coefficients,
 ) -> tuple[Float[Array, "N"], Float[Array, "N"]]:
-    """`weight * scores`, differentiable in `products` and `weight`, and the scores."""
-    scores = _scores(products, targets, coefficients, plan)
+    """Returns `weight * scores`, differentiable in `products` and `weight`, and the scores."""
+    scores = _scores(products, targets, plan, coefficients)
     return weight * scores, scores
 
 
 def _sweep_scores(
-    products: Any, targets: Targets, coefficients: Any, plan: Plan
+    products: Any, targets: Targets, plan: Plan, coefficients: Coefficients
 ) -> Float[Array, "N"]:
     """Each position's weight in the gradient is known only in the backward pass, which sweeps again."""
     unused = jnp.zeros_like(targets.label_weight)
-    return _first_order_sweep(products, unused, targets, coefficients, _nothing(products), plan)[0]
+    return _first_order_sweep(products, unused, targets, _no_grads(products), plan, coefficients)[0]
 
 
-def _scores_forward(products: Any, targets: Any, coefficients: Any, plan: Plan) -> Any:
-    # Residuals hold arrays alone, so a factor's place in this tree says that it is wanted.
-    marks = jax.tree.map(lambda leaf: leaf.value[:0] if leaf.perturbed else None, products)
+def _scores_forward(products: Any, targets: Any, plan: Plan, coefficients: Any) -> Any:
+    # Residuals may hold only arrays, so an empty one flags each factor that needs a gradient.
+    flags = jax.tree.map(lambda leaf: leaf.value[:0] if leaf.perturbed else None, products)
     operands = custom_vjp_primal_tree_values((products, targets, coefficients))
     products, targets, coefficients = operands
-    return _sweep_scores(products, targets, coefficients, plan), (operands, marks)
+    return _sweep_scores(products, targets, plan, coefficients), (operands, flags)
 
 
 def _scores_backward(plan: Plan, residuals: Any, upstream: Any) -> Any:
-    (products, targets, coefficients), marks = residuals
+    (products, targets, coefficients), flags = residuals
     if isinstance(upstream, SymbolicZero):
         return None, None, None
-    wanted = jax.tree.map(lambda _, mark: mark is not None, products, marks)
-    _, grads = _first_order_sweep(products, upstream, targets, coefficients, wanted, plan)
+    needs_grad = jax.tree.map(lambda _, flag: flag is not None, products, flags)
+    _, grads = _first_order_sweep(products, upstream, targets, needs_grad, plan, coefficients)
     return _cast_like(products, grads), None, None
 
 
-_scores = jax.custom_vjp(_sweep_scores, nondiff_argnums=(3,))
+_scores = jax.custom_vjp(_sweep_scores, nondiff_argnums=(2,))
 _scores.defvjp(_scores_forward, _scores_backward, symbolic_zeros=True)
 
 
-def _nothing(products: Any) -> Any:
+def _no_grads(products: Any) -> Any:
     return jax.tree.map(lambda _: False, products)
 
 
@@ -103,7 +105,7 @@ def _cast_like(products: Any, grads: Any) -> Any:
     )
 
 
-_first_order_sweep = jax.custom_jvp(sweep, nondiff_argnums=(4, 5))
+_first_order_sweep = jax.custom_jvp(sweep, nondiff_argnums=(3, 4))
 
 
 @_first_order_sweep.defjvp

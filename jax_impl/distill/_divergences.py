@@ -1,8 +1,8 @@
 """Each divergence over the buckets: its value, and its derivative in each bucket's logit.
 
 `p` is the teacher and `q` the student. The last bucket is the tail; an empty one has a log of -inf.
-The torch side differentiates in `log q` and applies the softmax afterwards. Here the softmax is
-worked into each formula, so that the two derivations check each other.
+Each formula includes the softmax's Jacobian. Torch's leave it to the caller instead, so that the two
+derivations check each other.
 """
 
 import math
@@ -28,7 +28,7 @@ def kl(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
 def tvd(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
     """`sum |q - p| / 2`, whose derivative in `q` is `sign(q - p) / 2`."""
     p, q = jnp.exp(log_p), jnp.exp(log_q)
-    return 0.5 * jnp.abs(q - p).sum(-1), _through_softmax(q, 0.5 * jnp.sign(q - p))
+    return 0.5 * jnp.abs(q - p).sum(-1), _softmax_vjp(q, 0.5 * jnp.sign(q - p))
 
 
 def ace(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
@@ -38,10 +38,10 @@ def ace(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
 
 
 def reverse_kl(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
-    """`sum q log(q/p)` with `p` floored, whose derivative in `q` is `log(q/p)` and a constant."""
+    """`sum q log(q/p)` with `p` floored, whose derivative in `q` is `log(q/p)` plus a constant."""
     q = jnp.exp(log_q)
     log_ratio = log_q - jnp.maximum(log_p, math.log(REVERSE_KL_FLOOR))
-    return _expectation(q, log_ratio), _through_softmax(q, log_ratio)
+    return _expectation(q, log_ratio), _softmax_vjp(q, log_ratio)
 
 
 def jsd(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
@@ -50,7 +50,7 @@ def jsd(log_p: Buckets, log_q: Buckets) -> ValueAndGrad:
     log_p_over_m = math.log(2) + jax.nn.log_sigmoid(log_p - log_q)
     log_q_over_m = math.log(2) + jax.nn.log_sigmoid(log_q - log_p)
     value = 0.5 * (_expectation(p, log_p_over_m) + _expectation(q, log_q_over_m))
-    return value, _through_softmax(q, 0.5 * log_q_over_m)
+    return value, _softmax_vjp(q, 0.5 * log_q_over_m)
 
 
 def _expectation(mass: Buckets, values: Buckets) -> Float[Array, "C"]:
@@ -58,7 +58,7 @@ def _expectation(mass: Buckets, values: Buckets) -> Float[Array, "C"]:
     return (mass * jnp.where(mass == 0, 0, values)).sum(-1)
 
 
-def _through_softmax(q: Buckets, d_q: Buckets) -> Buckets:
+def _softmax_vjp(q: Buckets, d_q: Buckets) -> Buckets:
     return jnp.where(q == 0, 0, q * (d_q - _expectation(q, d_q)[:, None]))
 
 

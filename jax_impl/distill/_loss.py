@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jax_impl.distill._chunk import Plan
-from jax_impl.distill._coefficients import Scalar, coefficients_of, split_settings
+from jax_impl.distill._coefficients import Scalar, build_coefficients, split_settings
 from jax_impl.distill._derivative import weighted_scores, weighted_sum
-from jax_impl.distill._shards import AxisNames, Division, across, division_of, on_shards
+from jax_impl.distill._shard_map import AxisNames, find_layout, sharded_loss
+from jax_impl.distill._shards import Layout, all_sum, vocabulary_size, with_same_varying_axes
 from jax_impl.distill._sweep import Product
 from jax_impl.distill._targets import Faults, build_targets
 from twinspec.distill import (
@@ -58,33 +59,93 @@ def bucket_loss(
     batch_axes: AxisNames = None,
     vocabulary_axes: AxisNames = None,
 ) -> BucketLossOutput[Array]:
-    """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
+    """Computes a distillation loss from a teacher's top K tokens, without storing all the logits.
 
-    The vocabulary falls into K + 1 buckets: each of the teacher's tokens, and the tail.
+    At each position the vocabulary is grouped into K + 1 buckets: one for each of the teacher's
+    tokens, and a tail for all others. With `T` the temperature and `CE` the label's cross-entropy:
 
         z     = logit_scale * (hidden @ head.T + bias + embed[previous] @ proj.T)
-        z     = softcap * tanh(z / softcap)                       if softcap is set
+        z     = softcap * tanh(z / softcap)                 if softcap is set
+        p     = [exp(teacher.logp), teacher.tail_mass]
         q     = softmax(z / T), summed within each bucket
-        score = T^2 * divergence(p, q) + ce_weight * CE(label)    with a teacher
-                fallback_weight * CE(label)                       without one
-        loss  = sum(weights * (score + z_weight * logsumexp(z)^2)) / sum(weights)
+        score = T^2 * divergence(p, q) + ce_weight * CE     where there is a teacher
+                fallback_weight * CE                        where there is none
+        score = score + z_weight * logsumexp(z)^2
+        loss  = sum(weights * score) / sum(weights)
 
-    The arguments are those of `torch_impl.distill.bucket_loss`. The terms' three weights,
-    `temperature` and `label_smoothing` may be traced, but not differentiated; the other settings are
-    static. A head that is not being differentiated costs no gradient work.
+    The sums run over the scored positions: those that are unmasked, and have a teacher or a label.
+    If there are none, the loss is 0. The logits are computed for one chunk of positions at a time,
+    in float32, or in float64 if any of the student's arrays is float64.
 
-    On an explicit mesh, the work is divided as `hidden`'s batch and `head`'s tokens are. On an
-    automatic one, name the mesh axes in `batch_axes` and `vocabulary_axes`.
+    `fallback_weight`, `ce_weight`, `z_weight`, `temperature` and `label_smoothing` may be traced, but
+    not differentiated. The other settings are static. Second derivatives and forward mode are not
+    supported.
 
-    Example:
-        >>> hidden, head = jnp.zeros((1, 8)), jnp.ones((4, 8))
-        >>> teacher = TeacherTopK(ids=[[2]], logp=[[math.log(0.75)]], tail_mass=[0.25])
-        >>> bucket_loss(hidden, head, teacher, divergence="tvd").loss.item()
-        0.5
+    Args:
+        hidden: The student's last hidden states, `[*batch, D]`.
+        head: The output matrix, `[V, D]`; pass a Flax kernel as `kernel.T`. If it is not being
+            differentiated, no gradient is computed for it.
+        teacher: The teacher's distribution at each position, which gets no gradient. With None, the
+            score is the cross-entropy of `labels` at weight 1.
+        markov: A low-rank term of the logits that depends on the previous token.
+        labels: The true tokens, `[*batch]`, with -100 where there is none.
+        mask: 1 where a position counts and 0 elsewhere, `[*batch]`. The inputs at a masked position
+            may hold anything, including NaN.
+        weights: Each position's weight, broadcastable to `[*batch]`, such as
+            `DRAFT_POSITION_WEIGHTS`. The default is 1.
+        divergence: "kl" is `sum p log(p/q)`, "reverse_kl" is `sum q log(q/p)` with `p` at least
+            1e-12, "jsd" is the Jensen-Shannon divergence, "tvd" is `sum |p - q| / 2`, and "ace" is
+            `-log q` of the teacher's likeliest token. "ace" skips positions without a teacher.
+        fallback_weight: The cross-entropy's coefficient at a position without a teacher.
+        ce_weight: The cross-entropy's coefficient at a position with a teacher.
+        z_weight: The coefficient of the z-loss, which is the squared log-sum-exp.
+        bias: The output layer's bias, `[V]`.
+        logit_scale: A positive factor on the logits, which applies to every term.
+        softcap: A positive bound on the magnitude of the logits.
+        normalizer: Replaces `sum(weights)` as the divisor, so that the losses of micro-batches add
+            up to that of the whole batch. It requires `reduction="mean"`.
+        chunk_size: The most positions whose logits exist at once. The default follows from a memory
+            budget.
+        temperature: `T`, which applies to the divergence alone. The teacher must already be at `T`.
+        label_smoothing: The fraction of a label's probability that is spread over the vocabulary.
+        reduction: "mean" as above, "sum" for no divisor, or "none" for each position's
+            `weights * score`. With "none" the backward pass computes the logits again.
+        batch_axes: The mesh axes that shard the first axis of the batch. Only automatic axes need to
+            be named; explicit ones are read from the type of `hidden`.
+        vocabulary_axes: The mesh axes that shard the rows of `head`, likewise.
+
+    Returns:
+        A `BucketLossOutput` of `loss`, which is a scalar unless `reduction` is "none"; the unweighted
+        scores `per_position`, `[*batch]`; and the scalar `weight_sum`. Only `loss` is differentiable.
 
     Raises:
-        ValueError: For a bad shape, setting or value, naming the position. Under `jit` or `vmap` a
-            bad value gives a NaN loss instead; the same call outside them names the position.
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If a shape, a setting or a value is invalid. For a value, the message names its
+            position. Under `jit` or `vmap` an invalid value gives a NaN loss instead.
+
+    Examples:
+        The student is uniform over four tokens, so `q = [1/4, 3/4]`. With `p = [3/4, 1/4]` the KL
+        divergence is `log(3) / 2`. The gradient is `q - p` for each bucket, split evenly in the tail.
+
+        >>> import math
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.distill import TeacherTopK, bucket_loss
+        >>> teacher = TeacherTopK(ids=[[2]], logp=[[math.log(0.75)]], tail_mass=[0.25])
+        >>> def loss_fn(hidden):
+        ...     return bucket_loss(hidden, jnp.eye(4), teacher).loss
+        >>> loss, grad = jax.jit(jax.value_and_grad(loss_fn))(jnp.zeros((1, 4)))
+        >>> round(loss.item(), 4)
+        0.5493
+        >>> [round(x, 4) for x in grad[0].tolist()]
+        [0.1667, 0.1667, -0.5, 0.1667]
+
+    References:
+        Hinton et al., [Distilling the Knowledge in a Neural
+        Network](https://arxiv.org/abs/1503.02531), 2015
+
+        Shoeybi et al., [Megatron-LM: Training Multi-Billion Parameter Language Models Using Model
+        Parallelism](https://arxiv.org/abs/1909.08053), 2019, for the sharded vocabulary
     """
     settings, scheduled = split_settings(
         divergence=divergence_for(teacher, divergence),
@@ -101,22 +162,22 @@ def bucket_loss(
     check_records(head, teacher, markov, labels)
     check_reduction(reduction, normalizer)
     arrays = {
-        "hidden": _place(hidden),
-        "head": _place(head),
-        "teacher": None if teacher is None else TeacherTopK(*map(_place, teacher)),
-        "markov": None if markov is None else MarkovBias(*map(_place, markov)),
-        "labels": _place(labels),
-        "mask": _place(mask),
-        "weights": _place(1.0 if weights is None else weights),
-        "bias": _place(bias),
-        "normalizer": _place(normalizer),
+        "hidden": _convert(hidden),
+        "head": _convert(head),
+        "teacher": None if teacher is None else TeacherTopK(*map(_convert, teacher)),
+        "markov": None if markov is None else MarkovBias(*map(_convert, markov)),
+        "labels": _convert(labels),
+        "mask": _convert(mask),
+        "weights": _convert(1.0 if weights is None else weights),
+        "bias": _convert(bias),
+        "normalizer": _convert(normalizer),
     }
     check_shapes(**arrays)
 
     output: BucketLossOutput[Array]
-    division = division_of(arrays, batch_axes, vocabulary_axes)
-    output, faults, any_broken = _divided(arrays | {"scheduled": scheduled}, settings, division)
-    if not isinstance(any_broken, jax.core.Tracer) and any_broken:
+    layout = find_layout(arrays, batch_axes, vocabulary_axes)
+    output, faults, any_invalid = _jitted_loss(arrays | {"scheduled": scheduled}, settings, layout)
+    if not isinstance(any_invalid, jax.core.Tracer) and any_invalid:
         raise_first_fault(
             jax.tree.map(np.ravel, faults),
             batch=output.per_position.shape,
@@ -126,19 +187,16 @@ def bucket_loss(
     return output
 
 
-def _place(array: Any) -> Any:
+def _convert(array: Any) -> Any:
     return None if array is None else jnp.asarray(array)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _divided(arrays: dict[str, Any], settings: LossSettings, division: Division) -> Any:
-    def of_shard(arrays: dict[str, Any]) -> Any:
-        return _loss_and_faults(**arrays, settings=settings, division=division)
-
-    return on_shards(of_shard, arrays, division, settings)
+def _jitted_loss(arrays: dict[str, Any], settings: LossSettings, layout: Layout) -> Any:
+    return sharded_loss(_local_loss, arrays, settings, layout)
 
 
-def _loss_and_faults(
+def _local_loss(
     *,
     hidden: Float[Array, "*batch D"],
     head: Float[Array, "V D"],
@@ -151,85 +209,81 @@ def _loss_and_faults(
     normalizer: Shaped[Array, ""] | None,
     scheduled: dict[str, Array],
     settings: LossSettings,
-    division: Division,
+    layout: Layout,
 ) -> tuple[BucketLossOutput[Array], Faults, Array]:
+    """Computes the loss on this device's shards, which are the whole inputs if nothing is sharded.
+
+    It also returns the faults and whether there are any, since traced code cannot raise.
+    """
     student = jax.tree.leaves([hidden, head, bias, markov and markov[:2]])
     dtype = jnp.float64 if any(array.dtype == jnp.float64 for array in student) else jnp.float32
     batch = hidden.shape[:-1]
     positions = math.prod(batch)
-    by_batch, by_token = division.batch_axes, division.vocabulary
+    by_batch, by_token = layout.batch_axes, layout.vocabulary
 
     def flat(array: Array) -> Array:
         return array.reshape(positions, *array.shape[len(batch) :])
 
-    coefficients = coefficients_of(settings, scheduled, dtype)
+    coefficients = build_coefficients(settings, scheduled, dtype)
     targets, faults = build_targets(
         jax.tree.map(flat, jax.lax.stop_gradient(teacher)),
         jnp.full(positions, NO_LABEL) if labels is None else flat(labels).astype(int),
         jnp.ones(positions, bool) if mask is None else flat(mask),
-        vocabulary=len(head) * across(jax.lax.psum, 1, by_token),
-        divergence=settings.divergence,
+        vocabulary=vocabulary_size(len(head), by_token),
+        dtype=dtype,
+        settings=settings,
         coefficients=coefficients,
     )
     weight = jnp.where(targets.scored, flat(jnp.broadcast_to(weights, batch)).astype(dtype), 0)
-    signed = (weight < 0) & (normalizer is None and settings.reduction == "mean")
-    faults["weights"] = Fault(signed | ~jnp.isfinite(weight), weight)
+    is_negative = (weight < 0) & (normalizer is None and settings.reduction == "mean")
+    faults["weights"] = Fault(is_negative | ~jnp.isfinite(weight), weight)
     if normalizer is not None:
         normalizer = normalizer.astype(dtype)
-        usable = (normalizer > 0) & (normalizer < jnp.inf)
-        faults["normalizer"] = Fault((weight != 0) & ~usable, jnp.full(positions, normalizer))
+        is_usable = (normalizer > 0) & (normalizer < jnp.inf)
+        faults["normalizer"] = Fault((weight != 0) & ~is_usable, jnp.full(positions, normalizer))
 
-    products = [_product(flat(hidden), head, dtype)]
+    products = [_cast_product(flat(hidden), head, dtype)]
     if markov is not None:
         previous = flat(markov.previous).astype(int)
         in_range = (previous >= 0) & (previous < len(markov.embed))
         faults["previous"] = Fault(targets.scored & ~in_range, previous)
-        # Widened before the lookup, whose backward pass adds up every use of a row.
+        # Upcast before the lookup, whose backward pass sums over every use of a row.
         features = markov.embed.astype(dtype)[jnp.where(in_range, previous, 0)]
-        products.append(_product(features, markov.proj, dtype))
+        products.append(_cast_product(features, markov.proj, dtype))
     if bias is not None:
         products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
 
-    broken = functools.reduce(jnp.logical_or, (fault.broken for fault in faults.values()))
+    is_invalid = functools.reduce(jnp.logical_or, (fault.broken for fault in faults.values()))
     if scheduled:
-        broken |= ~coefficients.are_valid
-    weight_or_nan = jnp.where(broken, jnp.nan, weight)
-    arrays = _varying_alike((tuple(products), weight_or_nan, targets, coefficients))
-    operands: Any = *arrays, Plan(settings, labels is not None, by_token)
-    weight_sum = across(jax.lax.psum, weight.sum(), by_batch)
+        is_invalid |= ~coefficients.are_valid
+    weight_or_nan = jnp.where(is_invalid, jnp.nan, weight)
+    *arrays, coefficients = with_same_varying_axes(
+        (tuple(products), weight_or_nan, targets, coefficients)
+    )
+    operands: Any = *arrays, Plan(settings, labels is not None, by_token), coefficients
+    weight_sum = all_sum(weight.sum(), by_batch)
     if settings.reduction == "none":
         terms, scores = weighted_scores(*operands)
-        loss = across(jax.lax.psum, terms, by_token).reshape(batch)
+        loss = all_sum(terms, by_token).reshape(batch)
     else:
         loss, scores = weighted_sum(*operands)
-        loss = across(jax.lax.psum, loss, by_batch + by_token)
+        loss = all_sum(loss, by_batch + by_token)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
         loss /= jnp.where(divisor > 0, divisor, 1)
-    per_position = jnp.where(broken, jnp.nan, across(jax.lax.psum, scores, by_token)).reshape(batch)
+    per_position = jnp.where(is_invalid, jnp.nan, all_sum(scores, by_token)).reshape(batch)
     faults = jax.tree.map(lambda array: array.reshape(batch), faults)
     per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
-    any_broken = across(jax.lax.psum, broken.sum(), by_batch) > 0
-    return BucketLossOutput(loss, per_position, weight_sum), faults, any_broken
+    any_invalid = all_sum(is_invalid.sum(), by_batch) > 0
+    return BucketLossOutput(loss, per_position, weight_sum), faults, any_invalid
 
 
-def _varying_alike(tree: Any) -> Any:
-    """Under `shard_map`, a custom derivative needs all its operands to vary over the same mesh axes.
-
-    Adding a 0 that does lets autodiff sum a replicated head's gradient over them.
-    """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return tree
-    zero = sum(jnp.zeros_like(leaf, jnp.int8, shape=()) for leaf in jax.tree.leaves(tree))
-    return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), tree)
-
-
-def _product(
+def _cast_product(
     features: Float[Array, "N R"], matrix: Float[Array, "V R"], dtype: Any
 ) -> Product[Array]:
-    """Cast two factors to what they are multiplied in. The product itself is always of `dtype`.
+    """Casts two factors to the dtype that they are multiplied in. The result is always of `dtype`.
 
-    On a CPU, 16-bit factors are widened first, and the gradient keeps its digits.
+    On a CPU, 16-bit factors are upcast first, which keeps the gradient's precision.
     """
     if jax.default_backend() != "cpu" and dtype == jnp.float32 and features.dtype == matrix.dtype:
         dtype = matrix.dtype

@@ -22,21 +22,32 @@ from twinspec.distill import (
 def teacher_top_k(
     logits: Float[Array, "*batch V"], k: int, temperature: Scalar = 1.0
 ) -> TeacherTopK[Array]:
-    """Cut `softmax(logits / temperature)` down to its `k` likeliest tokens and a tail.
+    """Reduces a teacher's logits to its `k` likeliest tokens and the probability of all others.
 
-    Example:
-        >>> teacher = teacher_top_k(jnp.log(jnp.array([[1.0, 4.0, 3.0]])), k=1)
-        >>> teacher.ids.tolist(), round(teacher.tail_mass.item(), 6)
-        ([[1]], 0.5)
+    The tail is summed over the other tokens rather than subtracted from 1, so a small one is accurate.
+
+        p         = softmax(logits / temperature)
+        ids       = the k tokens of highest p
+        logp      = log(p[ids])
+        tail_mass = the sum of p over all other tokens
 
     Args:
-        logits: The teacher's. No gradient flows back to them.
-        k: How many tokens to keep; static. Of equal logits, the lower id comes first.
-        temperature: Give `bucket_loss` the same one. It may be traced; a bad one then gives NaN.
+        logits: The teacher's logits, `[*batch, V]`. No gradient flows back to them.
+        k: How many tokens to keep, from 1 to V. Ties go to the lower id. It is static.
+        temperature: A positive number. Pass the same one to `bucket_loss`. It may be traced, and an
+            invalid one then gives NaN.
 
     Returns:
-        The tokens, likeliest first, in float32 or wider. The tail is summed over the other tokens,
-        so it keeps its digits however small it is.
+        A `TeacherTopK` with `ids` and `logp` of shape `[*batch, k]`, likeliest first, and `tail_mass`
+        of shape `[*batch]`. Its floats are float32, or float64 if the logits are.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.distill import teacher_top_k
+        >>> logits = jnp.log(jnp.array([[1.0, 4.0, 3.0]]))  # p = [1/8, 4/8, 3/8]
+        >>> teacher = teacher_top_k(logits, k=2)
+        >>> teacher.ids.tolist(), round(teacher.tail_mass.item(), 4)
+        ([[1, 2]], 0.125)
     """
     logits = jnp.asarray(logits)
     check_top_k(logits, k)
@@ -51,28 +62,38 @@ def teacher_top_k(
 def restrict_vocabulary(
     teacher: TeacherTopK[Any], kept_ids: Int[Array, "V_kept"]
 ) -> TeacherTopK[Array]:
-    """Fit a teacher to a student whose head is `head[kept_ids]`. Other tokens join the tail.
+    """Adapts a teacher to a student whose head is `head[kept_ids]`.
 
-    Example:
-        >>> teacher = TeacherTopK([[7, 3]], jnp.log(jnp.array([[0.5, 0.25]])), [0.25])
-        >>> kept = restrict_vocabulary(teacher, [9, 3, 4])
-        >>> kept.ids.tolist(), kept.tail_mass.tolist()
-        ([[-1, 1]], [0.75])
+    The probability of each token that is not kept moves to the tail, and its slot becomes empty. A
+    position that keeps none of its tokens has no teacher. The caller must renumber any labels.
 
     Args:
-        teacher: Over the whole vocabulary.
-        kept_ids: Distinct ids, in the order of the student's rows. Under `jit`, others give NaN.
+        teacher: A teacher over the whole vocabulary.
+        kept_ids: The distinct ids that the student keeps, `[V_kept]`, in the order of its head's rows.
 
     Returns:
-        A teacher whose ids are places in `kept_ids`. Labels must be renumbered likewise. A position
-        that keeps none of its tokens has no teacher.
+        A `TeacherTopK` of the same shapes, whose ids are indices into `kept_ids`.
+
+    Raises:
+        ValueError: If `kept_ids` holds a negative or repeated id. Under `jit` that gives a NaN
+            `tail_mass` instead.
+
+    Examples:
+        Token 7 is not kept, and token 3 becomes token 1.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_impl.distill import TeacherTopK, restrict_vocabulary
+        >>> teacher = TeacherTopK([[7, 3]], jnp.log(jnp.array([[0.5, 0.25]])), [0.25])
+        >>> restricted = restrict_vocabulary(teacher, kept_ids=[9, 3, 4])
+        >>> restricted.ids.tolist(), round(restricted.tail_mass.item(), 4)
+        ([[-1, 1]], 0.75)
     """
     check_teacher_record(teacher)
     teacher = TeacherTopK(*(None if field is None else jnp.asarray(field) for field in teacher))
     kept_ids = jnp.asarray(kept_ids)
     check_restriction(teacher, kept_ids)
     restricted: TeacherTopK[Array]
-    restricted, is_bad = _restricted(teacher, kept_ids)
+    restricted, is_bad = _restrict(teacher, kept_ids)
     if not isinstance(is_bad, jax.core.Tracer) and is_bad.any():
         raise bad_kept_id(int(kept_ids[is_bad].min()))
     return restricted
@@ -85,31 +106,32 @@ def _top_k(logits: Float[Array, "*batch V"], k: int, temperature: Scalar) -> Tea
         (logits.astype(dtype), jnp.asarray(temperature, dtype))
     )
     temperature = jnp.where((temperature > 0) & (temperature < jnp.inf), temperature, jnp.nan)
-    _, ids = jax.lax.top_k(jnp.where(logits == 0, 0, logits), k)  # which ranks -0.0 below 0.0
+    _, ids = jax.lax.top_k(jnp.where(logits == 0, 0, logits), k)  # It would rank -0.0 below 0.0
     log_p = jax.nn.log_softmax((logits - logits.max(-1, keepdims=True)) / temperature)
     rest = jnp.put_along_axis(jnp.exp(log_p), ids, 0, axis=-1, inplace=False)
     return TeacherTopK(ids, jnp.take_along_axis(log_p, ids, axis=-1), rest.sum(-1))
 
 
 @jax.jit
-def _restricted(
+def _restrict(
     teacher: TeacherTopK[Array], kept_ids: Int[Array, "V_kept"]
 ) -> tuple[TeacherTopK[Array], Bool[Array, "V_kept"]]:
     teacher = jax.lax.stop_gradient(teacher)
     ids, kept_ids = teacher.ids.astype(int), kept_ids.astype(int)
     order = jnp.argsort(kept_ids)
-    places = order.at[jnp.searchsorted(kept_ids, ids, sorter=order)].get(mode="clip")
-    is_dropped = (ids >= 0) & (kept_ids[places] != ids)
+    new_ids = order.at[jnp.searchsorted(kept_ids, ids, sorter=order)].get(mode="clip")
+    is_dropped = (ids >= 0) & (kept_ids[new_ids] != ids)
 
-    is_wide = jnp.float64 in (teacher.logp.dtype, teacher.tail_mass.dtype)
-    logp, tail_mass = (x.astype(jnp.float64 if is_wide else jnp.float32) for x in teacher[1:3])
-    # The sort is stable, so of a repeated id the first entry leads its run.
-    runs, mass = jax.lax.sort((ids, jnp.where(is_dropped, jnp.exp(logp), 0)), num_keys=1)
-    tail_mass += mass[..., 0] + jnp.where(runs[..., 1:] == runs[..., :-1], 0, mass[..., 1:]).sum(-1)
+    is_float64 = jnp.float64 in (teacher.logp.dtype, teacher.tail_mass.dtype)
+    logp, tail_mass = (x.astype(jnp.float64 if is_float64 else jnp.float32) for x in teacher[1:3])
+    # The sort is stable, so the first entry of a repeated id is the one that counts.
+    sorted_ids, mass = jax.lax.sort((ids, jnp.where(is_dropped, jnp.exp(logp), 0)), num_keys=1)
+    is_repeat = sorted_ids[..., 1:] == sorted_ids[..., :-1]
+    tail_mass += mass[..., 0] + jnp.where(is_repeat, 0, mass[..., 1:]).sum(-1)
 
     is_bad = (kept_ids < 0) | _is_repeated(kept_ids, order)
     restricted = TeacherTopK(
-        jnp.where(is_dropped, EMPTY_SLOT, jnp.where(ids < 0, ids, places.astype(int))),
+        jnp.where(is_dropped, EMPTY_SLOT, jnp.where(ids < 0, ids, new_ids.astype(int))),
         jnp.where(is_dropped, -jnp.inf, logp),
         jnp.where(is_bad.any(), jnp.nan, tail_mass),
         teacher.present,

@@ -52,7 +52,7 @@ def test_both_sides_and_the_reference_agree_to_1e_9_in_float64(check):
         ("jsd", entropy(0.375, 0.275, 0.35) - (entropy(0.5, 0.3, 0.2) + 1.5 * math.log(2)) / 2),
     ],
 )
-def test_uniform_student_scores_the_value_worked_on_paper(run, divergence, expected):
+def test_uniform_student_scores_the_value_computed_by_hand(run, divergence, expected):
     case = {
         "hidden": np.zeros(3),
         "head": np.ones((4, 3)),
@@ -178,7 +178,7 @@ def test_100_000_low_precision_positions_give_the_mean_of_their_tile(run):
 
 
 @both_sides
-def test_a_large_common_offset_costs_no_float32_digits(run):
+def test_a_large_common_offset_loses_no_float32_precision(run):
     case = ordinary()
     case = {k: case[k] for k in ("ids", "logp", "tail_mass")} | {
         "hidden": np.zeros((2, 5, 1), np.float32),
@@ -277,7 +277,7 @@ def test_a_call_with_nothing_to_learn_is_refused(run):
 
 @both_sides
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.uint32])
-def test_narrow_and_unsigned_integers_index_a_larger_vocabulary(run, dtype):
+def test_small_and_unsigned_integers_index_a_larger_vocabulary(run, dtype):
     case = ordinary(vocabulary=100)
     for name in ("head", "proj", "embed"):
         case[name] = np.resize(case[name], (300, case[name].shape[1]))

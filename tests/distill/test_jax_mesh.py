@@ -83,5 +83,5 @@ def on_four_devices(_):
 
 
 @pytest.mark.slow
-def test_four_devices_give_ones_numbers_for_a_quarter_of_the_work():
+def test_four_devices_match_one_with_a_quarter_of_the_work():
     run_on_ranks(on_four_devices, 1, join=False)

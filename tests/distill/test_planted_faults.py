@@ -14,19 +14,19 @@ from parity.twins.distill import call, jax_side, torch_side, with_constant_teach
 from parity.twins.distill.cases import CASES
 
 FAULTS = {
-    ("torch", "tail term dropped"): ("d_buckets[:, -1:] / rows.tail_sum", "0 / rows.tail_sum"),
-    ("torch", "a sign"): ("- slope.sum(-1)", "+ slope.sum(-1)"),
+    ("torch", "tail term dropped"): ("d_buckets[:, -1:] / stats.tail_sum", "0 / stats.tail_sum"),
+    ("torch", "a sign"): ("- d_log_q.sum(-1)", "+ d_log_q.sum(-1)"),
     ("torch", "a missing weight"): ("d_buckets = weight[:, None] *", "d_buckets = weight.mean() *"),
     ("torch", "a repeated id counted twice"): (
-        "own.ids, d_top)",
-        "own.ids, d_top * (1 + REPEATED(targets.ids)))",
+        "local.ids, d_top)",
+        "local.ids, d_top * (1 + REPEATED(local.ids)))",
     ),
     ("jax", "tail term dropped"): ("(d_buckets[:, -1] /", "(0 /"),
-    ("jax", "a sign"): ("d_divergence + pull", "-d_divergence + pull"),
+    ("jax", "a sign"): ("d_divergence + d_log_sum_exp", "-d_divergence + d_log_sum_exp"),
     ("jax", "a missing weight"): ("d_buckets = weight[:, None] *", "d_buckets = weight.mean() *"),
     ("jax", "a repeated id counted twice"): (
         "set(d_buckets[:, :-1],",
-        "set(d_buckets[:, :-1] * (1 + REPEATED(targets.ids)),",
+        "set(d_buckets[:, :-1] * (1 + REPEATED(local.ids)),",
     ),
 }
 
@@ -41,19 +41,19 @@ def test_the_harness_catches(framework, fault, monkeypatch):
     case["mask"][1], case["mask"][0, 2:] = False, False
 
     right, wrong = FAULTS[framework, fault]
-    files = {"torch": ["_buckets", "_chunk"], "jax": ["_chunk"]}[framework]
+    package = f"{framework}_impl.distill"
     source = "".join(
-        inspect.getsource(import_module(f"{framework}_impl.distill.{x}")) for x in files
+        inspect.getsource(import_module(f"{package}.{file}")) for file in ("_buckets", "_chunk")
     )
-    source = source.replace("from torch_impl.distill._buckets import", "# the copy above has")
+    source = source.replace(f"from {package}._buckets import", "# the copy above has")
     assert source.count(right) == 1
     copy = {"REPEATED": lambda ids: ids == repeated_id}
     exec(source.replace(right, wrong), copy)
-    file, name = {"torch": ("_chunk", "score_chunk_"), "jax": ("_sweep", "score_chunk")}[framework]
-    monkeypatch.setattr(f"{framework}_impl.distill.{file}.{name}", copy[name])
+    name = {"torch": "score_softmax_", "jax": "score_softmax"}[framework]
+    monkeypatch.setattr(f"{package}._chunk.{name}", copy[name])
     if framework == "jax":  # with traces of its own, so that no other test meets the fault
-        fresh = jax.jit(partial(_loss._divided.__wrapped__), static_argnums=(1, 2))
-        monkeypatch.setattr(_loss, "_divided", fresh)
+        fresh = jax.jit(partial(_loss._jitted_loss.__wrapped__), static_argnums=(1, 2))
+        monkeypatch.setattr(_loss, "_jitted_loss", fresh)
 
     sides = {
         "torch": partial(call, torch_side.bucket_loss),

@@ -40,7 +40,7 @@ def test_torch_takes_the_lowest_of_tied_ids_in_16_bits(seed, k):
 
 
 @both_sides
-def test_a_tail_far_below_rounding_keeps_its_digits(side):
+def test_a_tail_far_below_rounding_stays_accurate(side):
     tail = side.teacher_top_k(np.array([0, -60, -60], np.float32), 1).tail_mass
     assert float(tail) == pytest.approx(2 * math.exp(-60), rel=1e-5, abs=0)
 

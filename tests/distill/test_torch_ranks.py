@@ -119,5 +119,5 @@ def refuse_on_every_rank(mesh, rank):
             call(bucket_loss, case | {"head": head, "proj": proj})
 
 
-def test_two_ranks_give_one_processs_numbers_for_half_the_work():
+def test_two_ranks_match_one_process_with_half_the_work():
     run_on_ranks(on_two_ranks)

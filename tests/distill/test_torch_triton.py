@@ -23,12 +23,12 @@ triton = pytest.importorskip("triton")
 DIFFERENTIABLE = ("hidden", "head", "bias", "embed", "proj", "weights")
 
 
-def widened(array):
+def as_float64(array):
     return torch.tensor(array.astype(float) if "float" in array.dtype.name else array)
 
 
 def results(loss, case, **options):
-    case = {name: widened(x) if hasattr(x, "shape") else x for name, x in case.items()}
+    case = {name: as_float64(x) if hasattr(x, "shape") else x for name, x in case.items()}
     leaves = [
         case[name].requires_grad_() for name in DIFFERENTIABLE if torch.is_tensor(case.get(name))
     ]
@@ -56,7 +56,7 @@ def match_the_reference(_):
         )
 
 
-def narrow_in_place(_):
+def cast_in_place(_):
     from torch_impl.distill import _kernels, _triton_chunk
 
     _kernels.BLOCK = 16
@@ -77,21 +77,28 @@ def narrow_in_place(_):
         dtype=torch.float32,
         settings=settings,
     )
-    for narrow, softcap in itertools.product(
+    for grad_dtype, softcap in itertools.product(
         [torch.float32, torch.float16, torch.bfloat16], [None, 3.0]
     ):
         logits = (2 * torch.randn(3, 48))[:, :41]
         logits[2, 9] = 9  # a label that holds nearly all the mass
-        given = {"terms": Terms(**options, label_smoothing=0.1, softcap=softcap), "narrow": narrow}
-        expected = _chunk.score_chunk_(logits.clone(), targets, torch.ones(3), **given)
-        found = _triton_chunk.score_chunk_(logits, targets, torch.ones(3), **given)
-        assert (found[1].dtype, found[1].data_ptr()) == (narrow, logits.data_ptr())
+        operands = (
+            targets,
+            torch.ones(3),
+            Terms(**options, label_smoothing=0.1),
+            None,
+            softcap,
+            grad_dtype,
+        )
+        expected = _chunk.score_softmax_(logits.clone(), *operands)
+        found = _triton_chunk.score_softmax_(logits, *operands)
+        assert (found[1].dtype, found[1].data_ptr()) == (grad_dtype, logits.data_ptr())
         assert_close(found[0], expected[0])
-        assert_close(found[1].float(), expected[1], rtol=torch.finfo(narrow).eps, atol=1e-6)
+        assert_close(found[1].float(), expected[1], rtol=torch.finfo(grad_dtype).eps, atol=1e-6)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", [match_the_reference, narrow_in_place])
+@pytest.mark.parametrize("check", [match_the_reference, cast_in_place])
 def test_in_the_interpreter_the_kernels(check, monkeypatch):
     monkeypatch.setitem(ranks.LOOPBACK, "TRITON_INTERPRET", "1")
     ranks.run_on_ranks(check, 1, join=False)
@@ -105,8 +112,10 @@ def test_in_the_interpreter_they_pass_the_twin_checks(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("wide", "narrow"), [("fp32", "bf16"), ("fp32", "fp32"), ("fp64", "fp64")])
-def test_they_compile_for_sm_90_with_64_bit_offsets(wide, narrow, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "grad_dtype"), [("fp32", "bf16"), ("fp32", "fp32"), ("fp64", "fp64")]
+)
+def test_they_compile_for_sm_90_with_64_bit_offsets(dtype, grad_dtype, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
     from torch_impl.distill import _kernels
@@ -114,13 +123,13 @@ def test_they_compile_for_sm_90_with_64_bit_offsets(wide, narrow, tmp_path, monk
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kinds = dict.fromkeys(("stride", "slots", "out_stride"), "i32") | {
         "ids": "*i64",
-        "out": f"*{narrow}",
+        "out": f"*{grad_dtype}",
     }
     for kernel in _kernels.tail_statistics, _kernels.write_gradient:
         values = {"VOCABULARY": 128256, "BLOCK": _kernels.BLOCK, "SLOTS": 32, "CAPPED": True}
         constants = {name: value for name, value in values.items() if name in kernel.arg_names}
         signature = {
-            name: "constexpr" if name in constants else kinds.get(name, f"*{wide}")
+            name: "constexpr" if name in constants else kinds.get(name, f"*{dtype}")
             for name in kernel.arg_names
         }
         source = triton.compiler.ASTSource(kernel, signature, constants)

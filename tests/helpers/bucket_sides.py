@@ -15,7 +15,7 @@ OUTPUTS = ("loss", "per_position", "weight_sum")
 
 
 def upstream(shape):
-    """1 for a single loss; of either sign for each position's."""
+    """Returns the cotangent: 1 for a scalar loss, and values of either sign for an unreduced one."""
     return np.cos(np.arange(np.prod(shape))).reshape(shape)
 
 
@@ -35,11 +35,11 @@ def run_torch(case, loss=torch_loss, **options):
 
 
 def run_reference(case, **options):
-    wide = {
+    as_float64 = {
         name: value.astype(np.float64) if name in (*TRAINED, "logp", "tail_mass") else value
         for name, value in case.items()
     }
-    return run_torch(wide, dense_bucket_loss, **options)
+    return run_torch(as_float64, dense_bucket_loss, **options)
 
 
 def run_jax(case, **options):

@@ -1,6 +1,6 @@
 """Keeps the logits' gradient within float16's range, whatever the weights.
 
-The divisor and any loss scale apply only afterwards, so as it comes it may underflow or overflow.
+The divisor and any loss scale are applied later, so the raw gradient could underflow or overflow.
 """
 
 from collections.abc import Iterable
@@ -9,33 +9,32 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-_PEAK_EXPONENT, _LEAST_EXPONENT = 15, -100
+_TARGET_EXPONENT, _MIN_EXPONENT = 15, -100
 
 
-class Scaling:
-    """By powers of two, which round nothing.
+def row_scales(d_logits: Float[Tensor, "C V"]) -> Float[Tensor, "C 1"]:
+    """Returns powers of two. Dividing by them is exact, and brings each row's maximum near 2^15."""
+    row_max = d_logits.new_zeros(len(d_logits))
+    if d_logits.shape[1]:
+        row_max = torch.linalg.vector_norm(d_logits, torch.inf, -1)
+    return (row_max.log2().ceil().clamp(min=_MIN_EXPONENT) - _TARGET_EXPONENT).exp2()[:, None]
 
-    Args:
-        sums: The gradients that add up over the rows. Until `finish_`, they count in a unit that
-            follows the largest row so far.
-    """
 
-    def __init__(self, sums: Iterable[Tensor]) -> None:
-        self._sums, self._unit = list(sums), torch.zeros(())
+class ScaledSums:
+    """Gradients that accumulate in place over the chunks, divided by the largest row scale so far."""
 
-    def normalize_(self, gradient: Float[Tensor, "C V"]) -> tuple[Tensor, Tensor]:
-        """Scales each row up to the range's top. Returns its factor: as it is, and in the sums' unit."""
-        peaks = gradient.new_zeros(len(gradient))
-        if gradient.shape[1]:
-            peaks = torch.linalg.vector_norm(gradient, torch.inf, -1)
-        scales = (peaks.log2().ceil().clamp(min=_LEAST_EXPONENT) - _PEAK_EXPONENT).exp2()[:, None]
-        gradient.div_(scales)
-        unit = torch.maximum(scales.max(), self._unit)
+    def __init__(self, sums: Iterable[Tensor | None]) -> None:
+        self._sums = [total for total in sums if total is not None]
+        self._scale = torch.zeros(())
+
+    def rescale_(self, scales: Float[Tensor, "C 1"]) -> Float[Tensor, "C 1"]:
+        """Raises the sums' scale to cover a chunk's `scales`, and returns those relative to it."""
+        scale = torch.maximum(scales.max(), self._scale)
         for total in self._sums:
-            total.mul_(self._unit / unit)
-        self._unit = unit
-        return scales, scales / unit
+            total.mul_(self._scale / scale)
+        self._scale = scale
+        return scales / scale
 
-    def finish_(self) -> None:
+    def unscale_(self) -> None:
         for total in self._sums:
-            total.mul_(self._unit)
+            total.mul_(self._scale)

@@ -1,4 +1,4 @@
-"""Takes tensors, NumPy arrays and lists alike."""
+"""Converts NumPy arrays and lists to tensors."""
 
 from typing import Any
 

@@ -16,24 +16,24 @@ def tail_statistics(
     logits: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
-    peaks: tl.tensor,
+    maxima: tl.tensor,
     sums: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each row's peak and `sum(exp(logit - peak))`, in one pass (Milakov and Gimelshein, 2018)."""
+    """Each row's maximum and `sum(exp(logit - max))`, in one pass (Milakov and Gimelshein, 2018)."""
     row = tl.program_id(0).to(tl.int64)
     factor = tl.load(scale)
-    peak = tl.full((), float("-inf"), factor.dtype)
+    row_max = tl.full((), float("-inf"), factor.dtype)
     total = tl.zeros((), factor.dtype)
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         z = factor * tl.load(logits + row * stride + columns, columns < VOCABULARY, float("-inf"))
-        higher = tl.maximum(peak, tl.max(z))
-        shift = tl.where(higher == float("-inf"), 0, higher)
-        total = total * tl.exp(peak - shift) + tl.sum(tl.exp(z - shift))
-        peak = higher
-    tl.store(peaks + row, peak)
+        new_max = tl.maximum(row_max, tl.max(z))
+        shift = tl.where(new_max == float("-inf"), 0, new_max)
+        total = total * tl.exp(row_max - shift) + tl.sum(tl.exp(z - shift))
+        row_max = new_max
+    tl.store(maxima + row, row_max)
     tl.store(sums + row, total)
 
 
@@ -43,8 +43,8 @@ def write_gradient(
     stride: tl.tensor,
     scale: tl.tensor,
     shifts: tl.tensor,
-    tail_slopes: tl.tensor,
-    spreads: tl.tensor,
+    tail_grads: tl.tensor,
+    uniform_grads: tl.tensor,
     ids: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
@@ -55,23 +55,23 @@ def write_gradient(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`tail_slope * exp(logit - shift) - spread`, and `values` at the `ids` that are not -1.
+    """`tail_grad * exp(logit - shift) - uniform_grad`, and `values` at the `ids` that are not -1.
 
-    `out` is the storage of `logits`. In a narrower dtype its rows start at the same places.
+    `out` is the storage of `logits`. In a lower precision its rows start at the same addresses.
     """
     row = tl.program_id(0).to(tl.int64)
     factor = tl.load(scale)
     shift = tl.load(shifts + row)
-    tail_slope = tl.load(tail_slopes + row)
-    spread = tl.load(spreads + row)
+    tail_grad = tl.load(tail_grads + row)
+    uniform_grad = tl.load(uniform_grads + row)
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         stored = tl.load(logits + row * stride + columns, columns < VOCABULARY, float("-inf"))
-        gradient = tail_slope * tl.exp(factor * stored - shift) - spread
+        gradient = tail_grad * tl.exp(factor * stored - shift) - uniform_grad
         if CAPPED:
-            squashed = tl.maximum(stored, -1)
-            gradient *= (1 - squashed) * (1 + squashed)
-        tl.debug_barrier()  # a narrower store covers numbers that other threads load
+            tanh = tl.maximum(stored, -1)
+            gradient *= (1 - tanh) * (1 + tanh)
+        tl.debug_barrier()  # A 16-bit store overwrites numbers that other threads load.
         tl.store(
             out + row * out_stride + columns,
             gradient.to(out.dtype.element_ty),

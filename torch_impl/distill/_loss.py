@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from torch_impl._masks import has_values
 from torch_impl.devices import multiplies_16_bits
-from torch_impl.distill._derivative import Plan, weighted_scores, weighted_sum
+from torch_impl.distill._chunk import Plan
+from torch_impl.distill._derivative import weighted_scores, weighted_sum
 from torch_impl.distill._inputs import as_tensor_or_dtensor, is_dtensor
-from torch_impl.distill._shards import Division
+from torch_impl.distill._shards import Layout, all_sum, check_ranks, with_summed_gradient
+from torch_impl.distill._sweep import Product
 from torch_impl.distill._targets import build_targets
 from twinspec.distill import (
     FALLBACK_WEIGHT,
@@ -57,53 +59,91 @@ def bucket_loss(
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
 ) -> BucketLossOutput[Tensor]:
-    """Distil from a teacher's top K tokens without holding the positions x vocabulary logits.
+    """Computes a distillation loss from a teacher's top K tokens, without storing all the logits.
 
-    The vocabulary falls into K + 1 buckets: each of the teacher's tokens, and the tail.
+    At each position the vocabulary is grouped into K + 1 buckets: one for each of the teacher's
+    tokens, and a tail for all others. With `T` the temperature and `CE` the label's cross-entropy:
 
         z     = logit_scale * (hidden @ head.T + bias + embed[previous] @ proj.T)
-        z     = softcap * tanh(z / softcap)                       if softcap is set
+        z     = softcap * tanh(z / softcap)                 if softcap is set
+        p     = [exp(teacher.logp), teacher.tail_mass]
         q     = softmax(z / T), summed within each bucket
-        score = T^2 * divergence(p, q) + ce_weight * CE(label)    with a teacher
-                fallback_weight * CE(label)                       without one
-        loss  = sum(weights * (score + z_weight * logsumexp(z)^2)) / sum(weights)
+        score = T^2 * divergence(p, q) + ce_weight * CE     where there is a teacher
+                fallback_weight * CE                        where there is none
+        score = score + z_weight * logsumexp(z)^2
+        loss  = sum(weights * score) / sum(weights)
 
-    Example:
-        >>> hidden, head = torch.zeros(1, 8, requires_grad=True), torch.ones(4, 8)
-        >>> teacher = TeacherTopK(ids=[[2]], logp=[[math.log(0.75)]], tail_mass=[0.25])
-        >>> bucket_loss(hidden, head, teacher, divergence="tvd").loss.item()
-        0.5
+    The sums run over the scored positions: those that are unmasked, and have a teacher or a label.
+    If there are none, the loss is 0. The logits are computed for one chunk of positions at a time,
+    in float32, or in float64 if any of the student's tensors is float64.
+
+    The gradients are computed during the forward pass, so evaluate under `torch.no_grad()`. Second
+    derivatives, forward mode and `torch.vmap` are not supported.
 
     Args:
-        hidden: The student's last hidden states. As a `DTensor` it may be sharded by batch, and the
-            results are then `DTensor`s.
-        head: The output matrix. It gets a gradient only if it requires one. As a `DTensor` it may be
-            sharded by token.
-        teacher: A constant. None gives plain cross-entropy on `labels`, at weight 1.
-        markov: A low-rank term from the previous token.
-        labels: The true tokens, -100 where there is none.
-        mask: 1 where a position counts. Elsewhere every input may hold anything.
-        weights: Each position's weight, such as `DRAFT_POSITION_WEIGHTS` along the last axis.
-        divergence: "kl", "tvd", "ace", "reverse_kl" or "jsd". "ace" has no label fallback.
-        fallback_weight: Weight of the label's cross-entropy where there is no teacher.
-        ce_weight: Weight of the label's cross-entropy where there is one.
-        z_weight: Weight of the squared log-sum-exp.
-        bias: Added to every row of logits.
-        logit_scale: Multiplies the logits, for every term.
-        softcap: Bounds the logits.
-        normalizer: Replaces the divisor, so that micro-batches and ranks add up to the whole batch.
-        chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
-        backend: What works between the matrix products: "torch" or "triton". "auto" is "torch", since
-            the Triton kernels have not run on a GPU.
-        temperature: `T`, which softens the divergence alone (Hinton et al., 2015). The teacher must
-            be at `T` already.
-        label_smoothing: The share of a label that is spread over the whole vocabulary.
-        reduction: "mean", "sum", or "none" for each position's `weights * score`. With "none" the
-            backward pass works out the logits again.
+        hidden: The student's last hidden states, `[*batch, D]`. It may be a `DTensor` sharded by
+            batch, and the results are then `DTensor`s.
+        head: The output matrix, `[V, D]`. It may be a `DTensor` sharded by token. If it requires no
+            gradient, none is computed.
+        teacher: The teacher's distribution at each position, which gets no gradient. With None, the
+            score is the cross-entropy of `labels` at weight 1.
+        markov: A low-rank term of the logits that depends on the previous token.
+        labels: The true tokens, `[*batch]`, with -100 where there is none.
+        mask: 1 where a position counts and 0 elsewhere, `[*batch]`. The inputs at a masked position
+            may hold anything, including NaN.
+        weights: Each position's weight, broadcastable to `[*batch]`, such as
+            `DRAFT_POSITION_WEIGHTS`. The default is 1.
+        divergence: "kl" is `sum p log(p/q)`, "reverse_kl" is `sum q log(q/p)` with `p` at least
+            1e-12, "jsd" is the Jensen-Shannon divergence, "tvd" is `sum |p - q| / 2`, and "ace" is
+            `-log q` of the teacher's likeliest token. "ace" skips positions without a teacher.
+        fallback_weight: The cross-entropy's coefficient at a position without a teacher.
+        ce_weight: The cross-entropy's coefficient at a position with a teacher.
+        z_weight: The coefficient of the z-loss, which is the squared log-sum-exp.
+        bias: The output layer's bias, `[V]`.
+        logit_scale: A positive factor on the logits, which applies to every term.
+        softcap: A positive bound on the magnitude of the logits.
+        normalizer: Replaces `sum(weights)` as the divisor, so that the losses of micro-batches add
+            up to that of the whole batch. It requires `reduction="mean"`.
+        chunk_size: The most positions whose logits exist at once. The default follows from a memory
+            budget.
+        backend: "torch" or "triton", for the work between the matrix products. "auto" means "torch",
+            since the Triton kernels have not been run on a GPU.
+        temperature: `T`, which applies to the divergence alone. The teacher must already be at `T`.
+        label_smoothing: The fraction of a label's probability that is spread over the vocabulary.
+        reduction: "mean" as above, "sum" for no divisor, or "none" for each position's
+            `weights * score`. With "none" the backward pass computes the logits again.
+
+    Returns:
+        A `BucketLossOutput` of `loss`, which is a scalar unless `reduction` is "none"; the unweighted
+        scores `per_position`, `[*batch]`; and the scalar `weight_sum`. Only `loss` is differentiable.
 
     Raises:
-        ValueError: For a bad shape, setting or value, naming the position. Under `torch.compile`
-            a bad value gives a NaN loss instead; the same call outside it names the position.
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If a shape, a setting or a value is invalid. For a value, the message names its
+            position. Under `torch.compile` an invalid value gives a NaN loss instead.
+
+    Examples:
+        The student is uniform over four tokens, so `q = [1/4, 3/4]`. With `p = [3/4, 1/4]` the KL
+        divergence is `log(3) / 2`. The gradient is `q - p` for each bucket, split evenly in the tail.
+
+        >>> import math
+        >>> import torch
+        >>> from torch_impl.distill import TeacherTopK, bucket_loss
+        >>> teacher = TeacherTopK(ids=[[2]], logp=[[math.log(0.75)]], tail_mass=[0.25])
+        >>> hidden, head = torch.zeros(1, 4, requires_grad=True), torch.eye(4)
+        >>> loss = bucket_loss(hidden, head, teacher).loss
+        >>> round(loss.item(), 4)
+        0.5493
+        >>> loss.backward()
+        >>> [round(x, 4) for x in hidden.grad[0].tolist()]
+        [0.1667, 0.1667, -0.5, 0.1667]
+
+    References:
+        Hinton et al., [Distilling the Knowledge in a Neural
+        Network](https://arxiv.org/abs/1503.02531), 2015
+
+        Shoeybi et al., [Megatron-LM: Training Multi-Billion Parameter Language Models Using Model
+        Parallelism](https://arxiv.org/abs/1909.08053), 2019, for the sharded vocabulary
     """
     settings = LossSettings(
         divergence=divergence_for(teacher, divergence),
@@ -121,32 +161,32 @@ def bucket_loss(
     check_records(head, teacher, markov, labels)
     check_reduction(reduction, normalizer)
     device = hidden.device if isinstance(hidden, Tensor) else None
-    place = functools.partial(as_tensor_or_dtensor, device=device)
-    hidden, head, bias = place(hidden), place(head), place(bias)
-    markov = None if markov is None else MarkovBias(*map(place, markov))
+    convert = functools.partial(as_tensor_or_dtensor, device=device)
+    hidden, head, bias = convert(hidden), convert(head), convert(bias)
+    markov = None if markov is None else MarkovBias(*map(convert, markov))
     student = [hidden, head, bias, *(markov[:2] if markov else ())]
-    is_wide = any(array is not None and array.dtype == torch.float64 for array in student)
-    dtype = torch.float64 if is_wide else torch.float32
+    is_float64 = any(array is not None and array.dtype == torch.float64 for array in student)
+    dtype = torch.float64 if is_float64 else torch.float32
     arrays: dict[str, Any] = {
         "hidden": hidden,
         "head": head,
-        "teacher": None if teacher is None else TeacherTopK(*map(place, teacher)),
+        "teacher": None if teacher is None else TeacherTopK(*map(convert, teacher)),
         "markov": markov,
-        "labels": place(labels),
-        "mask": place(mask),
-        "weights": place(1.0 if weights is None else weights, dtype),
+        "labels": convert(labels),
+        "mask": convert(mask),
+        "weights": convert(1.0 if weights is None else weights, dtype),
         "bias": bias,
-        "normalizer": place(normalizer, dtype),
+        "normalizer": convert(normalizer, dtype),
     }
     check_shapes(**arrays)
     if any(map(is_dtensor, [*arrays.values(), *(arrays["teacher"] or ()), *(markov or ())])):
-        from torch_impl.distill._dtensors import divided_loss  # DTensor is slow to import
+        from torch_impl.distill._dtensors import sharded_loss  # DTensor is slow to import
 
-        return torch.compiler.disable(divided_loss)(_checked_loss, arrays, settings)  # type: ignore[no-any-return]
-    return _checked_loss(**arrays, settings=settings, division=Division())
+        return torch.compiler.disable(sharded_loss)(_local_loss, arrays, settings)  # type: ignore[no-any-return]
+    return _local_loss(**arrays, settings=settings, layout=Layout())
 
 
-def _checked_loss(
+def _local_loss(
     *,
     hidden: Float[Tensor, "*batch D"],
     head: Float[Tensor, "V D"],
@@ -158,21 +198,22 @@ def _checked_loss(
     bias: Float[Tensor, "V"] | None,
     normalizer: Float[Tensor, ""] | None,
     settings: LossSettings,
-    division: Division,
+    layout: Layout,
 ) -> BucketLossOutput[Tensor]:
-    dtype, shard = weights.dtype, division.vocabulary
-    vocabulary = shard.size if shard else len(head)
+    """Computes the loss on this rank's shards, which are the whole inputs if nothing is sharded."""
+    dtype, shard = weights.dtype, layout.vocabulary
+    vocabulary = shard.vocabulary if shard else len(head)
     batch = tuple(hidden.shape[:-1])
     positions = math.prod(batch)
 
     def flat(array: Any) -> Any:
         return None if array is None else array.reshape(positions, *array.shape[len(batch) :])
 
-    everywhere = torch.ones(positions, dtype=torch.long, device=hidden.device)
+    ones = torch.ones(positions, dtype=torch.long, device=hidden.device)
     targets, faults = build_targets(
         None if teacher is None else TeacherTopK(*map(flat, teacher)),
-        everywhere * NO_LABEL if labels is None else flat(labels).long(),
-        everywhere if mask is None else flat(mask),
+        ones * NO_LABEL if labels is None else flat(labels).long(),
+        ones if mask is None else flat(mask),
         vocabulary=vocabulary,
         dtype=dtype,
         settings=settings,
@@ -181,55 +222,67 @@ def _checked_loss(
     is_divisor = normalizer is None and settings.reduction == "mean"
     faults["weights"] = Fault(~weight.isfinite() | ((weight < 0) & is_divisor), weight)
     if normalizer is not None:
-        unusable = (normalizer <= 0) | ~normalizer.isfinite()
-        faults["normalizer"] = Fault((weight != 0) & unusable, normalizer.expand(positions))
+        is_unusable = (normalizer <= 0) | ~normalizer.isfinite()
+        faults["normalizer"] = Fault((weight != 0) & is_unusable, normalizer.expand(positions))
 
-    factors = _product(flat(hidden), head, dtype)
+    products = [_cast_product(flat(hidden), head, dtype)]
     if markov is not None:
         previous = flat(markov.previous).long()
         row = previous.clamp(0, len(markov.embed) - 1)
         faults["previous"] = Fault(targets.scored & (row != previous), previous)
-        # Widened before the lookup, whose backward pass adds up every use of a row.
-        features = torch.nn.functional.embedding(row, division.of_weights(markov.embed.to(dtype)))
-        factors += _product(features, markov.proj, dtype)
+        # Upcast before the lookup, whose backward pass sums over every use of a row.
+        embed = with_summed_gradient(markov.embed.to(dtype), layout.batch)
+        features = torch.nn.functional.embedding(row, embed)
+        products.append(_cast_product(features, markov.proj, dtype))
     if bias is not None:
-        factors += [torch.ones_like(weight)[:, None], bias.to(dtype)[:, None]]
+        products.append(Product(torch.ones_like(weight)[:, None], bias.to(dtype)[:, None]))
 
-    broken: Bool[Tensor, "N"] = functools.reduce(
-        torch.logical_or, (f.broken for f in faults.values())
-    )
-    if division.batch or division.copies:
-        division.check(flat(hidden), targets, bool(broken.any()))
-    if has_values(broken) and broken.any():
+    is_invalid = functools.reduce(torch.logical_or, (fault.broken for fault in faults.values()))
+    if layout.batch or layout.replicas:
+        check_ranks(flat(hidden), targets, bool(is_invalid.any()), layout)
+    if has_values(is_invalid) and is_invalid.any():
         previous_size = len(markov.embed) if markov else 0
         raise_first_fault(faults, batch=batch, vocabulary=vocabulary, previous_size=previous_size)
 
-    factors[::2] = [division.of_features(features) for features in factors[::2]]
-    factors[1::2] = [division.of_weights(matrix) for matrix in factors[1::2]]
-    operands = factors, torch.where(broken, math.nan, weight), targets, Plan(settings, shard)
-    weight_sum = division.total(weight.sum())
+    operands = (
+        _with_summed_gradients(products, layout),
+        torch.where(is_invalid, math.nan, weight),
+        targets,
+        Plan(settings, labels is not None, shard),
+    )
+    weight_sum = all_sum(weight.sum(), layout.batch)
     if settings.reduction == "none":
         terms, scores = weighted_scores(*operands)
         loss = terms.reshape(batch)
     else:
         loss, scores = weighted_sum(*operands)
-        loss = division.total(loss)
+        loss = all_sum(loss, layout.batch)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
         loss = loss / torch.where(divisor > 0, divisor, 1)
-    per_position = torch.where(broken, math.nan, scores).reshape(batch)
+    per_position = torch.where(is_invalid, math.nan, scores).reshape(batch)
     return BucketLossOutput(loss, per_position, weight_sum.detach())
 
 
-def _product(
+def _cast_product(
     features: Float[Tensor, "N R"], matrix: Float[Tensor, "V R"], dtype: torch.dtype
-) -> list[Tensor]:
-    """Cast two factors to what they are multiplied in. The product itself is always of `dtype`.
+) -> Product[Tensor]:
+    """Casts two factors to the dtype that they are multiplied in. The result is always of `dtype`.
 
-    Where 16-bit factors cannot be multiplied into float32, they are widened first.
+    16-bit factors are upcast first, unless the device can multiply them into float32.
     """
     if multiplies_16_bits(features) and dtype == torch.float32:
         autocast = torch.is_autocast_enabled(features.device.type)
         common = torch.promote_types(features.dtype, matrix.dtype)
         dtype = torch.get_autocast_dtype(features.device.type) if autocast else common
-    return [features.to(dtype), matrix.to(dtype)]
+    return Product(features.to(dtype), matrix.to(dtype))
+
+
+def _with_summed_gradients(
+    products: list[Product[Tensor]], layout: Layout
+) -> tuple[Product[Tensor], ...]:
+    """Sums the features' gradients over the vocabulary's shards, and the matrices' over the batch's."""
+    by_token = layout.vocabulary.groups if layout.vocabulary else ()
+    features = [with_summed_gradient(product.features, by_token) for product in products]
+    matrices = [with_summed_gradient(product.matrix, layout.batch) for product in products]
+    return tuple(Product(*pair) for pair in zip(features, matrices, strict=True))

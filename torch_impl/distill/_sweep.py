@@ -1,143 +1,170 @@
 """The loop over chunks of positions, with every matrix product of the forward and backward pass.
 
 The logits are a sum of products `features @ matrix.T`: the head, the Markov term and the bias.
-`factors` lists them flat, as `[features, matrix, features, matrix, ...]`.
 """
 
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from torch_impl.distill import _chunk
-from torch_impl.distill._buckets import Terms
-from torch_impl.distill._float16 import Scaling
-from torch_impl.distill._shards import VocabularyShard
+from torch_impl.distill._chunk import Plan, SoftmaxScorer, score_chunk_
+from torch_impl.distill._float16 import ScaledSums, row_scales
 from torch_impl.distill._targets import Targets
-from torch_impl.distill._temperature import score_softened_
 from twinspec.distill import even_chunk_size
 
+# Bytes of logits alive at once. Products of fewer rows than this allows run measurably slower.
+_CPU_BUDGET = 128 << 20
+_ACCELERATOR_BUDGET = 1 << 30
 # In elements. BLAS fills rows that start on a cache line much faster, and 50257 is odd.
 _ROW_ALIGNMENT = 16
 
+LeafT = TypeVar("LeafT")
+
+
+class Product(NamedTuple, Generic[LeafT]):
+    """The factors `[N, R]` and `[V, R]` of one term of the logits, or a value for each of them."""
+
+    features: LeafT
+    matrix: LeafT
+
 
 def sweep(
-    factors: list[Tensor],
-    wanted: list[bool],
+    products: tuple[Product[Tensor], ...],
     weight: Float[Tensor, "N"],
-    targets: list[Tensor],
-    divergence: str,
-    z_weight: float,
-    temperature: float,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float | None,
-    chunk_limit: int,
-    backend: str,
-    shard: VocabularyShard | None = None,
-) -> list[Tensor]:
-    """Return the scores, then the gradient of `sum(weight * scores)` in each wanted factor.
-
-    The arguments are flat because this is also the schema of `sweep_op`, which takes no shard.
-    """
-    score_chunk_ = partial(_chunk.score_chunk_, shard=shard) if shard else _scorer(backend)
-    scored, *_, label_weight = targets
-    terms = Terms(divergence, z_weight, label_smoothing, softcap)
-    if temperature != 1:
-        has_labels = scored.is_meta or bool((label_weight * scored).any())
-        score_chunk_ = partial(score_softened_, score_chunk_, temperature, has_labels)
+    targets: Targets,
+    needs_grad: tuple[Product[bool], ...],
+    plan: Plan,
+) -> tuple[Float[Tensor, "N"], tuple[Product[Tensor | None], ...]]:
+    """Returns the scores, and the gradient of `sum(weight * scores)` in each factor that needs one."""
+    settings, scored, vocabulary = plan.settings, targets.scored, len(products[0].matrix)
+    scorer = _scorer(settings.backend)
+    if settings.temperature != 1 and not scored.is_meta:  # Labels of weight 0 need no softmax.
+        plan = plan._replace(has_labels=bool((targets.label_weight * scored).any()))
     scored_rows = scored.long() if scored.is_meta else scored.nonzero()[:, 0]
-    chunk_size = even_chunk_size(len(scored_rows), chunk_limit)
-    vocabulary = len(factors[1])
+    chunk_size = even_chunk_size(len(scored_rows), chunk_limit(products, weight, plan))
+    # Stored by position. By vocabulary is faster at some sizes, but slower at others.
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
-    scores = torch.zeros_like(weight)
-    dtypes = {factor.dtype for factor, want in zip(factors, wanted, strict=True) if want}
-    narrow = weight.dtype  # float16 must be scaled first
-    if len(dtypes) == 1 and torch.float16 not in dtypes:
-        (narrow,) = dtypes
-    grads = {
-        index: weight.new_zeros(factor.shape)
-        for index, factor in enumerate(factors)
-        if wanted[index]
-    }
-    matrices = (grad for index, grad in grads.items() if index % 2)
-    scaling = Scaling(matrices) if torch.float16 in dtypes else None
+    scores, grads = torch.zeros_like(weight), _zero_gradients(products, needs_grad, weight)
+
+    pairs = zip(flatten(products), flatten(needs_grad), strict=True)
+    dtypes = {factor.dtype for factor, needed in pairs if needed}
+    has_float16 = torch.float16 in dtypes  # Its gradient must be scaled before it is cast.
+    grad_dtype = next(iter(dtypes)) if len(dtypes) == 1 and not has_float16 else weight.dtype
+    sums = ScaledSums(grad.matrix for grad in grads) if has_float16 else None
 
     for start in range(0, len(scored_rows), chunk_size):
         rows = scored_rows[start : start + chunk_size]
-        logits = buffer[: len(rows)]
-        products = [
-            (index, factors[index][rows], factors[index + 1]) for index in range(0, len(factors), 2)
-        ]
-        for index, features, matrix in products:
-            _add_product_(logits, features, matrix.T, logit_scale, overwrite=index == 0)
-        scores[rows], gradient = score_chunk_(
-            logits,
+        out = buffer[: len(rows)]
+        chunk = [Product(features[rows], matrix) for features, matrix in products]
+        scores[rows], d_logits = score_chunk_(
+            _logits(chunk, settings.logit_scale, out),
             Targets(*(field[rows] for field in targets)),
-            weight[rows] if grads else None,
-            terms,
-            narrow,
+            weight[rows] if dtypes else None,
+            plan,
+            scorer,
+            grad_dtype,
         )
-        scales, shares = scaling.normalize_(gradient) if scaling else (None, None)
-        for index, features, matrix in products:
-            if not (wanted[index] or wanted[index + 1]):
-                continue
-            d_logits = gradient.to(matrix.dtype)
-            if wanted[index]:
-                d_features = logits.new_empty(features.shape)
-                _add_product_(d_features, d_logits, matrix, logit_scale, overwrite=True)
-                grads[index][rows] = d_features if scales is None else d_features.mul_(scales)
-            if wanted[index + 1]:
-                features = features if shares is None else (features * shares).to(features.dtype)
-                _add_product_(grads[index + 1], d_logits.T, features, logit_scale, overwrite=False)
-    if scaling:
-        scaling.finish_()
-    return [scores, *grads.values()]
+        scales = relative_scales = None
+        if sums is not None:
+            scales = row_scales(d_logits)
+            d_logits.div_(scales)
+            relative_scales = sums.rescale_(scales)
+        for product, grad in zip(chunk, grads, strict=True):
+            _add_gradients_(
+                grad, product, d_logits, rows, scales, relative_scales, settings.logit_scale
+            )
+    if sums is not None:
+        sums.unscale_()
+    return scores, grads
 
 
-def _scorer(backend: str) -> Any:
-    # "auto" is to pick the kernels once they have passed the twin checks on a GPU.
-    if backend != "triton":
-        return _chunk.score_chunk_
-    try:
-        from torch_impl.distill._triton_chunk import score_chunk_
-    except ModuleNotFoundError as error:
-        raise ValueError(f"backend is 'triton', which needs the gpu extra: {error}") from None
-    return score_chunk_
+def chunk_limit(
+    products: tuple[Product[Tensor], ...], weight: Float[Tensor, "N"], plan: Plan
+) -> int:
+    """Returns the most positions that a chunk may hold."""
+    width = plan.shard.max_size if plan.shard else len(products[0].matrix)
+    return plan.settings.chunk_limit(
+        row_bytes=width * weight.element_size(),
+        budget_bytes=_CPU_BUDGET if weight.device.type == "cpu" else _ACCELERATOR_BUDGET,
+    )
 
 
-def _add_product_(
-    total: Float[Tensor, "I K"],
+def _zero_gradients(
+    products: tuple[Product[Tensor], ...],
+    needs_grad: tuple[Product[bool], ...],
+    weight: Float[Tensor, "N"],
+) -> tuple[Product[Tensor | None], ...]:
+    pairs = zip(flatten(products), flatten(needs_grad), strict=True)
+    return unflatten([weight.new_zeros(x.shape) if needed else None for x, needed in pairs])
+
+
+def _logits(
+    chunk: list[Product[Tensor]], logit_scale: float, out: Float[Tensor, "C V"]
+) -> Float[Tensor, "C V"]:
+    for index, (features, matrix) in enumerate(chunk):
+        _addmm_(out, features, matrix.T, logit_scale, overwrite=index == 0)
+    return out
+
+
+def _add_gradients_(
+    grad: Product[Tensor | None],
+    product: Product[Tensor],
+    d_logits: Float[Tensor, "C V"],
+    rows: Int[Tensor, "C"],
+    scales: Float[Tensor, "C 1"] | None,
+    relative_scales: Float[Tensor, "C 1"] | None,
+    logit_scale: float,
+) -> None:
+    """Adds a chunk's part to one product's gradients. `d_logits` has been divided by `scales`."""
+    if grad.features is None and grad.matrix is None:
+        return
+    features, matrix = product
+    d_logits = d_logits.to(matrix.dtype)
+    if grad.features is not None:
+        d_features = grad.features.new_empty(features.shape)
+        _addmm_(d_features, d_logits, matrix, logit_scale, overwrite=True)
+        grad.features[rows] = d_features if scales is None else d_features.mul_(scales)
+    if grad.matrix is not None:
+        if relative_scales is not None:
+            features = (features * relative_scales).to(features.dtype)
+        _addmm_(grad.matrix, d_logits.T, features, logit_scale, overwrite=False)
+
+
+def _addmm_(
+    out: Float[Tensor, "I K"],
     left: Float[Tensor, "I J"],
     right: Float[Tensor, "J K"],
     scale: float,
     *,
     overwrite: bool,
 ) -> None:
+    """Multiplies in the dtype of `out`, whatever that of the factors."""
     beta = 0 if overwrite else 1
-    if left.dtype != total.dtype and left.is_cuda:
-        torch.addmm(total, left, right, total.dtype, beta=beta, alpha=scale, out=total)
+    if left.dtype != out.dtype and left.is_cuda:
+        torch.addmm(out, left, right, out.dtype, beta=beta, alpha=scale, out=out)
     else:
-        left, right = left.to(total.dtype), right.to(total.dtype)
-        torch.addmm(total, left, right, beta=beta, alpha=scale, out=total)
+        left, right = left.to(out.dtype), right.to(out.dtype)
+        torch.addmm(out, left, right, beta=beta, alpha=scale, out=out)
 
 
-# The loop's length depends on the mask, so `torch.compile` is given it as one opaque operator.
-sweep_op = torch.library.custom_op(
-    "gradtwin::bucket_sweep",
-    sweep,
-    mutates_args=(),
-    schema="(Tensor[] factors, bool[] wanted, Tensor weight, Tensor[] targets, str divergence, "
-    "float z_weight, float temperature, float label_smoothing, float logit_scale, "
-    "float? softcap, SymInt chunk_limit, str backend) -> Tensor[]",
-)
+def _scorer(backend: str) -> SoftmaxScorer:
+    # "auto" will choose the Triton kernels once they have passed the twin checks on a GPU.
+    if backend != "triton":
+        return _chunk.score_softmax_
+    try:
+        from torch_impl.distill._triton_chunk import score_softmax_
+    except ModuleNotFoundError as error:
+        raise ValueError(f"backend is 'triton', which needs the gpu extra: {error}") from None
+    return score_softmax_
 
 
-@sweep_op.register_fake
-def _sweep_shapes(
-    factors: list[Tensor], wanted: list[bool], weight: Float[Tensor, "N"], *_: object
-) -> list[Tensor]:
-    shapes = [factor.shape for factor, want in zip(factors, wanted, strict=True) if want]
-    return [torch.zeros_like(weight), *(weight.new_empty(shape) for shape in shapes)]
+def flatten(products: Sequence[Product[LeafT]]) -> list[LeafT]:
+    return [leaf for product in products for leaf in product]
+
+
+def unflatten(leaves: Sequence[LeafT]) -> tuple[Product[LeafT], ...]:
+    return tuple(Product(*pair) for pair in zip(leaves[::2], leaves[1::2], strict=True))

@@ -1,4 +1,4 @@
-"""Turns the teacher, labels and mask into one clean target for each position, and finds faults."""
+"""Turns the teacher, labels and mask into one target for each position, and finds bad values."""
 
 import math
 from typing import NamedTuple
@@ -13,10 +13,18 @@ Faults = dict[str, Fault[Tensor]]
 
 
 class Targets(NamedTuple):
-    """What each position is scored against. Every index is in range, used or not.
+    """What each position is scored against.
 
-    A position without a teacher has all its mass in the tail, where the student's must then be too:
-    its divergence is 0 with no special case.
+    A position without a teacher has all its mass in the tail. So does the student's then, and the
+    divergence is 0 with no special case.
+
+    Attributes:
+        scored: Whether the position counts.
+        ids: The teacher's distinct ids in ascending order. An empty slot holds 0.
+        filled: False in an empty slot. Torch's scatters have no index that they drop.
+        log_p: The teacher's log-probability of each bucket. The last is the tail.
+        label: The label, or 0 where there is none.
+        label_weight: The coefficient of the label's cross-entropy.
     """
 
     scored: Bool[Tensor, "N"]
@@ -26,9 +34,12 @@ class Targets(NamedTuple):
     label: Int[Tensor, "N"]
     label_weight: Float[Tensor, "N"]
 
+    def without_labels(self) -> "Targets":
+        return self._replace(label_weight=torch.zeros_like(self.label_weight))
+
     def without_teacher(self) -> "Targets":
-        all_in_the_tail = torch.zeros_like(self.log_p[:, :1])
-        return self._replace(ids=self.ids[:, :0], filled=self.filled[:, :0], log_p=all_in_the_tail)
+        log_p = torch.zeros_like(self.log_p[:, :1])
+        return self._replace(ids=self.ids[:, :0], filled=self.filled[:, :0], log_p=log_p)
 
 
 def build_targets(
@@ -40,7 +51,7 @@ def build_targets(
     dtype: torch.dtype,
     settings: LossSettings,
 ) -> tuple[Targets, Faults]:
-    """Decide which positions are scored, and on what."""
+    """Decides which positions are scored, and against what."""
     has_label = labels != NO_LABEL
     label_weight = has_label.to(dtype)
     if teacher is None:
@@ -49,14 +60,16 @@ def build_targets(
         log_p = label_weight.new_zeros(len(labels), 1)
         faults: Faults = {}
     else:
-        taught = (mask != 0) & (teacher.ids.long() >= 0).any(-1)
+        has_teacher = (mask != 0) & (teacher.ids.long() >= 0).any(-1)
         if teacher.present is not None:
-            taught = taught & (teacher.present != 0)
-        scored = taught if settings.divergence == "ace" else taught | ((mask != 0) & has_label)
-        label_weight = torch.where(
-            taught, label_weight * settings.ce_weight, label_weight * settings.fallback_weight
+            has_teacher = has_teacher & (teacher.present != 0)
+        scored = (
+            has_teacher if settings.divergence == "ace" else has_teacher | ((mask != 0) & has_label)
         )
-        ids, log_p, faults = _teacher_buckets(teacher, taught, vocabulary, dtype)
+        label_weight = torch.where(
+            has_teacher, label_weight * settings.ce_weight, label_weight * settings.fallback_weight
+        )
+        ids, log_p, faults = _teacher_buckets(teacher, has_teacher, vocabulary, dtype)
         if (present := teacher.present) is not None:
             faults["present"] = Fault((mask != 0) & (present != 0) & (present != 1), present)
 
@@ -74,18 +87,21 @@ def build_targets(
 
 
 def _teacher_buckets(
-    teacher: TeacherTopK[Tensor], taught: Bool[Tensor, "N"], vocabulary: int, dtype: torch.dtype
+    teacher: TeacherTopK[Tensor],
+    has_teacher: Bool[Tensor, "N"],
+    vocabulary: int,
+    dtype: torch.dtype,
 ) -> tuple[Int[Tensor, "N K"], Float[Tensor, "N K+1"], Faults]:
-    """The distinct ids in rising order, -1 in other slots, and each bucket's log mass."""
+    """Returns the distinct ids in ascending order, -1 in other slots, and each bucket's log mass."""
     given = teacher.ids.long()
-    usable = taught[:, None] & (given >= 0) & (given < vocabulary)
-    # The sort is stable, so of a repeated id the first entry leads its run.
+    usable = has_teacher[:, None] & (given >= 0) & (given < vocabulary)
+    # The sort is stable, so the first entry of a repeated id is the one that is kept.
     ids, order = torch.where(usable, given, vocabulary).sort(dim=-1, stable=True)
-    leads_run = ids.diff(dim=-1, prepend=torch.full_like(ids[:, :1], -1)) != 0
-    filled = leads_run & (ids < vocabulary)
+    is_first = ids.diff(dim=-1, prepend=torch.full_like(ids[:, :1], -1)) != 0
+    filled = is_first & (ids < vocabulary)
     logp = torch.where(filled, teacher.logp.detach().to(dtype).gather(-1, order), -math.inf)
 
-    given_tail = torch.where(taught, teacher.tail_mass.detach().to(dtype), 1)
+    given_tail = torch.where(has_teacher, teacher.tail_mass.detach().to(dtype), 1)
     tail = torch.where(filled.sum(-1) == vocabulary, 0, given_tail.clamp(min=0))
 
     # Zeroing a tail must not hide that it was far from 0, so both totals have to be near 1.
@@ -94,7 +110,7 @@ def _teacher_buckets(
     lowest, highest = given.amin(-1), given.amax(-1)
     faults = {
         "ids": Fault(
-            taught & ((lowest < EMPTY_SLOT) | (highest >= vocabulary)),
+            has_teacher & ((lowest < EMPTY_SLOT) | (highest >= vocabulary)),
             torch.where(highest >= vocabulary, highest, lowest),
         ),
         "mass": Fault(~_near_one(mass), mass),

@@ -1,4 +1,4 @@
-"""`_chunk`'s work in two passes over the logits, the second of which also narrows the gradient."""
+"""`_chunk.score_softmax_` in two passes over the logits. The second also casts the gradient."""
 
 import contextlib
 from typing import Any
@@ -9,49 +9,53 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl.distill import _kernels
-from torch_impl.distill._buckets import Rows, Terms, score_rows, smoothed, take_top_
+from torch_impl.distill._buckets import Terms, score_buckets
+from torch_impl.distill._statistics import RowStatistics, smoothed_label, take_top_
 from torch_impl.distill._targets import Targets
 
 
-def score_chunk_(
+def score_softmax_(
     logits: Float[Tensor, "C V"],
     targets: Targets,
     weight: Float[Tensor, "C"] | None,
     terms: Terms,
-    narrow: torch.dtype,
+    shard: None,
+    softcap: float | None,
+    grad_dtype: torch.dtype,
 ) -> tuple[Float[Tensor, "C"], Float[Tensor, "C V"]]:
-    softcap, smoothing = terms.softcap, terms.label_smoothing
+    smoothing = terms.label_smoothing
     if softcap is not None:
         logits.div_(softcap).tanh_()
     scale = logits.new_full((), softcap or 1)  # as a tensor, since Triton makes a number float32
     label = logits.gather(-1, targets.label[:, None])
-    target = smoothed(label, logits, smoothing)
+    smoothed = smoothed_label(label, logits, smoothing)
     top = take_top_(logits, targets)
-    tail_peak = torch.empty_like(label)
+    tail_max = torch.empty_like(label)
     tail_sum = torch.empty_like(label)
-    _launch(_kernels.tail_statistics, logits, scale, tail_peak, tail_sum)
-    rows = Rows(scale * top, scale * target, tail_peak, tail_sum.clamp(min=1))
-    score, slope = score_rows(rows, targets, terms)
+    _launch(_kernels.tail_statistics, logits, scale, tail_max, tail_sum)
+    stats = RowStatistics(scale * top, scale * smoothed, tail_max, tail_sum.clamp(min=1))
+    score, d_buckets = score_buckets(stats, targets, terms)
     if weight is None:
         return score, logits
 
-    # The teacher's ids and the label are finished here, so that each is rounded only once.
-    d_buckets = weight[:, None] * slope
-    pull = (weight * targets.label_weight)[:, None]
-    pull, spread = pull * (1 - smoothing), pull * (smoothing / logits.shape[1])
-    shift = torch.where(tail_peak == -torch.inf, 0, tail_peak)
-    tail_slope = d_buckets[:, -1:] / rows.tail_sum
+    # The gradient at the teacher's ids and the label is computed here, so it is rounded only once.
+    d_buckets = weight[:, None] * d_buckets
+    label_weight = (weight * targets.label_weight)[:, None]
+    label_grad = label_weight * (1 - smoothing)
+    uniform_grad = label_weight * (smoothing / logits.shape[1])
+    shift = torch.where(tail_max == -torch.inf, 0, tail_max)
+    tail_grad = d_buckets[:, -1:] / stats.tail_sum
     is_label = targets.filled & (targets.ids == targets.label[:, None])
-    own_slot = ~is_label.any(-1, keepdim=True)
+    label_is_in_tail = ~is_label.any(-1, keepdim=True)
     ids = torch.cat([targets.ids, targets.label[:, None]], -1).where(
-        torch.cat([targets.filled, own_slot], -1), -1
+        torch.cat([targets.filled, label_is_in_tail], -1), -1
     )
-    values = torch.cat(
-        [d_buckets[:, :-1] - pull * is_label, tail_slope * (scale * label - shift).exp() - pull], -1
-    ).sub_(spread)
+    d_top = d_buckets[:, :-1] - label_grad * is_label
+    d_label = tail_grad * (scale * label - shift).exp() - label_grad
+    values = torch.cat([d_top, d_label], -1).sub_(uniform_grad)
     if softcap is not None:
         values *= 1 - torch.cat([top, label], -1).square()
-    out = logits.view(narrow)[:, : logits.shape[1]]
+    out = logits.view(grad_dtype)[:, : logits.shape[1]]
     slots = ids.shape[1]
     options = {"CAPPED": softcap is not None, "SLOTS": triton.next_power_of_2(slots)}
     _launch(
@@ -59,8 +63,8 @@ def score_chunk_(
         logits,
         scale,
         shift,
-        tail_slope,
-        spread,
+        tail_grad,
+        uniform_grad,
         ids,
         values,
         slots,

@@ -1,4 +1,4 @@
-"""Messages for bad values. Each side finds them on its own device and names them here."""
+"""Error messages for invalid values. Each side finds them on its device, and reports them here."""
 
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple
@@ -9,7 +9,7 @@ from jaxtyping import Bool, Shaped
 from twinspec.distill._records import ArrayT
 from twinspec.distill._settings import EMPTY_SLOT, MASS_TOLERANCE, NO_LABEL
 
-# In the order of blame: a bad id also upsets the mass.
+# In order of priority, since a bad id also makes the mass wrong.
 _MESSAGES = {
     "mask": "mask is {value} at position {position}; it must be 0 or 1 (scale with weights=)",
     "present": "teacher.present is {value} at position {position}; it must be 0 or 1",
@@ -38,7 +38,7 @@ _MESSAGES = {
 
 
 class Fault(NamedTuple, Generic[ArrayT]):
-    """Where one rule is broken, and the value to blame at each position."""
+    """Whether each position breaks one rule, and the value to report if it does."""
 
     broken: Bool[ArrayT, "N"]
     value: Shaped[ArrayT, "N"]
@@ -47,7 +47,7 @@ class Fault(NamedTuple, Generic[ArrayT]):
 def raise_first_fault(
     faults: Mapping[str, Fault[Any]], *, batch: tuple[int, ...], vocabulary: int, previous_size: int
 ) -> None:
-    """Raise `ValueError` for the first broken rule, naming its first position."""
+    """Raises `ValueError` for the first broken rule, naming its first position."""
     for rule, message in _MESSAGES.items():
         if rule in faults and faults[rule].broken.any():
             row = faults[rule].broken.tolist().index(True)

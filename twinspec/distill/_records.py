@@ -1,4 +1,4 @@
-"""The bucket loss's inputs and result. Named tuples, so that they are pytrees."""
+"""The bucket loss's inputs and result. They are named tuples, and therefore pytrees."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,13 +8,27 @@ ArrayT = TypeVar("ArrayT")
 
 
 class TeacherTopK(NamedTuple, Generic[ArrayT]):
-    """A teacher's distribution at each position, cut down to K tokens and a tail.
+    """A teacher's distribution at each position, reduced to K tokens and a tail.
+
+    The fields may be tensors, JAX or NumPy arrays, or lists. Wherever there is a teacher, this must
+    hold to within 0.05:
+
+        sum(exp(logp)) + tail_mass = 1
 
     Attributes:
-        ids: Token ids in any order. -1 is an empty slot; of a repeated id, the first entry counts.
-        logp: Their log-probabilities over the whole vocabulary.
-        tail_mass: The probability of all other tokens.
-        present: False where the teacher has nothing to say. None means present everywhere.
+        ids: Token ids in any order, `[*batch, K]`. -1 marks an empty slot. If an id is repeated, only
+            its first entry counts.
+        logp: Their log-probabilities under the softmax over the whole vocabulary, `[*batch, K]`.
+        tail_mass: The probability of all other tokens, `[*batch]`.
+        present: False where there is no teacher, `[*batch]`. None means true everywhere. A position
+            whose slots are all empty has no teacher either.
+
+    Examples:
+        >>> import numpy as np
+        >>> from twinspec.distill import TeacherTopK
+        >>> teacher = TeacherTopK(ids=[[7, 3]], logp=np.log([[0.5, 0.3]]), tail_mass=[0.2])
+        >>> (np.exp(teacher.logp).sum(-1) + teacher.tail_mass).round(6).tolist()
+        [1.0]
     """
 
     ids: Int[ArrayT, "*batch K"]
@@ -24,7 +38,25 @@ class TeacherTopK(NamedTuple, Generic[ArrayT]):
 
 
 class MarkovBias(NamedTuple, Generic[ArrayT]):
-    """A low-rank bigram term, `embed[previous] @ proj.T`, added to the logits."""
+    """A low-rank bigram term that `bucket_loss` adds to the logits.
+
+        logits += embed[previous] @ proj.T
+
+    Attributes:
+        embed: A row for each possible previous token, `[V_prev, R]`.
+        proj: A row for each token of the vocabulary, `[V, R]`.
+        previous: The previous token at each position, `[*batch]`, as an index into `embed`.
+
+    Examples:
+        At rank 1, this bias raises the logit of token 2 after token 1, and changes nothing after 0.
+
+        >>> import numpy as np
+        >>> from twinspec.distill import MarkovBias
+        >>> embed, proj = np.array([[0.0], [1.0]]), np.array([[0.0], [0.0], [3.0]])
+        >>> markov = MarkovBias(embed, proj, previous=np.array([0, 1]))
+        >>> (markov.embed[markov.previous] @ markov.proj.T).tolist()
+        [[0.0, 0.0, 0.0], [0.0, 0.0, 3.0]]
+    """
 
     embed: Float[ArrayT, "V_prev R"]
     proj: Float[ArrayT, "V R"]
@@ -35,10 +67,19 @@ class BucketLossOutput(NamedTuple, Generic[ArrayT]):
     """The result of `bucket_loss`.
 
     Attributes:
-        loss: The weighted mean over scored positions; or, by `reduction`, the sum or each
-            position's term of it. Only this field carries a gradient.
-        per_position: Each position's unweighted score, 0 where it is not scored.
-        weight_sum: The weight of the scored positions in this call, whatever the `normalizer`.
+        loss: The weighted mean of the scores, or their weighted sum under `reduction="sum"`. Under
+            `reduction="none"` it is each position's weighted score, `[*batch]`. Only this field is
+            differentiable.
+        per_position: Each position's unweighted score, `[*batch]`, and 0 where it is not scored.
+        weight_sum: The total weight of this call's scored positions, whatever the `normalizer`.
+
+    Examples:
+        `weight_sum` turns the means of several batches into the mean over all their positions.
+
+        >>> from twinspec.distill import BucketLossOutput
+        >>> outputs = [BucketLossOutput(2.0, [1.0, 3.0], 2.0), BucketLossOutput(5.0, [5.0, 0.0], 1.0)]
+        >>> sum(x.loss * x.weight_sum for x in outputs) / sum(x.weight_sum for x in outputs)
+        3.0
     """
 
     loss: Float[ArrayT, "..."]

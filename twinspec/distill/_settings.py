@@ -6,20 +6,30 @@ from numbers import Integral, Real
 from typing import Literal, get_args
 
 Divergence = Literal["kl", "tvd", "ace", "reverse_kl", "jsd"]
+"""The name of a divergence between the teacher's and the student's buckets."""
 DIVERGENCES: tuple[Divergence, ...] = get_args(Divergence)
+"""Every value that `bucket_loss` accepts as `divergence`."""
 
 Backend = Literal["auto", "torch", "triton"]
+"""The implementation of the work between the matrix products, in torch."""
 Reduction = Literal["mean", "sum", "none"]
+"""How the weighted scores are combined into the loss."""
 
 DRAFT_POSITION_WEIGHTS = (1.0, 0.8, 0.65, 0.5, 0.4)
+"""Decreasing `weights` for five drafted tokens, since a token counts only if those before it do."""
 FALLBACK_WEIGHT = 0.1
+"""The default coefficient of the cross-entropy at a position without a teacher."""
 EMPTY_SLOT = -1
+"""The id in a slot of `TeacherTopK` that holds no token."""
 NO_LABEL = -100
+"""The label of a position that has none."""
 MASS_TOLERANCE = 0.05
+"""How far from 1 a teacher's probabilities may sum."""
 REVERSE_KL_FLOOR = 1e-12
+"""The lower bound on the teacher's probabilities in the reverse KL, which keeps it finite."""
 
 SECOND_DERIVATIVE_ERROR = (
-    "bucket_loss has no second derivative: its gradient is finished during the forward pass. "
+    "bucket_loss has no second derivative: its gradient is computed during the forward pass. "
     "For Hessian products or gradient penalties, compute the loss from dense logits."
 )
 
@@ -63,21 +73,21 @@ class LossSettings:
             _check_number("chunk_size", self.chunk_size, allow_zero=False)
 
     def chunk_limit(self, *, row_bytes: int, budget_bytes: int) -> int:
-        """The most positions in a chunk: `chunk_size`, or as many rows of logits as fit."""
+        """Returns the most positions in a chunk: `chunk_size`, or as many rows of logits as fit."""
         if self.chunk_size is not None:
             return int(self.chunk_size)
-        # The soft cap's slope needs a buffer of its own, and so does a second softmax.
+        # The soft cap's derivative needs a buffer of its own, and so does a second softmax.
         buffers = 1 + (self.softcap is not None) + (self.temperature != 1)
         return max(1, budget_bytes // (row_bytes * buffers))
 
 
 def divergence_for(teacher: object, divergence: Divergence) -> Divergence:
-    """Without a teacher every divergence leaves plain cross-entropy, but "ace" would score nothing."""
+    """Replaces "ace" if there is no teacher, since it would then score no position."""
     return "kl" if teacher is None and divergence == "ace" else divergence
 
 
 def even_chunk_size(positions: int, limit: int) -> int:
-    """The size that splits `positions` into the fewest chunks within `limit`, all nearly equal."""
+    """Returns the size that splits `positions` into the fewest chunks within `limit`, nearly evenly."""
     chunks = max(1, math.ceil(positions / limit))
     return max(1, math.ceil(positions / chunks))
 

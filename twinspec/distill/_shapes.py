@@ -7,7 +7,7 @@ from twinspec.distill._records import MarkovBias, TeacherTopK
 
 
 def check_records(head: object, teacher: object, markov: object, labels: object) -> None:
-    """Raise unless the teacher and the bias are our records, and there is something to learn."""
+    """Raises unless each argument has the right type, and there is a teacher or labels."""
     if hasattr(head, "get_metadata"):
         raise TypeError("head is an nnx.Variable; pass its array, as `head[...]`")
     if callable(head):
@@ -19,7 +19,7 @@ def check_records(head: object, teacher: object, markov: object, labels: object)
             f"markov is a {type(markov).__name__}; pass MarkovBias(embed, proj, previous) or None"
         )
     if markov is not None:
-        _check_filled("markov", markov)
+        _check_required_fields("markov", markov)
     if teacher is None and labels is None:
         raise ValueError("teacher and labels are both None; pass at least one of them")
 
@@ -30,7 +30,7 @@ def check_teacher_record(teacher: object, alternative: str = "") -> None:
             f"teacher is a {type(teacher).__name__}; "
             f"pass TeacherTopK(ids, logp, tail_mass){alternative}"
         )
-    _check_filled("teacher", teacher)
+    _check_required_fields("teacher", teacher)
 
 
 def check_reduction(reduction: str, normalizer: object) -> None:
@@ -51,8 +51,8 @@ def check_restriction(teacher: TeacherTopK[Any], kept_ids: Any) -> None:
 
 
 def bad_kept_id(value: int) -> ValueError:
-    fault = "which is negative" if value < 0 else "more than once"
-    return ValueError(f"kept_ids holds {value}, {fault}; list each kept token's id once")
+    problem = "which is negative" if value < 0 else "more than once"
+    return ValueError(f"kept_ids holds {value}, {problem}; list each kept token's id once")
 
 
 def check_shapes(
@@ -67,7 +67,7 @@ def check_shapes(
     bias: Any,
     normalizer: Any,
 ) -> None:
-    """Raise at the first array whose dtype or shape does not fit `hidden` and `head`."""
+    """Raises at the first array whose dtype or shape does not fit `hidden` and `head`."""
     check_array("head", head, "floating", ("V", "D"))
     vocabulary, width = head.shape
     batch = tuple(hidden.shape[:-1])
@@ -93,7 +93,7 @@ def check_shapes(
         )
 
 
-def _check_filled(name: str, record: Any) -> None:
+def _check_required_fields(name: str, record: Any) -> None:
     for field in record._fields:
         if field != "present" and getattr(record, field) is None:
             raise TypeError(f"{name}.{field} is None; pass an array")
@@ -108,4 +108,4 @@ def _check_teacher(teacher: TeacherTopK[Any], batch: tuple[int, ...]) -> None:
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     trailing = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in trailing)
+    return len(shape) <= len(target) and all(size in (1, expected) for size, expected in trailing)

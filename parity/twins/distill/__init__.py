@@ -24,7 +24,7 @@ from twinspec.distill import DIVERGENCES, MarkovBias, TeacherTopK
 
 
 def call(loss: Callable[..., Any], case: Case, **options: Any) -> Any:
-    """Call any version of the bucket loss on a case."""
+    """Calls any version of the bucket loss on a case."""
     rest = case | options
     teacher = markov = None
     if "ids" in rest:
@@ -38,7 +38,7 @@ def with_constant_teacher(case: Case) -> Case:
     return case | {name: Constant(case[name]) for name in ("logp", "tail_mass") if name in case}
 
 
-def _narrow_heads() -> dict[str, Callable[[], Case]]:
+def _low_precision_heads() -> dict[str, Callable[[], Case]]:
     vocabulary = 128256 if current_device() == "cuda" else 8200
     dtypes = {"bfloat16 head": ml_dtypes.bfloat16, "float16 head": np.float16}
     return {name: partial(with_head_in, dtype, vocabulary) for name, dtype in dtypes.items()}
@@ -49,10 +49,10 @@ def _twins(divergence: str) -> list[Twin]:
         partial(call, loss, divergence=divergence)
         for loss in (torch_side.bucket_loss, jax_side.bucket_loss, dense_bucket_loss)
     )
-    builders = CASES | SINGLE_OPTIONS | _narrow_heads() if divergence == "kl" else CASES
+    builders = CASES | SINGLE_OPTIONS | _low_precision_heads() if divergence == "kl" else CASES
     cases = {name: with_constant_teacher(build()) for name, build in builders.items()}
     name = f"distill/{divergence}"
-    # The other two results are detached on purpose, which finite differences would call a fault.
+    # The other two results are detached on purpose, which finite differences would report as an error.
     losses = [lambda case, fn=fn: fn(case).loss for fn in (torch_fn, jax_fn)]
     smooth = {key: cases[key] for key in ("ordinary", "every option, in chunks")}
     if divergence == "kl":

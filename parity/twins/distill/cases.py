@@ -44,7 +44,7 @@ def ordinary(
 
 
 def _with_matching_tail(case: Case) -> Case:
-    """Give the tail whatever mass the filled slots leave."""
+    """Gives the tail whatever mass the filled slots leave."""
     return case | {"tail_mass": 1 - (np.exp(case["logp"]) * (case["ids"] >= 0)).sum(-1)}
 
 
@@ -142,7 +142,7 @@ def _every_option() -> Case:
 
 
 def _softened() -> Case:
-    """Every term is at work, at two temperatures, and each position has its own upstream gradient."""
+    """Every term is active, at two temperatures, and each position has its own upstream gradient."""
     case = _every_option() | {"temperature": 2.5, "label_smoothing": 0.15, "reduction": "none"}
     return {name: value for name, value in case.items() if name != "normalizer"}
 
@@ -169,7 +169,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "softened, smoothed and unreduced": _softened,
     "no teacher": _no_teacher,
 }
-# What these change is the same for every divergence.
+# These options act alike under every divergence, so one divergence covers them.
 SINGLE_OPTIONS: dict[str, Callable[[], Case]] = {
     "temperature": lambda: ordinary() | {"temperature": 2.0},
     "label smoothing": lambda: _label_fallback() | {"ce_weight": 0.5, "label_smoothing": 0.1},
@@ -178,7 +178,7 @@ SINGLE_OPTIONS: dict[str, Callable[[], Case]] = {
 
 
 def with_head_in(dtype: Any, vocabulary: int) -> Case:
-    """A GPU multiplies these as they are, and its kernels go through over 8192 tokens in blocks."""
+    """A GPU multiplies these without upcasting, and its kernels take over 8192 tokens in blocks."""
     case = ordinary(batch=(3,), width=8, vocabulary=vocabulary)
     case = {name: x for name, x in case.items() if name not in ("embed", "proj", "previous")}
     narrow = {name: case[name].astype(dtype) for name in ("hidden", "head")}

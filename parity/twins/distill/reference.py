@@ -34,7 +34,7 @@ def dense_bucket_loss(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> tuple[Float[Tensor, "..."], Float[Tensor, "*batch"], Float[Tensor, ""]]:
-    """Return `(loss, per_position, weight_sum)`. Takes valid inputs only, and checks none."""
+    """Returns `(loss, per_position, weight_sum)`. Takes valid inputs only, and checks none."""
     batch = hidden.shape[:-1]
     weights = torch.as_tensor(1.0 if weights is None else weights, dtype=torch.float64)
     weights = weights.expand(batch)
@@ -61,8 +61,10 @@ def dense_bucket_loss(
 
         score = z_weight * logits.logsumexp(0) ** 2
         if top:
-            gap = _divergence(divergence, top, float(teacher.tail_mass[at]), logits / temperature)
-            score = score + temperature**2 * gap
+            soft_term = _divergence(
+                divergence, top, float(teacher.tail_mass[at]), logits / temperature
+            )
+            score = score + temperature**2 * soft_term
         label_weight = ce_weight if top else 1.0 if teacher is None else fallback_weight
         if label != -100 and label_weight != 0:
             score = score + label_weight * torch.nn.functional.cross_entropy(
@@ -79,7 +81,7 @@ def dense_bucket_loss(
 
 
 def dense_top_k(logits: Float[Tensor, "N V"], k: int, temperature: float = 1.0) -> list[Tensor]:
-    """Return `[ids, logp, tail_mass]`."""
+    """Returns `[ids, logp, tail_mass]`."""
     log_p = (logits.detach().double() / temperature).log_softmax(-1)
     ranks = torch.tensor(
         [sorted(range(len(row)), key=lambda token: (-row[token], token)) for row in logits.tolist()]
@@ -89,21 +91,21 @@ def dense_top_k(logits: Float[Tensor, "N V"], k: int, temperature: float = 1.0) 
 
 
 def dense_restriction(teacher: Any, kept_ids: Any) -> list[Tensor]:
-    """Return `[ids, logp, tail_mass]`."""
-    places = {token: place for place, token in enumerate(kept_ids.tolist())}
+    """Returns `[ids, logp, tail_mass]`."""
+    new_ids = {token: new_id for new_id, token in enumerate(kept_ids.tolist())}
     ids, logp, tail_mass = (field.detach().clone() for field in teacher[:3])
     for at in itertools.product(*map(range, tail_mass.shape)):
         entries = _teacher_entries(teacher, at)
-        tail_mass[at] += sum(math.exp(x) for token, x in entries.items() if token not in places)
+        tail_mass[at] += sum(math.exp(x) for token, x in entries.items() if token not in new_ids)
         for slot, token in enumerate(teacher.ids[at].tolist()):
-            ids[at][slot] = places.get(token, -1)
-            if token >= 0 and token not in places:
+            ids[at][slot] = new_ids.get(token, -1)
+            if token >= 0 and token not in new_ids:
                 logp[at][slot] = -math.inf
     return [ids, logp, tail_mass]
 
 
 def _teacher_entries(teacher: Any, at: tuple[int, ...]) -> dict[int, float]:
-    """Log-probability by id; empty where there is no teacher."""
+    """Returns the log-probability of each id, and nothing where there is no teacher."""
     entries: dict[int, float] = {}
     if teacher is not None and (teacher.present is None or teacher.present[at]):
         for token, logp in zip(teacher.ids[at].tolist(), teacher.logp[at].tolist(), strict=True):
