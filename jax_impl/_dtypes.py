@@ -1,4 +1,4 @@
-"""The dtype that sums are taken in."""
+"""Chooses the dtype to accumulate in, and checks that parameters are floats."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def wide_dtype(*arrays: Any) -> np.dtype[Any]:
-    """Float32, or the arrays' common dtype if that is wider. Also under JAX's strict promotion."""
+    """Returns the arrays' common dtype, and at least float32. It works under strict promotion too."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(jnp.float32, *arrays)
 

@@ -1,4 +1,4 @@
-"""Reads a mask of any dtype."""
+"""Converts a mask of any dtype to booleans, and validates it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from twinspec.checks import check_mask
 
 
 def as_mask(name: str, mask: Any) -> Any:
-    """Booleans, in the same kind of array. Raises unless it is traced or holds only 0 and 1."""
+    """Returns booleans in the same kind of array. Raises unless it is traced or holds only 0 and 1."""
     if mask.dtype == bool:
         return mask
     if not isinstance(mask, jax.core.Tracer):
@@ -21,7 +21,7 @@ def as_mask(name: str, mask: Any) -> Any:
 
 
 def nan_if_bad(x: Float[Array, "*shape"], *masks: Any) -> Float[Array, "*shape"]:
-    """For the traced masks, on which `as_mask` cannot raise."""
+    """Returns NaN for `x` if a traced mask is invalid, since `as_mask` cannot raise for one."""
     for mask in masks:
         if isinstance(mask, jax.core.Tracer) and mask.dtype != np.dtype(bool):
             x = jnp.where(((mask == 0) | (mask == 1)).all(), x, jnp.nan)

@@ -1,4 +1,4 @@
-"""Reads a mask of any dtype, where the host can see its values."""
+"""Converts a mask of any dtype to booleans, and validates it."""
 
 import torch
 from jaxtyping import Bool, Shaped
@@ -8,12 +8,12 @@ from twinspec.checks import bad_mask, check_mask
 
 
 def has_values(x: Tensor) -> bool:
-    """Whether the host can read it: not while compiling, and not on the meta device."""
+    """Returns whether the host can read `x`: not while compiling, and not on the meta device."""
     return not (torch.compiler.is_compiling() or x.is_meta)
 
 
 def as_mask(name: str, mask: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
-    """Raise unless it holds only 0 and 1. A boolean one is not looked at, so the host does not wait."""
+    """Raises unless `mask` holds only 0 and 1. A boolean mask needs no host synchronisation."""
     if mask.dtype == torch.bool:
         return mask
     if torch.compiler.is_compiling():

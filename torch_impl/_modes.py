@@ -1,4 +1,4 @@
-"""Evaluation mode for the length of a block."""
+"""A context manager that puts a model in evaluation mode, and then restores each module's mode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

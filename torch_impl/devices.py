@@ -1,4 +1,4 @@
-"""Which code path a tensor takes: a CPU's, or an accelerator's."""
+"""Chooses between the code paths for a CPU and for an accelerator."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,28 @@ _is_simulated = False
 
 @contextmanager
 def accelerator_paths() -> Iterator[None]:
-    """In this block, CPU tensors take the code paths of a GPU, so that those can be tested and counted.
+    """Makes CPU tensors take a GPU's code paths within the block, so that those can be tested.
 
-    An accelerator gets fewer and larger operations, since each is a launch, and multiplies 16-bit
-    factors as they are. A CPU gets operations that fit its cache. It holds for all threads.
+    On an accelerator the components use fewer and larger operators, since each is a kernel launch,
+    and do not upcast 16-bit factors before a matrix product. On a CPU they use operators whose data
+    fits in the cache. The setting applies to all threads, and is restored when the block ends.
+
+    Yields:
+        None. Use it in a `with` statement.
+
+    Examples:
+        The two paths agree up to rounding.
+
+        >>> import torch
+        >>> from torch_impl.devices import accelerator_paths
+        >>> from torch_impl.memory import NeuralMemory
+        >>> with torch.random.fork_rng(devices=[]):
+        ...     _ = torch.manual_seed(0)
+        ...     layer, x = NeuralMemory(8, chunk_size=4), torch.randn(2, 32, 8)
+        >>> with accelerator_paths():
+        ...     y = layer(x)[0]
+        >>> torch.allclose(y, layer(x)[0], atol=1e-4)
+        True
     """
     global _is_simulated
     before, _is_simulated = _is_simulated, True
@@ -26,9 +44,10 @@ def accelerator_paths() -> Iterator[None]:
 
 
 def on_accelerator(tensor: Tensor) -> bool:
+    """Returns whether `tensor` takes an accelerator's code paths."""
     return _is_simulated or not tensor.is_cpu
 
 
 def multiplies_16_bits(tensor: Tensor) -> bool:
-    """Only CUDA can multiply 16-bit factors into float32."""
+    """Returns whether the device can multiply 16-bit factors into float32, as only CUDA can."""
     return _is_simulated or tensor.is_cuda

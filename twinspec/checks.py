@@ -19,7 +19,7 @@ def check_integer(name: str, value: Any, least: int = 0, most: float = math.inf)
 
 
 def check_number(name: str, value: Any, most: float = math.inf, *, zero: bool = True) -> None:
-    """Raise unless the value is finite and lies between 0 and `most`."""
+    """Raises unless the value is finite and lies between 0 and `most`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}; pass a number")
     if not (math.isfinite(value) and 0 <= float(value) <= most and (zero or value != 0)):
@@ -30,10 +30,10 @@ def check_number(name: str, value: Any, most: float = math.inf, *, zero: bool = 
 
 
 def check_mask(name: str, mask: Any) -> None:
-    """Raise unless an array of any framework holds only 0 and 1."""
-    strays = (mask != 0) & (mask != 1)
-    if strays.any():
-        raise bad_mask(name, mask[strays].reshape(-1)[0].item())
+    """Raises unless an array of any framework holds only 0 and 1."""
+    is_invalid = (mask != 0) & (mask != 1)
+    if is_invalid.any():
+        raise bad_mask(name, mask[is_invalid].reshape(-1)[0].item())
 
 
 def bad_mask(name: str, value: Any) -> ValueError:
@@ -44,7 +44,7 @@ def bad_mask(name: str, value: Any) -> ValueError:
 
 
 def check_format(saved: Any, kind: str, version: int) -> None:
-    """Raise unless a saved dictionary, or a file's metadata, has this format and version."""
+    """Raises unless a saved dictionary, or a file's metadata, has this format and version."""
     found = saved.get("format") if isinstance(saved, Mapping) else None
     if found != kind:
         what = f"a {found!r}" if found else "something else"
@@ -65,7 +65,10 @@ def check_array(
     *,
     empty: bool = False,
 ) -> None:
-    """Check an optional array. A string in `shape` stands for any size; for 0 only if `empty`."""
+    """Checks an array's dtype and shape, unless it is None.
+
+    A string in `shape` matches any positive size, and also 0 if `empty` is set.
+    """
     if array is None:
         return
     if not hasattr(array, "dtype"):
@@ -74,19 +77,21 @@ def check_array(
     if not dtype.startswith(_KINDS[kind]):
         raise TypeError(f"{name} has dtype {dtype}; it must be {kind}")
     fits = len(array.shape) == len(shape) and all(
-        (size > 0 or empty) if isinstance(wanted, str) else size == wanted
-        for size, wanted in zip(array.shape, shape, strict=True)
+        (size > 0 or empty) if isinstance(expected, str) else size == expected
+        for size, expected in zip(array.shape, shape, strict=True)
     )
     if not fits:
-        raise ValueError(f"{name} has shape {_show(array.shape)}; expected {_show(shape)}{reason}")
+        raise ValueError(
+            f"{name} has shape {_format_shape(array.shape)}; expected {_format_shape(shape)}{reason}"
+        )
 
 
-def _show(shape: tuple[int | str, ...]) -> str:
+def _format_shape(shape: tuple[int | str, ...]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
 def unwrap_numbers(settings: Any) -> None:
-    """Turn a frozen dataclass's NumPy scalars into Python's, which narrow no float64."""
+    """Converts a frozen dataclass's NumPy scalars to Python's, which never lower an array's precision."""
     for name, value in vars(settings).items():
         if isinstance(value, np.generic):
             object.__setattr__(settings, name, value.item())

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash cannot leave half of it, hashing one, and reading JSON."""
+"""Atomic writes, checksums, and JSON readers with size limits."""
 
 import codecs
 import hashlib
@@ -16,13 +16,13 @@ from safetensors import SafetensorError, safe_open
 from twinspec.checks import check_format
 
 MAX_LINE_BYTES = 256 << 20
-PARTIAL = ".partial"  # the start of every temporary name
-_BLANK_SEAL = 64 * "0"
+PARTIAL = ".partial"  # the prefix of every temporary name
+_BLANK_CHECKSUM = 64 * "0"
 
 
 @contextmanager
 def replace_atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` once the block has succeeded.
+    """Yields a temporary path, which replaces `path` once the block has succeeded.
 
     A symbolic link is followed, and a pipe or a device is written to.
     """
@@ -46,58 +46,60 @@ def replace_atomically(path: Path) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path) -> None:
-    """Clear away what killed writers have left. The caller must hold the folder's lock."""
+    """Deletes the temporary files of killed writers. The caller must hold the folder's lock."""
     for partial in folder.glob(f"{PARTIAL}*"):
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_sealed(
-    path: Path, serialise: Callable[[dict[str, str]], bytes], notes: dict[str, str]
+    path: Path, serialise: Callable[[dict[str, str]], bytes], metadata: dict[str, str]
 ) -> None:
-    """Write the safetensors file that `serialise` makes of some metadata, with a checksum in that."""
-    data = serialise(notes | {"sha256": _BLANK_SEAL})
-    at = data.index(_seal_entry(_BLANK_SEAL))
+    """Writes the safetensors file `serialise(metadata)`, with its own checksum added to the metadata."""
+    data = serialise(metadata | {"sha256": _BLANK_CHECKSUM})
+    offset = data.index(_checksum_entry(_BLANK_CHECKSUM))
     with replace_atomically(path) as partial, partial.open("wb") as file:
         file.write(data)
-        file.seek(at)
-        file.write(_seal_entry(hashlib.sha256(data).hexdigest()))
+        file.seek(offset)
+        file.write(_checksum_entry(hashlib.sha256(data).hexdigest()))
 
 
 @contextmanager
 def read_sealed(
     path: Path, framework: str, format_name: str, version: int
 ) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
-    """Yield a safetensors file's arrays and metadata. An error in the block is blamed on the file."""
+    """Yields a safetensors file's arrays and metadata. An error in the block names the file."""
     try:
         with safe_open(path, framework) as file:
-            check_format(notes := file.metadata(), format_name, version)
-            _check_seal(path, notes)
+            check_format(metadata := file.metadata(), format_name, version)
+            _verify_checksum(path, metadata)
             arrays = {name: file.get_tensor(name) for name in list(file.keys())}
-        yield arrays, notes
+        yield arrays, metadata
     except KeyError as error:
         raise ValueError(f"{path} cannot be read: it lacks {error}") from None
     except (SafetensorError, TypeError, ValueError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
 
 
-def _check_seal(path: Path, notes: Mapping[str, str]) -> None:
-    """Older files have no checksum."""
-    if (seal := notes.get("sha256")) is None:
+def _verify_checksum(path: Path, metadata: Mapping[str, str]) -> None:
+    """Accepts a file without one, as earlier releases wrote them."""
+    if (digest := metadata.get("sha256")) is None:
         return
     with path.open("rb") as file:
         length = file.read(8)
         header = file.read(int.from_bytes(length, "little"))
-        blank = length + header.replace(_seal_entry(seal), _seal_entry(_BLANK_SEAL), 1)
-        if hashlib.file_digest(file, lambda: hashlib.sha256(blank)).hexdigest() != seal:
+        blank = length + header.replace(
+            _checksum_entry(digest), _checksum_entry(_BLANK_CHECKSUM), 1
+        )
+        if hashlib.file_digest(file, lambda: hashlib.sha256(blank)).hexdigest() != digest:
             raise ValueError("it is damaged: its checksum does not match")
 
 
-def _seal_entry(seal: str) -> bytes:
-    return f'"sha256":"{seal}"'.encode()
+def _checksum_entry(digest: str) -> bytes:
+    return f'"sha256":"{digest}"'.encode()
 
 
 def checksum(path: Path) -> str:
-    """SHA-256."""
+    """Returns the file's SHA-256 in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -105,7 +107,7 @@ def checksum(path: Path) -> str:
 def read_json_lines(
     path: str | os.PathLike[str], *, lists: bool = False
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each line's number and object. Takes CRLF, a byte-order mark and blank lines.
+    """Yields each line's number and object. Accepts CRLF, a byte-order mark and blank lines.
 
     A line holds at most `MAX_LINE_BYTES`, and is no deeper than Python's recursion limit. With
     `lists`, it may also be a list of objects.
@@ -118,7 +120,7 @@ def read_json_lines(
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file of one object, under the same limits as a line."""
+    """Reads a file that holds one object, under the same limits as a line."""
     with path.open("rb") as file:
         try:
             return next(iter(_parse_line(file.read(MAX_LINE_BYTES + 1))), {})
@@ -133,7 +135,7 @@ def write_json(path: Path, content: Any, **options: Any) -> None:
 
 @contextmanager
 def blame_line(path: str | os.PathLike[str], number: int) -> Iterator[None]:
-    """Put the file and line number in front of any `ValueError` from the block."""
+    """Puts the file and line number in front of any `ValueError` from the block."""
     try:
         yield
     except ValueError as error:

@@ -125,7 +125,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
         (lambda data: data[:-1] + b"\x7f", "is damaged: its checksum"),
     ],
 )
-def test_a_damaged_shard_is_named_and_can_be_mended(folder, damage, message):
+def test_a_damaged_shard_is_named_and_can_be_repaired(folder, damage, message):
     shard = folder / "shard-00001.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
 

@@ -163,7 +163,7 @@ def test_listed_ids_settle_a_token_whose_text_is_lost(read, tokenizer):
         (chat(["a"]) | {"usage": {"prompt_tokens": 7}}, "the server counted 7"),
         (chat(["a"]) | reasoned(4, of=5), "reasoned for 4 tokens that the response does not list"),
         ({"object": "text_completion", "choices": [{"finish_reason": None}]}, "streamed"),
-        (chat([("a", [300])]), "bytes that are none"),
+        (chat([("a", [300])]), "has invalid bytes"),
     ],
 )
 def test_a_text_that_names_no_one_token_is_refused(read, tokenizer, response, message):

@@ -98,7 +98,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, text):
     ],
     ids=lambda value: value[:20],
 )
-def test_a_bad_line_is_named_and_mending_it_resumes(tmp_path, line, message):
+def test_a_bad_line_is_named_and_fixing_it_resumes(tmp_path, line, message):
     with pytest.raises(ValueError, match=f"responses.jsonl, line 3: .*{message}"):
         read(tmp_path, f"{LINE}\n\n{line}\n")
     assert_is_the_sample(TeacherCache(tmp_path / "cache", allow_partial=True), 1)

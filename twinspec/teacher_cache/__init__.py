@@ -1,4 +1,4 @@
-"""A teacher's top-K log-probabilities on disk, for both sides."""
+"""Stores a teacher's top-K log-probabilities on disk, for use from either framework."""
 
 from twinspec.teacher_cache._jsonl import cache_jsonl
 from twinspec.teacher_cache._manifest import TeacherInfo

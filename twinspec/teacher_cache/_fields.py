@@ -1,4 +1,4 @@
-"""Reads single fields of a server's response, and says what is wrong with them."""
+"""Parses and validates single fields of a server's response."""
 
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ def is_token_text(token: Any) -> bool:
 
 
 def token_id(token: Any) -> int:
-    """From an integer, or from vLLM's "token_id:12"."""
+    """Parses an integer, or a string in vLLM's form "token_id:12"."""
     if isinstance(token, str) and not is_token_text(token):
         token = int(token[9:])
     if type(token) is not int or not 0 <= token < 2**31:
@@ -36,7 +36,7 @@ def logprob(value: Any) -> float:
     number: Any = value.get("logprob") if isinstance(value, dict) else value
     if type(number) not in (int, float) or not number <= MASS_TOLERANCE:
         raise ValueError(f"{number!r:.60} is not a log-probability: a number of 0 or less")
-    return float(max(number, -1e30))  # within float32's range, and a mass of 0 all the same
+    return float(max(number, -1e30))  # within float32's range, and still a probability of 0
 
 
 def optional(parent: dict[str, Any], key: str, kind: type[ValueT]) -> ValueT | None:

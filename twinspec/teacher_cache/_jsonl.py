@@ -29,21 +29,45 @@ def cache_jsonl(
     require_prompt: bool = True,
     tokenizer: Any = None,
 ) -> TeacherCache:
-    """Store each choice of each response as one sequence. Running it again resumes.
+    """Fills a teacher cache from a JSON Lines file of an inference server's responses.
+
+    Each choice of each response becomes one sequence: its prompt, followed by its answer. Running the
+    same call again resumes an interrupted one.
 
     Args:
-        path: One response on each line, or a list of them: an OpenAI-style completion or chat
-            completion, such as vLLM's, bare or as a batch runner wraps it; or SGLang's `/generate`.
-        folder: The cache to write.
-        vocab_size: Rows of the teacher's output head.
-        k: The likeliest `k` candidates at each position are kept; the rest join the tail.
-        model: The teacher's name. By default the responses' own, which must then all be the same.
-        temperature: That at which the server gave the answer's numbers. They are stored as they come.
-        require_prompt: With False, a response without its prompt's ids is stored as the answer alone.
-        tokenizer: The teacher's, from transformers, for responses whose tokens are text.
+        path: A UTF-8 file with one response, or a list of them, on each line. A response is an
+            OpenAI-style completion or chat completion, such as vLLM's, either bare or wrapped by a
+            batch runner; or a response of SGLang's `/generate`.
+        folder: The cache folder to write.
+        vocab_size: The number of rows in the teacher's output head.
+        k: How many of the likeliest candidates to keep at each position. The rest go to the tail.
+        model: The teacher's name. The default is the name in the responses, which must all agree.
+        temperature: The temperature at which the server computed the answers' log-probabilities. It
+            is only recorded; the numbers are not rescaled.
+        require_prompt: If False, a response without its prompt's ids is stored as the answer alone.
+        tokenizer: The teacher's tokenizer from transformers, for responses whose tokens are text.
+
+    Returns:
+        The finished cache, open for reading.
 
     Raises:
-        ValueError: Naming the line at fault. The lines before it stay stored.
+        ValueError: If a line is invalid. The message gives its number, and earlier lines stay stored.
+
+    Examples:
+        The prompt's two tokens have no log-probabilities, so only the answer has a teacher.
+
+        >>> import json
+        >>> from pathlib import Path
+        >>> from twinspec.teacher_cache import cache_jsonl
+        >>> top = {"token_id:9": -0.5, "token_id:4": -1.5}
+        >>> logprobs = {"tokens": ["token_id:9"], "top_logprobs": [top]}
+        >>> response = {"choices": [{"prompt_token_ids": [5, 6], "logprobs": logprobs}]}
+        >>> _ = Path("responses.jsonl").write_text(json.dumps(response))
+        >>> tokens, teacher = cache_jsonl("responses.jsonl", "cache", vocab_size=10, k=2)[0]
+        >>> tokens.tolist(), teacher.ids.tolist()
+        ([5, 6, 9], [[-1, -1], [-1, -1], [9, 4]])
+        >>> round(teacher.tail_mass[2].item(), 4)  # 1 - exp(-0.5) - exp(-1.5)
+        0.1703
     """
     info = TeacherInfo(
         model=model or "", vocab_size=vocab_size, k=min(k, vocab_size), temperature=temperature

@@ -1,4 +1,4 @@
-"""The manifest: which teacher a cache holds, and which shards are whole."""
+"""The manifest, which records a cache's teacher and its complete shards."""
 
 import dataclasses
 import json
@@ -19,13 +19,19 @@ MAX_MANIFEST_BYTES = 64 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherInfo:
-    """Whose log-probabilities a cache holds.
+    """Describes the teacher whose log-probabilities a cache holds.
 
     Attributes:
-        model: The teacher's name, for people and to refuse a mix-up on resuming.
-        vocab_size: Rows of the teacher's output head, which may exceed its tokenizer's size.
-        k: Slots at each position.
-        temperature: What the logits were divided by.
+        model: The teacher's name. Resuming a cache under another name raises an error.
+        vocab_size: The number of rows in the teacher's output head, which may exceed the size of its
+            tokenizer.
+        k: The number of slots at each position, from 1 to `vocab_size`.
+        temperature: The temperature that the logits were divided by.
+
+    Examples:
+        >>> from twinspec.teacher_cache import TeacherInfo
+        >>> TeacherInfo(model="gpt2", vocab_size=50257, k=20)
+        TeacherInfo(model='gpt2', vocab_size=50257, k=20, temperature=1.0)
     """
 
     model: str
@@ -34,14 +40,14 @@ class TeacherInfo:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        # NumPy's numbers are welcome here, but JSON cannot write them.
-        plain: dict[str, Callable[[Any], Any]] = {
+        # NumPy scalars are accepted, but JSON cannot write them.
+        converters: dict[str, Callable[[Any], Any]] = {
             "model": str,
             "vocab_size": operator.index,
             "k": operator.index,
             "temperature": float,
         }
-        for name, convert in plain.items():
+        for name, convert in converters.items():
             try:
                 object.__setattr__(self, name, convert(getattr(self, name)))
             except (TypeError, ValueError) as error:

@@ -16,7 +16,7 @@ from twinspec.teacher_cache._token_texts import TokenTexts
 
 
 class _Token(NamedTuple):
-    """As the response gives it: an id or a text, and in a chat perhaps its bytes."""
+    """A token as the response gives it: an id or a text, and in a chat perhaps its bytes."""
 
     name: Any
     raw: list[Any] | None = None
@@ -28,7 +28,7 @@ _Row = tuple[_Token, list[tuple[_Token, float]]]
 def sequences(
     response: dict[str, Any], require_prompt: bool, texts: TokenTexts | None
 ) -> Iterator[list[Position]]:
-    """One for each choice."""
+    """Yields one sequence for each choice."""
     choices = expect(response.get("choices"), list, "choices")
     if not choices:
         raise ValueError("choices is empty")
@@ -41,7 +41,9 @@ def sequences(
         listed = None if echoed else optional(choice, "token_ids", list)
         generated = _with_ids(rows, listed, texts)
         prompt = [] if echoed else _prompt(choice, response)
-        prompt, generated = _computed(prompt), _computed(generated) if echoed else generated
+        prompt = _without_placeholder_rows(prompt)
+        if echoed:
+            generated = _without_placeholder_rows(generated)
         if not any(candidates for _, candidates in prompt + generated):
             raise ValueError(
                 "a choice has no log-probabilities; request logprobs or prompt_logprobs"
@@ -81,7 +83,7 @@ def _check_usage(usage: dict[str, Any], prompt: int, generated: int) -> None:
 def _with_ids(
     rows: list[_Row], listed: list[Any] | None, texts: TokenTexts | None
 ) -> list[Position]:
-    """A candidate whose text could be any of several tokens is left to the tail."""
+    """Resolves tokens to ids. A candidate whose text matches several tokens is left in the tail."""
 
     def find(token: _Token) -> int | None:
         return texts.find(*token) if texts and is_token_text(token.name) else token_id(token.name)
@@ -103,8 +105,8 @@ def _with_ids(
     return positions
 
 
-def _computed(positions: list[Position]) -> list[Position]:
-    """A real row holds the prompt's own token. A server fills rows from its prefix cache with zeros."""
+def _without_placeholder_rows(positions: list[Position]) -> list[Position]:
+    """Empties the rows that a prefix cache filled with zeros. A real row holds the prompt's token."""
     return [(token, row if token in row and row != {0: 0.0} else {}) for token, row in positions]
 
 
@@ -146,7 +148,7 @@ def _generated(choice: dict[str, Any]) -> list[_Row]:
     found = []
     for index, (token, row) in enumerate(zip(tokens, rows, strict=True)):
         own, others = _Token(token), [(_Token(key), value) for key, value in _items(row)]
-        # Some servers leave the token itself out of its row. A row of zeros was never worked out.
+        # Some servers leave the token itself out of its row. A row of zeros was never computed.
         if index < len(values) and values[index] is not None and any(x for _, x in others):
             others.append((own, logprob(values[index])))
         found.append((own, others))
@@ -154,7 +156,7 @@ def _generated(choice: dict[str, Any]) -> list[_Row]:
 
 
 def _items(row: Any) -> list[tuple[str, float]]:
-    """Of `{token: logprob}` or `{token: {"logprob": ...}}`."""
+    """Parses `{token: logprob}` or `{token: {"logprob": ...}}`."""
     items = {} if row is None else expect(row, dict, "a position's log-probabilities")
     return [(key, logprob(value)) for key, value in items.items()]
 

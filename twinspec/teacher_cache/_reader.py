@@ -17,21 +17,58 @@ from twinspec.distill import EMPTY_SLOT, NO_LABEL, TeacherTopK
 from twinspec.files import checksum
 from twinspec.teacher_cache._manifest import Manifest, shard_path
 
-_MOST_OPEN_SHARDS = 256
+_MAX_OPEN_SHARDS = 256
 _REMEDY = "copy it again, or call rewind_to_damage(folder) and write the cache again"
 
 
 class CachedSequence(NamedTuple):
-    """A text and its teacher. Row `t` is the distribution of `tokens[t]`, given those before it."""
+    """One sequence of a `TeacherCache`, as NumPy arrays.
+
+    Attributes:
+        tokens: The token ids, `[T]`.
+        teacher: Row `t` is the distribution of `tokens[t]`, given the tokens before it. Its `ids` and
+            `logp` have shape `[T, K]`.
+
+    Examples:
+        The first token has nothing before it, so it has no teacher.
+
+        >>> from twinspec.distill import TeacherTopK
+        >>> from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
+        >>> info = TeacherInfo(model="tiny", vocab_size=10, k=1)
+        >>> with TeacherCacheWriter("cache", info) as writer:
+        ...     writer.append([1, 2, 3], TeacherTopK([[-1], [2], [4]], [[-0.7]] * 3, [0.5] * 3))
+        >>> tokens, teacher = TeacherCache("cache")[0]
+        >>> tokens.tolist(), teacher.present.tolist()
+        ([1, 2, 3], [False, True, True])
+    """
 
     tokens: Int[np.ndarray, "T"]
     teacher: TeacherTopK[NDArray[Any]]
 
 
 class CachedBatch(NamedTuple):
-    """Sequences shifted for a causal student and padded on the right.
+    """Sequences that are shifted for a causal student and padded on the right, as NumPy arrays.
 
-    The student's hidden state at `inputs[b, t]` goes with the other fields at `[b, t]`.
+    The student's hidden state at `inputs[b, t]` is scored against the other fields at `[b, t]`.
+
+    Attributes:
+        inputs: Each sequence without its last token, `[B, T]`.
+        teacher: The distribution of the token that follows each input, with `ids` of shape `[B, T, K]`.
+        labels: The token that follows each input, `[B, T]`, and -100 in the padding.
+        mask: False in the padding, `[B, T]`.
+
+    Examples:
+        >>> from twinspec.distill import TeacherTopK
+        >>> from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
+        >>> info = TeacherInfo(model="tiny", vocab_size=10, k=1)
+        >>> with TeacherCacheWriter("cache", info) as writer:
+        ...     writer.append([1, 2, 3], TeacherTopK([[-1], [2], [4]], [[-0.7]] * 3, [0.5] * 3))
+        ...     writer.append([5, 6], TeacherTopK([[-1], [7]], [[-0.7]] * 2, [0.5] * 2))
+        >>> batch = TeacherCache("cache").batch([0, 1])
+        >>> batch.inputs.tolist(), batch.labels.tolist()
+        ([[1, 2], [5, 0]], [[2, 3], [6, -100]])
+        >>> batch.teacher.ids[..., 0].tolist()
+        [[2, 4], [7, -1]]
     """
 
     inputs: Int[np.ndarray, "B T"]
@@ -41,12 +78,38 @@ class CachedBatch(NamedTuple):
 
 
 class TeacherCache:
-    """A cache folder as a sequence of `CachedSequence`. Safe to hand to data-loader workers.
+    """Reads a cache folder as a sequence of `CachedSequence`, through memory maps.
+
+    It supports `len`, indexing and iteration, and can be pickled for data-loader workers. Opening it
+    checks each shard's size, and `verify` checks their contents.
 
     Args:
-        folder: Written by `TeacherCacheWriter`, `cache_jsonl` or `torch_impl.hf.cache_teacher`.
-        vocab_size: The student's. If given, a cache of another vocabulary is refused.
-        allow_partial: Read what an interrupted write has stored so far.
+        folder: A folder written by `TeacherCacheWriter`, `cache_jsonl` or
+            `torch_impl.hf.cache_teacher`.
+        vocab_size: The student's vocabulary size. If given, the cache's must equal it.
+        allow_partial: Whether to read what an interrupted write has stored so far.
+
+    Attributes:
+        folder: The folder, as a `Path`.
+        info: The cache's `TeacherInfo`.
+
+    Raises:
+        FileNotFoundError: If the manifest or a shard is missing.
+        ValueError: If the cache is damaged or unfinished, or has another vocabulary size.
+
+    Examples:
+        >>> from twinspec.distill import TeacherTopK
+        >>> from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
+        >>> info = TeacherInfo(model="tiny", vocab_size=10, k=1)
+        >>> with TeacherCacheWriter("cache", info) as writer:
+        ...     writer.append([1, 2, 3], TeacherTopK([[-1], [2], [4]], [[-0.7]] * 3, [0.5] * 3))
+        ...     writer.append([5, 6], TeacherTopK([[-1], [7]], [[-0.7]] * 2, [0.5] * 2))
+        >>> cache = TeacherCache("cache", vocab_size=10)
+        >>> cache.verify()
+        >>> len(cache), cache.positions, cache.highest_id()
+        (2, 5, 7)
+        >>> cache.batch([0, 1], length=3).mask.tolist()
+        [[True, True, False], [True, False, False]]
     """
 
     def __init__(
@@ -76,11 +139,12 @@ class TeacherCache:
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing; {_REMEDY}")
             if (size := path.stat().st_size) != shard.size:
-                fault = "truncated" if size < shard.size else "too long"
-                raise ValueError(f"{path} is {fault}: {size} bytes of {shard.size}; {_REMEDY}")
+                problem = "truncated" if size < shard.size else "too long"
+                raise ValueError(f"{path} is {problem}: {size} bytes of {shard.size}; {_REMEDY}")
 
     @property
     def positions(self) -> int:
+        """The number of tokens in all sequences together."""
         return sum(shard.positions for shard in self._shards)
 
     def __len__(self) -> int:
@@ -107,7 +171,17 @@ class TeacherCache:
     def batch(
         self, indices: Iterable[int], *, length: int | None = None, pad_id: int = 0
     ) -> CachedBatch:
-        """The given sequences, cut or padded to `length` positions; by default, to the longest."""
+        """Shifts and pads sequences into a batch for a causal student.
+
+        Args:
+            indices: The sequences to read, in the order of the batch's rows.
+            length: The number of positions to truncate or pad to. The default fits the longest
+                sequence, which has one position fewer than it has tokens.
+            pad_id: The token that pads `inputs`.
+
+        Returns:
+            A `CachedBatch` with `inputs` of shape `[len(indices), length]`.
+        """
         sequences = [self[index] for index in indices]
         if length is None:
             length = max((len(sequence.tokens) - 1 for sequence in sequences), default=0)
@@ -131,26 +205,34 @@ class TeacherCache:
         return CachedBatch(inputs, padded, labels, labels != NO_LABEL)
 
     def highest_id(self) -> int:
-        """Of all tokens and teacher's ids, or -1. A student needs a larger vocabulary than this."""
+        """Finds the highest id among all tokens and all of the teacher's ids, by reading every shard.
+
+        Returns:
+            That id, or -1 if the cache is empty. A student's vocabulary must be larger than it.
+        """
         shards = map(self._shard, range(len(self._shards)))
-        peaks = (
+        maxima = (
             int(shard.get_tensor(name).max()) for shard in shards for name in ("tokens", "ids")
         )
-        return max(peaks, default=-1)
+        return max(maxima, default=-1)
 
     def verify(self) -> None:
-        """Read every shard whole, and raise at the first whose checksum has changed."""
+        """Reads every shard and compares its SHA-256 with the manifest's.
+
+        Raises:
+            ValueError: If a shard has changed. The message names the first such file.
+        """
         for index, shard in enumerate(self._shards):
             if checksum(path := shard_path(self.folder, index)) != shard.sha256:
                 raise ValueError(f"{path} is damaged: its checksum has changed; {_REMEDY}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": {}}  # a worker process opens its own maps
+        return vars(self) | {"_open": {}}  # a worker process opens its own memory maps
 
     def _shard(self, number: int) -> Any:
         shard = self._open.get(number)
         if shard is None:
-            if len(self._open) >= _MOST_OPEN_SHARDS:
+            if len(self._open) >= _MAX_OPEN_SHARDS:
                 self._open.clear()
             shard = self._open[number] = safe_open(shard_path(self.folder, number), "numpy")
         return shard

@@ -1,4 +1,4 @@
-"""Checks one sequence and brings it into the form in which it is stored."""
+"""Validates one sequence and converts it to the stored form."""
 
 from typing import Any
 
@@ -12,7 +12,29 @@ from twinspec.teacher_cache._manifest import TeacherInfo
 
 
 def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[np.ndarray, "T"]:
-    """One sequence as the cache holds it. Raises `ValueError` if it cannot be stored."""
+    """Validates a sequence of tokens, and converts it to the form that a cache stores.
+
+    Call it to reject a bad sequence before the teacher is run on it.
+
+    Args:
+        tokens: One or more token ids, `[T]`.
+        info: The teacher, whose vocabulary must contain them.
+
+    Returns:
+        The ids as an int32 NumPy array, `[T]`.
+
+    Raises:
+        ValueError: If `tokens` is empty, is not a vector of integers, or has an id out of range.
+
+    Examples:
+        >>> from twinspec.teacher_cache import TeacherInfo, stored_tokens
+        >>> info = TeacherInfo(model="tiny", vocab_size=10, k=1)
+        >>> stored_tokens([3, 9], info)
+        array([3, 9], dtype=int32)
+        >>> stored_tokens([3, 10], info)
+        Traceback (most recent call last):
+        ValueError: tokens holds 10 at position 1, outside the vocabulary of 10
+    """
     array = np.asarray(tokens)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
         raise ValueError(
@@ -26,7 +48,7 @@ def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[np.ndarray, "T"]:
 def stored_teacher(
     teacher: TeacherTopK[Any], length: int, info: TeacherInfo
 ) -> dict[str, NDArray[Any]]:
-    """Rows of exactly `k` slots, with repeats and absent positions emptied."""
+    """Returns rows of exactly `k` slots. Repeated ids and positions without a teacher are emptied."""
     ids, logp = np.asarray(teacher.ids), _float32(teacher.logp)
     tail_mass = _float32(teacher.tail_mass)
     present = np.ones(length, bool) if teacher.present is None else np.asarray(teacher.present)
@@ -60,9 +82,9 @@ def stored_teacher(
 
     with np.errstate(over="ignore", invalid="ignore"):
         mass = np.exp(logp).sum(-1) + tail_mass.clip(min=0)
-    if (off := ~(np.abs(mass - 1) <= MASS_TOLERANCE)).any():
+    if (is_off := ~(np.abs(mass - 1) <= MASS_TOLERANCE)).any():
         raise ValueError(
-            f"the teacher's probabilities add up to {mass[off][0]:.4g} at position {off.argmax()}, "
+            f"the teacher's probabilities add up to {mass[is_off][0]:.4g} at position {is_off.argmax()}, "
             "not to 1; they must be log-probabilities, not logits"
         )
     padding = ((0, 0), (0, info.k - ids.shape[1]))

@@ -25,19 +25,40 @@ from twinspec.teacher_cache._rows import stored_teacher, stored_tokens
 
 SHARD_BYTES = 64 << 20
 _RERUN_TOLERANCE = 0.05  # room for a bfloat16 teacher on other hardware
-_TIES = 2  # positions of a short text at which rounding may swap the likeliest tokens
+_MAX_TIES = 2  # positions of a short text at which rounding may swap the likeliest tokens
 
 
 class TeacherCacheWriter:
-    """A context manager that stores sequences in order. A clean exit marks the cache finished.
+    """A context manager that stores sequences in order, and marks the cache finished on a clean exit.
 
-    In a folder that holds part of the same cache, the sequences that are there are checked against
-    what comes and then passed over. An exception loses nothing; a killed process loses one shard.
+    Running the same loop again resumes the cache: sequences that are already stored are compared with
+    the new ones and skipped. An exception loses nothing, and a killed process loses at most one shard.
 
     Args:
-        folder: Empty, missing, or an earlier write of the same `info`.
+        folder: A folder that is missing or empty, or holds an earlier write with the same `info`.
         info: The teacher.
-        shard_bytes: The size at which a shard is closed.
+        shard_bytes: The size in bytes after which a new shard is started.
+
+    Raises:
+        ValueError: On entry, if the folder holds other files or another teacher, or another writer
+            has it open. On exit, if fewer sequences came than are already stored.
+
+    Examples:
+        The second pass skips the teacher for all but the first sequence, which it compares.
+
+        >>> from twinspec.distill import TeacherTopK
+        >>> from twinspec.teacher_cache import TeacherCacheWriter, TeacherInfo
+        >>> info = TeacherInfo(model="tiny", vocab_size=10, k=1)
+        >>> teacher = TeacherTopK(ids=[[-1], [2]], logp=[[-0.7]] * 2, tail_mass=[0.5] * 2)
+        >>> for attempt in ("first", "second"):
+        ...     with TeacherCacheWriter("cache", info) as writer:
+        ...         for tokens in ([1, 2], [3, 4]):
+        ...             if not writer.skip_stored(tokens):
+        ...                 writer.append(tokens, teacher)
+        ...                 print(attempt, tokens)
+        first [1, 2]
+        first [3, 4]
+        second [1, 2]
     """
 
     def __init__(
@@ -49,8 +70,9 @@ class TeacherCacheWriter:
         self._lock = filelock.FileLock(self.folder / ".lock", blocking=False)
         self._pending: list[dict[str, NDArray[Any]]] = []
         self._pending_bytes = self._seen = 0
-        self._awaited: int | None = None  # stored, and let through by `skip_stored` to be compared
-        self._compared = False
+        # A stored sequence that `skip_stored` did not skip, so that `append` can compare it.
+        self._index_to_compare: int | None = None
+        self._has_compared = False
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +96,7 @@ class TeacherCacheWriter:
                     "choose another folder"
                 )
             self._stored = TeacherCache(self.folder, allow_partial=True)
-            self._seen, self._awaited, self._compared = 0, None, False
+            self._seen, self._index_to_compare, self._has_compared = 0, None, False
             on_failure.pop_all()
         return self
 
@@ -93,37 +115,59 @@ class TeacherCacheWriter:
             self._lock.release()
 
     def skip_stored(self, tokens: ArrayLike) -> bool:
-        """Pass over the next sequence if it is stored, so that the teacher need not run on it.
+        """Skips the next sequence if it is already stored, so that the teacher need not run on it.
 
-        The first that has a teacher is not passed over, so that `append` notices other weights.
+        The first stored sequence that has a teacher is not skipped, so that `append` can detect a
+        teacher with other weights.
+
+        Args:
+            tokens: The next sequence's token ids, `[T]`.
+
+        Returns:
+            True if the sequence was skipped. Otherwise the caller must `append` it.
+
+        Raises:
+            ValueError: If the cache holds other tokens for this sequence.
         """
         stored = self._next_stored(stored_tokens(tokens, self.info), self._seen)
         if stored is None:
             return False
         self._seen += 1
-        if self._compared or self._awaited is not None or (stored.teacher.ids < 0).all():
+        if (
+            self._has_compared
+            or self._index_to_compare is not None
+            or (stored.teacher.ids < 0).all()
+        ):
             return True
-        self._awaited = self._seen - 1
+        self._index_to_compare = self._seen - 1
         return False
 
     def append(self, tokens: ArrayLike, teacher: TeacherTopK[Any]) -> None:
-        """Store one sequence. Row `t` of `teacher` is the distribution of `tokens[t]`.
+        """Stores one sequence, or compares it with the stored one when resuming.
 
         If this raises, the call has had no effect and can be repeated.
+
+        Args:
+            tokens: The token ids, `[T]`.
+            teacher: Row `t` is the distribution of `tokens[t]`, in at most `info.k` slots.
+
+        Raises:
+            ValueError: If a shape or an id is invalid, a row's probabilities do not sum to 1, or the
+                cache holds other tokens or log-probabilities for this sequence.
         """
         ids = stored_tokens(tokens, self.info)
         rows = {"tokens": ids} | stored_teacher(teacher, len(ids), self.info)
-        index = self._seen if self._awaited is None else self._awaited
+        index = self._seen if self._index_to_compare is None else self._index_to_compare
         if stored := self._next_stored(ids, index):
             if not _same_teacher(stored.teacher, rows):
-                raise self._other_source("log-probabilities", index)
-            self._compared = True
+                raise self._mismatch("log-probabilities", index)
+            self._has_compared = True
         else:
             if self._pending_bytes >= self._shard_bytes:
                 self._flush()
             self._pending.append(rows)
             self._pending_bytes += sum(array.nbytes for array in rows.values())
-        self._seen, self._awaited = max(self._seen, index + 1), None
+        self._seen, self._index_to_compare = max(self._seen, index + 1), None
 
     def _next_stored(self, tokens: NDArray[np.int32], index: int) -> CachedSequence | None:
         if not self._lock.is_locked:
@@ -132,10 +176,10 @@ class TeacherCacheWriter:
             return None
         stored = self._stored[index]
         if not np.array_equal(stored.tokens, tokens):
-            raise self._other_source("tokens", index)
+            raise self._mismatch("tokens", index)
         return stored
 
-    def _other_source(self, what: str, index: int) -> ValueError:
+    def _mismatch(self, what: str, index: int) -> ValueError:
         return ValueError(
             f"{self.folder} holds other {what} for sequence {index}; resume with the same "
             "teacher and source in the same order, or choose another folder"
@@ -144,7 +188,7 @@ class TeacherCacheWriter:
     def _flush(self) -> None:
         if not self._pending:
             return
-        # safetensors writes an array's memory as it lies, whatever its strides.
+        # safetensors writes an array's raw memory, ignoring its strides.
         arrays = {
             name: np.ascontiguousarray(np.concatenate([rows[name] for rows in self._pending]))
             for name in self._pending[0]
@@ -156,16 +200,36 @@ class TeacherCacheWriter:
             partial.write_bytes(safetensors.numpy.save(arrays))
         size, sha256 = path.stat().st_size, checksum(path)
         shard = Shard(sequences=len(lengths), positions=sum(lengths), size=size, sha256=sha256)
-        # A shard counts only once the manifest lists it; one left unlisted is written over.
+        # A shard counts only once the manifest lists it; an unlisted one is overwritten.
         manifest = replace(self._manifest, complete=False, shards=[*self._manifest.shards, shard])
         manifest.save(self.folder)
         self._manifest, self._pending, self._pending_bytes = manifest, [], 0
 
 
 def rewind_to_damage(folder: str | os.PathLike[str]) -> int:
-    """Unlist the first damaged shard and all after it, so that writing the cache again mends it.
+    """Drops the first damaged or missing shard, and all after it, from a cache's manifest.
 
-    Returns the number of sequences that are kept.
+    The cache is then unfinished, and writing it again repairs it. An intact cache is left as it is.
+
+    Args:
+        folder: The cache's folder.
+
+    Returns:
+        The number of sequences that are kept.
+
+    Examples:
+        Each sequence gets a shard of its own here, and the second shard is lost.
+
+        >>> from pathlib import Path
+        >>> from twinspec.distill import TeacherTopK
+        >>> from twinspec.teacher_cache import TeacherCacheWriter, TeacherInfo, rewind_to_damage
+        >>> info = TeacherInfo(model="tiny", vocab_size=10, k=1)
+        >>> with TeacherCacheWriter("cache", info, shard_bytes=1) as writer:
+        ...     writer.append([1, 2, 3], TeacherTopK([[-1], [2], [4]], [[-0.7]] * 3, [0.5] * 3))
+        ...     writer.append([5, 6], TeacherTopK([[-1], [7]], [[-0.7]] * 2, [0.5] * 2))
+        >>> Path("cache/shard-00001.safetensors").unlink()
+        >>> rewind_to_damage("cache")
+        1
     """
     folder = Path(folder)
     manifest = Manifest.load(folder)
@@ -179,11 +243,13 @@ def rewind_to_damage(folder: str | os.PathLike[str]) -> int:
 
 
 def _same_teacher(stored: TeacherTopK[NDArray[Any]], rows: dict[str, NDArray[Any]]) -> bool:
-    """Whether each position's likeliest stored token has about the same probability in `rows`."""
+    """Returns whether each position's likeliest stored token keeps about its probability in `rows`."""
     slot = stored.logp.argmax(-1, keepdims=True)
     token, logp = (np.take_along_axis(array, slot, -1) for array in (stored.ids, stored.logp))
     found = rows["ids"] == token
-    again = np.exp(rows["logp"]).sum(-1, keepdims=True, where=found)
+    probability = np.exp(rows["logp"]).sum(-1, keepdims=True, where=found)
     # Two flat teachers differ little in any probability, but have few ids in common.
-    mostly_absent = (~found.any(-1)).sum() > max(_TIES, len(found) / 2)
-    return not mostly_absent and np.allclose(again, np.exp(logp), rtol=0, atol=_RERUN_TOLERANCE)
+    mostly_absent = (~found.any(-1)).sum() > max(_MAX_TIES, len(found) / 2)
+    return not mostly_absent and np.allclose(
+        probability, np.exp(logp), rtol=0, atol=_RERUN_TOLERANCE
+    )
