@@ -1,4 +1,4 @@
-"""Has a teacher answer prompts, trains the draft head on each objective, and decodes with the best."""
+"""Generates a teacher's answers, trains the draft head on each objective, and decodes with the best."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +12,16 @@ from experiments._text import read_text
 from experiments.distill_draft._acceptance import measure_acceptance
 from experiments.distill_draft._data import DRAFT_LENGTH, build_corpus, spread_windows
 from experiments.distill_draft._decoding import Decoder
-from experiments.distill_draft._head import Trainer, initial_state, load_head, rate_at, save_head
+from experiments.distill_draft._head import (
+    Trainer,
+    initial_state,
+    learning_rate_at,
+    load_head,
+    save_head,
+)
 from experiments.distill_draft._jax_trainer import JaxTrainer
-from experiments.distill_draft._race import race
 from experiments.distill_draft._teacher import as_prompts, end_tokens, load_teacher
+from experiments.distill_draft._timing import time_decoding
 from experiments.distill_draft._torch_trainer import TorchHead, TorchTrainer
 
 Objective = Literal["kl", "tvd", "ace", "reverse_kl", "jsd", "labels"]
@@ -29,7 +35,7 @@ class Settings:
     out: Path = Path("runs/distill_draft")
     """Folder for the results, and for head.safetensors."""
     backend: Literal["torch", "jax"] = "torch"
-    """For training. Decoding is in torch."""
+    """The framework that trains the head. Decoding is always in torch."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The teacher: a causal model's name on the Hugging Face hub, or its folder."""
     text: Path | None = None
@@ -45,23 +51,25 @@ class Settings:
     window_length: int = 128
     """The most tokens in an answer. A passage has a fifth as many."""
     k: int = 20
-    """The teacher's tokens that are kept at each position."""
+    """How many of the teacher's tokens are kept at each position."""
     vocabulary: int = 4096
-    """Tokens that the head can draft."""
+    """How many distinct tokens the head can draft."""
     rank: int = 64
-    """Of the Markov bias."""
+    """The rank of the Markov bias."""
     steps: int = 800
+    """Training steps for each objective."""
     batch_size: int = 128
-    """Anchors in a step, each with five drafted positions."""
+    """Anchors in a step. An anchor is a position in an answer, after which five tokens are drafted."""
     rate: float = 0.02
     """Adam's peak learning rate."""
     evaluate_on: Literal["held_out", "validation"] = "held_out"
-    """Choose validation while tuning."""
+    """The split to report on. Choose validation while tuning."""
     evaluation_anchors: int = 1536
+    """How many anchors the acceptance rate is measured on."""
     prompts: int = 8
-    """How many are decoded, in each way."""
+    """How many prompts each decoding method is timed on."""
     draft_tokens: int = 3
-    """How many are drafted for each pass of the teacher."""
+    """How many tokens are drafted for each pass of the teacher."""
     seed: int = 0
     quick: bool = False
     """A few steps on a little text, in about a minute."""
@@ -97,39 +105,43 @@ def main(settings: Settings) -> None:
     start, frozen = initial_state(
         corpus, matrix.numpy(force=True), kept=settings.vocabulary, rank=settings.rank, rng=rng
     )
-    anchors, wanted = corpus.anchors("train"), settings.steps * settings.batch_size
-    epochs = [rng.permutation(anchors) for _ in range(-(-wanted // len(anchors)))]
-    batches = np.concatenate(epochs)[:wanted].reshape(settings.steps, settings.batch_size, 2)
-    unseen = {
+    anchors, needed = corpus.anchors("train"), settings.steps * settings.batch_size
+    epochs = [rng.permutation(anchors) for _ in range(-(-needed // len(anchors)))]
+    batches = np.concatenate(epochs)[:needed].reshape(settings.steps, settings.batch_size, 2)
+    evaluation_anchors = {
         split: rng.permutation(corpus.anchors(split))[: settings.evaluation_anchors]
         for split in ("validation", "held_out")
     }
 
-    def judge(weights: Any, split: str) -> dict[str, Any]:
-        return measure_acceptance(TorchHead(weights, frozen), matrix, corpus, unseen[split])
+    def evaluate(weights: Any, split: str) -> dict[str, Any]:
+        return measure_acceptance(
+            TorchHead(weights, frozen), matrix, corpus, evaluation_anchors[split]
+        )
 
-    results, trained = {"untrained": judge(start, settings.evaluate_on)}, {}
+    results, trained = {"untrained": evaluate(start, settings.evaluate_on)}, {}
     curves: dict[str, list[float]] = {}
     for objective in dict.fromkeys(settings.objectives):
         trainer = _TRAINERS[settings.backend](start, frozen, objective)
         curves[objective] = []
         for step, batch in enumerate(progress(batches, f"Training on {objective}")):
-            loss = trainer.step(corpus.batch(batch), rate_at(step, settings.steps, settings.rate))
+            loss = trainer.step(
+                corpus.batch(batch), learning_rate_at(step, settings.steps, settings.rate)
+            )
             curves[objective].append(loss)
             folder.log(objective=objective, step=step, loss=loss)
         trained[objective] = trainer.weights()
-        results[objective] = judge(trained[objective], settings.evaluate_on)
+        results[objective] = evaluate(trained[objective], settings.evaluate_on)
     _print_acceptance(results, settings.evaluate_on)
 
     best = max(
-        trained, key=lambda name: judge(trained[name], "validation")["greedy_accepted_length"]
+        trained, key=lambda name: evaluate(trained[name], "validation")["greedy_accepted_length"]
     )
     path = settings.out / "head.safetensors"
     save_head(path, trained[best], frozen, settings.model)
     head = TorchHead(*load_head(path, matrix.numpy(force=True)))
     windows = rng.permutation(corpus.windows(settings.evaluate_on))[: settings.prompts]
     decoder = Decoder(model, head, settings.draft_tokens, end_tokens(model))
-    decoding = race(decoder, corpus.prompts[windows].tolist(), settings.window_length)
+    decoding = time_decoding(decoder, corpus.prompts[windows].tolist(), settings.window_length)
     _print_decoding(decoding, best)
     figure = _draw(curves, results)
     results[best]["decoding"] = decoding
@@ -137,20 +149,10 @@ def main(settings: Settings) -> None:
 
 
 def _print_acceptance(results: dict[str, Any], split: str) -> None:
-    rows = [
-        (
-            name,
-            *(
-                f"{x:.3f}"
-                for x in (
-                    *r["greedy_acceptance"],
-                    r["greedy_accepted_length"],
-                    r["accepted_length"],
-                )
-            ),
-        )
-        for name, r in results.items()
-    ]
+    rows = []
+    for name, result in results.items():
+        lengths = result["greedy_accepted_length"], result["accepted_length"]
+        rows.append((name, *(f"{x:.3f}" for x in (*result["greedy_acceptance"], *lengths))))
     print_table(
         f"Greedy acceptance on {split.replace('_', '-')} answers, by draft position",
         ("trained on", *map(str, range(1, DRAFT_LENGTH + 1)), "accepted length", "when sampling"),

@@ -1,4 +1,4 @@
-"""How often speculative decoding would accept the head's drafts. One judge for both backends."""
+"""Measures how often speculative decoding would accept the head's drafts, for either backend."""
 
 from typing import Any
 
@@ -10,20 +10,20 @@ from torch import Tensor
 from experiments.distill_draft._data import Context, Corpus
 from experiments.distill_draft._torch_trainer import TorchHead, on_device
 
-_ANCHORS_AT_ONCE = 64
+_BATCH_SIZE = 64
 
 
 def measure_acceptance(
     head: TorchHead, matrix: Float[Tensor, "V D"], corpus: Corpus, anchors: Int[np.ndarray, "N 2"]
 ) -> dict[str, Any]:
-    """The rate at each draft position and the expected accepted length, along the teacher's answers.
+    """Returns each draft position's acceptance rate and the expected accepted length, teacher-forced.
 
     A token drawn from `q` is accepted by a verifier `p` with probability `sum(min(p, q))`
     (Leviathan et al., 2023). `p` is the whole distribution from the teacher's `matrix`, not the
     cached buckets. In greedy decoding a token is accepted if it is the teacher's.
     """
     sampled, greedy = [], []
-    for part in np.split(anchors, range(_ANCHORS_AT_ONCE, len(anchors), _ANCHORS_AT_ONCE)):
+    for part in np.split(anchors, range(_BATCH_SIZE, len(anchors), _BATCH_SIZE)):
         batch = corpus.batch(part)
         context, kept = Context(*map(on_device, batch.context)), head.frozen.kept
         q = head.logits(head.drafts(on_device(batch.hidden), context), context).softmax(-1)
@@ -31,7 +31,7 @@ def measure_acceptance(
         sampled.append(torch.minimum(q, p[..., kept]).sum(-1))
         greedy.append((kept[q.argmax(-1)] == on_device(batch.labels)).float())
     results: dict[str, Any] = {}
-    for prefix, chance in {"": torch.cat(sampled), "greedy_": torch.cat(greedy)}.items():
-        results[f"{prefix}acceptance"] = chance.mean(0).tolist()
-        results[f"{prefix}accepted_length"] = chance.cumprod(-1).sum(-1).mean().item()
+    for prefix, accepted in {"": torch.cat(sampled), "greedy_": torch.cat(greedy)}.items():
+        results[f"{prefix}acceptance"] = accepted.mean(0).tolist()
+        results[f"{prefix}accepted_length"] = accepted.cumprod(-1).sum(-1).mean().item()
     return results

@@ -17,10 +17,10 @@ from twinspec.files import replace_atomically
 
 DRAFT_LENGTH = len(DRAFT_POSITION_WEIGHTS)
 LONGEST_MATCH = 6
-_MOST_CHARACTERS_IN_A_TOKEN = 32  # on average over a window
-_FEWEST_WINDOWS = 10
-_PROMPTS_AT_ONCE = 64
-_PLAIN = {"verbose": False, "add_special_tokens": False}
+_MAX_CHARACTERS_PER_TOKEN = 32  # on average over a window
+_MIN_WINDOWS = 10
+_PROMPT_BATCH_SIZE = 64
+_TOKENIZER_OPTIONS = {"verbose": False, "add_special_tokens": False}
 
 
 class Context(NamedTuple):
@@ -41,7 +41,7 @@ class DraftBatch(NamedTuple):
 
 
 def look_back(tokens: list[int]) -> Context:
-    """Finds the longest ending that the text has had before, and the token that last followed it."""
+    """Finds the longest suffix that occurs earlier in the text, and the token that last followed it."""
     last, copied, matched = tokens[-1], 0, 0
     for end in [at for at, token in enumerate(tokens[:-1]) if token == last]:
         length = 1
@@ -61,7 +61,7 @@ class Corpus:
     lengths: Int[np.ndarray, "W"]
 
     def windows(self, split: str) -> range:
-        """Splits are successive stretches."""
+        """Each split is a contiguous part of the text."""
         count = len(self.prompts)
         tenth = count // 10
         return {
@@ -106,17 +106,17 @@ def _drafted(anchors: Int[np.ndarray, "B 2"]) -> tuple[Any, Any]:
 def spread_windows(
     text: str, tokenizer: Any, windows: int, length: int
 ) -> Int[np.ndarray, "windows length"]:
-    piece = _MOST_CHARACTERS_IN_A_TOKEN * length
+    piece = _MAX_CHARACTERS_PER_TOKEN * length
     if len(text) > windows * piece > 0:  # tokenizing all of it would take gigabytes
         starts = np.linspace(0, len(text) - piece, windows).astype(int)
-        rows = (tokenizer(text[at : at + piece], **_PLAIN).input_ids for at in starts)
+        rows = (tokenizer(text[at : at + piece], **_TOKENIZER_OPTIONS).input_ids for at in starts)
         ids = np.array([row[-length:] for row in rows if len(row) >= length], np.int32).ravel()
     else:
-        ids = np.array(tokenizer(text, **_PLAIN).input_ids, np.int32)
+        ids = np.array(tokenizer(text, **_TOKENIZER_OPTIONS).input_ids, np.int32)
     available = len(ids) // length
-    if min(available, windows) < _FEWEST_WINDOWS:
+    if min(available, windows) < _MIN_WINDOWS:
         raise ValueError(
-            f"the run needs {_FEWEST_WINDOWS} or more windows of {length} tokens; "
+            f"the run needs {_MIN_WINDOWS} or more windows of {length} tokens; "
             f"the text has {len(ids)} tokens and --windows is {windows}"
         )
     chosen = np.linspace(0, available - 1, min(windows, available)).round().astype(int)
@@ -138,7 +138,7 @@ def build_corpus(
         raise ValueError(f"--window-length is too long for the model's context of {context}")
     caches.mkdir(parents=True, exist_ok=True)
     parts = []
-    batches = np.split(prompts, range(_PROMPTS_AT_ONCE, len(prompts), _PROMPTS_AT_ONCE))
+    batches = np.split(prompts, range(_PROMPT_BATCH_SIZE, len(prompts), _PROMPT_BATCH_SIZE))
     for batch in progress(batches, "The teacher answers"):
         key = repr((model.name_or_path, k, length, batch.shape)).encode() + batch.tobytes()
         path = caches / f"{hashlib.sha256(key).hexdigest()[:16]}.safetensors"

@@ -18,7 +18,7 @@ class Decoder(NamedTuple):
 
     Attributes:
         head: With None, this is plain decoding with a KV cache.
-        draft_tokens: How many are drafted for each pass of the teacher.
+        draft_tokens: How many tokens are drafted for each pass of the teacher.
         ends: Tokens after which it stops.
     """
 
@@ -31,16 +31,16 @@ class Decoder(NamedTuple):
 
     @torch.inference_mode()
     def __call__(self, prompt: list[int], length: int) -> list[int]:
-        """Up to `length` new tokens."""
+        """Returns up to `length` new tokens."""
         text, cache, stop = list(prompt), DynamicCache(), len(prompt) + length
         drafted: list[int] = []
-        chances: list[Tensor] = []
+        draft_probs: list[Tensor] = []
         while len(text) < stop:
-            unseen = torch.tensor(
+            new_tokens = torch.tensor(
                 [text[cache.get_seq_length() :] + drafted], device=self.model.device
             )
-            states = last_states(self.model, unseen, cache)[0, -1 - len(drafted) :]
-            new = self._verify(drafted, chances, self.model.get_output_embeddings()(states))
+            states = last_states(self.model, new_tokens, cache)[0, -1 - len(drafted) :]
+            new = self._verify(drafted, draft_probs, self.model.get_output_embeddings()(states))
             for token in new:
                 text.append(token)
                 if token in self.ends or len(text) == stop:
@@ -48,43 +48,43 @@ class Decoder(NamedTuple):
             if rejected := len(drafted) + 1 - len(new):
                 cache.crop(-rejected)
             count = min(self.draft_tokens, stop - len(text) - 1)
-            drafted, chances = self._draft(states[len(new) - 1], text, count)
+            drafted, draft_probs = self._draft(states[len(new) - 1], text, count)
         return []
 
     def _draft(
         self, hidden: Float[Tensor, "D"], text: list[int], count: int
     ) -> tuple[list[int], list[Float[Tensor, "V_kept"]]]:
-        """The tokens, and the distributions that they were drawn from."""
+        """Returns the tokens, and the distributions that they were sampled from."""
         if self.head is None:
             return [], []
-        state, drafted, chances = self.head.start(hidden), list[int](), []
+        state, drafted, draft_probs = self.head.start(hidden), list[int](), []
         for _ in range(count):
             context = Context(*torch.tensor(look_back(text + drafted), device=hidden.device))
             state, draft = self.head.advance(state, context)
             logits = self.head.logits(draft, context)
             if self.temperature:
-                chances.append((logits / self.temperature).softmax(-1))
-            place = self._draw(chances[-1]) if self.temperature else logits.argmax()
-            drafted.append(int(self.head.frozen.kept[place]))
-        return drafted, chances
+                draft_probs.append((logits / self.temperature).softmax(-1))
+            index = self._sample(draft_probs[-1]) if self.temperature else logits.argmax()
+            drafted.append(int(self.head.frozen.kept[index]))
+        return drafted, draft_probs
 
     def _verify(
-        self, drafted: list[int], chances: list[Tensor], logits: Float[Tensor, "N V"]
+        self, drafted: list[int], draft_probs: list[Tensor], logits: Float[Tensor, "N V"]
     ) -> list[int]:
-        """The drafted tokens that are accepted, and one of the teacher's own."""
+        """Returns the accepted draft tokens, followed by one of the teacher's own."""
         if not self.temperature:
-            own: list[int] = logits.argmax(-1).tolist()
+            greedy: list[int] = logits.argmax(-1).tolist()
             agreed = next(
-                (at for at, token in enumerate(drafted) if token != own[at]), len(drafted)
+                (at for at, token in enumerate(drafted) if token != greedy[at]), len(drafted)
             )
-            return own[: agreed + 1]
+            return greedy[: agreed + 1]
         rows = (logits / self.temperature).softmax(-1)
         for at, (token, p) in enumerate(zip(drafted, rows, strict=False)):
             assert self.head is not None
-            q = torch.zeros_like(p).index_copy_(0, self.head.frozen.kept, chances[at])
+            q = torch.zeros_like(p).index_copy_(0, self.head.frozen.kept, draft_probs[at])
             if torch.rand((), generator=self.generator) * q[token] >= p[token]:
-                return [*drafted[:at], self._draw((p - q).clamp(min=0))]
-        return [*drafted, self._draw(rows[-1])]
+                return [*drafted[:at], self._sample((p - q).clamp(min=0))]
+        return [*drafted, self._sample(rows[-1])]
 
-    def _draw(self, weights: Float[Tensor, "V"]) -> int:
+    def _sample(self, weights: Float[Tensor, "V"]) -> int:
         return int(torch.multinomial(weights.cpu(), 1, generator=self.generator))

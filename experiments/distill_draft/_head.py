@@ -27,22 +27,33 @@ from twinspec.files import replace_atomically
 
 Weights = dict[str, NDArray[np.float32]]
 
-# Adam moves each element by about its rate, so a matrix that sums many inputs gets a smaller one.
-RATE_SCALES = dict.fromkeys(("token", "copy", "gate", "up", "down"), 0.1)
-RATE_SCALES |= {"read": 0.004, "trust": 0.1, "match": 3.0, "bias": 0.5, "embed": 1.0, "proj": 0.1}
-# At Adam's usual 1e-8, a gradient that is mere rounding would take a whole step.
+# Adam moves each element by about its learning rate, so a matrix with many inputs gets a lower one.
+LEARNING_RATE_SCALES = {
+    "token": 0.1,
+    "copy": 0.1,
+    "gate": 0.1,
+    "up": 0.1,
+    "down": 0.1,
+    "read": 0.004,
+    "trust": 0.1,
+    "match": 3.0,
+    "bias": 0.5,
+    "embed": 1.0,
+    "proj": 0.1,
+}
+# At Adam's usual 1e-8, a gradient that is only rounding error would take a whole step.
 ADAM_EPSILON = 1e-6
 _FORMAT, _FORMAT_VERSION = "gradtwin draft head", 1
 
 
 class Frozen(NamedTuple):
-    """`table` is `Z`. `places` has each token's place in `kept`, or -1."""
+    """The head's constants. `table` is `Z`, and `kept_index` is each token's index in `kept`, or -1."""
 
     table: Float[Any, "V D"]
     mean: Float[Any, "D"]
-    spread: Float[Any, "D"]
+    std: Float[Any, "D"]
     kept: Int[Any, "V_kept"]
-    places: Int[Any, "V"]
+    kept_index: Int[Any, "V"]
 
 
 class Trainer(Protocol):
@@ -50,7 +61,7 @@ class Trainer(Protocol):
 
     def __init__(self, weights: Weights, frozen: Frozen, objective: Any) -> None: ...
 
-    def step(self, batch: DraftBatch, rate: float) -> float:
+    def step(self, batch: DraftBatch, learning_rate: float) -> float:
         """One Adam step; returns the loss before it."""
 
     def weights(self) -> Weights: ...
@@ -95,13 +106,13 @@ def initial_state(
     return {name: array.astype(np.float32) for name, array in weights.items()}, frozen
 
 
-def rate_at(step: int, steps: int, peak: float) -> float:
+def learning_rate_at(step: int, steps: int, peak: float) -> float:
     """Linear warm-up over the first tenth, then linear decay."""
     return peak * min((step + 1) / max(steps / 10, 1), (steps - step) / (0.9 * steps), 1)
 
 
 def save_head(path: Path, weights: Weights, frozen: Frozen, model: str) -> None:
-    arrays = weights | {"mean": frozen.mean, "spread": frozen.spread, "kept": frozen.kept}
+    arrays = weights | {"mean": frozen.mean, "spread": frozen.std, "kept": frozen.kept}
     metadata = {"format": _FORMAT, "format_version": str(_FORMAT_VERSION), "model": model}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     with replace_atomically(path) as partial:
@@ -121,17 +132,17 @@ def teacher_of(path: Path) -> str:
 
 def load_head(path: Path, head: Float[np.ndarray, "V D"]) -> tuple[Weights, Frozen]:
     arrays = safetensors.numpy.load_file(path)
-    mean, spread, kept = (arrays.pop(name) for name in ("mean", "spread", "kept"))
+    mean, std, kept = (arrays.pop(name) for name in ("mean", "spread", "kept"))
     if len(mean) != head.shape[1] or kept.max() >= len(head):
         raise ValueError(f"{path} was trained for a teacher of another size, {teacher_of(path)}")
-    return arrays, _frozen(head, mean, spread, kept)
+    return arrays, _frozen(head, mean, std, kept)
 
 
-def _frozen(head: Float[np.ndarray, "V D"], mean: Any, spread: Any, kept: Any) -> Frozen:
+def _frozen(head: Float[np.ndarray, "V D"], mean: Any, std: Any, kept: Any) -> Frozen:
     centred = head - head.mean(0)
     # The symmetric root, since the signs of eigenvectors differ from one machine to the next.
     variances, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(head))
     whitening = axes / np.sqrt(variances + 1e-3 * variances.mean()) @ axes.T
-    places = np.full(len(head), -1)
-    places[kept] = np.arange(len(kept))
-    return Frozen(centred @ whitening.astype(np.float32), mean, spread, kept, places)
+    kept_index = np.full(len(head), -1)
+    kept_index[kept] = np.arange(len(kept))
+    return Frozen(centred @ whitening.astype(np.float32), mean, std, kept, kept_index)

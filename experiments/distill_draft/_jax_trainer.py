@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from experiments.distill_draft._data import Context, DraftBatch
-from experiments.distill_draft._head import ADAM_EPSILON, RATE_SCALES, Frozen, Weights
+from experiments.distill_draft._head import ADAM_EPSILON, LEARNING_RATE_SCALES, Frozen, Weights
 from jax_impl.distill import DRAFT_POSITION_WEIGHTS, MarkovBias, bucket_loss, restrict_vocabulary
 
 _ADAM = optax.scale_by_adam(eps=ADAM_EPSILON)
@@ -20,7 +20,7 @@ _ADAM = optax.scale_by_adam(eps=ADAM_EPSILON)
 def drafts(
     w: Mapping[str, Array], frozen: Frozen, hidden: Float[Array, "B D"], context: Context
 ) -> Float[Array, "B 5 D"]:
-    """Along the true tokens."""
+    """Returns the drafts under teacher forcing."""
 
     def advance(state: Array, context: Context) -> tuple[Array, Array]:
         copied = jnp.where(context.matched[:, None] > 0, frozen.table[context.copied], 0)
@@ -31,7 +31,7 @@ def drafts(
         x = _rms_norm(state)
         return state, x @ w["read"] + (x @ w["trust"]) * copied / x.shape[-1]
 
-    start = (hidden - frozen.mean) / frozen.spread
+    start = (hidden - frozen.mean) / frozen.std
     _, by_position = jax.lax.scan(advance, start, jax.tree.map(jnp.transpose, context))
     return by_position.swapaxes(0, 1)
 
@@ -46,9 +46,9 @@ class JaxTrainer:
         self._state = _ADAM.init(self._weights)
         self._objective = objective
 
-    def step(self, batch: DraftBatch, rate: float) -> float:
+    def step(self, batch: DraftBatch, learning_rate: float) -> float:
         loss, self._weights, self._state = _step(
-            self._weights, self._state, self._frozen, batch, rate, self._objective
+            self._weights, self._state, self._frozen, batch, learning_rate, self._objective
         )
         return float(loss)
 
@@ -62,11 +62,11 @@ def _step(
     state: Any,
     frozen: Frozen,
     batch: DraftBatch,
-    rate: float,
+    learning_rate: float,
     objective: Any,
 ) -> tuple[Float[Array, ""], dict[str, Array], Any]:
     distilling = objective != "labels"
-    previous, labels = frozen.places[batch.context.previous], frozen.places[batch.labels]
+    previous, labels = frozen.kept_index[batch.context.previous], frozen.kept_index[batch.labels]
 
     def loss_of(weights: dict[str, Array]) -> Float[Array, ""]:
         return bucket_loss(
@@ -83,6 +83,7 @@ def _step(
     loss, grads = jax.value_and_grad(loss_of)(weights)
     updates, state = _ADAM.update(grads, state)
     stepped = {
-        name: weights[name] - rate * scale * updates[name] for name, scale in RATE_SCALES.items()
+        name: weights[name] - learning_rate * scale * updates[name]
+        for name, scale in LEARNING_RATE_SCALES.items()
     }
     return loss, stepped, state

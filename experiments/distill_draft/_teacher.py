@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from torch_impl.distill import TeacherTopK, teacher_top_k
 
 _FEW_ROWS = range(2, 17)
-_MARK = "\N{SNOWMAN}"
+_PLACEHOLDER = "\N{SNOWMAN}"
 
 
 class Answers(NamedTuple):
@@ -35,9 +35,10 @@ def load_teacher(name: str) -> tuple[Any, Any]:
             f"{name} scales, caps or biases its logits; "
             "this experiment needs a teacher whose logits are hidden @ head.T"
         )
-    for layer in model.modules() if model.device.type == "cpu" else ():
-        if type(layer) is torch.nn.Linear and layer.bias is None:
-            layer.forward = functools.partial(_linear, layer.weight)
+    if model.device.type == "cpu":
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear and layer.bias is None:
+                layer.forward = functools.partial(_linear, layer.weight)
     return model, AutoTokenizer.from_pretrained(name)
 
 
@@ -72,25 +73,27 @@ def end_tokens(model: Any) -> list[int]:
 def as_prompts(
     tokenizer: Any, passages: Int[np.ndarray, "W P"], request: str
 ) -> Int[np.ndarray, "W Q"]:
-    """A chat model is asked about each passage. Any other goes on with it."""
+    """A chat model is asked about each passage. Any other model continues it."""
     if not tokenizer.chat_template:
         return passages
     chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": request + _MARK}], tokenize=False, add_generation_prompt=True
+        [{"role": "user", "content": request + _PLACEHOLDER}],
+        tokenize=False,
+        add_generation_prompt=True,
     )
     before, after = (
         np.tile(np.int32(tokenizer(part, add_special_tokens=False).input_ids), (len(passages), 1))
-        for part in chat.rsplit(_MARK, 1)
+        for part in chat.rsplit(_PLACEHOLDER, 1)
     )
     return np.hstack([before, passages, after])
 
 
 @torch.inference_mode()
 def answer(model: Any, prompts: Int[np.ndarray, "W Q"], length: int, k: int) -> Answers:
-    """Greedily, and past any end token."""
+    """Decodes greedily, and continues past any end token."""
     tokens = torch.as_tensor(prompts, device=model.device).long()
     cache, head = DynamicCache(), model.get_output_embeddings()
-    # What all the prompts begin with is run once.
+    # The prompts' common prefix is run once.
     if shared := int((prompts == prompts[0]).all(0)[:-1].cumprod().sum()):
         last_states(model, tokens[:1, :shared], cache)
         cache.batch_repeat_interleave(len(tokens))

@@ -13,8 +13,8 @@ from experiments.distill_draft._decoding import Decoder
 PLAIN, SPECULATIVE = "plain", "draft head"
 
 
-def race(speculative: Decoder, prompts: list[list[int]], length: int) -> dict[str, Any]:
-    """Greedy, with one teacher for all. Times and passes include the prompt's."""
+def time_decoding(speculative: Decoder, prompts: list[list[int]], length: int) -> dict[str, Any]:
+    """Decodes greedily by each method. Times and forward passes include the prompt's."""
     model = speculative.model
     methods: dict[str, Any] = {
         "transformers' generate": partial(_generate, speculative),

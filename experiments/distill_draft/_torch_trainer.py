@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
 from experiments.distill_draft._data import DRAFT_LENGTH, Context, DraftBatch
-from experiments.distill_draft._head import ADAM_EPSILON, RATE_SCALES, Frozen, Weights
+from experiments.distill_draft._head import ADAM_EPSILON, LEARNING_RATE_SCALES, Frozen, Weights
 from torch_impl.distill import DRAFT_POSITION_WEIGHTS, MarkovBias, bucket_loss, restrict_vocabulary
 
 
@@ -24,7 +24,7 @@ class TorchHead:
         self.matrix = self.frozen.table[self.frozen.kept]
 
     def start(self, hidden: Float[Tensor, "*batch D"]) -> Float[Tensor, "*batch D"]:
-        return torch.div(hidden - self.frozen.mean, self.frozen.spread)
+        return torch.div(hidden - self.frozen.mean, self.frozen.std)
 
     def advance(
         self, state: Float[Tensor, "*batch D"], context: Context
@@ -40,7 +40,7 @@ class TorchHead:
         return state, x @ w["read"] + (x @ w["trust"]) * copied / width
 
     def drafts(self, hidden: Float[Tensor, "B D"], context: Context) -> Float[Tensor, "B 5 D"]:
-        """Along the true tokens."""
+        """Returns the drafts under teacher forcing."""
         state, drafts = self.start(hidden), []
         for position in range(DRAFT_LENGTH):
             state, draft = self.advance(state, Context(*(x[:, position] for x in context)))
@@ -48,7 +48,7 @@ class TorchHead:
         return torch.stack(drafts, 1)
 
     def markov(self, context: Context) -> MarkovBias[Tensor]:
-        rows = self.frozen.places[context.previous] + 1
+        rows = self.frozen.kept_index[context.previous] + 1
         return MarkovBias(self.weights["embed"], self.weights["proj"], rows)
 
     def logits(
@@ -62,13 +62,15 @@ class TorchTrainer:
     def __init__(self, weights: Weights, frozen: Frozen, objective: Any) -> None:
         trained = {name: on_device(a).clone().requires_grad_() for name, a in weights.items()}
         self._head, self._objective = TorchHead(trained, frozen), objective
-        groups = [{"params": [trained[name]], "scale": s} for name, s in RATE_SCALES.items()]
+        groups = [
+            {"params": [trained[name]], "scale": s} for name, s in LEARNING_RATE_SCALES.items()
+        ]
         self._optimizer = torch.optim.Adam(groups, eps=ADAM_EPSILON, fused=True)
 
-    def step(self, batch: DraftBatch, rate: float) -> float:
+    def step(self, batch: DraftBatch, learning_rate: float) -> float:
         head, distilling = self._head, self._objective != "labels"
         context = Context(*map(on_device, batch.context))
-        labels = head.frozen.places[on_device(batch.labels)]
+        labels = head.frozen.kept_index[on_device(batch.labels)]
         loss = bucket_loss(
             head.drafts(on_device(batch.hidden), context),
             head.matrix,
@@ -82,7 +84,7 @@ class TorchTrainer:
         self._optimizer.zero_grad()
         loss.backward()
         for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["scale"]
+            group["lr"] = learning_rate * group["scale"]
         self._optimizer.step()
         return loss.item()
 

@@ -25,11 +25,11 @@ class Settings:
     model: str | None = None
     """The teacher. By default, the one that the head was trained for."""
     tokens: int = 128
-    """The most that are generated."""
+    """The most tokens to generate."""
     draft_tokens: int = 3
-    """How many are drafted for each pass of the teacher."""
+    """How many tokens are drafted for each pass of the teacher."""
     temperature: float = 0.0
-    """0 is greedy."""
+    """The sampling temperature. 0 decodes greedily."""
     seed: int = 0
 
 
