@@ -1,1 +1,1 @@
-"""Carries gradients, optimizer states and whole runs from one framework to the other."""
+"""Carries gradients, weights, optimizer states and training runs between the frameworks."""

@@ -1,4 +1,4 @@
-"""One array crossing by DLPack. Both sides then hold the same memory, if its layout allows."""
+"""Converts single arrays through DLPack, which shares their memory if the layout allows it."""
 
 import functools
 from typing import Any
@@ -9,27 +9,29 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-# What a result may hold beside arrays. Any other object could hide one, and its gradient.
+# The non-array leaves that a result may hold. Any other object could hide an array and its gradient.
 PLAIN_VALUES = (bool, int, float, complex, str, bytes)
 
 _SAMPLES = 512
-_NARROWER = {torch.int64: torch.int32, torch.uint64: torch.uint32}
+_TO_32_BITS = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 
 
 def to_jax(tensor: Tensor) -> jax.Array:
-    array: jax.Array = jax.dlpack.from_dlpack(in_jax_dtype(plain(tensor), has_x64()).contiguous())
+    array: jax.Array = jax.dlpack.from_dlpack(
+        in_jax_dtype(materialized(tensor), has_x64()).contiguous()
+    )
     return array
 
 
 def to_tensor(array: jax.Array) -> Tensor:
-    """Waits until JAX has computed it. One that lies on several devices is gathered on the first."""
+    """Wait for the array, and convert it. A sharded array is gathered on its first device."""
     if array.sharding.num_devices > 1:
         array = jax.device_put(array, min(array.devices(), key=lambda device: device.id))
     return from_dlpack(array)
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """Dense, outside autograd, and with no conjugation or negation pending."""
+def materialized(tensor: Tensor) -> Tensor:
+    """Return the tensor dense, detached, and with any lazy conjugation or negation applied."""
     tensor = tensor.detach()
     if tensor.layout != torch.strided:
         return tensor.to_dense()
@@ -39,25 +41,25 @@ def plain(tensor: Tensor) -> Tensor:
 def in_jax_dtype(tensor: Tensor, x64: bool) -> Tensor:
     if (dtype := jax_dtype(tensor.dtype, x64)) == tensor.dtype:
         return tensor
-    if not torch.equal((narrow := tensor.to(dtype)).to(tensor.dtype), tensor):
-        raise needs_x64(f"{tensor.dtype} with values past 32 bits")
-    return narrow
+    if not torch.equal((downcast := tensor.to(dtype)).to(tensor.dtype), tensor):
+        raise x64_error(f"{tensor.dtype} with values past 32 bits")
+    return downcast
 
 
 def jax_dtype(dtype: torch.dtype, x64: bool) -> torch.dtype:
-    """Outside x64 mode JAX would narrow any array in silence. Only integers that fit may be."""
+    """Return its dtype in JAX. Without x64, JAX would silently downcast floats, so those raise."""
     if not x64 and dtype in (torch.float64, torch.complex128):
-        raise needs_x64(dtype)
-    return dtype if x64 else _NARROWER.get(dtype, dtype)
+        raise x64_error(dtype)
+    return dtype if x64 else _TO_32_BITS.get(dtype, dtype)
 
 
 def has_x64() -> bool:
     return bool(jax.enable_x64.value)
 
 
-def needs_x64(dtype: object) -> ValueError:
+def x64_error(dtype: object) -> ValueError:
     return ValueError(
-        f"an array of {dtype} cannot cross, since JAX would cut it to 32 bits; call "
+        f"an array of {dtype} cannot be converted, since JAX would truncate it to 32 bits; call "
         "jax.config.update('jax_enable_x64', True), or cast it yourself"
     )
 
@@ -68,8 +70,8 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
-    return found
+    converted: torch.dtype = getattr(torch, dtype.name)
+    return converted
 
 
 def is_floating(tensor: Tensor) -> bool:
@@ -77,10 +79,10 @@ def is_floating(tensor: Tensor) -> bool:
 
 
 def conjugate(tensor: Tensor) -> Tensor:
-    """JAX's complex gradient is the conjugate of torch's, on the way in and on the way out."""
+    """Convert a complex cotangent or gradient: JAX's convention is the conjugate of torch's."""
     return tensor.conj().resolve_conj() if tensor.is_complex() else tensor
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """A few hundred of its elements, spread over it."""
+    """Return evenly spaced elements of the tensor, at most about a thousand."""
     return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1]

@@ -1,4 +1,4 @@
-"""The state of torch's global generator, so that a second run draws the same numbers."""
+"""Saves and restores torch's global generator, so that a recomputation draws the same numbers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ STATE_BYTES = _CPU_BYTES + _CUDA_BYTES
 
 
 def generator_state(tensors: Sequence[Tensor]) -> UInt8[Tensor, " bytes"]:
-    """That of the CPU, and that of the tensors' GPU, if any."""
+    """Return the CPU generator's state, followed by that of the tensors' GPU or by padding."""
     cpu, gpu = torch.get_rng_state(), _gpu_of(tensors)
     return torch.cat([cpu, torch.cuda.get_rng_state(gpu[0]) if gpu else cpu[:_CUDA_BYTES]])
 
@@ -26,7 +26,7 @@ def set_generator_state(state: UInt8[Tensor, " bytes"], tensors: Sequence[Tensor
 
 
 @contextmanager
-def drawing_from(state: UInt8[Tensor, " bytes"], tensors: Sequence[Tensor]) -> Iterator[None]:
+def replaying_rng(state: UInt8[Tensor, " bytes"], tensors: Sequence[Tensor]) -> Iterator[None]:
     with torch.random.fork_rng(devices=_gpu_of(tensors)):
         set_generator_state(state, tensors)
         yield

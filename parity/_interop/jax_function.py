@@ -1,4 +1,4 @@
-"""A JAX function as one operation of torch's autograd."""
+"""Wraps a JAX function as one operation of torch's autograd."""
 
 import functools
 import sys
@@ -18,38 +18,38 @@ from parity._interop.dlpack import (
     conjugate,
     has_x64,
     is_floating,
-    needs_x64,
     to_jax,
     to_tensor,
+    x64_error,
 )
 from parity._interop.linearizing import (
     Compiled,
     FlatFunction,
     Pullback,
-    boxed,
-    if_repeated,
+    if_reproduced,
     is_inexact,
-    jit_with_boxes,
+    jit_with_static_values,
     linearize,
     replaced,
+    with_static_values,
 )
 
 
 def wrap_function(fn: Callable[..., Any], *, jit: bool) -> Callable[..., Any]:
-    target = jit_with_boxes(fn) if jit else fn
+    target = jit_with_static_values(fn) if jit else fn
     compiled = Compiled() if isinstance(target, jax.stages.Wrapped) else None
 
     @functools.wraps(fn, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(bridged)(*args, **kwargs)
-        args, kwargs = boxed((args, kwargs)) if jit else (args, kwargs)
-        return _cross(target, args, kwargs, compiled)
+        args, kwargs = with_static_values((args, kwargs)) if jit else (args, kwargs)
+        return _call_jax(target, args, kwargs, compiled)
 
     return bridged
 
 
-def _cross(
+def _call_jax(
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any] | None = None,
@@ -60,15 +60,15 @@ def _cross(
     call = _Call(FlatFunction(fn, structure), leaves, compiled)
     operation: Any = _Transformable if _is_transformed(tensors) else _Operation
     if operation is _Operation:
-        varied = (index for index, tensor in enumerate(tensors) if tensor.requires_grad)
-        call.varied = tuple(varied) if torch.is_grad_enabled() else ()
-        if not call.varied:
+        argnums = (index for index, tensor in enumerate(tensors) if tensor.requires_grad)
+        call.argnums = tuple(argnums) if torch.is_grad_enabled() else ()
+        if not call.argnums:
             return call.result(call.run([tensor.detach() for tensor in tensors]))
     return call.result(operation.apply(call, *tensors))
 
 
 def _is_transformed(tensors: Sequence[Tensor]) -> bool:
-    """Under `torch.func` or in forward mode, `requires_grad` does not say what is differentiated."""
+    """Detect `torch.func` and forward mode, which differentiate without `requires_grad`."""
     return torch._C._are_functorch_transforms_active() or any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     )
@@ -78,9 +78,9 @@ class _Call:
     """One call of the function, from the tensors among its arguments to those among its results.
 
     Attributes:
-        varied: The argument tensors that the pullback differentiates, by index.
-        live: The result tensors that it takes a cotangent for.
-        borrowed: Those of them whose memory the pullback still needs.
+        argnums: The indices of the argument tensors that the pullback differentiates.
+        live: The indices of the result tensors that the pullback takes a cotangent for.
+        borrowed: The indices in `live` whose memory the pullback holds as residuals.
     """
 
     def __init__(
@@ -88,14 +88,15 @@ class _Call:
     ) -> None:
         self._function, self.x64 = function, has_x64()
         self._inputs = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._arguments = [None if isinstance(leaf, Tensor) else _private(leaf) for leaf in leaves]
+        self._arguments = [
+            None if isinstance(leaf, Tensor) else _copy_if_numpy(leaf) for leaf in leaves
+        ]
         others = [leaf for leaf in self._arguments if leaf is not None]
         # Any other leaf may be one of `jit`'s static arguments.
         self._compiled = compiled if all(isinstance(x, jax.Array) for x in others) else None
-        for array in others if not self.x64 else ():
-            if isinstance(array, np.ndarray) and array.dtype in (np.float64, np.complex128):
-                raise needs_x64(array.dtype)
-        self.varied: tuple[int, ...] = ()
+        if not self.x64 and (doubles := [x for x in others if _is_double(x)]):
+            raise x64_error(doubles[0].dtype)
+        self.argnums: tuple[int, ...] = ()
         self.live: list[int] = []
         self.borrowed: list[int] = []
         self.pullback: Pullback | None = None
@@ -104,15 +105,15 @@ class _Call:
         arrays = [to_jax(tensor) for tensor in tensors]
         result, self.pullback = (self._compiled.linearize if self._compiled else linearize)(
             self._function,
-            tuple(self._inputs[index] for index in self.varied),
+            tuple(self._inputs[index] for index in self.argnums),
             replaced(self._arguments, self._inputs, arrays),
         )
         found = self.split(result)
         del result
         if self.pullback:
-            kept = {id(array) for array in jax.tree.leaves(self.pullback)}
+            residuals = {id(array) for array in jax.tree.leaves(self.pullback)}
             self.live = [self._outputs.index(index) for index in self.pullback.live]
-            self.borrowed = [index for index in self.live if id(found[index]) in kept]
+            self.borrowed = [index for index in self.live if id(found[index]) in residuals]
         return tuple(_as_tensors(found, tensors, self.borrowed))
 
     def pull(self, pullback: Pullback, grads: Sequence[Tensor | None]) -> dict[int, Tensor]:
@@ -120,10 +121,10 @@ class _Call:
         arrays = [None if x is None else to_jax(x) for x in cotangents]
         found = list(self._compiled.pull(pullback, arrays) if self._compiled else pullback(arrays))
         given = [x for x in cotangents if x is not None]
-        return dict(zip(self.varied, map(conjugate, _as_tensors(found, given, ())), strict=True))
+        return dict(zip(self.argnums, map(conjugate, _as_tensors(found, given, ())), strict=True))
 
     def split(self, result: Any) -> list[Any]:
-        """The result's arrays. The rest of it is kept for `result`."""
+        """Return the result's arrays, and keep its other leaves and its structure for `result`."""
         leaves, self._structure = jax.tree.flatten(result)
         self._outputs = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
         self._rest = replaced(leaves, self._outputs, [None] * len(self._outputs))
@@ -136,9 +137,9 @@ class _Call:
         return self.split(self._function(replaced(self._arguments, self._inputs, arrays)))
 
     def gradients(
-        self, wanted: list[int], arrays: list[jax.Array], cotangents: list[Any], earlier: list[Any]
+        self, wanted: list[int], arrays: list[jax.Array], cotangents: list[Any], expected: list[Any]
     ) -> Any:
-        """From the start, as a function that can itself be differentiated."""
+        """Recompute the forward pass and its VJP, in a form that can be differentiated again."""
         used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
 
         def of_wanted(*values: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -146,17 +147,19 @@ class _Call:
             return [outputs[index] for index in used], outputs
 
         _, vjp, outputs = jax.vjp(of_wanted, *(arrays[index] for index in wanted), has_aux=True)
-        return if_repeated(outputs, earlier, vjp([cotangents[index] for index in used]))
+        return if_reproduced(outputs, expected, vjp([cotangents[index] for index in used]))
 
-    def tangents(self, arrays: list[jax.Array], tangents: list[Any], earlier: list[Any]) -> Any:
-        moved = [index for index, tangent in enumerate(tangents) if tangent is not None]
-        outputs, pushed = jax.jvp(
-            lambda *values: self.outputs(*replaced(arrays, moved, values)),
-            [arrays[index] for index in moved],
-            [tangents[index] for index in moved],
+    def tangents(self, arrays: list[jax.Array], tangents: list[Any], expected: list[Any]) -> Any:
+        perturbed = [index for index, tangent in enumerate(tangents) if tangent is not None]
+        outputs, output_tangents = jax.jvp(
+            lambda *values: self.outputs(*replaced(arrays, perturbed, values)),
+            [arrays[index] for index in perturbed],
+            [tangents[index] for index in perturbed],
         )
-        found = [x if is_inexact(y) else None for y, x in zip(outputs, pushed, strict=True)]
-        return if_repeated(outputs, earlier, found)
+        found = [
+            x if is_inexact(y) else None for y, x in zip(outputs, output_tangents, strict=True)
+        ]
+        return if_reproduced(outputs, expected, found)
 
 
 class _Operation(torch.autograd.Function):
@@ -166,7 +169,7 @@ class _Operation(torch.autograd.Function):
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in call.live))
-        # Riding on a saved tensor, the pullback is freed when torch frees the graph.
+        # The pullback is attached to a saved tensor, so that it is freed with the graph.
         holder: Any = torch.empty(0)
         holder.pullback, call.pullback = call.pullback, None
         holder.outputs = [(output.detach(), output._version) for output in outputs]
@@ -186,14 +189,14 @@ class _Operation(torch.autograd.Function):
             else:
                 wanted = [index for index, is_needed in enumerate(needed) if is_needed]
                 cotangents = [None if x is None else conjugate(x) for x in grads]
-                arguments = list(saved[: len(needed)]), cotangents, _earlier(ctx, saved)
-                pulled = _cross(partial(call.gradients, wanted), arguments)
-                found = dict(zip(wanted, map(conjugate, pulled), strict=True))
+                arguments = list(saved[: len(needed)]), cotangents, _forward_outputs(ctx, saved)
+                input_grads = _call_jax(partial(call.gradients, wanted), arguments)
+                found = dict(zip(wanted, map(conjugate, input_grads), strict=True))
         return None, *map(found.get, range(len(needed)))
 
 
 class _Transformable(_Operation):
-    """In the form that `torch.func` needs, which is slower to call."""
+    """The operation in the `setup_context` form, which `torch.func` needs and is slower to call."""
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
@@ -211,18 +214,18 @@ class _Transformable(_Operation):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, moved = ctx.saved_tensors, list(tangents[1:])
-        arguments = list(saved[: len(moved)]), moved, _earlier(ctx, saved)
-        return tuple(_cross(ctx.call.tangents, arguments))
+        saved, perturbed = ctx.saved_tensors, list(tangents[1:])
+        arguments = list(saved[: len(perturbed)]), perturbed, _forward_outputs(ctx, saved)
+        return tuple(_call_jax(ctx.call.tangents, arguments))
 
     @staticmethod
     def vmap(_: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, Any]:
-        outputs = _cross(jax.vmap(inputs[0].outputs, in_dims[1:]), inputs[1:])
+        outputs = _call_jax(jax.vmap(inputs[0].outputs, in_dims[1:]), inputs[1:])
         return tuple(outputs), (0,) * len(outputs)
 
 
-def _earlier(ctx: Any, saved: Sequence[Any]) -> list[Tensor | None]:
-    """The forward pass's results, as far as they are still known."""
+def _forward_outputs(ctx: Any, saved: Sequence[Any]) -> list[Tensor | None]:
+    """Return the forward pass's outputs, with None for any that have been modified in place."""
     if hasattr(ctx, "outputs"):
         return [output.detach() for output in saved[len(saved) - ctx.outputs :]]
     return [
@@ -230,9 +233,13 @@ def _earlier(ctx: Any, saved: Sequence[Any]) -> list[Tensor | None]:
     ]
 
 
-def _private(leaf: Any) -> Any:
-    """JAX may borrow a NumPy array's memory, and nothing would show a later write to it."""
+def _copy_if_numpy(leaf: Any) -> Any:
+    """Copy a NumPy array: JAX may share its memory, and a later write would go undetected."""
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _is_double(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype in (np.float64, np.complex128)
 
 
 def _is_array(leaf: Any) -> bool:
@@ -247,30 +254,31 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _as_tensors(arrays: list[Any], given: Sequence[Tensor], guarded: Sequence[int]) -> list[Tensor]:
-    """Tensors may be written to, so an array that anything else holds is copied.
+    """Convert arrays to tensors. These are mutable, so an array with other references is copied.
 
     Args:
-        given: The tensors that were lent to JAX. One that comes back is returned itself.
-        guarded: By index, those whose writes the backward pass will notice.
+        arrays: The arrays to convert.
+        given: The tensors that were shared with JAX. One that comes back is returned itself.
+        guarded: The indices of the arrays for which the backward pass detects writes.
     """
-    arrays.append(object())
-    holders = [sys.getrefcount(arrays[index]) for index in range(len(arrays))]
+    arrays.append(object())  # its reference count is that of an object with no other holder
+    refcounts = [sys.getrefcount(arrays[index]) for index in range(len(arrays))]
     arrays.pop()
-    lent = {tensor.data_ptr(): tensor for tensor in given if tensor.layout == torch.strided}
-    tensors, taken = [], set()
+    shared = {tensor.data_ptr(): tensor for tensor in given if tensor.layout == torch.strided}
+    tensors, seen = [], set()
     for index, array in enumerate(arrays):
         tensor = to_tensor(array) if isinstance(array, jax.Array) else to_torch(np.array(array))
         address = tensor.data_ptr()
-        if address in lent and address not in taken and _is_same_view(lent[address], tensor):
-            tensor = lent[address]
+        if address in shared and address not in seen and _is_same_view(shared[address], tensor):
+            tensor = shared[address]
         elif (
-            address in lent
-            or address in taken
-            or (index not in guarded and holders[index] > holders[-1])
+            address in shared
+            or address in seen
+            or (index not in guarded and refcounts[index] > refcounts[-1])
         ):
             tensor = tensor.clone()
         tensors.append(tensor)
-        taken.add(address)
+        seen.add(address)
     return tensors
 
 

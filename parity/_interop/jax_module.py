@@ -1,4 +1,4 @@
-"""A JAX module as a torch module that owns its weights."""
+"""Wraps a JAX module as a torch module that owns its weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,10 +31,10 @@ def wrap_module(model: Any, *, jit: bool) -> nn.Module:
 
 
 class PytreeModule(nn.Module):
-    """Calls `apply(params, *args)`. The arrays of `params` are this module's, by their names.
+    """Calls `apply(params, *args)`, and registers the arrays of `params` under their dotted names.
 
-    Args:
-        is_trained: By its key path, whether a floating array is a parameter or a buffer.
+    `is_trained` takes a floating array's key path, and returns whether it is a parameter rather
+    than a buffer.
     """
 
     def __init__(
@@ -79,17 +79,17 @@ class PytreeModule(nn.Module):
             owner.register_buffer(leaf, tensor)
 
     def _tensor(self, name: str) -> Tensor:
-        """Not `get_parameter`, which refuses what `functional_call` has put in."""
+        """Look up a tensor. `get_parameter` would reject one that `functional_call` has swapped in."""
         parent, _, leaf = name.rpartition(".")
         tensor: Tensor = getattr(self.get_submodule(parent), leaf)
         return tensor
 
 
 class NnxModule(PytreeModule):
-    """It follows `train()` and `eval()`, and updates its running statistics.
+    """An nnx module that follows `train()` and `eval()`, and updates its running statistics.
 
-    Its random streams are reseeded from torch's generator, so that a seed or a checkpointed block
-    gives the same dropout again.
+    Its random streams are reseeded from torch's generator, so that a fixed seed or a checkpointed
+    block reproduces the same dropout masks.
     """
 
     def __init__(self, module: nnx.Module, jit: bool) -> None:
@@ -99,13 +99,13 @@ class NnxModule(PytreeModule):
             dotted(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.Param))
         }
         super().__init__(_run_nnx, state, jit, lambda path: dotted(path) in trained)
-        self._streams = jax.tree.map(lambda leaf: leaf, streams)  # its own variables
+        self._streams = jax.tree.map(lambda leaf: leaf, streams)  # copies the variables
         self._graphs: dict[bool | None, Any] = {None: graph}
         for mode in True, False:
             copy: Any = nnx.clone(module)
             (copy.train if mode else copy.eval)()
             self._graphs[mode] = nnx.graphdef(copy)
-        self._mode: bool | None = None  # as it came, until one is set
+        self._mode: bool | None = None  # None keeps the mode that the module came in
 
     def train(self, mode: bool = True) -> Self:
         self._mode = mode
@@ -113,15 +113,15 @@ class NnxModule(PytreeModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         seed = torch.randint(2**31, (), dtype=torch.int32) if self._streams else None
-        # The buffers are written below, which must not spoil the backward pass.
+        # The buffers are updated in place below, so the backward pass needs copies of them.
         buffers = dict(self.named_buffers())
         tensors = [
             self._tensor(n).clone() if n in buffers else self._tensor(n) for n in self._names
         ]
         graph = self._graphs[self._mode]
         output, changed = self._call(tensors, graph, self._streams, seed, args, kwargs)
-        if strays := changed.keys() - buffers.keys():
-            raise TypeError(f"the module updates {min(strays)}, which holds no array; give it one")
+        if unknown := changed.keys() - buffers.keys():
+            raise TypeError(f"the module updates {min(unknown)}, which holds no array; give it one")
         with torch.no_grad():
             for name, value in changed.items():
                 buffers[name].copy_(value)
@@ -131,7 +131,7 @@ class NnxModule(PytreeModule):
 def _run_nnx(
     state: nnx.State[Any, Any], graph: Any, streams: Any, seed: Any, args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, jax.Array]]:
-    """The output, and the variables that the call has set."""
+    """Return the module's output, and the variables that the call has updated."""
     reseed = partial(jax.random.fold_in, data=seed)
     streams = jax.tree.map(
         lambda x: x if is_numeric(x) else jax.numpy.vectorize(reseed)(x), streams

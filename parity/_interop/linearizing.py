@@ -1,4 +1,4 @@
-"""Runs a JAX function on a list of leaves, and keeps the way back through it."""
+"""Runs a JAX function on a list of leaves, and keeps its pullback."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from jax.interpreters.ad import Zero
 
 
 class FlatFunction(NamedTuple):
-    """`structure` is that of `(args, kwargs)`."""
+    """A function that takes the leaves of `(args, kwargs)`, whose pytree structure is `structure`."""
 
     fn: Callable[..., Any]
     structure: Any
@@ -24,11 +24,11 @@ class FlatFunction(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pullback:
-    """From cotangents to gradients.
+    """Maps cotangents to gradients.
 
     Attributes:
-        live: The result's leaves that depend on a varied argument, by index.
-        types: Those of their cotangents.
+        live: The indices of the result's leaves that depend on a differentiated argument.
+        types: The abstract values of their cotangents.
     """
 
     vjp: Any
@@ -36,41 +36,41 @@ class Pullback:
     types: tuple[Any, ...] = field(metadata={"static": True})
 
     def __call__(self, cotangents: Sequence[jax.Array | None]) -> tuple[jax.Array, ...]:
-        """An unused result gets a symbolic zero. A real one would cost time, and let NaN through."""
+        """Pass symbolic zeros for unused results. Real zeros would cost time and propagate NaN."""
         pairs = zip(cotangents, self.types, strict=True)
         return tuple(self.vjp([Zero(kind) if x is None else x for x, kind in pairs]))
 
 
 def linearize(
-    function: FlatFunction, varied: tuple[int, ...], leaves: Sequence[Any]
+    function: FlatFunction, argnums: tuple[int, ...], leaves: Sequence[Any]
 ) -> tuple[Any, Pullback | None]:
-    if not varied:
+    if not argnums:
         return function(leaves), None
     live: list[int] = []
 
-    def of_varied(*values: jax.Array) -> tuple[list[jax.Array], Any]:
-        result = function(replaced(leaves, varied, values))
+    def of_argnums(*values: jax.Array) -> tuple[list[jax.Array], Any]:
+        result = function(replaced(leaves, argnums, values))
         found = jax.tree.leaves(result)
         live.extend(i for i, x in enumerate(found) if type(x) is type(values[0]) and is_inexact(x))
         return [found[index] for index in live], result
 
-    primals, vjp, result = jax.vjp(of_varied, *(leaves[index] for index in varied), has_aux=True)
+    primals, vjp, result = jax.vjp(of_argnums, *(leaves[index] for index in argnums), has_aux=True)
     types = tuple(jax.typeof(primal).to_tangent_aval() for primal in primals)
     return result, Pullback(vjp, tuple(live), types)
 
 
 class Compiled:
-    """`linearize` and its pullback under `jit`, which spares each call a trace."""
+    """Runs `linearize` and its pullback under `jit`, so that a call does not trace them again."""
 
     def __init__(self) -> None:
-        # Through partials, so that JAX's caches end with this object.
+        # The partials are new objects, so JAX's caches for them are freed with this one.
         self._linearize = jax.jit(partial(_new_arrays), static_argnums=(0, 1))
         self.pull = jax.jit(partial(Pullback.__call__))
 
     def linearize(
-        self, function: FlatFunction, varied: tuple[int, ...], leaves: Sequence[Any]
+        self, function: FlatFunction, argnums: tuple[int, ...], leaves: Sequence[Any]
     ) -> tuple[Any, Pullback | None]:
-        new, layout = self._linearize(function, varied, leaves)
+        new, layout = self._linearize(function, argnums, leaves)
         arrays = [*leaves, *new]
         result, pullback = layout.structure.unflatten([arrays[index] for index in layout.indices])
         return result, pullback
@@ -84,10 +84,10 @@ class _Layout:
 
 
 def _new_arrays(
-    function: FlatFunction, varied: tuple[int, ...], leaves: Sequence[Any]
+    function: FlatFunction, argnums: tuple[int, ...], leaves: Sequence[Any]
 ) -> tuple[list[Any], _Layout]:
-    """XLA would copy an argument that is returned, and any array that is returned twice."""
-    found, structure = jax.tree.flatten(linearize(function, varied, leaves))
+    """Linearize, and return each new array once. XLA would copy a returned argument or a duplicate."""
+    found, structure = jax.tree.flatten(linearize(function, argnums, leaves))
     arrays = {id(array): array for array in (*leaves, *found)}
     index_of = {key: index for index, key in enumerate(arrays)}
     layout = _Layout(structure, tuple(index_of[id(array)] for array in found))
@@ -96,41 +96,41 @@ def _new_arrays(
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _Box:
+class _StaticValue:
     value: bool | int | str
     kind: type  # since True equals 1
 
 
-def boxed(tree: Any) -> Any:
-    """With its flags, integers and strings out of `jit`'s reach."""
-    return jax.tree.map(lambda x: _Box(x, type(x)) if isinstance(x, int | str) else x, tree)
+def with_static_values(tree: Any) -> Any:
+    """Wrap the booleans, integers and strings in a pytree, so that `jit` treats them as static."""
+    return jax.tree.map(lambda x: _StaticValue(x, type(x)) if isinstance(x, int | str) else x, tree)
 
 
-def jit_with_boxes(fn: Callable[..., Any]) -> Callable[..., Any]:
-    def is_box(node: Any) -> bool:
-        return isinstance(node, _Box)
+def jit_with_static_values(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def is_static(node: Any) -> bool:
+        return isinstance(node, _StaticValue)
 
-    def unboxing(*args: Any, **kwargs: Any) -> Any:
+    def unwrapping(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = jax.tree.map(
-            lambda x: x.value if is_box(x) else x, (args, kwargs), is_leaf=is_box
+            lambda x: x.value if is_static(x) else x, (args, kwargs), is_leaf=is_static
         )
         return fn(*args, **kwargs)
 
-    return jax.jit(unboxing)
+    return jax.jit(unwrapping)
 
 
-def if_repeated(outputs: Sequence[Any], earlier: Sequence[Any], derivatives: Any) -> Any:
-    """A second run's `derivatives` hold only if its `outputs` are the first's.
+def if_reproduced(outputs: Sequence[Any], expected: Sequence[Any], derivatives: Any) -> Any:
+    """Return a recomputation's `derivatives` if its `outputs` match the first run's, `expected`.
 
-    If not, it raises or, where `vmap` hides the values, gives NaN.
+    Otherwise raise or, where `vmap` hides the values, return NaN.
     """
     is_same = jnp.array(True)
-    for now, before in jax.lax.stop_gradient(list(zip(outputs, earlier, strict=False))):
+    for now, before in jax.lax.stop_gradient(list(zip(outputs, expected, strict=False))):
         if before is not None and is_inexact(before):
-            gap, size = (
+            error, size = (
                 jnp.nan_to_num(abs(x), posinf=0).max(initial=0) for x in (now - before, before)
             )
-            is_same &= gap <= size * float(jnp.finfo(before.dtype).eps) ** 0.5
+            is_same &= error <= size * float(jnp.finfo(before.dtype).eps) ** 0.5
     if isinstance(is_same, jax.core.Tracer):
         return jax.tree.map(lambda x: x * jnp.where(is_same, 1, jnp.nan), derivatives)
     if not is_same:

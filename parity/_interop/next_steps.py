@@ -1,6 +1,6 @@
 """Checks that two optimizers would take the same next step from the same state.
 
-Every element of a parameter gets the same numbers, so its layout does not matter.
+Every element of a parameter gets the same values, so its layout does not matter.
 """
 
 import math
@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from parity._interop.optimizer_state import OptimizerState, Position, Probe, Trial
 
-_GRADIENT_NORM = 1e-3  # of the whole, so that no clipping sets in: torch does that outside
-_ROUNDING = 1e-15  # of a weight, from which torch's update is read
+_GRADIENT_NORM = 1e-3  # too small to be clipped, since torch clips outside the optimizer
+_ROUNDING = 1e-15  # torch's update is read as a difference of two float64 weights
 _LATER_STEPS = (10, 100, 10**3, 10**4, 10**5, 10**6)
 
 
@@ -19,48 +19,55 @@ def check_next_steps(
     positions: tuple[Position, Position],
     pairs: Sequence[tuple[str, str]],
     elements: int,
-    idle: set[str],
+    zero_moments: set[str],
 ) -> None:
-    """`states` and `positions` are the source's and the target's, and `pairs` holds their names.
+    """Raise if the next updates differ, and warn if the schedules differ later.
 
     Args:
-        idle: The source's parameters whose moments are all 0.
+        states: The source's state and the target's.
+        positions: Their step counts.
+        pairs: The source's name and the target's name for each parameter.
+        elements: The total number of parameter elements.
+        zero_moments: The source's parameters whose moments are all 0.
     """
     frozen = [state.frozen(position) for state, position in zip(states, positions, strict=True)]
     probes = _probes(_GRADIENT_NORM / math.sqrt(max(elements, 1)))
     counts = positions[0].counts
-    unused = {name for name in idle if counts.get(name) == 0} if any(counts.values()) else set()
-    frozen[0] |= unused
-    held = [pair for pair in pairs if pair[0] in frozen[0] or pair[1] in frozen[1]]
-    foresight = min(state.foresight for state in states) if positions[0].steps is not None else 0
-    # The step after the next shows the settings where the next has a learning rate of 0.
-    cases = [(ahead, label) for ahead in (0, 1) if ahead <= foresight for label in probes]
-    cases += [(ahead, "starting") for ahead in _LATER_STEPS if ahead <= foresight]
+    if any(counts.values()):  # a parameter that has had no gradient yet is assumed to stay unused
+        frozen[0] |= {name for name in zero_moments if counts.get(name) == 0}
+    frozen_pairs = [pair for pair in pairs if pair[0] in frozen[0] or pair[1] in frozen[1]]
+    lookahead = min(state.lookahead for state in states) if positions[0].steps is not None else 0
+    # If the next step has a learning rate of 0, only the step after it shows the hyperparameters.
+    cases = [(ahead, label) for ahead in (0, 1) if ahead <= lookahead for label in probes]
+    cases += [(ahead, "zero_momentum") for ahead in _LATER_STEPS if ahead <= lookahead]
 
     def trial(side: int, ahead: int, probe: Probe) -> Trial:
         found = dict.fromkeys(states[side].moments, probe)
-        for pair in held:
-            found[pair[side]] = Probe(probe.weight, 0, *((0, 0) if pair[0] in idle else probe[2:]))
+        for pair in frozen_pairs:
+            moments = (0, 0) if pair[0] in zero_moments else probe[2:]
+            found[pair[side]] = Probe(probe.weight, 0, *moments)
         return positions[side].later(ahead), found
 
     ours, theirs = (
         state.next_steps([trial(side, ahead, probes[label]) for ahead, label in cases])
         for side, state in enumerate(states)
     )
-    is_still = all(abs(x[0]) <= _ROUNDING for step in ours[: len(probes)] for x in step.values())
+    is_zero_update = all(
+        abs(x[0]) <= _ROUNDING for step in ours[: len(probes)] for x in step.values()
+    )
     tolerance, later = max(state.tolerance for state in states), []
-    decisive = 1 if is_still else 0  # how many steps ahead a difference is a refusal
+    strict_steps = 1 if is_zero_update else 0  # up to this many steps ahead, a difference raises
     for name, other in pairs:
         failed: dict[str, tuple[float, float, bool]] = {}
         for (ahead, label), *steps in zip(cases, ours, theirs, strict=True):
             found = steps[0].get(name, [0.0]), steps[1].get(other, [0.0])
-            size = 1 if len(found[0]) > 2 else probes[label].gradient  # of an update at a rate of 1
+            size = 1 if len(found[0]) > 2 else probes[label].gradient  # at a learning rate of 1
             floors = [_ROUNDING * (probes[label].weight + size), 0, 0]
             differs = [
                 not math.isclose(a, b, rel_tol=tolerance, abs_tol=floor)
                 for a, b, floor in zip(*found, floors, strict=False)
             ]
-            if any(differs) and ahead <= decisive:
+            if any(differs) and ahead <= strict_steps:
                 failed.setdefault(label, (found[0][0], found[1][0], any(differs[1:])))
             elif any(differs):
                 later.append(ahead)
@@ -74,7 +81,7 @@ def check_next_steps(
             f"the next step is the same, but the two schedules differ {min(later)} steps later",
             stacklevel=4,
         )
-    elif is_still and not foresight and len(held) < len(pairs):
+    elif is_zero_update and not lookahead and len(frozen_pairs) < len(pairs):
         warnings.warn(
             "the learning rate is 0 now, so weight decay and eps could not be compared. Pass a torch "
             "optimizer as (optimizer, scheduler)",
@@ -84,10 +91,10 @@ def check_next_steps(
 
 def _probes(size: float) -> dict[str, Probe]:
     return {
-        "turning": Probe(1, size, -size / 2, size**2),
-        "starting": Probe(0, size, 0, (size / 100) ** 2),
-        "tiny": Probe(0, 1e-12, 1e-12, 1e-24),
-        "resting": Probe(1, 0, 0, size**2),
+        "opposed_momentum": Probe(1, size, -size / 2, size**2),
+        "zero_momentum": Probe(0, size, 0, (size / 100) ** 2),
+        "tiny_gradient": Probe(0, 1e-12, 1e-12, 1e-24),
+        "zero_gradient": Probe(1, 0, 0, size**2),
     }
 
 
@@ -95,18 +102,17 @@ def _likely_cause(
     failed: Mapping[str, tuple[float, float, bool]], name: str, source: Position
 ) -> str:
     ours, theirs, _ = next(iter(failed.values()))
-    if failed.keys() <= {"turning", "resting"}:
-        if "resting" not in failed:
+    if failed.keys() <= {"opposed_momentum", "zero_gradient"}:
+        if "zero_gradient" not in failed:
             return "one scales its step by the weight, as LAMB does, or by the momentum's direction"
-        return (
-            "their weight decays differ in size, in kind, or in the parameters that they leave out"
-        )
+        return "their weight decays differ in size, in kind, or in the parameters that they exclude"
     if any(moments_differ for *_, moments_differ in failed.values()):
-        return "their moments move differently; compare betas, momentum and dampening"
+        return "their moments are updated differently; compare betas, momentum and dampening"
     if not (ours and theirs):
         return "one leaves it alone, or has a learning rate of 0"
-    if source.counts.get(name, 0) != (most := max(source.counts.values(), default=0)):
-        return f"it has had {source.counts.get(name, 0)} updates and others {most}, but optax counts once"
+    count, most = source.counts.get(name, 0), max(source.counts.values(), default=0)
+    if count != most:
+        return f"it has had {count} updates and others {most}, but optax keeps one count"
     ratios = [b / a if a else math.inf for a, b, _ in failed.values()]
     if len(ratios) > 2 and math.isclose(min(ratios), max(ratios), rel_tol=1e-3):
         return (

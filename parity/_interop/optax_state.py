@@ -1,4 +1,4 @@
-"""Reads, tries out and sets the state of an optax transformation, or of an `nnx.Optimizer`."""
+"""Reads, probes and writes the state of an optax transformation or an `nnx.Optimizer`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,18 +13,18 @@ from flax import nnx
 
 from parity._backends.jax_hooks import widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
-from parity._interop.optimizer_state import COVERED, Position, Trial
+from parity._interop.optimizer_state import SUPPORTED, Position, Trial
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
 from parity._models.pytree_models import dotted, placed_like
 from twinspec.optim import plain_name
 
-# Fields that say nothing of the gradients so far, and stay as the target has them.
-_KEPT = ("hyperparams", "notfinite_count", "last_finite", "total_notfinite", "found_nan")
+# These fields hold no gradient history, so the target keeps its own values.
+_KEPT_FIELDS = ("hyperparams", "notfinite_count", "last_finite", "total_notfinite", "found_nan")
 
 
 class _Role(NamedTuple):
-    """What a leaf of the state is, and which parameters it is for."""
+    """What a leaf of the state holds, and which parameters it belongs to."""
 
     kind: Literal["moment", "count", "steps", "kept"]
     names: tuple[str, ...] = ()
@@ -32,9 +32,9 @@ class _Role(NamedTuple):
 
 
 class OptaxState:
-    """An `OptimizerState`. Steps are tried under `jit` on broadcast numbers, which take no memory."""
+    """The `OptimizerState` of optax. Trials run under `jit` on broadcast scalars, to save memory."""
 
-    foresight = math.inf
+    lookahead = math.inf
 
     def __init__(self, given: Any, model: Model, argument: str) -> None:
         self._given, self._model, self._argument = given, model, argument
@@ -53,7 +53,7 @@ class OptaxState:
             if kind == "moment":
                 if len(self.moments[names[0]]) != order:
                     raise ValueError(
-                        f"{argument} keeps two kinds of moment for {names[0]}; {COVERED}"
+                        f"{argument} keeps two kinds of moment for {names[0]}; {SUPPORTED}"
                     )
                 self.moments[names[0]].append(leaf)
             elif kind == "count":
@@ -126,14 +126,14 @@ class OptaxState:
         return self._given
 
     def _roles_in(self, node: Any, key: str, owner: str) -> Iterator[_Role]:
-        """One for each leaf, in order. `key` is what the node is called in its parent."""
+        """Yield the role of each leaf, in order. `key` is the node's name in its parent."""
         if isinstance(node, optax.ScaleByAdamState | optax.TraceState):
             self._moment_trees.append(node[-1])
             names = self._names_in(node[-1], key)
             is_adam = isinstance(node, optax.ScaleByAdamState)
             yield from [_Role("count", tuple(names))] if is_adam else []
             yield from (_Role("moment", (n,), order) for order in range(1 + is_adam) for n in names)
-        elif key in _KEPT:
+        elif key in _KEPT_FIELDS:
             yield from (_Role("kept") for _ in jax.tree.leaves(node))
         elif not jax.tree_util.all_leaves([node]):
             owner = type(node).__name__ if hasattr(node, "_fields") else owner
@@ -142,25 +142,25 @@ class OptaxState:
         elif key in ("count", "step") and not np.ndim(node):
             yield _Role("steps")
         else:
-            raise ValueError(f"{self._argument} keeps {key!r} in a {owner}; {COVERED}")
+            raise ValueError(f"{self._argument} keeps {key!r} in a {owner}; {SUPPORTED}")
 
     def _names_in(self, tree: Any, key: str = "") -> list[str]:
-        """The model's names for its leaves. `slab_adamw` keeps each lone array under its name."""
+        """Return the model's name for each leaf. A bare array, as in `slab_adamw`, is named by `key`."""
         names = []
         for path, leaf in jax.tree.leaves_with_path(tree):
-            spelled = dotted(path)
-            spelled = spelled if spelled or spelled in self._names else key
-            name = self._names.get(spelled, self._names.get(plain_name(spelled)))
+            dotted_name = dotted(path)
+            dotted_name = dotted_name if dotted_name or dotted_name in self._names else key
+            name = self._names.get(dotted_name, self._names.get(plain_name(dotted_name)))
             if name is None or self._model.arrays[name].shape != leaf.shape:
                 raise ValueError(
-                    f"{self._argument} holds an array {spelled!r} of shape {list(leaf.shape)} that "
+                    f"{self._argument} holds an array {dotted_name!r} of shape {list(leaf.shape)} that "
                     "is not its model's"
                 )
             names.append(name)
         return names
 
     def _parameter_tree(self) -> Any:
-        """The pytree that the state was made for."""
+        """Return the pytree of parameters that the state was initialized for."""
         if self._is_nnx:
             return unboxed(nnx.filter_state(self._model.parameter_trees()[-1], self._given.wrt))
         for tree in *self._model.parameter_trees(), *self._moment_trees:
@@ -179,7 +179,7 @@ def _moment(moments: Sequence[Array], role: _Role, leaf: jax.Array) -> Array:
 
 
 def _counter(role: _Role, leaf: jax.Array, position: Position) -> Array:
-    """Where many parameters share one count, the probe shows whether the largest will do."""
+    """Return a leaf's value at `position`. A shared count is the largest, which the trials then check."""
     if role.kind == "count":
         return np.array(max((position.counts.get(n, 0) for n in role.names), default=0), leaf.dtype)
     if role.kind == "steps" and position.steps is not None:

@@ -1,19 +1,20 @@
-"""What moving an optimizer's state needs from it, in either framework."""
+"""The interface through which an optimizer's state is read and written, in either framework."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from parity._core.arrays import Array
 
-COVERED = "SGD with or without momentum, Adam, AdamW and slab AdamW can be moved"
+SUPPORTED = "SGD with or without momentum, Adam, AdamW and slab AdamW can be moved"
 
 
 class Position(NamedTuple):
-    """How far a run has come.
+    """The step counts of a training run.
 
     Attributes:
-        steps: For schedules. None if the optimizer does not count them, as torch's SGD does not.
-        counts: By parameter, the updates in its moments, for Adam's bias correction.
+        steps: The step of the schedule, or None if the optimizer keeps no count, as in torch's SGD.
+        counts: For each parameter, the number of updates in its moments, for Adam's bias
+            correction.
     """
 
     steps: int | None
@@ -25,7 +26,7 @@ class Position(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """The value of every element of a parameter, of its gradient, and of its moments."""
+    """A synthetic state, in which every element of a parameter has the same four values."""
 
     weight: float
     gradient: float
@@ -37,27 +38,27 @@ Trial = tuple[Position, Mapping[str, Probe]]
 
 
 class OptimizerState(Protocol):
-    """Parameters go by the model's names. Only `write` changes the caller's optimizer.
+    """An optimizer's state, keyed by the model's parameter names. Only `write` changes it.
 
     Attributes:
-        moments: For each parameter that is stepped: Adam's two, SGD's momentum, or none. A moment
-            that has not been made yet is None.
-        tolerance: The relative error that the precision of its settings explains.
-        foresight: How many steps ahead its learning rate can be told at little cost.
+        moments: For each optimized parameter, Adam's two moments, SGD's momentum, or an empty list.
+            A moment that is not initialized yet is None.
+        tolerance: The relative error that the precision of its hyperparameters explains.
+        lookahead: How many steps ahead its learning rate can be computed cheaply.
     """
 
     name: str
     position: Position
     moments: dict[str, list[Any]]
     tolerance: float
-    foresight: float
+    lookahead: float
     is_scheduled: bool
 
     def frozen(self, position: Position) -> set[str]:
-        """The parameters that would get no gradient there."""
+        """Return the parameters that would get no gradient at `position`."""
 
     def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
-        """For each, in float64: every stepped parameter's update, and then its new moments."""
+        """For each trial, return every parameter's update and then its new moments, in float64."""
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
-        """Returns the optimizer, in the form in which it came. A parameter may have no moments yet."""
+        """Set the state, and return the optimizer in its original form. Moments may be absent."""

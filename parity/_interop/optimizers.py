@@ -1,5 +1,6 @@
-"""Moves an optimizer's state to another optimizer, of another model."""
+"""Copies an optimizer's state to the optimizer of another model."""
 
+import itertools
 import math
 import warnings
 from collections import Counter
@@ -16,7 +17,7 @@ from parity._models import Layout
 from parity._models.model import Model
 from parity._models.names import Rename
 
-_KINDS = ("no moments", "a momentum", "Adam's two moments")
+_MOMENT_KINDS = ("no moments", "a momentum", "Adam's two moments")
 
 
 def copy_optimizer_state(
@@ -30,89 +31,108 @@ def copy_optimizer_state(
     torch_call: Callable[..., Any] | None = None,
     jax_call: Callable[..., Any] | None = None,
 ) -> Any:
-    """Give an optimizer another's moments and step counts, laid out as its own model's weights are.
+    """Copy an optimizer's moments and step counts to the optimizer of another model.
 
-    It covers SGD with or without momentum, Adam, AdamW and slab AdamW, in any two frameworks. The
-    target keeps its settings. The weights are `copy_weights`'s to move, with the same arguments.
+    SGD with or without momentum, Adam, AdamW and slab AdamW are supported, in either framework. The
+    moments are paired and converted as `copy_weights` does for the weights. The weights themselves
+    are not copied, so call that too, with the same inputs and options.
 
-    Example:
-        >>> import optax, torch
-        >>> from flax import nnx
-        >>> model, port = torch.nn.Linear(3, 2), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
-        >>> adam = torch.optim.Adam(model.parameters(), 0.1)
-        >>> model(torch.ones(3)).sum().backward()
-        >>> adam.step()
-        >>> target = nnx.Optimizer(port, optax.adam(0.1), wrt=nnx.Param)
-        >>> copy_optimizer_state(adam, target, model, port).opt_state[0].mu["kernel"].shape
-        (3, 2)
+    The target keeps its own hyperparameters. Before it is changed, both optimizers take trial steps
+    in float64, and the copy is refused if their next updates would differ. If their schedules are
+    found to differ only at a later step, there is a warning.
 
     Args:
         source_optimizer: A torch `Optimizer`, alone or as `(optimizer, scheduler)`; an
             `nnx.Optimizer`; or optax's `(tx, state)`.
-        target_optimizer: Another, of any of these kinds. Its scheduler is brought to the same step.
-        source_model: A model, as `compare_modules` takes it.
-        target_model: Another.
-        example_args: As in `copy_weights`.
-        rename: As in `copy_weights`.
-        layout: As in `copy_weights`.
-        torch_call: As in `copy_weights`.
-        jax_call: As in `copy_weights`.
+        target_optimizer: The optimizer to write, of any of these kinds. Its scheduler is advanced
+            to the source's step.
+        source_model: The model that `source_optimizer` trains, in any form that `copy_weights`
+            takes.
+        target_model: The model that `target_optimizer` trains.
+        *example_args: Inputs to run both models on, if names alone do not pair their weights.
+        rename: Maps torch's names to JAX's, as in `copy_weights`.
+        layout: Where inputs and outputs have their channels, as in `copy_weights`.
+        torch_call: Runs a torch model as `torch_call(module, *args)`.
+        jax_call: Runs a JAX model as `jax_call(module, *args)`.
 
     Returns:
-        The target, changed in place; for `(tx, state)`, a new pair.
+        `target_optimizer`, changed in place. For optax's `(tx, state)`, a new pair.
 
     Raises:
-        ValueError: For any other optimizer, or if the two would take different next steps. The
-            target is then left as it was.
+        TypeError: If an optimizer is not of its model's framework, or comes with a
+            `ReduceLROnPlateau`.
+        ValueError: If an optimizer is not supported, the weights cannot be paired, or the two would
+            take different next steps. The target is then unchanged.
+
+    Examples:
+        After one gradient of 1, Adam's first moment is `1 - beta1 = 0.1`:
+
+        >>> import optax
+        >>> import torch
+        >>> from flax import nnx
+        >>> from parity import copy_optimizer_state
+        >>> model, port = torch.nn.Linear(3, 2), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+        >>> adam = torch.optim.Adam(model.parameters(), lr=1e-3)
+        >>> model(torch.ones(3)).sum().backward()
+        >>> adam.step()
+        >>> target = nnx.Optimizer(port, optax.adam(1e-3), wrt=nnx.Param)
+        >>> state = copy_optimizer_state(adam, target, model, port).opt_state[0]
+        >>> int(state.count[...]), state.mu["kernel"].shape, round(float(state.mu["kernel"][0, 0]), 6)
+        (1, (3, 2), 0.1)
     """
     options = rename, layout, torch_call, jax_call
     transfer = plan_transfer(source_model, target_model, example_args, *options)
-    return plan_move(source_optimizer, target_optimizer, transfer)()
+    return plan_optimizer_copy(source_optimizer, target_optimizer, transfer)()
 
 
-def plan_move(
+def plan_optimizer_copy(
     source_optimizer: Any, target_optimizer: Any, transfer: Transfer
 ) -> Callable[[], Any]:
-    """Makes every check, and returns the function that changes the target."""
+    """Run every check, and return a function that writes the target."""
     source = _state_of(source_optimizer, transfer.source, "source_optimizer")
     target = _state_of(target_optimizer, transfer.target, "target_optimizer")
-    stepped = [
+    is_optimized = [
         name in source.moments or other in target.moments for name, other in transfer.pairs()
     ]
-    transfer = transfer._replace(
-        links=[k for k, on in zip(transfer.links, stepped, strict=True) if on]
-    )
+    transfer = transfer._replace(links=list(itertools.compress(transfer.links, is_optimized)))
     _check_one_to_one(transfer)
     pairs, counts = transfer.pairs(), Counter[str]()
     for name, other in pairs:
         counts[other] = max(counts[other], source.position.counts.get(name, 0))
     position = Position(source.position.steps, counts)
-    held = {
+    source_moments = {
         name: [to_numpy(moment, copy=False) for moment in moments if moment is not None]
         for name, moments in source.moments.items()
     }
-    idle = {name for name, _ in pairs if not any(moment.any() for moment in held.get(name, ()))}
+    zero_moments = {
+        name
+        for name, _ in pairs
+        if not any(moment.any() for moment in source_moments.get(name, ()))
+    }
     for name, other in pairs:
         kinds = len(source.moments.get(name, ())), len(target.moments.get(other, ()))
-        if (kinds[0] != kinds[1] and all(kinds)) or (kinds[0] > kinds[1] and name not in idle):
+        if (kinds[0] != kinds[1] and all(kinds)) or (
+            kinds[0] > kinds[1] and name not in zero_moments
+        ):
             raise ValueError(
-                f"{source.name} keeps {_KINDS[kinds[0]]} for {name}, but {target.name} keeps "
-                f"{_KINDS[kinds[1]]} for {other}. The target is unchanged"
+                f"{source.name} keeps {_MOMENT_KINDS[kinds[0]]} for {name}, but {target.name} keeps "
+                f"{_MOMENT_KINDS[kinds[1]]} for {other}. The target is unchanged"
             )
     elements = sum(link.size for link in transfer.links)
-    check_next_steps((source, target), (source.position, position), pairs, elements, idle)
+    check_next_steps((source, target), (source.position, position), pairs, elements, zero_moments)
 
     def converted(order: int) -> dict[str, Array]:
         def values(name: str) -> Array:
-            found = held.get(name, [])
+            found = source_moments.get(name, [])
             return found[order] if order < len(found) else _zeros(transfer.source, name)
 
         return transfer.convert(values, lambda name: _zeros(transfer.target, name))
 
     orders = range(max(map(len, target.moments.values()), default=0))
-    by_order, made = [converted(order) for order in orders], {b for a, b in pairs if held.get(a)}
+    by_order = [converted(order) for order in orders]
+    initialized = {other for name, other in pairs if source_moments.get(name)}
     moments = {
-        name: [arrays[name] for arrays in by_order[: len(own)]] if name in made else []
+        name: [arrays[name] for arrays in by_order[: len(own)]] if name in initialized else []
         for name, own in target.moments.items()
     }
     if position.steps is None and target.is_scheduled:
@@ -143,7 +163,7 @@ def _state_of(given: Any, model: Model, argument: str) -> OptimizerState:
 
 
 def _check_one_to_one(transfer: Transfer) -> None:
-    """Two weights in the place of one are each stepped, so they have no moments in common."""
+    """Raise if two weights stand for one: each is updated separately, so their moments differ."""
     if summed := [link for link in transfer.links if link.addend]:
         raise ValueError(
             f"{' and '.join(summed[0].sources)} are one array in the other model, {summed[0].right_name}. "
@@ -163,7 +183,7 @@ def _check_one_to_one(transfer: Transfer) -> None:
 
 
 def _zeros(model: Model, name: str) -> Array:
-    """float32 or wider, as the moments of 16-bit weights may be."""
+    """Return zeros of float32 or higher precision, which the moments of 16-bit weights may have."""
     array = model.arrays[name]
     dtype = str(array.dtype).removeprefix("torch.")
     return np.broadcast_to(

@@ -1,4 +1,4 @@
-"""Finds what a torch function returns, from its arguments' shapes alone."""
+"""Infers the shapes of a torch function's results from the shapes of its arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +21,10 @@ _ADVICE = (
 def run_on_placeholders(
     call: Callable[[list[Tensor]], Any], types: Sequence[jax.ShapeDtypeStruct]
 ) -> tuple[Any, bool]:
-    """The result, and whether the function draws random numbers.
+    """Return the result on placeholder inputs, and whether the function draws random numbers.
 
-    Zeros suit most code. Code that checks its values may refuse them, and run on the meta device.
+    Most code runs on zeros. Code that validates its values may reject them, and is then run on the
+    meta device.
     """
 
     def zeros(device: str) -> list[Tensor]:
@@ -44,7 +45,7 @@ def run_on_placeholders(
 
 
 class _OnMeta(TorchDispatchMode):
-    """Moves the tensors that the function brings along to the meta device, where they meet one."""
+    """Moves the function's own tensors to the meta device when an operation mixes the two."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Moves a whole run from one side's `Learner` to the other's."""
+"""Copies a training run from one `Learner` to another, in either framework."""
 
 import copy
 import dataclasses
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from parity._interop.optimizers import plan_move
+from parity._interop.optimizers import plan_optimizer_copy
 from parity._interop.weights import plan_transfer
 from parity._models import Layout, framework_of
 from parity._models.names import Rename
@@ -24,25 +24,47 @@ def copy_run(
     torch_call: Callable[..., Any] | None = None,
     jax_call: Callable[..., Any] | None = None,
 ) -> Any:
-    """Move a run's weights, moments, schedule, balancer and loader position to another `Learner`.
+    """Copy a training run from one `Learner` to another, in either framework.
 
-    Build the target with the same settings, on either side and on any mesh. Every process makes the
-    call. Random generators are not moved, since the frameworks have none in common.
+    The weights, optimizer moments, schedule position, balancer state, loader position and step
+    count are copied. Random generators are not, since the frameworks have none in common.
+
+    Build the target with the same settings as the source. Either may be sharded over any mesh;
+    every process must then make the call, and holds the whole state in host memory.
 
     Args:
         source_learner: A `Learner` of `torch_impl.training` or `jax_impl.training`.
-        target_learner: Another.
-        example_args: As in `copy_weights`, for unsharded models whose names differ.
-        rename: As in `copy_weights`.
-        layout: As in `copy_weights`.
-        torch_call: As in `copy_weights`.
-        jax_call: As in `copy_weights`.
+        target_learner: The `Learner` to write, of either package.
+        *example_args: Inputs to run both models on, if names alone do not pair their weights. The
+        models must then be unsharded.
+        rename: Maps torch's names to JAX's, as in `copy_weights`.
+        layout: Where inputs and outputs have their channels, as in `copy_weights`.
+        torch_call: Runs a torch model as `torch_call(module, *args)`.
+        jax_call: Runs a JAX model as `jax_call(module, *args)`.
 
     Returns:
-        The target, changed in place.
+        `target_learner`, changed in place.
 
     Raises:
-        ValueError: Naming a setting or part that differs. The target is then left as it was.
+        TypeError: If either of the two is not a `Learner`.
+        ValueError: If their settings or parts differ, or `copy_optimizer_state` would refuse their
+            optimizers. The message names the difference, and the target is unchanged.
+
+    Examples:
+        A run that has taken one step in torch continues from there in JAX:
+
+        >>> import torch
+        >>> from flax import nnx
+        >>> from jax_impl import models as jax_models, training as jax_training
+        >>> from parity import copy_run
+        >>> from torch_impl import models, training
+        >>> model = models.SlabVLM(vocabulary=8, width=16)
+        >>> source = training.Learner(model, model.configure_optimizer(1e-3))
+        >>> _ = source.step({"tokens": torch.tensor([[1, 2, 3]])})
+        >>> port = jax_models.SlabVLM(vocabulary=8, width=16, rngs=nnx.Rngs(0))
+        >>> target = jax_training.Learner(port, port.configure_optimizer(1e-3))
+        >>> copy_run(source, target).steps
+        1
     """
     source = _Run(source_learner, "source_learner")
     target = _Run(target_learner, "target_learner")
@@ -50,10 +72,10 @@ def copy_run(
     transfer = plan_transfer(
         source.model, target.model, example_args, rename, layout, torch_call, jax_call
     )
-    move_optimizer = plan_move(source.optimizer, target.optimizer, transfer)
+    move_optimizer = plan_optimizer_copy(source.optimizer, target.optimizer, transfer)
     weights, states = transfer.weights(), source.states()
     for name, state in states.items():
-        copy.copy(getattr(target_learner, name)).load_state_dict(state)  # which checks it
+        copy.copy(getattr(target_learner, name)).load_state_dict(state)  # validates the state
 
     transfer.target.assign(weights)
     target.load(move_optimizer(), states)
@@ -63,7 +85,7 @@ def copy_run(
 
 
 class _Run:
-    """A learner of either side. JAX's holds the states that torch's parts hold themselves."""
+    """A learner of either framework. In JAX the learner holds its parts' states; in torch they do."""
 
     def __init__(self, learner: Any, argument: str) -> None:
         if not all(hasattr(learner, name) for name in ("model", "optimizer", "steps", *_PARTS)):
@@ -81,8 +103,8 @@ class _Run:
         found = describe_run(self.model, self._parts)
         if balancer := self._parts.get("balancer"):
             for name in "weighting", "combiner", "seed":
-                found[f"the balancer's {name}"] = _setting(getattr(balancer, name))
-            found |= {f"the term {term.name}": _setting(term) for term in balancer.terms}
+                found[f"the balancer's {name}"] = _format_setting(getattr(balancer, name))
+            found |= {f"the term {term.name}": _format_setting(term) for term in balancer.terms}
         return found
 
     def states(self) -> dict[str, Any]:
@@ -100,24 +122,28 @@ class _Run:
 
             learner = self._learner
             learner.optimizer_state = optimizer[1]
-            balanced = loaded.get("balancer")
-            learner.balancer_state = jax.tree.map(placed_like, learner.balancer_state, balanced)
+            balancer_state = loaded.get("balancer")
+            learner.balancer_state = jax.tree.map(
+                placed_like, learner.balancer_state, balancer_state
+            )
 
 
 def _unwrapped(model: Any) -> Any:
-    """Without DDP's wrapper, and with FSDP2's shards in the place of any gathered copies."""
+    """Remove DDP's wrapper, and replace any parameters that FSDP2 has gathered by their shards."""
     import torch
 
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for module in (one for one in model.modules() if isinstance(one, fsdp.FSDPModule)):
+        for module in (m for m in model.modules() if isinstance(m, fsdp.FSDPModule)):
             module.reshard()
     return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
-def _setting(value: Any) -> str:
-    """Each side has its own version of a user's function, so those cannot be compared."""
+def _format_setting(value: Any) -> str:
+    """Format a setting for comparison. User functions differ by framework, so they all compare equal."""
     if dataclasses.is_dataclass(value):
-        fields = (f"{x.name}={_setting(getattr(value, x.name))}" for x in dataclasses.fields(value))
+        fields = (
+            f"{x.name}={_format_setting(getattr(value, x.name))}" for x in dataclasses.fields(value)
+        )
         return f"{type(value).__name__}({', '.join(fields)})"
     if isinstance(value, int | float) and value == float(value):
         return repr(float(value)).removesuffix(".0")

@@ -1,4 +1,4 @@
-"""A torch function's forward and backward pass, from flat tensors to flat tensors."""
+"""Runs a torch function's forward and backward passes on flat lists of tensors."""
 
 import itertools
 from collections import defaultdict
@@ -20,24 +20,24 @@ from parity._interop.dlpack import (
     conjugate,
     in_jax_dtype,
     jax_dtype,
+    materialized,
     numpy_dtype,
-    plain,
     sample,
 )
-from parity._interop.generators import STATE_BYTES, drawing_from, generator_state
+from parity._interop.generators import STATE_BYTES, generator_state, replaying_rng
 from parity._interop.linearizing import replaced
 
-# What the forward pass leaves for the backward pass: the number of its graph and two sums of its
-# results, as three float64, and then the generator's state.
+# The residual that the forward pass hands to the backward pass: its graph's id and two checksums of
+# its results, as three float64 values, and then the generator's state.
 _HEADER_BYTES = 24
-TICKET = jax.ShapeDtypeStruct((_HEADER_BYTES + STATE_BYTES,), np.uint8)
+RESIDUAL = jax.ShapeDtypeStruct((_HEADER_BYTES + STATE_BYTES,), np.uint8)
 
-# Nothing says that a backward pass will never come, so only the last few graphs are kept.
-_MOST_GRAPHS = 4
+# There is no signal that a backward pass will never run, so only the last few graphs are kept.
+_MAX_GRAPHS = 4
 
 
 class _Graph(NamedTuple):
-    """It may read the arguments' memory, so it holds only while they are at these addresses."""
+    """An autograd graph. It may read the arguments' memory, so it is valid only at these addresses."""
 
     addresses: list[int]
     variables: list[Tensor]
@@ -45,10 +45,10 @@ class _Graph(NamedTuple):
 
 
 class TorchCall:
-    """The function with all but its tensors fixed.
+    """A torch function with its non-tensor arguments fixed.
 
     Attributes:
-        layout: Its result, with a `ShapeDtypeStruct` for each tensor. None until that is known.
+        layout: Its result with a `ShapeDtypeStruct` for each tensor, or None until that is known.
         is_random: Whether it draws from torch's generator.
     """
 
@@ -58,7 +58,7 @@ class TorchCall:
         self.is_random = False
         self._expected: dict[KeyPath, Any] | None = None
         self._graphs: dict[int, _Graph] = {}
-        self._numbers = itertools.count(1)
+        self._graph_ids = itertools.count(1)
         self._borrowers: dict[Any, Borrower] = defaultdict(Borrower)
 
     @property
@@ -68,10 +68,10 @@ class TorchCall:
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         return [x for x in (self._expected or {}).values() if isinstance(x, jax.ShapeDtypeStruct)]
 
-    def must_run(self) -> bool:
-        """Whether XLA may neither drop the call, nor merge it with its like, nor repeat it.
+    def has_side_effect(self) -> bool:
+        """Return whether XLA must not drop, deduplicate or repeat the call.
 
-        A number or an empty result is a constant to XLA, and only the call shows if it is right.
+        XLA treats a Python number or an empty result as a constant, and only the call can check it.
         """
         expected = (self._expected or {}).values()
         return self.is_random or any(
@@ -89,77 +89,78 @@ class TorchCall:
 
     def evaluate(self, tensors: list[Tensor]) -> Any:
         with torch.enable_grad():  # the function may take gradients of its own
-            return self._function(self._widened(tensors))
+            return self._function(self._with_int64(tensors))
 
-    def learn(self, result: Any) -> None:
-        """Take the layout from a result, which may hold `ShapeDtypeStruct`s already."""
+    def set_layout(self, result: Any) -> None:
+        """Set `layout` from a result, whose tensors may already be `ShapeDtypeStruct`s."""
         expected = {path: self._describe(path, x) for path, x in leaves(result, OUTPUT).items()}
         self.layout = map_leaves(lambda path, _: expected[path], result, OUTPUT)
         self._expected = expected
 
     def forward(
-        self, varied: tuple[int, ...], is_staged: bool, tensors: list[Tensor]
+        self, argnums: tuple[int, ...], is_staged: bool, tensors: list[Tensor]
     ) -> list[Tensor]:
-        """The results' tensors and, if any argument is varied, a ticket after them."""
-        state = generator_state(tensors) if varied or not is_staged else None
-        record = partial(self._record, varied=varied)
-        variables, result = self._borrowers[bool(varied)].run(record, tensors)
+        """Return the result's tensors, followed by the residual if any argument is differentiated."""
+        state = generator_state(tensors) if argnums or not is_staged else None
+        record = partial(self._record, argnums=argnums)
+        variables, result = self._borrowers[bool(argnums)].run(record, tensors)
         if not is_staged and state is not None:
-            self.learn(result)
+            self.set_layout(result)
             self.is_random = not torch.equal(state, generator_state(tensors))
         outputs = self._outputs(result)
-        found = [in_jax_dtype(plain(output), self._x64) for output in outputs]
-        if not varied or state is None:
+        found = [in_jax_dtype(materialized(output), self._x64) for output in outputs]
+        if not argnums or state is None:
             return found
-        number = next(self._numbers)
-        self._graphs[number] = _Graph(self._addresses(tensors), variables, outputs)
-        self._graphs.pop(number - _MOST_GRAPHS, None)
-        header = np.array([number, *_sums(outputs)]).view(np.uint8)
+        graph_id = next(self._graph_ids)
+        self._graphs[graph_id] = _Graph(self._addresses(tensors), variables, outputs)
+        self._graphs.pop(graph_id - _MAX_GRAPHS, None)
+        header = np.array([graph_id, *_checksums(outputs)]).view(np.uint8)
         return [*found, torch.cat([torch.from_numpy(header), state])]
 
     def backward(
-        self, varied: tuple[int, ...], used: tuple[int, ...], tensors: list[Tensor]
+        self, argnums: tuple[int, ...], used: tuple[int, ...], tensors: list[Tensor]
     ) -> list[Tensor]:
-        """From the arguments, the cotangents of the `used` results and the ticket, the gradients.
+        """Compute gradients from the arguments, the cotangents of the `used` results and the residual.
 
-        If the forward pass's graph is gone, as in a loop or for a second cotangent, it runs again.
+        If the forward pass's graph is gone, as in a loop or for a second cotangent, it is
+        recomputed.
         """
-        *tensors, ticket = tensors
+        *tensors, residual = tensors
         count = len(tensors) - len(used)
-        number, *sums = ticket[:_HEADER_BYTES].numpy(force=True).view(np.float64).tolist()
-        if not number:  # under `vmap`, the branch of a `cond` that a row does not take
-            return [torch.zeros_like(tensors[index]) for index in varied]
+        graph_id, *checksums = residual[:_HEADER_BYTES].numpy(force=True).view(np.float64).tolist()
+        if not graph_id:  # under `vmap`, the branch of a `cond` that a row does not take
+            return [torch.zeros_like(tensors[index]) for index in argnums]
         self._borrowers[used].written |= self._borrowers[True].written
 
         def differentiate(given: list[Tensor]) -> list[Tensor]:
-            graph = self._graphs.pop(int(number), None)
+            graph = self._graphs.pop(int(graph_id), None)
             if graph and graph.addresses == self._addresses(given[:count]):
                 _, variables, outputs = graph
             else:
-                with drawing_from(ticket[_HEADER_BYTES:], tensors):
-                    variables, result = self._record(given[:count], varied)
+                with replaying_rng(residual[_HEADER_BYTES:], tensors):
+                    variables, result = self._record(given[:count], argnums)
                 outputs = [x for x in leaves(result, OUTPUT).values() if isinstance(x, Tensor)]
-                _check_repeated(outputs, sums)
+                _check_reproduced(outputs, checksums)
             return _gradients([outputs[index] for index in used], variables, given[count:])
 
         return self._borrowers[used].run(differentiate, tensors)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        """Of the arguments that the forward pass borrows."""
+        """Return the addresses of the arguments that the forward pass shares with JAX."""
         copied = self._borrowers[True].written
         return [x.data_ptr() for i, x in enumerate(tensors) if is_large(x) and i not in copied]
 
-    def _record(self, tensors: list[Tensor], varied: Sequence[int]) -> tuple[list[Tensor], Any]:
-        """The varied tensors as leaves of a graph, and the result."""
-        if not varied:
+    def _record(self, tensors: list[Tensor], argnums: Sequence[int]) -> tuple[list[Tensor], Any]:
+        """Run the function under autograd, and return the differentiated leaves and the result."""
+        if not argnums:
             return [], self.evaluate(tensors)
-        variables = [tensors[index].detach().requires_grad_() for index in varied]
+        variables = [tensors[index].detach().requires_grad_() for index in argnums]
         with torch.enable_grad():
             aliases = [writable(x) if is_large(x) else x.clone() for x in variables]
-            return variables, self._function(self._widened(replaced(tensors, varied, aliases)))
+            return variables, self._function(self._with_int64(replaced(tensors, argnums, aliases)))
 
-    def _widened(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Each framework's usual integer becomes the other's, since torch indexes with int64 alone."""
+    def _with_int64(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Without x64, cast JAX's default int32 to torch's default int64, which indexing needs."""
         return (
             tensors if self._x64 else [x.long() if x.dtype == torch.int32 else x for x in tensors]
         )
@@ -198,17 +199,18 @@ class TorchCall:
         return numpy_dtype(jax_dtype(tensor.dtype, self._x64))
 
 
-def _sums(outputs: Sequence[Tensor]) -> tuple[float, float]:
-    """Of a sample of the results that have a gradient, and of its magnitudes."""
-    samples = [to_numpy(sample(plain(x)), copy=False) for x in outputs if x.requires_grad]
+def _checksums(outputs: Sequence[Tensor]) -> tuple[float, float]:
+    """Return the sum and the absolute sum of a sample of the differentiable results."""
+    samples = [to_numpy(sample(materialized(x)), copy=False) for x in outputs if x.requires_grad]
     values = np.concatenate([np.zeros(0), *(x.real.astype(float) for x in samples)])
     values = values[np.isfinite(values)]
     return values.sum(), np.abs(values).sum()
 
 
-def _check_repeated(outputs: Sequence[Tensor], sums: Sequence[float]) -> None:
+def _check_reproduced(outputs: Sequence[Tensor], checksums: Sequence[float]) -> None:
     eps = max((torch.finfo(x.dtype).eps for x in outputs if x.requires_grad), default=0)
-    if not np.allclose(_sums(outputs), sums, rtol=0, atol=min(64 * eps, 1e-2) * sums[1]):
+    tolerance = min(64 * eps, 1e-2) * checksums[1]
+    if not np.allclose(_checksums(outputs), checksums, rtol=0, atol=tolerance):
         raise RuntimeError(
             "the backward pass had to run the torch function again, and got other results. It must "
             "depend on nothing but its arguments and torch's generator, which no other thread may use"
@@ -221,7 +223,9 @@ def _gradients(
     live = [(y, conjugate(x)) for y, x in zip(outputs, cotangents, strict=True) if y.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(variables)
     if live:
-        roots, seeds = zip(*live, strict=True)
-        found = torch.autograd.grad(roots, variables, seeds, allow_unused=True)
+        roots, grad_outputs = zip(*live, strict=True)
+        found = torch.autograd.grad(roots, variables, grad_outputs, allow_unused=True)
     pairs = zip(found, variables, strict=True)
-    return [torch.zeros_like(x) if grad is None else conjugate(plain(grad)) for grad, x in pairs]
+    return [
+        torch.zeros_like(x) if grad is None else conjugate(materialized(grad)) for grad, x in pairs
+    ]

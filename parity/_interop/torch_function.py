@@ -1,4 +1,4 @@
-"""A torch function as one operation that JAX can trace, differentiate and map."""
+"""Wraps a torch function as one operation that JAX can trace, differentiate and vectorize."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,30 +11,30 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from torch import Tensor
 
-from parity._interop.callbacks import Work, is_staging, is_traced, run_now, staged, varying_like
-from parity._interop.dlpack import has_x64, needs_x64
+from parity._interop.callbacks import Work, is_staging, is_traced, run_eagerly, staged, varying_like
+from parity._interop.dlpack import has_x64, x64_error
 from parity._interop.linearizing import FlatFunction, is_inexact, replaced
 from parity._interop.placeholders import run_on_placeholders
-from parity._interop.torch_call import TICKET, TorchCall
+from parity._interop.torch_call import RESIDUAL, TorchCall
 
-_MOST_SIGNATURES = 32  # for which shapes and compiled callbacks are remembered
+_MAX_SIGNATURES = 32  # the size of the cache of result shapes and compiled callbacks
 
 
 def wrap_function(fn: Callable[..., Any], result_shapes: Any) -> Callable[..., Any]:
-    @functools.lru_cache(_MOST_SIGNATURES)
+    @functools.lru_cache(_MAX_SIGNATURES)
     def operation_for(signature: _Signature) -> _Operation:
         return _Operation(FlatFunction(fn, signature.structure), signature)
 
     @functools.wraps(fn, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        leaves = [_checked(leaf) for leaf in leaves]
+        leaves = [_converted_leaf(leaf) for leaf in leaves]
         arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
         operation = operation_for(_Signature(structure, tuple(map(_kind_of, leaves)), has_x64()))
         if result_shapes is not None and not operation.call.is_known:
             shapes = result_shapes(*args, **kwargs) if callable(result_shapes) else result_shapes
-            operation.call.learn(shapes)
-            operation.call.is_random = True  # for all that is known
+            operation.call.set_layout(shapes)
+            operation.call.is_random = True  # it has not run, so assume that it is
         if not is_traced(arrays):
             return operation.call.result(operation.primal(*arrays))
         return operation.call.result(operation.traceable(*varying_like(arrays, arrays)))
@@ -48,7 +48,7 @@ class _Type(NamedTuple):
 
 
 class _Static:
-    """An argument that is no array. Plain values are the same if equal, and others if identical."""
+    """A non-array argument. Numbers and strings compare by value, and other objects by identity."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -69,8 +69,8 @@ class _Signature(NamedTuple):
 
 
 @jax.tree_util.register_static
-class _Varied(tuple[int, ...]):
-    """The arguments that are differentiated, by index."""
+class _Argnums(tuple[int, ...]):
+    """The indices of the arguments that are differentiated."""
 
 
 class _Operation:
@@ -94,42 +94,47 @@ class _Operation:
         return self._run((), arrays)
 
     def _forward(self, *primals: Any) -> tuple[list[jax.Array], Any]:
-        arrays = [_checked_primal(primal.value) for primal in primals]
-        varied = _Varied(i for i, x in enumerate(primals) if x.perturbed and is_inexact(arrays[i]))
-        found = self._run(tuple(varied), arrays)
-        return (found[:-1], (varied, arrays, found[-1])) if varied else (found, (varied, [], None))
+        arrays = [_as_array(primal.value) for primal in primals]
+        argnums = _Argnums(
+            i for i, x in enumerate(primals) if x.perturbed and is_inexact(arrays[i])
+        )
+        found = self._run(tuple(argnums), arrays)
+        if not argnums:
+            return found, (argnums, [], None)
+        return found[:-1], (argnums, arrays, found[-1])
 
     def _backward(self, residuals: Any, cotangents: list[Any]) -> tuple[jax.Array | None, ...]:
-        varied, arrays, ticket = residuals
-        nothing = [None] * len(self._types)
+        argnums, arrays, residual = residuals
+        no_grads = [None] * len(self._types)
         used = tuple(
             index
             for index, cotangent in enumerate(cotangents)
             if not isinstance(cotangent, SymbolicZero) and is_inexact(cotangent)
         )
-        if not (varied and used):
-            return tuple(nothing)
-        given = [*arrays, *(_checked_primal(cotangents[index]) for index in used), ticket]
-        work = partial(self.call.backward, tuple(varied), used)
+        if not (argnums and used):
+            return tuple(no_grads)
+        given = [*arrays, *(_as_array(cotangents[index]) for index in used), residual]
+        work = partial(self.call.backward, tuple(argnums), used)
         if is_traced(given):
-            shapes = [self._types[index] for index in varied]
-            found = varying_like(self._stage((*varied, used), work, shapes, False)(*given), given)
+            shapes = [self._types[index] for index in argnums]
+            found = varying_like(self._stage((*argnums, used), work, shapes, False)(*given), given)
         else:
-            found = run_now(work, given)
-        return tuple(replaced(nothing, varied, found))
+            found = run_eagerly(work, given)
+        return tuple(replaced(no_grads, argnums, found))
 
-    def _run(self, varied: tuple[int, ...], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    def _run(self, argnums: tuple[int, ...], arrays: Sequence[jax.Array]) -> list[jax.Array]:
         call = self.call
         if not is_traced(arrays):
-            found = run_now(partial(call.forward, varied, False), arrays)
-            if not (call.is_random and is_staging()):  # where one draw would become a constant
+            found = run_eagerly(partial(call.forward, argnums, False), arrays)
+            if not (call.is_random and is_staging()):  # staging would freeze one random draw
                 return found
         if not call.is_known:
             result, call.is_random = run_on_placeholders(call.evaluate, self._types)
-            call.learn(result)
-        shapes = call.shapes() + [TICKET] * bool(varied)
-        work = partial(call.forward, varied, True)
-        return varying_like(self._stage(varied, work, shapes, call.must_run())(*arrays), arrays)
+            call.set_layout(result)
+        shapes = call.shapes() + [RESIDUAL] * bool(argnums)
+        work = partial(call.forward, argnums, True)
+        callback = self._stage(argnums, work, shapes, call.has_side_effect())
+        return varying_like(callback(*arrays), arrays)
 
     def _stage(
         self, name: Any, work: Work, shapes: list[jax.ShapeDtypeStruct], has_side_effect: bool
@@ -150,19 +155,21 @@ def _refuse_derivative(*_: Any) -> Any:
     )
 
 
-def _checked(leaf: Any) -> Any:
+def _converted_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
         array = jnp.asarray(leaf)
         if array.dtype != leaf.dtype and (is_inexact(leaf) or (np.asarray(array) != leaf).any()):
-            raise needs_x64(leaf.dtype)
+            raise x64_error(leaf.dtype)
         return array
     if isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype):
-        raise TypeError(f"an array of {leaf.dtype} has no form in torch; pass the random numbers")
+        raise TypeError(
+            f"an array of {leaf.dtype} has no torch equivalent; pass the random numbers"
+        )
     return leaf
 
 
-def _checked_primal(value: Any) -> jax.Array:
-    """JAX hands a rule the Python number that it was asked to differentiate at."""
+def _as_array(value: Any) -> jax.Array:
+    """Convert to an array: a custom rule gets a Python number if `grad` was called on one."""
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 

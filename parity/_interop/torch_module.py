@@ -1,4 +1,4 @@
-"""A torch module as a JAX function of its parameters."""
+"""Wraps a torch module as a JAX function of its parameters."""
 
 import copy
 import threading
@@ -18,21 +18,23 @@ from twinspec.optim import suggestion
 def wrap_module(
     module: nn.Module, result_shapes: Any
 ) -> tuple[Callable[..., Any], dict[str, jax.Array]]:
-    """Buffers, frozen parameters and each layer's mode stay as they are now."""
+    """Return `(apply, params)`, with a snapshot of the buffers, frozen parameters and modes."""
     trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
-    # Code that reads these after the call, as a checkpointed block does, then fails aloud.
-    blanks = {id(p): nn.Parameter(torch.empty_like(p, device="meta")) for p in trained.values()}
-    own, lock = copy.deepcopy(module, blanks), threading.RLock()
+    # On the meta device, these raise if code reads them after the call, as a checkpointed block does.
+    placeholders = {
+        id(p): nn.Parameter(torch.empty_like(p, device="meta")) for p in trained.values()
+    }
+    stateless, lock = copy.deepcopy(module, placeholders), threading.RLock()
 
     def call(params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        if strays := sorted(params.keys() ^ trained.keys()):
-            problem = "lacks" if strays[0] in trained else "has the unknown name"
-            advice = "" if strays[0] in trained else suggestion(strays[0], trained)
-            raise ValueError(f"params {problem} {strays[0]!r}{advice}")
+        if mismatched := sorted(params.keys() ^ trained.keys()):
+            problem = "lacks" if mismatched[0] in trained else "has the unknown name"
+            advice = "" if mismatched[0] in trained else suggestion(mismatched[0], trained)
+            raise ValueError(f"params {problem} {mismatched[0]!r}{advice}")
         with lock:
-            buffers = {name: buffer.clone() for name, buffer in own.named_buffers()}
+            buffers = {name: buffer.clone() for name, buffer in stateless.named_buffers()}
             tensors = buffers | dict(params)
-            result = torch.func.functional_call(own, tensors, args, kwargs)
+            result = torch.func.functional_call(stateless, tensors, args, kwargs)
         if changed := [name for name, x in buffers.items() if x._version or x is not tensors[name]]:
             warnings.warn(
                 f"the module updates its buffer {changed[0]}, and as_jax does not keep that. Call "

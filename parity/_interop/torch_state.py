@@ -1,4 +1,4 @@
-"""Reads, tries out and sets the state of a torch optimizer, and of its scheduler."""
+"""Reads, probes and writes the state of a torch optimizer and its scheduler."""
 
 import copy
 import math
@@ -14,10 +14,10 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import Array
-from parity._interop.optimizer_state import COVERED, Position, Trial
+from parity._interop.optimizer_state import SUPPORTED, Position, Trial
 from parity._models.model import Model
 
-# By all the keys of a parameter's state, those of its moments.
+# Maps the keys of a parameter's state to the keys of its moments.
 _MOMENTS: dict[frozenset[str], tuple[str, ...]] = {
     frozenset(): (),
     frozenset({"momentum_buffer"}): ("momentum_buffer",),
@@ -26,7 +26,7 @@ _MOMENTS: dict[frozenset[str], tuple[str, ...]] = {
 
 
 class TorchState:
-    """An `OptimizerState`. Steps are tried on a copy whose parameters have one element each."""
+    """The `OptimizerState` of torch. Trials run on a copy whose parameters have one element each."""
 
     tolerance = 1e-6
 
@@ -42,37 +42,36 @@ class TorchState:
             )
         self._optimizer, self._scheduler, self.name = optimizer, scheduler, type(optimizer).__name__
         names = {model.arrays[name]: name for name in model.parameters}
-        params = _params_of(optimizer)
-        if strays := [param for param in params if param not in names]:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if foreign := [param for param in params if param not in names]:
             raise ValueError(
-                f"{argument} holds a tensor of shape {list(strays[0].shape)} that is not its model's"
+                f"{argument} holds a tensor of shape {list(foreign[0].shape)} that is not its model's"
             )
-        self._names = [names[param] for param in params]
+        self._names = [names[param] for param in params]  # by index in the state dict
+        self._params = dict(zip(self._names, params, strict=True))
         self._untrained = set(model.frozen) - set(self._names)
-        states = dict(zip(self._names, (optimizer.state.get(p, {}) for p in params), strict=True))
-        self._keys = self._moment_keys(list(states.values()), argument)
+        states = {name: optimizer.state.get(param, {}) for name, param in self._params.items()}
+        self._keys = self._moment_keys(states, argument)
         self.moments = {n: [state.get(key) for key in self._keys[n]] for n, state in states.items()}
         counts = {n: int(x.get("step", 0)) for n, x in states.items() if len(self._keys[n]) == 2}
-        # A scheduler may be behind, if it is stepped once in an epoch or was made in mid-run.
+        # A scheduler may be behind, if it is stepped once in an epoch or was created during the run.
         scheduled = getattr(scheduler, "last_epoch", None)
         known = [*counts.values(), *([] if scheduled is None else [scheduled])]
         steps = optimizer.param_groups[0].get("step", max(known, default=None))
         self.position = Position(steps, counts)
         self.is_scheduled = scheduler is not None
-        self.foresight = math.inf if type(scheduler) is LambdaLR else 1 if scheduler else 0
+        self.lookahead = math.inf if type(scheduler) is LambdaLR else 1 if scheduler else 0
 
     def frozen(self, position: Position) -> set[str]:
-        optimizer, _ = self._miniature()
-        self._load(optimizer, position, {})  # at which a `SlabAdamW` thaws what is due
-        pairs = zip(self._names, _params_of(optimizer), strict=True)
-        return self._untrained | {name for name, param in pairs if not param.requires_grad}
+        optimizer, _, params = self._scalar_copy()
+        self._load(optimizer, position, {})  # makes a `SlabAdamW` unfreeze the slabs that are due
+        return self._untrained | {name for name, param in params.items() if not param.requires_grad}
 
     def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
         found = []
         for position, probe in trials:
-            optimizer, scheduler = self._miniature()
+            optimizer, scheduler, params = self._scalar_copy()
             self._advance(scheduler, position)
-            params = dict(zip(self._names, _params_of(optimizer), strict=True))
             moments = {n: [torch.full_like(p, x) for x in probe[n][2:]] for n, p in params.items()}
             self._load(optimizer, position, moments)
             for name, param in params.items():
@@ -90,39 +89,40 @@ class TorchState:
         return found
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
-        params = dict(zip(self._names, _params_of(self._optimizer), strict=True))
         tensors = {
-            name: [_laid_out_like(params[name], to_torch(array)) for array in arrays]
+            name: [_laid_out_like(self._params[name], to_torch(array)) for array in arrays]
             for name, arrays in moments.items()
         }
         self._load(self._optimizer, position, tensors)
         self._advance(self._scheduler, position)
         return self._given
 
-    def _moment_keys(self, states: list[Any], argument: str) -> dict[str, tuple[str, ...]]:
-        """An optimizer that has taken no step shows what it keeps only by taking one."""
-        optimizer, _ = self._miniature()
-        params = _params_of(optimizer)
-        for param in params:
+    def _moment_keys(self, states: Mapping[str, Any], argument: str) -> dict[str, tuple[str, ...]]:
+        """Return each parameter's moment keys. A new optimizer has none, so a copy takes one step."""
+        optimizer, _, params = self._scalar_copy()
+        for param in params.values():
             param.requires_grad_().grad = torch.ones_like(param)
         try:
             optimizer.step()
         except Exception as error:
             raise ValueError(
-                f"{argument} is a {self.name}, which takes no plain step ({error}); {COVERED}"
+                f"{argument} is a {self.name}, whose step() without arguments fails ({error}); {SUPPORTED}"
             ) from error
-        keys = [frozenset(x or optimizer.state[p]) for x, p in zip(states, params, strict=True)]
-        if unknown := [sorted(found) for found in keys if found not in _MOMENTS]:
-            raise ValueError(f"{argument} is a {self.name} that keeps {unknown[0]}; {COVERED}")
-        return {name: _MOMENTS[found] for name, found in zip(self._names, keys, strict=True)}
+        keys = {name: frozenset(states[name] or optimizer.state[p]) for name, p in params.items()}
+        if unknown := [sorted(found) for found in keys.values() if found not in _MOMENTS]:
+            raise ValueError(f"{argument} is a {self.name} that keeps {unknown[0]}; {SUPPORTED}")
+        return {name: _MOMENTS[found] for name, found in keys.items()}
 
-    def _miniature(self) -> tuple[Optimizer, LRScheduler | None]:
+    def _scalar_copy(self) -> tuple[Optimizer, LRScheduler | None, dict[str, Tensor]]:
+        """Copy the optimizer and scheduler, with an empty state and one-element float64 parameters."""
         memo: dict[int, Any] = {id(self._optimizer.state): defaultdict(dict)}
-        for param in _params_of(self._optimizer):
+        params: dict[str, Tensor] = {}
+        for name, param in self._params.items():
             dtype = torch.promote_types(param.dtype, torch.float64)
             one = torch.ones([1] * param.ndim, dtype=dtype, device=param.device)
-            memo[id(param)] = nn.Parameter(one, param.requires_grad)
-        return copy.deepcopy((self._optimizer, self._scheduler), memo)
+            memo[id(param)] = params[name] = nn.Parameter(one, param.requires_grad)
+        optimizer, scheduler = copy.deepcopy((self._optimizer, self._scheduler), memo)
+        return optimizer, scheduler, params
 
     def _load(
         self, optimizer: Optimizer, position: Position, moments: Mapping[str, Sequence[Tensor]]
@@ -142,23 +142,21 @@ class TorchState:
         if scheduler is None or position.steps in (None, self.position.steps):
             return
         ahead = int(position.steps or 0) - (self.position.steps or 0)
-        if type(scheduler) is LambdaLR:  # its rate depends on the step alone
+        if type(scheduler) is LambdaLR:  # its learning rate depends on the step alone
             scheduler.last_epoch, ahead = max(scheduler.last_epoch + ahead, 0) - 1, 1
         elif ahead < 0:
             raise ValueError(
                 f"the target's {type(scheduler).__name__} is at step {self.position.steps}, and "
                 f"cannot go back to {position.steps}; build a new one"
             )
-        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # torch warns that the optimizer has not stepped
             for _ in range(ahead):
                 scheduler.step()
 
 
-def _params_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def _laid_out_like(param: Tensor, values: Tensor) -> Tensor:
-    """A fused kernel walks a moment's memory in step with its parameter's."""
+    """Give a moment its parameter's sharding and strides, which fused kernels assume."""
     dtype = torch.promote_types(param.dtype, torch.float32)
     return torch.empty_like(param, dtype=dtype).copy_(sharded_like(param, values.to(param.device)))

@@ -1,4 +1,4 @@
-"""Copies weights, and anything laid out as they are, from one model to another."""
+"""Copies weights, or any arrays in the weights' layout, from one model to another."""
 
 import warnings
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from parity._models.names import Rename, renamer
 from parity._pairing.by_execution import values_of
 from parity._pairing.by_name import pair_by_name
 from parity._pairing.direction import is_reversed, load_models, pair_models
-from parity._pairing.links import Link, assemblies, taken_back
+from parity._pairing.links import Link, assemblies, invert_links
 
 
 def copy_weights(
@@ -23,20 +23,48 @@ def copy_weights(
     torch_call: Callable[..., Any] | None = None,
     jax_call: Callable[..., Any] | None = None,
 ) -> Any:
-    """Copy parameters and running statistics from one model to another, in any frameworks.
+    """Copy parameters and running statistics from one model to another, in either framework.
 
-    A torch or nnx `target` is changed in place and returned, keeping its dtypes. Any other is
-    returned anew, in the form in which it came. On an error nothing is changed.
+    Each array is converted to the target's layout and dtype. Without `example_args`, weights are
+    paired by name. With them, both models are also run, as in `compare_modules`, which pairs
+    weights that are renamed, transposed, stacked, split or fused. If a fault in the port leaves
+    that pairing uncertain, a warning says so.
 
     Args:
-        source: A model, as `compare_modules` takes it.
-        target: Another.
-        example_args: With these, the weights are paired as in `compare_modules`, and a warning says
-            if a fault in the port left some to be paired by order. Without, names alone pair them.
-        rename: From torch's names to JAX's, in either direction of copying.
-        layout: As in `compare_modules`.
-        torch_call: As in `compare_modules`.
-        jax_call: As in `compare_modules`.
+        source: The model to read: a torch, nnx or Equinox module; a linen module, bound or as
+            `(module, variables)`; or `(apply, params)`, which is called as `apply(params, *args)`.
+        target: The model to write, of any of these kinds.
+        *example_args: Inputs to run both models on, in the source's layout.
+        rename: Maps torch's names to JAX's, whichever model is the source; within one framework,
+            the source's names to the target's. A dict replaces whole dotted segments, and a
+            function gets each full name.
+        layout: With `"channels_last"`, floating inputs and outputs of three or more axes have their
+            channels last in JAX and on axis 1 in torch. `"same"` moves no axis, and `"auto"`
+            detects which applies.
+        torch_call: Runs a torch model as `torch_call(module, *args)`, for example to pass keywords
+            or to select one output.
+        jax_call: Runs a JAX model as `jax_call(module, *args)`.
+
+    Returns:
+        The target with the source's weights. A torch or nnx module is changed in place. Any other
+        target is left unchanged, and a new one of the same form is returned.
+
+    Raises:
+        TypeError: If `source` or `target` is not a model.
+        ValueError: If the weights cannot be paired. The message lists those that are left over, and
+            the target is unchanged.
+
+    Examples:
+        torch stores a linear layer's weight as `[out, in]`, and Flax as `[in, out]`:
+
+        >>> import torch
+        >>> from flax import nnx
+        >>> from parity import copy_weights
+        >>> model = torch.nn.Linear(3, 2)
+        >>> model.weight.data = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+        >>> port = copy_weights(model, nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        >>> port.kernel[...].tolist()
+        [[1.0, 4.0], [2.0, 5.0], [3.0, 6.0]]
     """
     transfer = plan_transfer(source, target, example_args, rename, layout, torch_call, jax_call)
     return transfer.target.assign(transfer.weights())
@@ -50,7 +78,7 @@ class Transfer(NamedTuple):
     links: list[Link]
 
     def pairs(self) -> list[tuple[str, str]]:
-        """A source's name and a target's, for each link."""
+        """Return the source's name and the target's name for each link."""
         names = [(link.left_name, link.right_name) for link in self.links]
         return [pair[::-1] for pair in names] if is_reversed(self.source, self.target) else names
 
@@ -60,17 +88,18 @@ class Transfer(NamedTuple):
         )
 
     def convert(
-        self, values: Callable[[str], Array], others: Callable[[str], Array]
+        self, source_values: Callable[[str], Array], target_values: Callable[[str], Array]
     ) -> dict[str, Array]:
-        """New arrays by the target's names.
+        """Return new arrays in the target's layout, by the target's names.
 
         Args:
-            values: The array for one of the source's names.
-            others: That for one of the target's, of which the parts that no link fills are kept.
+            source_values: Returns the array for one of the source's names.
+            target_values: Returns the array for one of the target's names. Elements that no link
+                fills keep these values.
         """
         if is_reversed(self.source, self.target):
-            return taken_back(self.links, others, values)
-        state = {name: values(name) for link in self.links for name in link.sources}
+            return invert_links(self.links, target_values, source_values)
+        state = {name: source_values(name) for link in self.links for name in link.sources}
         makers = assemblies(self.links, self.target.arrays)
         return {name: make(state).copy() for name, make in makers.items()}
 
@@ -84,14 +113,14 @@ def plan_transfer(
     torch_call: Call,
     jax_call: Call,
 ) -> Transfer:
-    """The arguments are those of `copy_weights`."""
+    """Pair the two models' weights. The arguments are those of `copy_weights`."""
     original, port = load_models(
         [source, target], torch_call, jax_call, False, runs=bool(example_args)
     )
     if example_args:
         pairing = pair_models(original, port, example_args, layout, rename, copies=True).pairing
-        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.doubt, pairing.advice])]:
-            warnings.warn(" ".join([*doubts, "Run compare_modules on the two."]), stacklevel=3)
+        if caveats := [*map(str, pairing.findings), *filter(None, [pairing.doubt, pairing.advice])]:
+            warnings.warn(" ".join([*caveats, "Run compare_modules on the two."]), stacklevel=3)
         return Transfer(original, port, pairing.links)
     left, right = (port, original) if is_reversed(original, port) else (original, port)
     names = renamer(rename, [*left.aliases, *left.layers])

@@ -1,4 +1,4 @@
-"""Finds the lines of source at which two sides part, by matching their values and not their names."""
+"""Finds the source lines at which two sides diverge, by matching their intermediate values."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -18,16 +18,16 @@ from parity._origin.values import Trace
 from parity._origin.walk import Walk
 from parity._report import Origin, Report
 
-# A value is found if the other side has it within a share of the gap in the results, and these.
-_SHARE_OF_THE_GAP, _FINEST, _COARSEST = 1e-3, 1e-13, 1e-9
-_ROUNDED = 8 * epsilon(FLOAT32)  # in place of those, after a float32 table or kernel
-_MOST_BY_CHANCE = 30  # numbers of the other side within the tolerance of any one
+# The tolerance for a match is this fraction of the results' relative error, clipped to these bounds.
+_ERROR_FRACTION, _MIN_RTOL, _MAX_RTOL = 1e-3, 1e-13, 1e-9
+_ROUNDED_RTOL = 8 * epsilon(FLOAT32)  # the tolerance after a float32 table or kernel
+_MAX_CHANCE_MATCHES = 30  # how many of the other side's numbers may match any one number by chance
 
-Watched = tuple[Side, Callable[[], Any]]
+ScopedSide = tuple[Side, Callable[[], Any]]
 
 
 class Placement(NamedTuple):
-    """The left side's first operation that differs, and all that the right side worked out."""
+    """The left side's first operation that differs, and the right side's trace."""
 
     step: Step | None
     right: Trace
@@ -39,38 +39,44 @@ def place(
     failures: Collection[Quantity],
     *,
     is_weight: Callable[[KeyPath], bool] = lambda _: False,
-    watched: Watched | None = None,
+    watched: ScopedSide | None = None,
 ) -> Placement | None:
-    """Set `report.origin`, or say in a note why there is none.
+    """Set `report.origin`, or add a note that says why there is none.
 
     Args:
-        is_weight: Tells the inputs that a side may rework in any way before it uses them.
-        watched: A stand-in for the left side, and a function that says which module it is running.
+        report: The report to complete.
+        pair: The two sides' runs.
+        failures: The outputs and gradients that differ.
+        is_weight: Returns whether an input is a weight, which a side may transform before using it.
+        watched: A replacement for the left side, and a function that returns the module it is in.
     """
     if not failures or any(run.side.framework == "numpy" for run in pair):
         return None
     try:
-        report.origin, placement = _place(pair, failures, is_weight, watched)
+        report.origin, placement = _find_origin(pair, failures, is_weight, watched)
     except (UntraceableError, SideError) as error:
         report.notes.append(f"No line of source is named, since {error}.")
         return None
     return placement
 
 
-def _place(
+def _find_origin(
     pair: tuple[Run, Run],
     failures: Collection[Quantity],
     is_weight: Callable[[KeyPath], bool],
-    watched: Watched | None,
+    watched: ScopedSide | None,
 ) -> tuple[Origin, Placement]:
     outputs = [quantity for quantity in failures if quantity.kind == "output"]
     # Any one gradient that differs leads back to the fault.
     wanted = outputs or list(failures)[-1:]
     variables = [path for kind, path in wanted if kind == "gradient"]
-    seeds = _cotangents(pair[0]) if variables else {}
-    sides: list[Watched] = [watched or (pair[0].side, lambda: None), (pair[1].side, lambda: None)]
+    upstream = _cotangents(pair[0]) if variables else {}
+    sides: list[ScopedSide] = [
+        watched or (pair[0].side, lambda: None),
+        (pair[1].side, lambda: None),
+    ]
     traces = [
-        _trace(run, *side, variables, seeds, is_weight)
+        _trace(run, *side, variables, upstream, is_weight)
         for run, side in zip(pair, sides, strict=True)
     ]
     traces[0].search(traces[1])
@@ -80,13 +86,13 @@ def _place(
         for t in traces
     ]
     walks = _walks(pair, traces, ends)
-    cuts: list[list[Step]] = [[], []]
+    stops: list[list[Step]] = [[], []]
     if variables:
-        found = [_cuts(run, *side) for run, side in zip(pair, sides, strict=True)]
-        cuts = [_own_cuts(found[i], found[1 - i], walks[i].first) for i in (0, 1)]
-    left, right = (w.site(run.name, c) for w, run, c in zip(walks, pair, cuts, strict=True))
+        found = [_gradient_stops(run, *side) for run, side in zip(pair, sides, strict=True)]
+        stops = [_one_sided_stops(found[i], found[1 - i], walks[i].first) for i in (0, 1)]
+    left, right = (w.site(run.name, c) for w, run, c in zip(walks, pair, stops, strict=True))
     if not (left.lines or right.lines):
-        raise UntraceableError("neither side has a line of Python at which they part")
+        raise UntraceableError("neither side has a line of Python at which they diverge")
     origin = Origin(direction="backward" if variables else "forward", left=left, right=right)
     return origin, Placement(walks[0].first, traces[1])
 
@@ -95,23 +101,25 @@ def _walks(pair: tuple[Run, Run], traces: list[Trace], ends: list[list[int]]) ->
     def within(tolerance: float) -> list[Walk]:
         return [Walk(trace, nodes, tolerance) for trace, nodes in zip(traces, ends, strict=True)]
 
-    gap = max(
-        _relative_gap(traces[0].results[ours], traces[1].results[theirs])
+    error = max(
+        _relative_error(traces[0].results[ours], traces[1].results[theirs])
         for ours, theirs in zip(*ends, strict=True)
     )
-    walks = within(min(max(_SHARE_OF_THE_GAP * gap, _FINEST), _COARSEST))
+    walks = within(min(max(_ERROR_FRACTION * error, _MIN_RTOL), _MAX_RTOL))
     coarsest = max(epsilon(run.precision) for run in pair)
     if coarsest > epsilon(FLOAT32):
         raise UntraceableError("a side computes in 16 bits, where values match by chance")
     is_rounded = coarsest > epsilon(FLOAT64) or any(run.inspection.constants for run in pair)
-    if is_rounded and any(walk.lost and walk.distance < _ROUNDED for walk in walks):
-        if _ROUNDED * max(trace.count for trace in traces) > _MOST_BY_CHANCE:
+    if is_rounded and any(walk.unmatched and walk.distance < _ROUNDED_RTOL for walk in walks):
+        if _ROUNDED_RTOL * max(trace.count for trace in traces) > _MAX_CHANCE_MATCHES:
             raise UntraceableError("so many float32 values match by chance; use a smaller input")
-        walks = within(_ROUNDED)
-        if not any(walk.lost for walk in walks):
-            raise UntraceableError("the gap is as small as the float32 roundings before it")
-    is_told = all(t.distance(n) is not None for t, e in zip(traces, ends, strict=True) for n in e)
-    if not (is_told or any(walk.lost for walk in walks)):
+        walks = within(_ROUNDED_RTOL)
+        if not any(walk.unmatched for walk in walks):
+            raise UntraceableError("the error is as small as the float32 roundings before it")
+    is_distinctive = all(
+        t.distance(n) is not None for t, e in zip(traces, ends, strict=True) for n in e
+    )
+    if not (is_distinctive or any(walk.unmatched for walk in walks)):
         raise UntraceableError(
             "the values are whole numbers, which match by chance; use random inputs"
         )
@@ -123,54 +131,56 @@ def _trace(
     side: Side,
     scope: Callable[[], Any],
     variables: list[KeyPath],
-    seeds: Mapping[KeyPath, Array],
+    upstream: Mapping[KeyPath, Array],
     is_weight: Callable[[KeyPath], bool],
 ) -> Trace:
     inputs = run.inputs.varying(variables)
     try:
-        program = side.program(inputs, run.mode(inputs), seeds, scope)
+        program = side.program(inputs, run.mode(inputs), upstream, scope)
         arguments = [node for path, node in program.inputs.items() if not is_weight(path)]
         roots = list(program.cotangents.values()) or arguments
-        trace = Trace(program, program.feed(inputs.array, seeds), roots)
+        trace = Trace(program, program.feed(inputs.array, upstream), roots)
         trace.sample()
-    except Exception as error:  # it ran untraced, so the verdict stands
+    except Exception as error:  # it ran without tracing, so the verdict stands
         reason = (
             str(error) if isinstance(error, UntraceableError) else SideError(side, error).summary
         )
         raise UntraceableError(f"{run.name} cannot be traced: {reason.rstrip('.')}") from error
-    real = run.evaluate(inputs, cotangents=lambda _: [dict(seeds)]) if seeds else run.results
+    untraced = (
+        run.evaluate(inputs, cotangents=lambda _: [dict(upstream)]) if upstream else run.results
+    )
     replayed = {Quantity("output", path): node for path, node in program.outputs.items()}
     replayed |= {Quantity("gradient", path): node for path, node in program.gradients.items()}
-    for quantity in replayed.keys() & real.keys():
+    for quantity in replayed.keys() & untraced.keys():
         value = np.asarray(trace.results[replayed[quantity]])
         if (
-            _relative_gap(value, real[quantity].reshape(value.shape))
+            _relative_error(value, untraced[quantity].reshape(value.shape))
             > epsilon(run.precision) ** 0.5
         ):
             raise UntraceableError(
                 f"{run.name} gives other results when its operations are run one by one, as after "
-                "a kernel of its own or on strided inputs"
+                "a custom kernel or on strided inputs"
             )
     return trace
 
 
 def _cotangents(run: Run) -> dict[KeyPath, Array]:
-    """With all their digits, unlike those of the comparison."""
+    """Return random cotangents that, unlike the comparison's, use the dtype's full precision."""
     return {
         path: np.asarray(rng_for(path, run.seed).normal(size=x.shape), x.dtype)
         for path, x in differentiable(run.outputs, run.side).items()
     }
 
 
-def _relative_gap(ours: Array, theirs: Array) -> float:
+def _relative_error(ours: Array, theirs: Array) -> float:
     if ours.shape != theirs.shape:
         return 1.0
-    gaps = distance(ours, theirs)
-    return 1.0 if np.isinf(gaps).any() else norm(gaps) / (norm(widened(ours) * 1.0) or 1.0)
+    errors = distance(ours, theirs)
+    return 1.0 if np.isinf(errors).any() else norm(errors) / (norm(widened(ours) * 1.0) or 1.0)
 
 
-def _cuts(run: Run, side: Side, scope: Callable[[], Any]) -> list[tuple[Step, float]]:
-    """Where the side's own code stops a gradient, the last first, each with its value's norm."""
+def _gradient_stops(run: Run, side: Side, scope: Callable[[], Any]) -> list[tuple[Step, float]]:
+    """Return each step where the side's own code stops a gradient, with its value's norm, last first."""
     program = side.program(run.inputs, run.mode(run.inputs), None, scope)
     steps = {
         step.outputs[0]: step
@@ -181,14 +191,17 @@ def _cuts(run: Run, side: Side, scope: Callable[[], Any]) -> list[tuple[Step, fl
     return [(steps[node], norm(numbers(value))) for node, value in values if node in steps][::-1]
 
 
-def _own_cuts(
+def _one_sided_stops(
     ours: list[tuple[Step, float]], theirs: list[tuple[Step, float]], near: Step | None
 ) -> list[Step]:
-    """Those of one side alone, nearest first. A cut leaves no operation in the backward pass."""
+    """Return the gradient stops that only our side has, nearest first.
+
+    They leave no operation in the backward pass, so the walk cannot find them.
+    """
 
     def shared_calls(step: Step) -> int:
         pairs = zip(step.source.stack, near.source.stack if near else (), strict=False)
         return next((depth for depth, (a, b) in enumerate(pairs) if a != b), 0)
 
-    own = [step for step, size in ours if not any(math.isclose(size, x) for _, x in theirs)]
-    return sorted(own, key=shared_calls, reverse=True)
+    one_sided = [step for step, size in ours if not any(math.isclose(size, x) for _, x in theirs)]
+    return sorted(one_sided, key=shared_calls, reverse=True)

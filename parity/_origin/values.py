@@ -1,4 +1,4 @@
-"""Finds out which values of one program occur anywhere in another, whatever their layout.
+"""Finds which values of one program occur anywhere in another, whatever their layout.
 
 In float64 nearly every intermediate number is unique, so a sample of a tensor identifies it.
 """
@@ -13,17 +13,17 @@ from parity._core.arrays import Array, norm, typical
 from parity._core.program import Node, Program
 from parity._core.values import Numbers, fractions, numbers
 
-_SAMPLE = 1 << 10
-_CHUNK = 1 << 22  # of the other side's numbers, sorted at a time
+_SAMPLE_SIZE = 1 << 10
+_CHUNK_SIZE = 1 << 22  # how many of the other side's numbers are sorted at a time
 
 
 class Trace:
-    """Samples of a program's values, and how near the other side comes to each.
+    """Samples of a program's values, and the distance of each from the other side's numbers.
 
     Attributes:
         live: The nodes that depend on `roots`.
-        results: The outputs and gradients, whole.
-        count: How many numbers the other side was searched for in this one.
+        results: The complete outputs and gradients.
+        count: How many of this side's numbers the other side's samples were compared with.
     """
 
     def __init__(
@@ -54,9 +54,9 @@ class Trace:
             if np.isnan(values).any():
                 self._with_nan.add(node)
             values = fractions(values)
-            if len(values) > _SAMPLE:
+            if len(values) > _SAMPLE_SIZE:
                 extremes = [values.argmin(), values.argmax()]
-                values = values[[*extremes, *rng.integers(len(values), size=_SAMPLE)]]
+                values = values[[*extremes, *rng.integers(len(values), size=_SAMPLE_SIZE)]]
             if len(values):
                 self._samples[node] = values
 
@@ -65,56 +65,56 @@ class Trace:
         wanted = np.concatenate([np.empty(0), *self._samples.values()])
         order = np.argsort(wanted)
         queries, nearest = wanted[order], np.full(len(wanted), np.inf)
-        held, size = [numbers(other._given[node]()) for node in other._roots], 0
+        pending, size = [numbers(other._given[node]()) for node in other._roots], 0
 
-        def look() -> None:
-            chunk = np.sort(np.concatenate([[-np.inf, np.inf], *map(fractions, held)]))
+        def flush() -> None:
+            chunk = np.sort(np.concatenate([[-np.inf, np.inf], *map(fractions, pending)]))
             above = np.searchsorted(chunk, queries)
             np.minimum(
                 nearest, np.minimum(chunk[above] - queries, queries - chunk[above - 1]), nearest
             )
             other.count += len(chunk)
-            held.clear()
+            pending.clear()
 
         for node, value in other.program.run(other._given):
             if other._is_new(node):
-                held.append(numbers(value))
-                if (size := size + len(held[-1])) > _CHUNK:
-                    look()
+                pending.append(numbers(value))
+                if (size := size + len(pending[-1])) > _CHUNK_SIZE:
+                    flush()
                     size = 0
-        look()
-        gaps, start = np.empty_like(nearest), 0
-        gaps[order] = nearest
+        flush()
+        errors, start = np.empty_like(nearest), 0
+        errors[order] = nearest
         for node, sample in self._samples.items():
             scale = np.abs(sample) + typical(sample)
-            self._distances[node] = float((gaps[start : start + len(sample)] / scale).max())
+            self._distances[node] = float((errors[start : start + len(sample)] / scale).max())
             start += len(sample)
         if not other._with_nan:
             self._distances |= dict.fromkeys(self._with_nan, math.inf)
 
     def distance(self, node: Node) -> float | None:
-        """How far its worst number is from the other side's nearest, as a share of its size.
+        """Return the largest relative distance from a sampled number to the other side's nearest.
 
-        None if it has no number to tell by.
+        The result is None if the node has no distinctive number.
         """
         return self._distances.get(node)
 
     def counterpart(self, values: Numbers) -> Numbers | None:
-        """Of this side's values of the same size, the one that is nearest; both sorted."""
+        """Return this side's value that is nearest to the sorted `values`, sorted too."""
         best, least = None, math.inf
         for node, value in self.program.run(self._given):
             if (
                 node in self.live
                 and self._is_new(node)
-                and len(own := numbers(value)) == len(values)
+                and len(candidate := numbers(value)) == len(values)
             ):
-                own = np.sort(own)
-                if (gap := norm(own - values)) < least:
-                    best, least = own, gap
+                candidate = np.sort(candidate)
+                if (error := norm(candidate - values)) < least:
+                    best, least = candidate, error
         return best
 
     def _is_new(self, node: Node) -> bool:
-        """Whether it may hold other numbers than the weights and its inputs do."""
+        """Return whether a node can hold numbers that the weights and its own inputs do not."""
         kind = self.program.steps[self.producers[node]].kind
         return kind != "view" and (kind != "move" or node in self.live)
 

@@ -1,4 +1,4 @@
-"""Walks back from the results that differ to the operations at which one side parts from the other."""
+"""Walks back from the results that differ to the operations at which the two sides diverge."""
 
 import linecache
 import re
@@ -10,78 +10,84 @@ from parity._core.program import LOOKUPS, Node, Step
 from parity._origin.values import Trace
 from parity._report import Site
 
-_MOST_LINES = 4
-_GAP = 4  # lines between two operations, within which one without any may be at fault
+_MAX_LINES = 4
+_MAX_LINE_GAP = 4  # a line that runs no operation is a suspect only between operations this close
 _ASSIGNMENT = re.compile(r"\s*[\w, .]+ [-+*/]?= ")
 
 Line = tuple[str, int]
-Placed = tuple[Line, float]  # with its place in the program
+OrderedLine = tuple[Line, float]  # a line and its position in the program
 
 
 class Walk:
-    """One side's way back. Operations are known by their place in the program.
+    """One side's backward walk through its program. Operations are identified by their index.
 
-    A harmless difference, such as scaling before or after a product, joins the other side again at
-    a value that both have. The walk stops there, and so never meets it.
+    After a harmless difference, such as scaling before or after a product, the two sides meet again
+    at a value that both have. The walk stops there, so it never reaches that difference.
 
     Attributes:
-        lost: The arithmetic whose results the other side lacks, the farthest from the end first.
+        unmatched: The arithmetic operations whose results the other side lacks, the farthest from
+            the outputs first.
     """
 
     def __init__(self, trace: Trace, results: Collection[Node], tolerance: float) -> None:
         self._trace, self._results, self._tolerance = trace, results, tolerance
         self._steps = trace.program.steps
-        self.lost = self._lost_before(results, live=True)
+        self.unmatched = self._unmatched_before(results, live=True)
 
     @property
     def first(self) -> Step | None:
-        return self._steps[self.lost[0]] if self.lost else None
+        return self._steps[self.unmatched[0]] if self.unmatched else None
 
     @property
     def distance(self) -> float:
-        """The first operation's."""
+        """The distance of the first unmatched operation's results from the other side's numbers."""
         nodes = self.first.outputs if self.first else ()
         return max((self._trace.distance(node) or 0.0 for node in nodes), default=0.0)
 
-    def site(self, name: str, cuts: Iterable[Step] = ()) -> Site:
-        cut = next(iter(cuts), None)
-        stopped = [cut.source.line[:2]] if cut and cut.source.line else []
-        places: dict[Line, float] = {}
-        for line, place in self._ranked():
-            if line not in stopped and len(places) + len(stopped) < _MOST_LINES:
-                places.setdefault(line, place)
+    def site(self, name: str, stops: Iterable[Step] = ()) -> Site:
+        stop = next(iter(stops), None)
+        stopped = [stop.source.line[:2]] if stop and stop.source.line else []
+        positions: dict[Line, float] = {}
+        for line, position in self._ranked():
+            if line not in stopped and len(positions) + len(stopped) < _MAX_LINES:
+                positions.setdefault(line, position)
         last = next(iter(self._leading_to(self._results)), None)
-        main = self.first or cut or (None if last is None else self._steps[last])
+        main = self.first or stop or (None if last is None else self._steps[last])
         if main is None:
             return Site(side=name)
-        lines = [*sorted(places, key=places.__getitem__), *stopped]
-        own = main.source.line and main.source.line[:2]
+        lines = [*sorted(positions, key=positions.__getitem__), *stopped]
+        main_line = main.source.line and main.source.line[:2]
         operation = main.source.function or main.name
-        return Site.at(name, lines, own if own in lines else None, operation, self._stack(main))
+        return Site.at(
+            name, lines, main_line if main_line in lines else None, operation, self._stack(main)
+        )
 
-    def _ranked(self) -> Iterator[Placed]:
-        """The likeliest lines first. A wrong layout or mask shows only in the arithmetic after it."""
-        starts = self._entering(self.lost[0]) if self.lost else self._results
+    def _ranked(self) -> Iterator[OrderedLine]:
+        """Yield the likeliest lines first. A wrong layout or mask shows only in later arithmetic."""
+        starts = self._line_inputs(self.unmatched[0]) if self.unmatched else self._results
         leading = self._leading_to(starts)
-        aside = [*starts, *(node for index in leading for node in self._steps[index].inputs)]
-        fixed = [node for node in aside if node not in self._trace.live]
-        telling = [index for index in leading if not self._is_neutral(self._steps[index])]
-        after, before = self._lines(self.lost), self._lines(telling or leading)
+        operands_around = [
+            *starts,
+            *(node for index in leading for node in self._steps[index].inputs),
+        ]
+        fixed = [node for node in operands_around if node not in self._trace.live]
+        distinctive = [index for index in leading if not self._is_indistinct(self._steps[index])]
+        after, before = self._lines(self.unmatched), self._lines(distinctive or leading)
         if not after:
             after, before = before[:1], before[1:]
         before = _other_than(before, after[:1])
-        moves = (index for index in telling if self._steps[index].kind != "arithmetic")
+        moves = (index for index in distinctive if self._steps[index].kind != "arithmetic")
         layouts = _other_than(self._lines(moves), after[:1] + before[:1])
-        tables = _other_than(self._lines(self._lost_before(fixed, live=False)), after[:1])
-        masks = self._lines([*self._lookups(), *self._masks(aside)])
+        tables = _other_than(self._lines(self._unmatched_before(fixed, live=False)), after[:1])
+        masks = self._lines([*self._lookups(), *self._masks(operands_around)])
         masks = _other_than(masks, after[:1] + before[:1])
-        calls, returns, skipped = self._crossing(telling)
+        calls, returns, skipped = self._lines_between(distinctive)
         kinds = after, tables, before, masks, layouts, skipped, calls, returns
         firsts = (kind[:1] for kind in kinds)
         return chain(*firsts, after[1:2], layouts[1:], before[1:], after[2:])
 
-    def _entering(self, first: int) -> list[Node]:
-        """What the operation's line was given, as by a fused layer or a call to the framework."""
+    def _line_inputs(self, first: int) -> list[Node]:
+        """Return the inputs of all the operations in this one's source line, as for a fused layer."""
         stack = self._steps[first].source.stack
 
         def is_inside(step: Step) -> bool:
@@ -91,55 +97,57 @@ class Walk:
         indices = [first, *(index for index in inside if is_inside(self._steps[index]))]
         return [node for index in indices for node in self._steps[index].inputs]
 
-    def _crossing(self, leading: list[int]) -> tuple[list[Placed], list[Placed], list[Placed]]:
-        """The way from the last value that agrees to the first operation that does not.
+    def _lines_between(
+        self, leading: list[int]
+    ) -> tuple[list[OrderedLine], list[OrderedLine], list[OrderedLine]]:
+        """Return the lines between the last value that matches and the first operation that does not.
 
-        That is the calls that it goes into, where a wrong argument would be; those that it returns
-        from, where a term may be missing; and any assignment on the way that runs no operation.
+        They are the calls that are entered, where an argument may be wrong; the calls that return,
+        where a term may be missing; and any assignment in between that runs no operation.
         """
         if self.first is None:
             return [], [], []
-        here, place = self.first.source.stack, self.lost[0]
+        here, position = self.first.source.stack, self.unmatched[0]
         stacks = (self._steps[index].source.stack for index in leading)
         there = next((stack for stack in stacks if stack and stack != here), ())
         pairs = enumerate(zip(here, there, strict=False))
         depth = next((at for at, (a, b) in pairs if a != b), min(len(there), len(here)))
-        calls = [(frame[:2], place - 0.25) for frame in here[depth:-1] if frame.file]
-        returns = [(frame[:2], place - 0.75) for frame in there[depth:-1][::-1] if frame.file]
+        calls = [(frame[:2], position - 0.25) for frame in here[depth:-1] if frame.file]
+        returns = [(frame[:2], position - 0.75) for frame in there[depth:-1][::-1] if frame.file]
         if depth == min(len(here), len(there)):
             return calls, returns, []
-        gap = range(here[depth].line - 1, there[depth].line, -1)
-        passed = [(here[depth].file, number) for number in gap if len(gap) < _GAP]
+        between = range(here[depth].line - 1, there[depth].line, -1)
+        passed = [(here[depth].file, number) for number in between if len(between) < _MAX_LINE_GAP]
         passed += [(there[-1].file, there[-1].line + 1)] if len(there) > depth + 1 else []
         used = {frame[:2] for step in self._steps for frame in step.source.stack}
         skipped = [
-            (line, place - 0.5)
+            (line, position - 0.5)
             for line in passed
             if line not in used and _ASSIGNMENT.match(linecache.getline(*line))
         ]
         return calls, returns, skipped
 
-    def _is_lost(self, node: Node) -> bool | None:
+    def _is_unmatched(self, node: Node) -> bool | None:
         distance = self._trace.distance(node)
         return None if distance is None else distance > self._tolerance
 
-    def _lost_before(self, results: Iterable[Node], *, live: bool) -> list[int]:
-        """Through values that are not found. Depth, and not order, since a port may hoist work."""
-        depths = {node: 0 for node in results if self._is_lost(node) is not False}
-        lost = {}
+    def _unmatched_before(self, results: Iterable[Node], *, live: bool) -> list[int]:
+        """Walk back through unmatched values. Sort by depth, since a port may hoist operations."""
+        depths = {node: 0 for node in results if self._is_unmatched(node) is not False}
+        unmatched = {}
         for index in reversed(range(len(self._steps))):
             step = self._steps[index]
             if reached := [node for node in step.outputs if node in depths]:
                 depth = max(depths[node] for node in reached)
-                if step.kind == "arithmetic" and any(map(self._is_lost, reached)):
-                    lost[index] = depth = depth + 1
+                if step.kind == "arithmetic" and any(map(self._is_unmatched, reached)):
+                    unmatched[index] = depth = depth + 1
                 for node in step.inputs:
-                    if (node in self._trace.live) == live and self._is_lost(node) is not False:
+                    if (node in self._trace.live) == live and self._is_unmatched(node) is not False:
                         depths[node] = max(depths.get(node, 0), depth)
-        return sorted(lost, key=lambda index: (-lost[index], index))
+        return sorted(unmatched, key=lambda index: (-unmatched[index], index))
 
     def _leading_to(self, nodes: Iterable[Node]) -> list[int]:
-        """The views and moves before `nodes`, and the last arithmetic that agrees; nearest first."""
+        """Return the views and moves before `nodes` and the last matching arithmetic, nearest first."""
         live = self._trace.live
         found = []
         for index in self._back_from(nodes, through=lambda step: step.kind != "arithmetic"):
@@ -149,12 +157,12 @@ class Walk:
 
         def rank(index: int) -> tuple[bool, bool, int]:
             node = self._steps[index].outputs[0]
-            return not self._is_lost(node), node not in live, -index
+            return not self._is_unmatched(node), node not in live, -index
 
         return sorted(found, key=rank)
 
     def _lookups(self) -> list[int]:
-        """What picked the first operation's fixed operands out of a table; nearest first."""
+        """Return the table lookups that gave the first operation its fixed operands, nearest first."""
         operands = self.first.inputs if self.first else ()
         fixed = [node for node in operands if node not in self._trace.live]
         path = list(self._back_from(fixed, through=lambda step: step.kind != "arithmetic"))
@@ -162,19 +170,19 @@ class Walk:
         return [index for index in path if is_lookup and self._steps[index].kind != "arithmetic"]
 
     def _masks(self, nodes: Iterable[Node]) -> list[int]:
-        """What made the masks and indices among `nodes`, whose numbers cannot be looked for."""
+        """Return the operations behind the masks and indices in `nodes`, which cannot be matched."""
         return [
             index
-            for index in self._back_from(nodes, through=self._is_neutral)
-            if self._steps[index].kind == "arithmetic" and self._is_neutral(self._steps[index])
+            for index in self._back_from(nodes, through=self._is_indistinct)
+            if self._steps[index].kind == "arithmetic" and self._is_indistinct(self._steps[index])
         ]
 
-    def _is_neutral(self, step: Step) -> bool:
-        """Whether its result has no number to tell by. A view is as its input is."""
+    def _is_indistinct(self, step: Step) -> bool:
+        """Return whether a step's result has no distinctive number. A view follows its input."""
         producers = self._trace.producers
         while step.kind in ("view", "cut") and step.inputs[0] in producers:
             step = self._steps[producers[step.inputs[0]]]
-        return step.kind not in ("view", "cut") and self._is_lost(step.outputs[0]) is None
+        return step.kind not in ("view", "cut") and self._is_unmatched(step.outputs[0]) is None
 
     def _back_from(self, nodes: Iterable[Node], through: Callable[[Step], bool]) -> Iterator[int]:
         waiting, seen = deque(nodes), set()
@@ -185,8 +193,8 @@ class Walk:
                 yield index
                 waiting += self._steps[index].inputs if through(self._steps[index]) else ()
 
-    def _lines(self, indices: Iterable[int]) -> list[Placed]:
-        """Each line once."""
+    def _lines(self, indices: Iterable[int]) -> list[OrderedLine]:
+        """Return the source lines of the operations, each once."""
         firsts: dict[Line, float] = {}
         for index in indices:
             if line := self._steps[index].source.line:
@@ -204,11 +212,11 @@ class Walk:
         if source.scope and source.scope.name:
             calls.append(f"in the module {source.scope.name}")
         elif source.stack and not self._trace.program.cotangents:
-            placed = (other for other in self._steps if other.source.stack)
+            with_source = (other for other in self._steps if other.source.stack)
             visits = [
                 any(other is step for other in run)
                 for is_here, run in groupby(
-                    placed, lambda other: other.source.stack == source.stack
+                    with_source, lambda other: other.source.stack == source.stack
                 )
                 if is_here
             ]
@@ -217,5 +225,5 @@ class Walk:
         return calls
 
 
-def _other_than(lines: list[Placed], taken: list[Placed]) -> list[Placed]:
-    return [(line, place) for line, place in lines if line not in dict(taken)]
+def _other_than(lines: list[OrderedLine], taken: list[OrderedLine]) -> list[OrderedLine]:
+    return [(line, position) for line, position in lines if line not in dict(taken)]

@@ -1,1 +1,1 @@
-"""Pairs the weights of two models: by name, by execution, and against the values that a port holds."""
+"""Pairs the weights of two models by name or by execution, and checks the values that a port holds."""

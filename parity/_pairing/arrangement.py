@@ -1,4 +1,4 @@
-"""How one side's array is laid out on the other side."""
+"""The change of layout from an array of the left model to one of the right model."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,9 @@ import numpy as np
 
 
 class Arrangement(NamedTuple):
-    """Reverse the left array's spatial axes if `flipped`, reorder its axes, then reshape. Invertible.
+    """An invertible change of layout: reverse the spatial axes if `flipped`, permute, and reshape.
 
-    It serves NumPy arrays and traced JAX arrays alike and, with nothing flipped, tensors too.
+    It works on NumPy arrays and traced JAX arrays and, unless `flipped`, on tensors.
     """
 
     left_shape: tuple[int, ...]
@@ -22,12 +22,12 @@ class Arrangement(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        long = [axis for axis in self.axes if self.left_shape[axis] > 1]
-        return long != sorted(long) or self.flipped
+        nontrivial = [axis for axis in self.axes if self.left_shape[axis] > 1]
+        return nontrivial != sorted(nontrivial) or self.flipped
 
     @property
     def fits(self) -> bool:
-        """Whether the reshape only splits or merges axes, as between a width and heads."""
+        """Whether the reshape only splits or merges axes, as when a width is split into heads."""
         ours, theirs = (
             np.cumprod([1, *shape]).tolist() for shape in (self.reordered_shape, self.right_shape)
         )

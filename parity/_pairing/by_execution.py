@@ -23,14 +23,16 @@ from parity._pairing.search import Search
 Prepare = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
-class Executed(NamedTuple):
-    """What the search has found.
+class ExecutionPairing(NamedTuple):
+    """The result of pairing by execution.
 
     Attributes:
-        is_verified: With these links the right model's outputs are values of the left one.
-        progress: How many values it had in common with the left one.
-        left_over: The left weights that are not all paired, and the right arrays that are not.
+        is_verified: Whether, with these links, the right model's outputs match values of the left.
+        is_ambiguous: Whether the search failed at a weight although all earlier values matched.
+        progress: The number of the right model's values that matched.
+        left_over: The left weights that are not fully paired, and the unpaired right arrays.
         unreached: The right arrays that no output depends on.
+        kept: The right arrays that keep their own values, such as a fixed table.
     """
 
     links: list[Link]
@@ -50,8 +52,8 @@ class _Traced(NamedTuple):
 
 def pair_by_execution(
     left: Model, right: Model, args: Labelled, layouts: Sequence[Prepare], named: list[Link]
-) -> Executed:
-    """The best of the attempts: for each way to lay out the arguments, and to hold added biases.
+) -> ExecutionPairing:
+    """Search with each input layout, with and without merged biases, and return the best result.
 
     Raises:
         UntraceableError: If a model cannot be run one operation at a time.
@@ -84,7 +86,10 @@ def pair_by_execution(
             nodes = {node: weights[name] for node, name in original.weights.items()}
             reference = Reference(original.program, nodes, original.arguments)
             groups = {
-                size for one in (original, *ports) for s in one.program.shapes for size in s[:-1]
+                size
+                for traced in (original, *ports)
+                for s in traced.program.shapes
+                for size in s[:-1]
             }
             for port in ports:
                 attempts.append(_search(reference, port, right, buffers, named, sorted(groups)))
@@ -94,7 +99,7 @@ def pair_by_execution(
 
 
 def values_of(model: Model, name: str) -> Array:
-    """Zeros for a model that was only outlined, as by `nnx.eval_shape`."""
+    """Return an array in NumPy, or zeros if the model is abstract, as from `nnx.eval_shape`."""
     array = model.arrays[name]
     if is_array(array):
         return to_numpy(array, copy=False)
@@ -108,7 +113,7 @@ def _search(
     buffers: Mapping[str, Array],
     named: list[Link],
     groups: list[int],
-) -> Executed:
+) -> ExecutionPairing:
     known = {
         node: np.asarray(buffers[name], np.float64 if is_inexact(buffers[name]) else None)
         for node, name in port.weights.items()
@@ -131,12 +136,12 @@ def _search(
     left_over = [replace(weight) for weight in taken if weight.free]
     for weight, before in taken.items():
         weight.taken = before
-    return Executed(
+    return ExecutionPairing(
         search.links,
         execution.is_verified,
         search.is_ambiguous,
-        execution.found,
-        (left_over, list(dict.fromkeys(search.strays))),
+        execution.matched,
+        (left_over, list(dict.fromkeys(search.unpaired))),
         set(unknown.values()) - execution.reached,
         search.kept,
     )

@@ -11,8 +11,8 @@ from parity._pairing.arrangement import Arrangement, in_order
 from parity._pairing.links import Link, Part
 
 
-class Named(NamedTuple):
-    """The links that the names give, some of which may not fit; and what keeps them from being all."""
+class NamePairing(NamedTuple):
+    """The links that the names give, even where shapes do not fit, and any problems with them."""
 
     links: list[Link]
     problems: list[str]
@@ -27,21 +27,21 @@ class Named(NamedTuple):
 
 def pair_by_name(
     left: Model, right: Model, rename: Callable[[str], str], *, is_checked: bool
-) -> Named:
-    """For the parameters and running statistics, and any buffer that a checkpoint of both would hold.
+) -> NamePairing:
+    """Pair the parameters, the running statistics, and the buffers that both models would save.
 
     Across frameworks, the torch model is the left one.
     """
     index = NameIndex(right.aliases)
     links: dict[str, Link] = {}
-    misfits, collisions = [], []
+    mismatches, collisions = [], []
     for name, left_name in left.aliases.items():
         for part, alias, arrangement in _counterparts(left, right, index, name, rename, is_checked):
             link = Link(left_name, right.aliases[alias], arrangement, part)
-            is_alike = left.framework == right.framework
+            is_same_framework = left.framework == right.framework
             shapes = list(arrangement.left_shape), list(arrangement.right_shape)
-            if shapes[0] != shapes[1] if is_alike else not arrangement.fits:
-                misfits.append(f"{name} {shapes[0]} and {alias} {shapes[1]}")
+            if shapes[0] != shapes[1] if is_same_framework else not arrangement.fits:
+                mismatches.append(f"{name} {shapes[0]} and {alias} {shapes[1]}")
             if (first := links.setdefault(link.right_name, link)).left_name != left_name:
                 collisions.append(f"{first.left_name} and {name} both to {link.right_name}")
 
@@ -50,13 +50,13 @@ def pair_by_name(
         covered[link.left_name] += link.size
     ours, theirs = model_names(left, right)
     problems = {
-        "shapes that do not fit": misfits,
+        "shapes that do not fit": mismatches,
         "names that collide": collisions,
         f"left over in {ours}": [
             name
             for name in (*left.parameters, *left.statistics)
             if covered[name] < math.prod(left.arrays[name].shape)
-            and not (misfits and name in covered)
+            and not (mismatches and name in covered)
         ],
         f"left over in {theirs}": [
             name for name in (*right.parameters, *right.statistics) if name not in links
@@ -70,7 +70,9 @@ def pair_by_name(
         or link.left_name in left.parameters
         or not (link.left_name in left.derived or link.right_name in right.derived)
     ]
-    return Named(saved, [f"{what}: {some(names)}" for what, names in problems.items() if names])
+    return NamePairing(
+        saved, [f"{what}: {some(names)}" for what, names in problems.items() if names]
+    )
 
 
 def model_names(left: Model, right: Model) -> tuple[str, str]:
@@ -97,6 +99,6 @@ def _counterparts(
     return [(None, alias, Arrangement(tuple(ours.shape), in_order(ours.ndim), tuple(theirs.shape)))]
 
 
-def some(names: list[str], most: int = 30) -> str:
-    more = len(names) - most
-    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+def some(names: list[str], limit: int = 30) -> str:
+    more = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {more} more" if more > 0 else "")

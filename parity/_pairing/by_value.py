@@ -1,4 +1,4 @@
-"""Holds the weights that a port was given against those that its use of them calls for."""
+"""Checks that the weights loaded into a port are the ones that its computation needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,18 +12,19 @@ from parity._pairing.by_name import model_names, some
 from parity._pairing.links import Link
 from parity._report import Finding
 
-_UNFILLED = "Likely an array that the converter never filled, or else one that it reworks."
+_UNFILLED = "Likely an array that the converter never filled, or else one that it transforms."
 
 
 @dataclass
 class Audit:
-    """Of the right model's arrays.
+    """How the right model's arrays compare with the values that their links would give them.
 
     Attributes:
-        links: Those of the arrays that hold just what their links would give them.
-        faults: What is wrong with the others. A converter may rework a weight for a good reason,
+        links: The links of the arrays that hold exactly those values.
+        faults: What is wrong with the other arrays. A converter may transform a weight on purpose,
             so these count only if the outputs differ too.
-        unchecked: The left weights that have, in whole or part, no counterpart by value.
+        findings: Findings that count in any case, such as weights rounded to 16 bits.
+        unchecked: The left weights that have, in whole or in part, no counterpart by value.
     """
 
     links: list[Link] = field(default_factory=list)
@@ -37,73 +38,86 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
     weights = {name: values_of(left, name) for name in left.arrays}
     found, rounded, wrong = Audit(), {}, []
     for link in links:
-        wanted, held = link.value(weights), link.held_in(values_of(right, link.right_name))
-        if not _holds(held, wanted, is_sum=bool(link.addend)):
-            wrong.append((link, wanted, held))
-        elif not link.addend and is_inexact(held) and not _holds(held.astype(wanted.dtype), wanted):
-            rounded[link.right_name] = precision_of(held)
-    known = {_fingerprint(wanted): link.left_name for link, wanted, _ in wrong}
+        expected, actual = link.value(weights), link.extract(values_of(right, link.right_name))
+        if not _matches(actual, expected, is_sum=bool(link.addend)):
+            wrong.append((link, expected, actual))
+        elif (
+            not link.addend
+            and is_inexact(actual)
+            and not _matches(actual.astype(expected.dtype), expected)
+        ):
+            rounded[link.right_name] = precision_of(actual)
+    known = {_fingerprint(expected): link.left_name for link, expected, _ in wrong}
     faults: dict[str, Finding] = {}
-    for link, wanted, held in wrong:
-        faults.setdefault(link.right_name, _fault(link, wanted, held, known, ours))
+    for link, expected, actual in wrong:
+        faults.setdefault(link.right_name, _fault(link, expected, actual, known, ours))
     linked = {link.right_name for link in links}
-    if strays := [n for n in (*right.parameters, *right.statistics) if n not in linked]:
+    if unpaired := [n for n in (*right.parameters, *right.statistics) if n not in linked]:
         whole = {_fingerprint(array) for array in weights.values() if is_inexact(array)}
         message = f"it has no counterpart by value in {ours}"
         faults |= {
             name: Finding(kind="structure", where=name, message=message, hint=_UNFILLED)
-            for name in strays
+            for name in unpaired
             if _fingerprint(values_of(right, name)) not in whole
         }
-    # Where order alone paired an array, its values are the better evidence.
+    # If an array was paired by order alone, trust its values over that pairing.
     guessed = {link.right_name for link in links if link.paired_by == "order"}
     sources = {_fingerprint(link.value(weights)) for link in links} if guessed else set()
-    excused = {
-        k.right_name for k, _, held in wrong if _is_telling(held) and _fingerprint(held) in sources
+    found_elsewhere = {
+        link.right_name
+        for link, _, actual in wrong
+        if not _is_constant(actual) and _fingerprint(actual) in sources
     }
-    found.faults = [fault for name, fault in faults.items() if name not in guessed & excused]
+    found.faults = [
+        fault for name, fault in faults.items() if name not in guessed & found_elsewhere
+    ]
     found.links = [link for link in links if link.right_name not in faults]
-    doubtful = {name for link in links if link.right_name in faults for name in link.sources}
+    suspect = {name for link in links if link.right_name in faults for name in link.sources}
     paired = {name for link in links for name in link.sources}
-    found.unchecked = [name for name in left.parameters if name in doubtful or name not in paired]
-    if narrow := [name for name, precision in rounded.items() if is_coarser(precision, FLOAT32)]:
+    found.unchecked = [name for name in left.parameters if name in suspect or name not in paired]
+    if low_precision := [
+        name for name, precision in rounded.items() if is_coarser(precision, FLOAT32)
+    ]:
         found.findings.append(
             Finding(
                 kind="precision",
-                where=narrow[0],
-                message=f"{theirs} holds {some(narrow, 4)} rounded to {rounded[narrow[0]]}",
+                where=low_precision[0],
+                message=f"{theirs} holds {some(low_precision, 4)} rounded to {rounded[low_precision[0]]}",
                 hint="The mathematics was compared with the weights as they were before that.",
             )
         )
     return found
 
 
-def _is_telling(array: Array) -> bool:
-    return bool((array != array.flat[0]).any())
+def _is_constant(array: Array) -> bool:
+    return not (array != array.flat[0]).any()
 
 
-def _holds(held: Array, wanted: Array, *, is_sum: bool = False) -> bool:
+def _matches(actual: Array, expected: Array, *, is_sum: bool = False) -> bool:
     if is_sum:
-        scale = max(epsilon(precision_of(held)), epsilon(precision_of(wanted)))
-        return np.allclose(held, wanted, 2 * scale, 2 * scale * float(np.abs(wanted).max()))
-    return np.array_equal(held, wanted.astype(held.dtype, copy=False), equal_nan=is_inexact(held))
+        scale = max(epsilon(precision_of(actual)), epsilon(precision_of(expected)))
+        return np.allclose(actual, expected, 2 * scale, 2 * scale * float(np.abs(expected).max()))
+    return np.array_equal(
+        actual, expected.astype(actual.dtype, copy=False), equal_nan=is_inexact(actual)
+    )
 
 
 def _fingerprint(array: Array) -> tuple[int, bytes]:
-    """The same for any order of the values."""
-    return array.size, np.sort(array.astype(np.float32), axis=None)[
-        :: array.size // 64 + 1
-    ].tobytes()
+    """Return a key that does not depend on the order of the values."""
+    values = np.sort(array.astype(np.float32), axis=None)
+    return array.size, values[:: array.size // 64 + 1].tobytes()
 
 
 def _fault(
-    link: Link, wanted: Array, held: Array, known: dict[tuple[int, bytes], str], ours: str
+    link: Link, expected: Array, actual: Array, known: dict[tuple[int, bytes], str], ours: str
 ) -> Finding:
     source = f"{ours}'s {link.left_name}"
-    own = _fingerprint(wanted.astype(held.dtype))
-    is_constant = not _is_telling(held)
-    if _fingerprint(held) == own:
-        is_transposed = held.ndim == 2 and held.shape[0] == held.shape[1] and _holds(held.T, wanted)
+    fingerprint = _fingerprint(expected.astype(actual.dtype))
+    is_constant = _is_constant(actual)
+    if _fingerprint(actual) == fingerprint:
+        is_transposed = (
+            actual.ndim == 2 and actual.shape[0] == actual.shape[1] and _matches(actual.T, expected)
+        )
         if not is_transposed:
             message = f"it holds the values of {source}, but in another order"
         elif link.arrangement.is_transposed:
@@ -111,12 +125,12 @@ def _fault(
         else:
             message = f"it holds {source} transposed, but the port uses it untransposed"
         hint = "Likely a transpose that the converter, or the port where it uses this array, has wrong."
-    elif not is_constant and (other := known.get(_fingerprint(held))):
+    elif not is_constant and (other := known.get(_fingerprint(actual))):
         message = f"it holds {ours}'s {other}, but is used as {link.left_name} is"
         hint = "Likely two weights that are swapped, by the converter or where the port uses them."
     else:
         content = (
-            f"is {float(held.flat[0].real):g} throughout" if is_constant else "holds other values"
+            f"is {float(actual.flat[0].real):g} throughout" if is_constant else "holds other values"
         )
         message = f"it has no counterpart by value: it is used as {source} is, but {content}"
         hint = _UNFILLED

@@ -1,18 +1,20 @@
-"""The ways in which a left weight may fill a slot.
+"""Enumerates the ways in which a left weight can fill a slot of the right model.
 
-A search that could rearrange weights freely would make a wrong port look right. So a stock layer
-keeps its known layout, a table pairs whole, and only a recurrent layer's gates change places.
+A search that could rearrange weights freely would make a wrong port look right. So a built-in layer
+keeps its known layout, an embedding table is paired whole, and only a recurrent layer's gates are
+reordered.
 """
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from parity._core.arrays import Array
+from parity._core.arrays import Array, view_of
 from parity._core.program import LOOKUPS
 from parity._models.model import InputAxis
 from parity._pairing.arrangement import Arrangement, in_order
@@ -20,7 +22,7 @@ from parity._pairing.execution import Slot, Write
 from parity._pairing.links import Link, Part, Region
 from parity._pairing.reference import Weight
 
-_MOST_PARTS = 16
+_MAX_PARTS = 16
 
 
 class Fill(NamedTuple):
@@ -32,40 +34,43 @@ class Fill(NamedTuple):
 
     @property
     def write(self) -> Write:
-        link = self.link._replace(addend=None)  # which is 0 in this run
+        link = self.link._replace(addend=None)  # the addend is 0 in this run
         return Write(link.right_name, self.view, link.value({link.left_name: self.weight.values}))
 
 
 class Candidates:
-    """Those for one slot, as it is filled at present.
+    """The possible fills of one slot, given the elements that are already filled.
 
     Args:
-        input_axis: That of the slot's array, if it belongs to a stock layer.
-        held: The left weights of which that array has some already.
+        slot: The slot to fill.
+        input_axis: The input axis of the slot's array, if that belongs to a built-in layer.
+        assigned: The left weights that already fill part of that array.
     """
 
-    def __init__(self, slot: Slot, input_axis: InputAxis, held: Collection[str]) -> None:
-        self.slot, self._input_axis, self._held = slot, input_axis, held
+    def __init__(self, slot: Slot, input_axis: InputAxis, assigned: Collection[str]) -> None:
+        self.slot, self._input_axis, self._assigned = slot, input_axis, assigned
         self._view = slot.views[-1].squeeze()
 
     def whole(self, weight: Weight) -> Iterator[Fill]:
-        """Also into more than is used, as of a table of positions that is sliced."""
-        for view in self.slot.views if weight.has_free(None) else ():
+        """Yield the whole weight in the slot, or in a larger view, as for a sliced position table."""
+        if not weight.has_free(None):
+            return
+        for view in self.slot.views:
             if view.size == weight.values.size and np.isnan(view).all():
                 yield from self._arranged(weight, None, view, view.shape)
 
     def parts(self, weight: Weight, groups: int = 1) -> Iterator[Fill]:
-        """A part of the weight in the whole slot, or the whole weight in a part of the slot."""
+        """Yield a part of the weight in the whole slot, or the whole weight in a part of the slot."""
         if weight.is_table or self.slot.use in LOOKUPS or not weight.free:
             return
         if weight.values.size < self._view.size and not weight.taken:
             yield from self._into_a_part(weight, groups)
-        elif self._unknown.all() and (weight.gates or weight.name not in self._held):
+        elif self._unknown.all() and (weight.gates or weight.name not in self._assigned):
             for part in _parts_of(weight, self._view.size, groups):
                 yield from self._arranged(weight, part, self._view, self._view.shape)
 
     def gates(self, weight: Weight) -> Iterator[tuple[Fill, ...]]:
-        """All of a recurrent weight's gates in the whole slot, in every other order."""
+        """Yield a recurrent weight's gates in the whole slot, in every order but the original."""
         count, shape = weight.gates, self._view.shape
         if (
             count < 2
@@ -76,13 +81,13 @@ class Candidates:
             return
         rows = len(weight.values) // count
         for axis, span in _spans(shape, self._view.size // count, 1):
-            places = [Part(axis, at * span, (at + 1) * span) for at in range(count)]
+            targets = [Part(axis, at * span, (at + 1) * span) for at in range(count)]
             for order in itertools.islice(itertools.permutations(range(count)), 1, None):
                 gates = [Part(0, gate * rows, (gate + 1) * rows) for gate in order]
                 yield from zip(
                     *(
-                        self._arranged(weight, gate, place.of(self._view), place.shape_in(shape))
-                        for gate, place in zip(gates, places, strict=True)
+                        self._arranged(weight, gate, target.of(self._view), target.shape_in(shape))
+                        for gate, target in zip(gates, targets, strict=True)
                     ),
                     strict=True,
                 )
@@ -92,7 +97,7 @@ class Candidates:
         return np.asarray(np.isnan(self._view))
 
     def _into_a_part(self, weight: Weight, groups: int) -> Iterator[Fill]:
-        """The first span that is free, along each axis."""
+        """Yield the weight in the first free span along each axis."""
         shape = self._view.shape
         for axis, length in _spans(shape, weight.values.size, groups):
             others = tuple(other for other in range(len(shape)) if other != axis)
@@ -112,7 +117,7 @@ class Candidates:
         targets = [(view, shape)]
         if known is None and view.shape == shape and 2 == len(left_shape) < len(shape) <= 4:
             moved = (np.moveaxis(view, axis, 0) for axis in range(1, len(shape) - 1))
-            targets += [(one, one.shape) for one in moved]  # such as (heads, inputs, head width)
+            targets += [(x, x.shape) for x in moved]  # such as (heads, inputs, head width)
         whole = self.slot.views[0]
         for target, right_shape in targets:
             region = None if target is whole else Region.between(target, whole)
@@ -132,25 +137,50 @@ class Candidates:
                     )
 
 
+def stack_members(first: Weight, array: Array, weights: Mapping[str, Weight]) -> list[Weight]:
+    """Return `first` and the weights numbered after it, if stacking them fills `array` exactly."""
+    if array.ndim <= first.values.ndim or array.size != len(array) * first.values.size:
+        return []
+    for number in re.finditer(r"\d+", first.name):
+        before, after = first.name[: number.start()], first.name[number.end() :]
+        names = [f"{before}{int(number[0]) + index}{after}" for index in range(len(array))]
+        if all(name in weights for name in names):
+            return [weights[name] for name in names]
+    return []
+
+
+def dummy_write(slot: Slot) -> Write:
+    """Return arbitrary values for a slot that is all unknown, or else for its last element."""
+    view = slot.views[-1]
+    if not np.isnan(view).all():
+        view = view_of(view, [slice(-1, None)] * view.ndim)
+    return Write(
+        slot.name, view, np.resize(np.random.default_rng(0).uniform(0.1, 1, 101), view.shape)
+    )
+
+
 def _spans(shape: tuple[int, ...], size: int, groups: int) -> Iterator[tuple[int, int]]:
-    """Each axis along which a part can have `size` elements, and its length in each group."""
+    """Yield each axis along which a part can have `size` elements, and its length in each group."""
     for axis, length in enumerate(shape):
         span, rest = divmod(size * length, math.prod(shape) * groups)
         is_stack = axis == 0 and span == groups == 1 and len(shape) > 2
         fits = not (rest or length % groups) and 0 < span * groups < length
-        if fits and (is_stack or span * groups * _MOST_PARTS >= length):
+        if fits and (is_stack or span * groups * _MAX_PARTS >= length):
             yield axis, span
 
 
 def _parts_of(weight: Weight, size: int, groups: int) -> Iterator[Part]:
-    """Equal parts, and those at either end or after one that is taken."""
+    """Yield the free parts that split an axis evenly, lie at either end, or follow a paired part."""
     shape = weight.values.shape
-    inputs = {"first": 0, "last": 1}.get(weight.input_axis or "") if len(shape) == 2 else None
+    input_axis = {"first": 0, "last": 1}.get(weight.input_axis or "") if len(shape) == 2 else None
     for axis, span in _spans(shape, size, groups):
+        if axis == input_axis:
+            continue
         length = shape[axis] // groups
         starts = {0, length - span, *(part.stop for part in weight.taken if part)}
-        starts |= set(range(0, length, span)) if length % span == 0 else set()
-        for start in sorted(starts) if axis != inputs else ():
+        if length % span == 0:
+            starts.update(range(0, length, span))
+        for start in sorted(starts):
             part = Part(axis, start, start + span, groups)
             if part.stop <= length and weight.has_free(part):
                 yield part
@@ -167,10 +197,10 @@ def _known_order(left: InputAxis, right: InputAxis, ndim: int) -> tuple[int, ...
 def _orders(
     shape: tuple[int, ...], input_axis: InputAxis
 ) -> Iterator[tuple[tuple[int, ...], bool]]:
-    """Every order of the axes that are longer than 1, and whether the spatial ones are reversed."""
-    long = [axis for axis, size in enumerate(shape) if size > 1]
-    short = [axis for axis, size in enumerate(shape) if size <= 1]
-    for order in itertools.permutations(long):
-        yield (*order, *short), False
+    """Yield each permutation of the axes longer than 1, and whether to reverse the spatial axes."""
+    nontrivial = [axis for axis, size in enumerate(shape) if size > 1]
+    singleton = [axis for axis, size in enumerate(shape) if size <= 1]
+    for order in itertools.permutations(nontrivial):
+        yield (*order, *singleton), False
         if input_axis == "transposed":
-            yield (*order, *short), True
+            yield (*order, *singleton), True

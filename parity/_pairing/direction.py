@@ -9,7 +9,8 @@ from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
 from parity._models import Layout, framework_of, load_model
 from parity._models.model import Call, Model
 from parity._models.names import Rename
-from parity._pairing.pair import Giver, ModulePair, can_run, has_channels, move_channels
+from parity._pairing.channels import can_run, has_channels, move_channels
+from parity._pairing.pair import ModulePair, WeightOwner
 
 
 def load_models(
@@ -46,8 +47,10 @@ def pair_models(
 
     moved = map_leaves(channels_first, args, OUTPUT)
     with preserve_rng():
-        moves = layout == "channels_last" or (
+        is_channels_last = layout == "channels_last" or (
             layout == "auto" and has_channels(port) and can_run(port, moved)
         )
-    giver: Giver = "right" if copies else "both"
-    return ModulePair(port, original, moved if moves else args, layout, rename, giver)
+    weight_owner: WeightOwner = "right" if copies else "both"
+    return ModulePair(
+        port, original, moved if is_channels_last else args, layout, rename, weight_owner
+    )

@@ -1,7 +1,7 @@
-"""Runs the right model's program as far as it can go while some of its weights are unknown.
+"""Runs the right model's program as far as possible while some of its weights are unknown.
 
-An unknown element is NaN. A view of a weight is a real view, so each use names its own elements,
-and a result has numbers wherever it depends on known ones alone.
+An unknown element is NaN. A view of a weight is a real NumPy view, so each use identifies the
+elements that it reads, and a result is known wherever it depends only on known elements.
 """
 
 import heapq
@@ -14,14 +14,16 @@ import numpy as np
 from parity._core.arrays import Array
 from parity._core.program import LOOKUPS, Node, Program, Step
 
-_JOINS = ("concatenate", "cat", "stack")
+_CONCATENATIONS = ("concatenate", "cat", "stack")
 _PRODUCTS = ("dot_general", "mul", "mm")
-# A trial ends after this much arithmetic on the inputs; or this much with nothing found; or in all.
-_LOOK_AHEAD, _PATIENCE, _MOST_STEPS = 24, 10, 400
+# A trial ends at the first of these limits.
+_LOOK_AHEAD = 24  # compared values
+_PATIENCE = 10  # compared values in a row without a match
+_MAX_STEPS = 400  # operations of any kind
 
 
 class Slot(NamedTuple):
-    """One use of an array: the whole of it, and then the ever smaller views that lead to the use."""
+    """One use of a weight array. `views` has the whole array, then each smaller view up to the use."""
 
     name: str
     views: tuple[Array, ...]
@@ -39,12 +41,16 @@ class Write(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How many of a trial's values the left model has, out of how many; and the slots in its way.
+    """The result of a trial.
 
-    `is_direct` says that it has the very first of them.
+    Attributes:
+        matched: The number of its values that the left model computes too.
+        tried: The number of its values that were compared.
+        is_direct: Whether the first of them matched.
+        blockers: The unknown slots that stopped it.
     """
 
-    found: int
+    matched: int
     tried: int
     is_direct: bool
     blockers: list[Slot]
@@ -53,23 +59,24 @@ class Outcome(NamedTuple):
 class Mark(NamedTuple):
     steps: int
     writes: int
-    found: int
+    matched: int
     waiting: frozenset[int]
 
 
 class Execution:
-    """Steps are known by their place in the program.
+    """A partial run that can be extended and undone. Steps are identified by their index.
 
     Args:
-        unknown: The weights' names, by their node.
+        program: The right model's program.
+        unknown: The names of the weights, by node.
         known: The values of the other inputs.
-        arguments: Those among them that a value must depend on, to count as found.
-        is_found: Whether the left model has a value.
+        arguments: The known inputs that a value must depend on to count as a match.
+        has_match: Returns whether the left model computes a value too.
 
     Attributes:
-        arrays: The weights so far.
-        found: How many values the left model has had.
-        trials: How many there have been.
+        arrays: The weights, with NaN where they are still unknown.
+        matched: The number of values that have matched so far.
+        trials: The number of trials so far.
     """
 
     def __init__(
@@ -78,54 +85,54 @@ class Execution:
         unknown: Mapping[Node, str],
         known: Mapping[Node, Array],
         arguments: Iterable[Node],
-        is_found: Callable[[Array], bool | None],
+        has_match: Callable[[Array], bool | None],
     ) -> None:
-        self.program, self._steps, self._is_found = program, program.steps, is_found
+        self.program, self._steps, self._has_match = program, program.steps, has_match
         self.arrays = {
             name: np.full(program.shapes[node], np.nan) for node, name in unknown.items()
         }
-        self.found = self.trials = 0
+        self.matched = self.trials = 0
         self._live = program.descendants(arguments)
         self._reached = program.ancestors(program.outputs.values())
         self.reached = {name for node, name in unknown.items() if node in self._reached}
         self._values = {**program.constants, **known}
         self._slots: dict[Node, Slot] = {}
         self._nodes: dict[str, dict[Node, None]] = defaultdict(dict)
-        self._gaps: dict[Node, tuple[bool, bool]] = {}  # whether any, and all, are unknown
+        self._unknowns: dict[Node, tuple[bool, bool]] = {}  # (any unknown, all unknown)
         for node, name in unknown.items():
             self._values[node] = self.arrays[name]
-            self._note_view(node, Slot(name, (self.arrays[name],)))
+            self._record_view(node, Slot(name, (self.arrays[name],)))
         self._users = defaultdict(list)
         for index, step in enumerate(self._steps):
             for node in set(step.inputs):
                 self._users[node].append(index)
         self._done: dict[int, None] = {}
-        self._waiting: set[int] = set()  # for weights alone
+        self._waiting: set[int] = set()  # the steps that lack only weights
         self._writes: list[Write] = []
         self._advance(range(len(self._steps)))
 
     @property
     def is_verified(self) -> bool:
-        """Whether it has run to the end, with outputs that the left model has too."""
+        """Whether the program has run to the end, with outputs that match values of the left model."""
         outputs = self.program.outputs.values()
         if not all(node in self._values for node in outputs):
             return False
-        verdicts = [self._is_found(self._values[node]) for node in outputs if node in self._live]
-        return True in verdicts and False not in verdicts
+        matches = [self._has_match(self._values[node]) for node in outputs if node in self._live]
+        return True in matches and False not in matches
 
     def waiting(self) -> Iterable[tuple[Step, list[Slot]]]:
-        """In order, the steps that lack only weights, each with the slots that it lacks."""
+        """Yield, in order, each step that lacks only weights, with the slots that it lacks."""
         for index in sorted(self._waiting):
             step = self._steps[index]
-            nodes = filter(self._has_gaps, step.inputs)
+            nodes = filter(self._has_unknowns, step.inputs)
             yield step, [self._slot(step, node) for node in nodes]
 
     def sizes_of_uses(self) -> Counter[int]:
-        """How many arrays, and views of them, there are of each size."""
+        """Count the arrays and their views by size."""
         return Counter(size for _, _, size in {slot.key for slot in self._slots.values()})
 
     def spans_later_uses(self, slot: Slot, view: Array) -> bool:
-        """Whether `view` also has elements that only steps which cannot run yet will use."""
+        """Return whether `view` includes elements for steps that cannot run yet."""
         if view.size <= slot.views[-1].size:
             return False
         now = {other.key for _, slots in self.waiting() for other in slots}
@@ -137,15 +144,15 @@ class Execution:
             for node in self._nodes[slot.name]
         )
 
-    def follows_found_values(self, step: Step) -> bool:
-        """Whether the left model has all that the step's weights are to be combined with."""
+    def follows_matches(self, step: Step) -> bool:
+        """Return whether all the values that the step's weights are combined with have matched."""
         while self._live.isdisjoint(step.inputs) and (users := self._users_of(step.outputs)):
             step = self._steps[min(users)]
         inputs = [self._values.get(node) for node in step.inputs if node in self._live]
-        return not any(x is not None and self._is_found(x) is False for x in inputs)
+        return not any(x is not None and self._has_match(x) is False for x in inputs)
 
     def mark(self) -> Mark:
-        return Mark(len(self._done), len(self._writes), self.found, frozenset(self._waiting))
+        return Mark(len(self._done), len(self._writes), self.matched, frozenset(self._waiting))
 
     def commit(self, writes: Iterable[Write]) -> None:
         steps = []
@@ -160,13 +167,13 @@ class Execution:
                 del self._values[node]
                 if slot := self._slots.pop(node, None):
                     del self._nodes[slot.name][node]
-                    self._gaps.pop(node, None)
+                    self._unknowns.pop(node, None)
         while len(self._writes) > mark.writes:
             self._write(self._writes.pop(), erase=True)
-        self.found, self._waiting = mark.found, set(mark.waiting)
+        self.matched, self._waiting = mark.matched, set(mark.waiting)
 
     def trial(self, writes: Iterable[Write]) -> Outcome:
-        """Look a few steps ahead with these weights, and then take them back."""
+        """Run a few steps ahead with these weights, and then erase them."""
         writes = list(writes)
         self.trials += 1
         touched = {node for write in writes for node in self._write(write)}
@@ -179,15 +186,15 @@ class Execution:
     def _look_ahead(self, touched: set[Node]) -> Outcome:
         queue, new = sorted(set(self._users_of(touched))), dict[Node, Any]()
         seen, blockers = set(queue), []
-        found = tried = idle = count = 0
+        matched = tried = misses = count = 0
         is_direct = False
-        while queue and tried < _LOOK_AHEAD and idle < _PATIENCE and count < _MOST_STEPS:
+        while queue and tried < _LOOK_AHEAD and misses < _PATIENCE and count < _MAX_STEPS:
             index = heapq.heappop(queue)
             step = self._steps[index]
             if index in self._done or not all(n in new or n in self._values for n in step.inputs):
                 continue
             empty = [n for n in step.inputs if n not in touched and self._is_empty(n)]
-            if empty and step.name not in _JOINS:
+            if empty and step.name not in _CONCATENATIONS:
                 blockers += [self._slot(step, node) for node in empty]
                 continue
             count += 1
@@ -195,14 +202,16 @@ class Execution:
             if all(map(_is_all_unknown, results)):
                 continue
             new.update(zip(step.outputs, results, strict=True))
-            if self._counts(step) and (verdicts := set(map(self._is_found, results)) - {None}):
-                tried, found = tried + 1, found + (True in verdicts)
-                is_direct |= found == tried
-                idle = 0 if True in verdicts else idle + 1
+            if self._is_comparable(step) and (
+                matches := set(map(self._has_match, results)) - {None}
+            ):
+                tried, matched = tried + 1, matched + (True in matches)
+                is_direct |= matched == tried
+                misses = 0 if True in matches else misses + 1
             for user in set(self._users_of(step.outputs)) - seen:
                 seen.add(user)
                 heapq.heappush(queue, user)
-        return Outcome(found, tried, is_direct, blockers)
+        return Outcome(matched, tried, is_direct, blockers)
 
     def _advance(self, indices: Iterable[int]) -> None:
         queue = sorted(seen := set(indices))
@@ -214,24 +223,24 @@ class Execution:
             self._done[index] = None
             self._waiting.discard(index)
             self._values.update(zip(step.outputs, results, strict=True))
-            self.found += self._counts(step) and any(map(self._is_found, results))
+            self.matched += self._is_comparable(step) and any(map(self._has_match, results))
             for user in set(self._users_of(step.outputs)) - seen:
                 seen.add(user)
                 heapq.heappush(queue, user)
 
     def _results(self, index: int, step: Step) -> Any:
-        """None while the step cannot run."""
+        """Return the step's results, or None if it cannot run yet."""
         inputs = [self._values.get(node) for node in step.inputs]
         is_ready = all(node in self._values for node in step.inputs)
         if is_ready and step.kind in ("view", "cut") and step.inputs[0] in self._slots:
             results, slot = step.compute(*inputs), self._slots[step.inputs[0]]
             if all(np.may_share_memory(result, slot.views[0]) for result in results):
                 for node, result in zip(step.outputs, results, strict=True):
-                    self._note_view(node, _narrowed(slot, result))
+                    self._record_view(node, _narrowed(slot, result))
                 return results
-        if is_ready and not any(map(self._has_gaps, step.inputs)):
+        if is_ready and not any(map(self._has_unknowns, step.inputs)):
             return step.compute(*inputs)
-        # A recurrent layer's first state hides its weights until the second step.
+        # A recurrent layer's initial state of zeros hides its weights until the second time step.
         if step.name in _PRODUCTS and any(x is not None and not np.any(x) for x in inputs):
             return [np.zeros(self.program.shapes[step.outputs[0]])]
         if is_ready and not self._reached.isdisjoint(step.outputs):
@@ -239,44 +248,44 @@ class Execution:
         return None
 
     def _write(self, write: Write, *, erase: bool = False) -> list[Node]:
-        """The nodes that may have changed."""
+        """Apply or erase a write, and return the nodes that may have changed."""
         write.view[...] = np.nan if erase else write.values.reshape(write.view.shape)
         nodes = self._nodes[write.name]
         changed = [n for n in nodes if np.may_share_memory(self._slots[n].views[-1], write.view)]
         for node in changed:
-            self._gaps.pop(node, None)
+            self._unknowns.pop(node, None)
         return changed
 
-    def _counts(self, step: Step) -> bool:
+    def _is_comparable(self, step: Step) -> bool:
         is_new = step.kind in ("arithmetic", "extra") or step.name in LOOKUPS
         return is_new and step.outputs[0] in self._live
 
     def _users_of(self, nodes: Iterable[Node]) -> list[int]:
         return [index for node in nodes for index in self._users[node]]
 
-    def _note_view(self, node: Node, slot: Slot) -> None:
+    def _record_view(self, node: Node, slot: Slot) -> None:
         self._slots[node], self._nodes[slot.name][node] = slot, None
 
     def _slot(self, step: Step, node: Node) -> Slot:
         return self._slots[node]._replace(use=step.name)
 
-    def _has_gaps(self, node: Node) -> bool:
-        return self._gaps_in(node)[0]
+    def _has_unknowns(self, node: Node) -> bool:
+        return self._unknowns_in(node)[0]
 
     def _is_empty(self, node: Node) -> bool:
-        return self._gaps_in(node)[1]
+        return self._unknowns_in(node)[1]
 
-    def _gaps_in(self, node: Node) -> tuple[bool, bool]:
+    def _unknowns_in(self, node: Node) -> tuple[bool, bool]:
         if node not in self._slots:
             return False, False
-        if node not in self._gaps:
+        if node not in self._unknowns:
             unknown = np.isnan(self._slots[node].views[-1])
-            self._gaps[node] = bool(unknown.any()), bool(unknown.size and unknown.all())
-        return self._gaps[node]
+            self._unknowns[node] = bool(unknown.any()), bool(unknown.size and unknown.all())
+        return self._unknowns[node]
 
 
 def _narrowed(slot: Slot, view: Array) -> Slot:
-    """With `view` if it is smaller, in the order of memory and without what broadcasting repeats."""
+    """Append `view` to the slot if it is smaller, in memory order and without broadcast axes."""
     view = view[
         tuple(slice(1) if step == 0 else slice(None, None, np.sign(step)) for step in view.strides)
     ]

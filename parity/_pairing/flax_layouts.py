@@ -1,4 +1,4 @@
-"""Where Flax keeps each weight of a stock torch layer, and in what layout."""
+"""The name and layout in Flax of each weight of a built-in torch layer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,9 +33,9 @@ def flax_counterparts(
     rename: Callable[[str], str],
     is_checked: bool,
 ) -> list[tuple[Part | None, str, Arrangement]]:
-    """For each Flax array that holds rows of the torch tensor `name`: the rows, its name, and how.
+    """Return `(rows, name, arrangement)` for each Flax array that holds rows of the tensor `name`.
 
-    With `is_checked`, a layout may be a guess, since a run will bear it out or correct it.
+    With `is_checked`, a layout may be a guess, since running the models will confirm or correct it.
     """
     module, tensor = torch.layers[""], torch.arrays[torch.aliases[name]]
     found = []
@@ -96,13 +96,13 @@ def _arrange(
     def ordered(*axes: int, flipped: bool = False) -> Arrangement:
         return Arrangement(torch_shape, axes, flax_shape, flipped)
 
-    as_it_is = ordered(*in_order(len(torch_shape)))
+    unchanged = ordered(*in_order(len(torch_shape)))
     # A parameter that the port still calls "weight", in torch's shape, is in torch's layout.
     if len(torch_shape) < 2 or (torch_shape == flax_shape and flax_name.endswith("weight")):
-        return as_it_is
+        return unchanged
     spatial = range(2, len(torch_shape))
     if piece.is_matrix:
-        return as_it_is if flax_name.endswith("embedding") else ordered(1, 0)
+        return unchanged if flax_name.endswith("embedding") else ordered(1, 0)
     if isinstance(layer, _CONVOLUTIONS):
         return ordered(*spatial, 1, 0)
     if isinstance(layer, _TRANSPOSED):
@@ -115,4 +115,4 @@ def _arrange(
         if like_torch or (like_torch is None and flax_shape[-1] == torch_shape[0]):
             return ordered(*spatial, 1, 0)
         return ordered(*spatial, 0, 1, flipped=True)
-    return as_it_is
+    return unchanged

@@ -1,4 +1,4 @@
-"""How the right model's arrays are put together from the left one's, and back."""
+"""Builds the right model's arrays from the left model's, and the reverse."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ Concatenate = Callable[[list[Any]], Any]
 
 
 class Part(NamedTuple):
-    """A span of an axis or, as in heads that each hold q, k and v, of each of its equal `groups`."""
+    """A span of an axis, or of each of its equal `groups`, as when each head holds q, k and v."""
 
     axis: int
     start: int
@@ -24,7 +24,7 @@ class Part(NamedTuple):
     groups: int = 1
 
     def of(self, array: Any) -> Any:
-        """A view, with one more axis if there are groups."""
+        """Return the part as a view, with one more axis if there are groups."""
         shape, axis = tuple(array.shape), self.axis
         if self.groups > 1:
             array, axis = (
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 
 class Region(NamedTuple):
-    """Some elements of a contiguous array, by strides in elements."""
+    """A strided view of a contiguous array, with its offset and strides counted in elements."""
 
     offset: int
     shape: tuple[int, ...]
@@ -66,7 +66,7 @@ class Region(NamedTuple):
 
 
 class Addend(NamedTuple):
-    """A second bias, whose first `rows` the right model adds to the first one's."""
+    """A second bias, whose first `rows` elements the right model adds to the first bias."""
 
     name: str
     rows: int
@@ -75,14 +75,14 @@ class Addend(NamedTuple):
 class Link(NamedTuple):
     """A left array or a `part` of it, which fills a right array or a `region` of it."""
 
-    left_name: str  # of a tied array, its first name
+    left_name: str  # for a tied array, its first name
     right_name: str
     arrangement: Arrangement
     part: Part | None = None
     region: Region | None = None
     addend: Addend | None = None
     paired_by: Literal["name", "execution", "order"] = "name"
-    is_searched: bool = False  # the order of its axes is not that of a stock layer, but was tried
+    is_searched: bool = False  # its axis order was found by search, not from a built-in layer
 
     @property
     def size(self) -> int:
@@ -101,14 +101,14 @@ class Link(NamedTuple):
             array = self.part.of(array).reshape(self.arrangement.left_shape)
         return self.arrangement.to_right(array)
 
-    def held_in(self, array: Array) -> Array:
-        """What a right array has in this link's place."""
+    def extract(self, array: Array) -> Array:
+        """Return the elements of a right array that this link fills."""
         piece = self.region.of(np.ascontiguousarray(array)) if self.region else array
         return piece.reshape(self.arrangement.right_shape)
 
 
 class Assembly:
-    """The links that fill one right array. It serves NumPy, torch and JAX, and can be differentiated."""
+    """Builds one right array from its links. It is differentiable, and works in all frameworks."""
 
     def __init__(self, links: list[Link], shape: tuple[int, ...]) -> None:
         self.links = sorted(links, key=lambda link: link.region.offset if link.region else 0)
@@ -127,9 +127,9 @@ class Assembly:
         regions = [link.region for link in self.links if link.region]
         if all(region.is_contiguous for region in regions):
             return None
-        places = np.arange(math.prod(self.shape), dtype=np.int32)
-        order = np.empty_like(places)
-        order[np.concatenate([region.of(places).ravel() for region in regions])] = places
+        indices = np.arange(math.prod(self.shape), dtype=np.int32)
+        order = np.empty_like(indices)
+        order[np.concatenate([region.of(indices).ravel() for region in regions])] = indices
         return order
 
 
@@ -137,18 +137,18 @@ def assemblies(links: Iterable[Link], right: Mapping[str, Any]) -> dict[str, Ass
     grouped = defaultdict(list)
     for link in links:
         grouped[link.right_name].append(link)
-    return {name: Assembly(own, tuple(right[name].shape)) for name, own in grouped.items()}
+    return {name: Assembly(group, tuple(right[name].shape)) for name, group in grouped.items()}
 
 
-def taken_back(
+def invert_links(
     links: Iterable[Link], left: Callable[[str], Array], right: Callable[[str], Array]
 ) -> dict[str, Array]:
-    """The left arrays that the links touch, with the right values. A sum goes to its first term."""
+    """Return the linked left arrays, filled from the right ones. A sum goes to its first term."""
     arrays: dict[str, Array] = {}
     for link in links:
         arrays |= {name: left(name).copy() for name in link.sources if name not in arrays}
         target = link.part.of(arrays[link.left_name]) if link.part else arrays[link.left_name]
-        values = link.arrangement.to_left(link.held_in(right(link.right_name)))
+        values = link.arrangement.to_left(link.extract(right(link.right_name)))
         target[...] = values.reshape(target.shape)
         if link.addend:
             arrays[link.addend.name][: link.addend.rows] = 0

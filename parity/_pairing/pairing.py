@@ -1,4 +1,4 @@
-"""Weighs what the names say against what execution has shown, and says what is left in doubt."""
+"""Reconciles the pairing by name with the pairing by execution, and reports what is uncertain."""
 
 import re
 from collections import defaultdict
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from parity._models.model import Model
-from parity._pairing.by_execution import Executed
-from parity._pairing.by_name import Named, model_names, some
+from parity._pairing.by_execution import ExecutionPairing
+from parity._pairing.by_name import NamePairing, model_names, some
 from parity._pairing.links import Link
 from parity._pairing.weight_map import converter
 from parity._report import Finding
@@ -20,7 +20,7 @@ _FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
 
 @dataclass
 class Pairing:
-    """`doubt` is a note for the case that the outputs then differ, and `advice` goes with it."""
+    """The final links. `doubt` and its `advice` are reported only if the outputs then differ."""
 
     links: list[Link]
     findings: list[Finding] = field(default_factory=list)
@@ -29,8 +29,8 @@ class Pairing:
     advice: str = ""
 
 
-def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> Pairing:
-    """Names that cover everything choose the sources, and execution may correct only the layouts.
+def reconcile(left: Model, right: Model, named: NamePairing, executed: ExecutionPairing) -> Pairing:
+    """Combine both pairings. If names cover every weight, execution may correct only the layouts.
 
     Raises:
         ValueError: If a weight that the outputs depend on has no counterpart.
@@ -59,44 +59,44 @@ def reconciled(left: Model, right: Model, named: Named, executed: Executed) -> P
         return Pairing(links, swaps)
     weights = {*right.parameters, *right.statistics}
     buffers = [k for k in named.links if k.right_name not in weights and k.arrangement.fits]
-    strays = executed.left_over[1]
+    unpaired = executed.left_over[1]
     pairing = Pairing(
-        [k for k in links if k.right_name not in strays] + buffers, swaps, _out_of_order(links)
+        [k for k in links if k.right_name not in unpaired] + buffers, swaps, _out_of_order(links)
     )
-    _account_for_the_rest(left, right, named, executed, pairing)
-    unsure = [k.right_name for k in guessed if k.right_name not in executed.unreached]
-    if unsure := list(dict.fromkeys(unsure)):
+    _report_unpaired(left, right, named, executed, pairing)
+    uncertain = [k.right_name for k in guessed if k.right_name not in executed.unreached]
+    if uncertain := list(dict.fromkeys(uncertain)):
         pairing.doubt = (
-            f"The values part before {some(unsure, 4)}, so order and shape alone paired them."
+            f"The values diverge before {some(uncertain, 4)}, so order and shape alone paired them."
         )
         if executed.is_ambiguous:
             pairing.advice = (
                 "The first may be paired wrongly. If the port is right up to there, pass "
-                f"`weights=convert`, starting from:\n{converter(left, right, pairing.links, unsure)}"
+                f"`weights=convert`, starting from:\n{converter(left, right, pairing.links, uncertain)}"
             )
     return pairing
 
 
-def _account_for_the_rest(
-    left: Model, right: Model, named: Named, executed: Executed, pairing: Pairing
+def _report_unpaired(
+    left: Model, right: Model, named: NamePairing, executed: ExecutionPairing, pairing: Pairing
 ) -> None:
     ours, theirs = model_names(left, right)
     by_name = {weight.name: weight for weight in executed.left_over[0]}
     left_over = [by_name[name] for name in (*left.parameters, *left.statistics) if name in by_name]
     gates = [w for w in left_over if w.is_reached and w.gates and w.taken]
-    lacking = {
+    missing = {
         ours: [weight.name for weight in left_over if weight.is_reached and weight not in gates],
         theirs: [name for name in executed.left_over[1] if name not in executed.unreached],
     }
-    if any(lacking.values()):
+    if any(missing.values()):
         problems = [
-            f"left over in {side}: {some(names)}" for side, names in lacking.items() if names
+            f"left over in {side}: {some(names)}" for side, names in missing.items() if names
         ]
-        misfits = [problem for problem in named.problems if problem.startswith("shapes")]
+        mismatches = [problem for problem in named.problems if problem.startswith("shapes")]
         raise ValueError(
-            f"the models' weights do not pair up; {'; '.join(problems + misfits)}. Compare the layers' "
+            f"the models' weights do not pair up; {'; '.join(problems + mismatches)}. Compare the layers' "
             "sizes and options, such as use_bias. If the port holds its weights in another form, "
-            f"pass weights=convert, starting from:\n{converter(left, right, pairing.links, lacking[theirs])}"
+            f"pass weights=convert, starting from:\n{converter(left, right, pairing.links, missing[theirs])}"
         )
     pairing.findings += [
         Finding(
@@ -121,7 +121,7 @@ def _account_for_the_rest(
 
 
 def transposes(links: Sequence[Link]) -> list[str]:
-    """A note on those that no stock layer explains."""
+    """Return a note on the transposes that no built-in layer explains, if there are any."""
     names = list(dict.fromkeys(link.right_name for link in links if link.is_searched))
     if not names:
         return []
@@ -129,13 +129,12 @@ def transposes(links: Sequence[Link]) -> list[str]:
 
 
 def _out_of_order(links: Sequence[Link]) -> list[str]:
-    """A note on the stacks whose layers the port does not run from the first to the last."""
+    """Return a note on the stacks whose layers the port runs out of order, if there are any."""
     offsets: dict[tuple[str, str, object], list[int]] = defaultdict(list)
     for link in links:
         if link.region and link.paired_by != "order":
-            offsets[link.right_name, re.sub(r"\d+", "", link.left_name), link.part] += [
-                link.region.offset
-            ]
+            key = link.right_name, re.sub(r"\d+", "", link.left_name), link.part
+            offsets[key].append(link.region.offset)
     names = list({name: None for (name, *_), found in offsets.items() if found != sorted(found)})
     if not names:
         return []
@@ -146,9 +145,9 @@ def _out_of_order(links: Sequence[Link]) -> list[str]:
 
 
 def _swaps(
-    left: Model, right: Model, by_name: dict[str, Link], executed: Executed
+    left: Model, right: Model, by_name: dict[str, Link], executed: ExecutionPairing
 ) -> list[Finding]:
-    """The arrays that the port uses for one thing, and calls another."""
+    """Return a finding for each array that the port uses differently from what its name says."""
     ours, theirs = model_names(left, right)
     names = {(link.left_name, link.part): link.right_name for link in by_name.values()}
     findings = {}

@@ -1,4 +1,4 @@
-"""One run of the left model on random weights: how it uses each, and every value that it works out."""
+"""Runs the left model on random weights, and records how it uses them and every value it computes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,25 +12,28 @@ from parity._core.values import fractions, numbers
 from parity._models.model import InputAxis, Model
 from parity._pairing.links import Addend, Part
 
-_MOST_VALUES = 50_000_000
-_EXACT, _ROUNDED = 1e-10, 2e-6  # the second is for what follows a float32 table
-_TELLING_SIZE = 200_000  # a larger tensor has nearly every number, to within `_ROUNDED`
-_SHARE = 0.9
-_PLACES = np.random.default_rng(0).integers(1 << 40, size=256)
-_TRIED = 24
+_MAX_VALUES = 50_000_000
+_EXACT_RTOL = 1e-10
+_ROUNDED_RTOL = 2e-6  # for values that depend on a float32 table
+_MAX_DISTINCTIVE_SIZE = (
+    200_000  # a larger tensor matches nearly any number to within `_ROUNDED_RTOL`
+)
+_MATCH_FRACTION = 0.9  # the fraction of a sample that must match
+_SAMPLE_INDICES = np.random.default_rng(0).integers(1 << 40, size=256)
+_COMPARED_VALUES = 24  # only the largest values of a sample are compared
 
 
 @dataclass(eq=False)
 class Weight:
-    """An array of the left model, with random values. Real ones have ties, such as all ones.
+    """An array of the left model, with random values, since real ones have ties such as all ones.
 
     Attributes:
-        rank: Its place in the order of first use.
-        is_reached: An output depends on it.
-        is_table: It is indexed, as an embedding is.
-        is_tied: The port may hold it twice.
-        gates: How many a recurrent layer keeps in it, one after another; else 0.
-        taken: The parts that are paired so far; None stands for all of it.
+        rank: Its position in the order of first use.
+        is_reached: Whether an output depends on it.
+        is_table: Whether it is indexed, as an embedding is.
+        is_tied: Whether the port may hold it twice.
+        gates: The number of recurrent gates that are concatenated in it, or 0.
+        taken: The parts that are paired so far. None stands for the whole array.
     """
 
     name: str
@@ -46,7 +49,7 @@ class Weight:
 
     @property
     def free(self) -> int:
-        """How many elements are not taken."""
+        """The number of elements that are not paired yet."""
         sizes = (part.of(self.values).size if part else self.values.size for part in self.taken)
         return max(self.values.size - sum(sizes), 0)
 
@@ -64,7 +67,7 @@ class Weight:
 def random_weights(
     model: Model, arrays: Mapping[str, Array], *, merges_biases: bool
 ) -> dict[str, Weight]:
-    """With `merges_biases`, a recurrent layer's second bias is 0 wherever the two are only added."""
+    """Randomize the weights. `merges_biases` zeroes a recurrent second bias where it is only added."""
     rng, learned = np.random.default_rng(0), {*model.parameters, *model.statistics}
     names = list(model.aliases.values())
     weights = {}
@@ -72,15 +75,16 @@ def random_weights(
         values = _random_like(real, rng) if name in learned else np.array(real, np.float64)
         weights[name] = Weight(name, values, model.input_axis(name), gates=model.gates(name))
         weights[name].is_tied = len(names) > len(arrays) and names.count(name) > 1
-    for name, (second, rows) in model.added_biases().items() if merges_biases else ():
-        weights[name].addend = Addend(second, rows)
-        weights[second].values[:rows] = 0
-        weights[second].taken.append(Part(0, 0, rows))
+    if merges_biases:
+        for name, (second, rows) in model.added_biases().items():
+            weights[name].addend = Addend(second, rows)
+            weights[second].values[:rows] = 0
+            weights[second].taken.append(Part(0, 0, rows))
     return weights
 
 
 def _random_like(real: Array, rng: np.random.Generator) -> Array:
-    """Of a size that saturates nothing. A variance stays positive."""
+    """Return random values on a scale that saturates no activation. A variance stays positive."""
     if real.squeeze().ndim >= 2:
         width = max(real.shape) if real.ndim == 2 else real.size / max(real.shape)
         return rng.normal(0, max(width, max(real.shape)) ** -0.5, real.shape)
@@ -91,10 +95,11 @@ def _random_like(real: Array, rng: np.random.Generator) -> Array:
 
 
 class Reference:
-    """Runs `program`, and fills in how it uses each weight.
+    """Runs the left model's program, indexes its values, and records how it uses each weight.
 
     Args:
-        nodes: The weights, by their node.
+        program: The left model's program.
+        nodes: The weights, by node.
         arguments: The values of the other inputs.
     """
 
@@ -111,54 +116,56 @@ class Reference:
         for node, value in program.run({n: partial(np.asarray, x) for n, x in given.items()}):
             if node in live and kinds[node] != "view":
                 parts.append(fractions(numbers(value)))
-                if (count := count + len(parts[-1])) > _MOST_VALUES:
+                if (count := count + len(parts[-1])) > _MAX_VALUES:
                     raise UntraceableError(
-                        f"it works out more than {_MOST_VALUES:,} numbers; use a smaller input"
+                        f"it computes more than {_MAX_VALUES:,} numbers; use a smaller input"
                     )
         self._sizes = np.array(list(map(len, parts)))
         values = np.concatenate(parts)
         order = np.argsort(values)
         self._values = values[order]
         self._tensors = np.repeat(np.arange(len(parts), dtype=np.int32), self._sizes)[order]
-        # A bias added to zeros would be found whatever its place.
+        # A bias added to zeros would match in any slot, so the biases' own values are ignored.
         vectors = [w.values.ravel() for w in self.weights if w.values.squeeze().ndim < 2]
         self._biases = np.sort(np.concatenate([[np.inf], *vectors]))
-        self._verdicts: dict[int, bool | None] = {}
+        self._cache: dict[int, bool | None] = {}
 
     def has(self, value: Array) -> bool | None:
-        """Whether the left model worked out these numbers too; None if there are none to tell by."""
+        """Return whether the left model computed these numbers too, or None if none is distinctive."""
         sample = numbers(value)
-        sample = sample[_PLACES % len(sample)] if len(sample) > len(_PLACES) else sample
-        # A search that takes choices back meets the same values again and again.
-        if (key := hash(sample.tobytes())) not in self._verdicts:
-            self._verdicts[key] = self._has_all(fractions(sample))
-        return self._verdicts[key]
+        sample = (
+            sample[_SAMPLE_INDICES % len(sample)] if len(sample) > len(_SAMPLE_INDICES) else sample
+        )
+        # Backtracking meets the same values many times, so the answers are cached.
+        if (key := hash(sample.tobytes())) not in self._cache:
+            self._cache[key] = self._has_all(fractions(sample))
+        return self._cache[key]
 
     def _has_all(self, sample: Array) -> bool | None:
         sample = np.unique(sample[self._biases[np.searchsorted(self._biases, sample)] != sample])
-        sample = sample[np.argsort(np.abs(sample))[-_TRIED:]]
+        sample = sample[np.argsort(np.abs(sample))[-_COMPARED_VALUES:]]
         if not len(sample):
             return None
-        starts, stops = self._within(sample, _EXACT)
-        if np.mean(starts < stops) >= _SHARE:
+        starts, stops = self._within(sample, _EXACT_RTOL)
+        if np.mean(starts < stops) >= _MATCH_FRACTION:
             return True
-        # With a looser tolerance, chance is ruled out by asking that one tensor has them all.
-        spans = zip(*self._within(sample, _ROUNDED), strict=True)
+        # With a looser tolerance, chance is ruled out by requiring matches within one tensor.
+        spans = zip(*self._within(sample, _ROUNDED_RTOL), strict=True)
         hits = [
             tensor for start, stop in spans for tensor in set(self._tensors[start:stop].tolist())
         ]
         tensors, counts = np.unique(np.array(hits, int), return_counts=True)
-        enough = max(_SHARE * len(sample), 4)
-        return bool((counts[self._sizes[tensors] < _TELLING_SIZE] >= enough).any())
+        enough = max(_MATCH_FRACTION * len(sample), 4)
+        return bool((counts[self._sizes[tensors] < _MAX_DISTINCTIVE_SIZE] >= enough).any())
 
     def _within(self, sample: Array, tolerance: float) -> tuple[Array, Array]:
-        reach = tolerance * np.abs(sample)
-        starts = np.searchsorted(self._values, sample - reach)
-        return starts, np.searchsorted(self._values, sample + reach, "right")
+        radius = tolerance * np.abs(sample)
+        starts = np.searchsorted(self._values, sample - radius)
+        return starts, np.searchsorted(self._values, sample + radius, "right")
 
 
 def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight, tuple[int, ...]]:
-    """Also notes what each use says of a weight."""
+    """Return a sort key for each weight by first use, and set the flags that its uses imply."""
     reached, views = program.ancestors(program.outputs.values()), dict(nodes)
     order: dict[Weight, tuple[int, ...]] = {}
     multiplied = set()

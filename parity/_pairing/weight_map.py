@@ -1,4 +1,4 @@
-"""Links in words and as NumPy code."""
+"""Describes links as `WeightSource` records and as NumPy code."""
 
 import math
 from collections import defaultdict
@@ -8,54 +8,62 @@ from parity._models.model import Model
 from parity._pairing.links import Assembly, Link, assemblies
 from parity._report import WeightSource
 
-_MOST_LINES = 12
+_MAX_LINES = 12
 
 
 def weight_map(
     right: Model, links: Sequence[Link], *, is_reversed: bool
 ) -> dict[str, WeightSource]:
-    """With `is_reversed`, the left model is the port."""
+    """Return the source of each of the port's arrays. With `is_reversed`, the left model is the port."""
     if not is_reversed:
         return {
-            name: _record(one.links, [s for k in one.links for s in k.sources], _code(one))
-            for name, one in assemblies(links, right.arrays).items()
+            name: _record(
+                assembly.links, [s for k in assembly.links for s in k.sources], _code(assembly)
+            )
+            for name, assembly in assemblies(links, right.arrays).items()
         }
     by_source = defaultdict(list)
     for link in links:
         mirrored = link._replace(part=link.region, region=link.part, addend=None)  # type: ignore[arg-type]
         by_source[link.left_name].append(mirrored)
-    return {name: _record(own, [k.right_name for k in own], "") for name, own in by_source.items()}
+    return {
+        name: _record(group, [k.right_name for k in group], "") for name, group in by_source.items()
+    }
 
 
 def converter(left: Model, right: Model, links: Sequence[Link], first: Sequence[str]) -> str:
-    """A function to finish by hand, which starts with the arrays `first`."""
+    """Return the source of a converter for the user to complete, with the arrays `first` on top."""
     known = assemblies(links, right.arrays)
     names = list(dict.fromkeys([*first, *right.parameters, *right.statistics]))
     lines = [
         f"        {name!r}: {(name in known and _code(known[name])) or '...'},"
         f"  # {list(right.arrays[name].shape)}"
-        for name in names[:_MOST_LINES]
+        for name in names[:_MAX_LINES]
     ]
-    if (more := len(names) - _MOST_LINES) > 0:
+    if (more := len(names) - _MAX_LINES) > 0:
         lines.append(f"        # and {more} more, which keep their values if they are left out")
     return "\n".join(["def convert(state):", "    return {", *lines, "    }"])
 
 
 def _record(links: list[Link], sources: list[str], code: str) -> WeightSource:
-    ways = {link.paired_by for link in links}
+    methods = {link.paired_by for link in links}
     return WeightSource(
         sources=tuple(dict.fromkeys(sources)),
         transposed=any(link.arrangement.is_transposed or link.is_searched for link in links),
         split=any(link.part for link in links),
         stacked=len(links) > 1,
         summed=any(link.addend for link in links),
-        paired_by="order" if "order" in ways else "execution" if "execution" in ways else "name",
+        paired_by="order"
+        if "order" in methods
+        else "execution"
+        if "execution" in methods
+        else "name",
         code=code,
     )
 
 
 def _code(assembly: Assembly) -> str:
-    """Nothing for regions that interleave."""
+    """Return a NumPy expression for the array, or "" if its regions interleave."""
     links, shape = assembly.links, assembly.shape
     if links[0].region is None:
         return _piece(links[0], shape)
@@ -95,8 +103,8 @@ def _piece(link: Link, shape: tuple[int, ...]) -> str:
         code += f"[:, :{', ::-1' * (len(arrangement.axes) - 2)}]"
     if arrangement.is_transposed:
         code += ".T" if arrangement.axes == (1, 0) else f".transpose{arrangement.axes}"
-    now = arrangement.reordered_shape if arrangement.is_transposed else arrangement.left_shape
-    return code if now == shape or math.prod(shape) == 0 else f"{code}.reshape{_tuple(shape)}"
+    current = arrangement.reordered_shape if arrangement.is_transposed else arrangement.left_shape
+    return code if current == shape or math.prod(shape) == 0 else f"{code}.reshape{_tuple(shape)}"
 
 
 def _tuple(shape: tuple[int, ...]) -> str:

@@ -63,7 +63,7 @@ doubled_in_backward.defvjp(lambda x: (x, None), lambda _, grad: (2 * grad,))  # 
 
 
 def port(fault=None):
-    """A fault's line ends in a comment that names it."""
+    """Return the port with one fault. Each faulty line ends in a comment with the fault's name."""
 
     @jax.remat
     def layer(x, p):
@@ -75,9 +75,9 @@ def port(fault=None):
         v, k, q = ((h @ p[n] + p[n + "0"]).reshape(len(x), HEADS, -1) for n in "cba")
         scores = jnp.einsum("qhd,khd->hqk", q, k)
         scores = scores / (WIDTH if fault == "scale" else WIDTH // HEADS) ** 0.5  # scale
-        visible = jnp.tri(len(x), k=1 if fault == "mask" else 0, dtype=bool)  # mask
-        shares = jax.nn.softmax(jnp.where(visible, scores, -1e30))
-        mixed = jnp.einsum("hqk,khd->qhd", shares, v)
+        causal_mask = jnp.tri(len(x), k=1 if fault == "mask" else 0, dtype=bool)  # mask
+        weights = jax.nn.softmax(jnp.where(causal_mask, scores, -1e30))
+        mixed = jnp.einsum("hqk,khd->qhd", weights, v)
         mixed = (mixed.swapaxes(1, 2) if fault == "heads" else mixed).reshape(x.shape)  # heads
         x = x + mixed @ p["d"] + p["d0"]
         h = x @ p["e"] + p["e0"]
@@ -87,10 +87,10 @@ def port(fault=None):
 
     @jax.jit
     def apply(params, ids):
-        def one(ids):
+        def forward(ids):
             x = params["t"][ids] + params["u"][: len(ids)]
             return jax.lax.scan(layer, x, params["s"])[0] @ params["t"].T
 
-        return jax.vmap(one)(ids)
+        return jax.vmap(forward)(ids)
 
     return apply

@@ -43,7 +43,7 @@ def check(apply, weights, **options):
 
 @pytest.mark.parametrize("is_new", [True, False])
 @pytest.mark.parametrize("cut", [False, True])
-def test_the_gradient_of_a_weight_that_the_converter_reworks_is_compared(is_new, cut):
+def test_the_gradient_of_a_weight_that_the_converter_transforms_is_compared(is_new, cut):
     def gain(g):
         return 1 + 3 * (jax.lax.stop_gradient(g) if cut else g)
 

@@ -1,4 +1,4 @@
-"""The lines of source at which two sides part."""
+"""The source lines at which two sides diverge."""
 
 import json
 
@@ -33,7 +33,7 @@ def has(site, text):
         ("custom_vjp", "backward", "blocks.1"),
     ],
 )
-def test_a_fault_is_placed_inside_jit_vmap_scan_and_remat(fault, direction, module):
+def test_a_fault_is_located_inside_jit_vmap_scan_and_remat(fault, direction, module):
     report = parity.compare_modules(Gpt(), (port(fault), blank_params()), TOKENS)
     origin = report.origin
     assert (report.verdict, origin.direction, report.first_divergence) == (
@@ -52,7 +52,7 @@ def test_a_fault_is_placed_inside_jit_vmap_scan_and_remat(fault, direction, modu
         assert json.loads(report.to_json())["origin"]["right"]["operation"] == "gelu"
 
 
-def test_a_harmless_difference_before_the_fault_is_passed_over():
+def test_a_harmless_difference_before_the_fault_is_skipped():
     def original(x, w):
         y = (0.3 * x) @ w
         y = y.tanh()
@@ -71,7 +71,7 @@ def test_a_harmless_difference_before_the_fault_is_passed_over():
     )
 
 
-def test_a_fault_in_one_iteration_of_a_while_loop_and_one_branch_is_placed():
+def test_a_fault_in_one_iteration_of_a_while_loop_and_one_branch_is_located():
     def original(x):
         for _ in range(4):
             x = x.sin() + 0.1
@@ -92,7 +92,7 @@ def test_a_fault_in_one_iteration_of_a_while_loop_and_one_branch_is_placed():
     assert "iteration 2 of while_loop" in origin.right.stack
 
 
-def test_a_written_backward_pass_in_torch_is_placed():
+def test_a_custom_backward_pass_in_torch_is_located():
     class Square(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -126,7 +126,7 @@ def test_writes_in_place_and_through_views_are_followed():
     assert (origin.left.operation, origin.right.operation) == ("sigmoid_", "tanh")
 
 
-def test_a_wrong_layout_of_the_output_is_placed_at_its_last_line():
+def test_a_wrong_layout_of_the_output_is_located_at_its_last_line():
     def ported(x):
         y = jnp.sin(x)
         return y.reshape(8, 3)
@@ -149,7 +149,7 @@ def test_a_float32_table_before_the_fault_is_not_taken_for_it():
     assert origin.right.operation == "tanh"
 
 
-def test_a_stock_layer_under_remat_is_placed_at_its_call():
+def test_a_builtin_layer_under_remat_is_located_at_its_call():
     class Port(nnx.Sequential):
         def __call__(self, x):
             for layer in self.layers:

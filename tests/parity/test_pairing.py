@@ -132,7 +132,7 @@ def test_a_fused_port_that_takes_k_before_q_is_not_reordered():
     assert report.verdict == "differ"
 
 
-def test_a_stock_layer_keeps_its_layout():
+def test_a_builtin_layer_keeps_its_layout():
     class Transposed(nnx.Linear):
         def __call__(self, x):
             return x @ self.kernel[...].T + self.bias[...]
@@ -326,7 +326,7 @@ def test_the_kv_cache_that_a_model_of_transformers_returns_is_left_out_with_a_no
     assert parity.compare_modules(original, other, TOKENS, weights="loaded").verdict == "differ"
 
 
-def test_a_right_layer_whose_wrapper_flattens_its_output_is_not_blamed():
+def test_a_correct_layer_whose_wrapper_flattens_its_output_is_not_blamed():
     class Patches(nn.Module):
         def __init__(self):
             super().__init__()

@@ -15,7 +15,7 @@ import parity
 from tests.helpers.ranks import run_on_ranks
 
 either_way = pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
-LARGE = 1 << 15  # elements, from which an array is lent and not copied
+LARGE = 1 << 15  # enough elements for an array to be shared rather than copied
 
 
 def normal(*shape, dtype=jnp.float32):
@@ -118,7 +118,7 @@ def test_a_result_is_copied_only_if_torch_still_holds_it():
     assert [parity.as_jax(fresh)(normal(LARGE)).unsafe_buffer_pointer()] == seen
 
 
-class Scribbling(torch.autograd.Function):
+class MutatingBackward(torch.autograd.Function):
     """Twice its input, with a backward pass that writes to all it is given."""
 
     @staticmethod
@@ -134,7 +134,9 @@ class Scribbling(torch.autograd.Function):
 
 @either_way
 @pytest.mark.parametrize("size", [3, LARGE])
-@pytest.mark.parametrize("fn", [lambda x: x.mul_(2), Scribbling.apply], ids=["forward", "backward"])
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.mul_(2), MutatingBackward.apply], ids=["forward", "backward"]
+)
 def test_a_write_in_place_does_not_reach_jax(transform, size, fn):
     x, seed, bridged = jnp.ones(size), jnp.ones(size), parity.as_jax(fn)
     step = transform(lambda x, seed: (bridged(x), jax.vjp(bridged, x)[1](seed)[0]))
@@ -187,7 +189,7 @@ def test_shapes_come_from_zeros_the_meta_device_an_earlier_call_or_the_caller():
 
 
 @pytest.mark.parametrize("fn", [lambda x: x[x > 0], lambda x: x.sum().item()])
-def test_a_shape_or_number_from_the_placeholders_is_not_passed_off(fn):
+def test_a_shape_or_number_from_the_placeholders_is_checked(fn):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="was expected"):
         jax.block_until_ready(jax.jit(parity.as_jax(fn))(jnp.ones(3)))
 
@@ -308,13 +310,13 @@ def test_devices_with_batches_of_their_own_add_up_their_gradients():
     run_on_ranks(on_two_devices, 1, join=False)
 
 
-def test_a_draw_on_known_values_does_not_become_a_constant():
+def test_a_random_draw_on_concrete_values_does_not_become_a_constant():
     fn, x = parity.as_jax(partial(functional.dropout, p=0.5)), jnp.ones(64)
     step = jax.jit(lambda w: w * fn(x))
     assert (step(1) != step(1)).any()
 
 
-def test_a_function_that_does_not_repeat_itself_gets_no_gradient():
+def test_a_function_that_is_nondeterministic_gets_no_gradient():
     scale = torch.ones(())
     pull = jax.vjp(jax.vmap(parity.as_jax(lambda x: x * float(scale))), jnp.ones((6, 2)))[1]
     scale += 0.01
@@ -322,7 +324,7 @@ def test_a_function_that_does_not_repeat_itself_gets_no_gradient():
         jax.block_until_ready(pull(jnp.ones((6, 2))))
 
 
-def test_dropout_in_place_on_a_large_argument_has_one_mask_and_spares_it():
+def test_dropout_in_place_on_a_large_argument_has_one_mask_and_leaves_it_unchanged():
     fn, x = parity.as_jax(partial(functional.dropout, inplace=True)), jnp.ones((6, LARGE))
     for use in jax.vmap(fn), fn:
         y, pull = jax.vjp(use, x)

@@ -65,7 +65,7 @@ def test_an_unused_result_lets_no_nan_through(jit):
 
 
 @either_way
-def test_large_arrays_cross_without_a_copy_and_a_write_to_one_is_noticed(jit):
+def test_large_arrays_are_shared_without_a_copy_and_a_write_to_one_is_noticed(jit):
     seen = []
     x = leaf(1 << 16) * 1
     parity.as_torch(lambda x: seen.append(x.unsafe_buffer_pointer()))(x.detach())
@@ -159,7 +159,7 @@ def test_it_works_in_inference_mode_and_under_torch_compile():
     assert_close(x.grad, 2 * (2 * x).cos())
 
 
-def test_nothing_is_cut_to_32_bits():
+def test_nothing_is_truncated_to_32_bits():
     fn = parity.as_torch(lambda x: x + 1)
     for wide in torch.ones(2).double(), np.ones(2), torch.tensor([2**31]):
         with pytest.raises(ValueError, match="jax_enable_x64"):
@@ -235,7 +235,7 @@ def test_an_nnx_module_follows_the_mode_keeps_its_statistics_and_repeats_its_dro
     assert torch.equal(dropout.eval()(x), x)
 
 
-def test_a_function_that_does_not_repeat_itself_gets_no_second_run():
+def test_a_function_that_is_nondeterministic_gets_no_second_run():
     scales = iter(range(1, 99))
     fn, x = parity.as_torch(lambda x: (x * next(scales)).sum()), leaf(2)
     with pytest.raises(RuntimeError, match="got other results"):

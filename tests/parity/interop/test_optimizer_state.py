@@ -278,7 +278,7 @@ def test_an_optimizer_of_another_model_or_kind_is_named():
         parity.copy_optimizer_state(adam()(model), tx, model, other)
 
 
-def test_the_wide_moments_of_16_bit_weights_keep_their_digits():
+def test_the_moments_of_16_bit_weights_keep_their_higher_precision():
     model = original().bfloat16()
     other = jax.tree.map(lambda x: x.astype(jnp.bfloat16), port())
     optimizer, again = SlabAdamW(model), SlabAdamW(model)
@@ -320,7 +320,7 @@ def test_a_scheduler_that_is_behind_does_not_set_the_step_and_an_unused_layer_ma
         assert to_optax(given, model, optax.adam(halving)).opt_state[1].count[...] == 5
 
 
-def test_a_momentum_that_has_not_begun_is_not_made_up():
+def test_an_uninitialized_momentum_stays_uninitialized():
     models = original(), original()
     optimizers = [optim.SGD(model.parameters(), 0.01, 0.9, dampening=0.9) for model in models]
     parity.copy_optimizer_state(*optimizers, *models)

@@ -52,15 +52,15 @@ def other_combiner(learner):
     learner.balancer.combiner = "sum"
 
 
-def other_rate(learner):
-    learner.scheduler.base_lrs = [2 * rate for rate in learner.scheduler.base_lrs]
+def other_learning_rate(learner):
+    learner.scheduler.base_lrs = [2 * lr for lr in learner.scheduler.base_lrs]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (other_combiner, "combiner was 'pcgrad', and is now 'sum'"),
-        (other_rate, "learning rate is 2 times"),
+        (other_learning_rate, "learning rate is 2 times"),
         (lambda learner: setattr(learner, "balancer", None), "the balancer was there"),
         (lambda learner: setattr(learner, "loader", loader(training, 1)), "seed was 0, not 1"),
     ],
