@@ -1,4 +1,4 @@
-"""Plants a fault in a port by editing one line of a copy of its source."""
+"""Injects a fault into a port by editing one line of a copy of its source."""
 
 import importlib.util
 import sys
@@ -10,7 +10,7 @@ from typing import NamedTuple
 class Fault(NamedTuple):
     """Replaces the first `old` after the start of the class or function `within` by `new`.
 
-    Those that are `held_out` were written after the method of placing was fixed.
+    A `held_out` fault was not used to develop the method that locates faults.
     """
 
     model: str
@@ -22,7 +22,7 @@ class Fault(NamedTuple):
 
 
 def edited(module: str, fault: Fault, folder: Path) -> tuple[ModuleType, tuple[str, int]]:
-    """A copy of the module with the fault, and the file and line that it is in."""
+    """Import a copy of the module with the fault, and return it with the fault's file and line."""
     origin = importlib.util.find_spec(module)
     if not (origin and origin.origin):
         raise ValueError(f"{module} is not installed as source")

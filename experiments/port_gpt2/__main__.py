@@ -1,4 +1,4 @@
-"""Runs `parity.compare_modules` on the right port and on each mistaken one."""
+"""Runs `parity.compare_modules` on the correct port, and on one port for each mistake."""
 
 import time
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from experiments._run import RunFolder, print_table, progress, run_script
 from experiments.port_gpt2._model import Gpt2, Mistake
 
 # Each mistake, and the submodule of its block that is at fault.
-_PLACES: dict[Mistake, str] = {
+_FAULTY_SUBMODULES: dict[Mistake, str] = {
     "epsilon": "ln_1",
     "gelu": "mlp.act",
     "scale": "attn",
@@ -36,6 +36,7 @@ class Settings:
     model: str = "distilbert/distilgpt2"
     """A GPT-2's name on the Hugging Face hub, or its folder."""
     prompt: str = "A port is right when its gradients agree with those of the original."
+    """The text that both models are run on."""
     block: int = 2
     """The block in which the mistakes are made, counted from 0."""
     seed: int = 0
@@ -53,7 +54,7 @@ def main(settings: Settings) -> None:
     folder = RunFolder(settings.out, settings)
     reports: dict[str, parity.Report] = {}
     results: dict[str, Any] = {}
-    for mistake in progress([None, *_PLACES], "Comparing"):
+    for mistake in progress([None, *_FAULTY_SUBMODULES], "Comparing"):
         name, start = mistake or "none", time.perf_counter()
         port = Gpt2(original.config, {settings.block: mistake} if mistake else {}, nnx.Rngs(0))
         reports[name] = report = parity.compare_modules(
@@ -69,7 +70,7 @@ def main(settings: Settings) -> None:
             "verdict": report.verdict,
             "judged_at": report.judged_at,
             "first_divergence": report.first_divergence,
-            "expected": mistake and f"transformer.h.{settings.block}.{_PLACES[mistake]}",
+            "expected": mistake and f"transformer.h.{settings.block}.{_FAULTY_SUBMODULES[mistake]}",
             "tensors": len(report.measurements),
             "largest_error": max((m.error for m in report.measurements), default=None),
             "hint": " ".join(report.hints),
@@ -105,8 +106,8 @@ def _draw(reports: dict[str, parity.Report]) -> Figure:
         backward = any(layer.kind == "gradient" for layer in report.layers)
         layers = report.layers[::-1] if backward else report.layers
         label = f"{name} (backward pass)" if backward else name
-        across = np.linspace(0, 1, len(layers))
-        axes.semilogy(across, [max(layer.excess, 1e-4) for layer in layers], ".-", label=label)
+        depths = np.linspace(0, 1, len(layers))
+        axes.semilogy(depths, [max(layer.excess, 1e-4) for layer in layers], ".-", label=label)
     axes.axhline(1, color="black", linestyle="--", linewidth=1)
     axes.set(
         xlabel="submodules, from the embedding to the logits", ylabel="error / tolerance", xticks=[]

@@ -55,7 +55,7 @@ class Block(nnx.Module):
 
 
 class Gpt2(nnx.Module):
-    """`mistakes` switches one mistake on in a block, by the block's number."""
+    """`mistakes` maps the index of a block to the mistake that is made in it."""
 
     def __init__(self, config: Any, mistakes: dict[int, Mistake], rngs: nnx.Rngs) -> None:
         self.wte = nnx.Embed(config.vocab_size, config.n_embd, rngs=rngs)
@@ -77,7 +77,7 @@ def _norm(config: Any, rngs: nnx.Rngs, kind: type[nnx.LayerNorm] = nnx.LayerNorm
 
 
 class _TransposedLinear(nnx.Linear):
-    """Takes the checkpoint's matrix for an `nn.Linear`'s, which GPT-2's is not."""
+    """Treats the checkpoint's matrix as an `nn.Linear` weight, although GPT-2 stores it transposed."""
 
     def __call__(self, inputs: Array, *_: Any, **__: Any) -> Array:
         bias: Any = self.bias
@@ -85,9 +85,9 @@ class _TransposedLinear(nnx.Linear):
 
 
 class _FrozenVarianceNorm(nnx.LayerNorm):
-    """Right in the forward pass, but takes the variance for a constant in the backward one."""
+    """A layer norm with a correct forward pass, and no gradient through the variance."""
 
     def __call__(self, x: Array, *_: Any, **__: Any) -> Array:
         layer: Any = self
-        spread = jnp.sqrt(jax.lax.stop_gradient(x.var(-1, keepdims=True)) + self.epsilon)
-        return jnp.add((x - x.mean(-1, keepdims=True)) / spread * layer.scale[...], layer.bias[...])
+        std = jnp.sqrt(jax.lax.stop_gradient(x.var(-1, keepdims=True)) + self.epsilon)
+        return jnp.add((x - x.mean(-1, keepdims=True)) / std * layer.scale[...], layer.bias[...])

@@ -1,1 +1,1 @@
-"""Runs the harness on ports that other people wrote: in transformers, and in optax."""
+"""Runs the harness on third-party ports: in transformers, Equinox, Haiku and optax."""

@@ -1,4 +1,4 @@
-"""Runs each case, and sets the harness's verdict beside what is known of the pair."""
+"""Runs each case, and compares the harness's verdict with the expected one."""
 
 import multiprocessing
 import os
@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from experiments._run import RunFolder, print_table, run_script
 from experiments.real_ports._running import Settings, chosen_cases, run_subject
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 
 def main(settings: Settings) -> None:
-    sys.path.insert(0, str(settings.packages.resolve()))  # which the workers inherit
+    sys.path.insert(0, str(settings.packages.resolve()))  # the workers inherit this
     versions = [one.version for one in metadata.distributions(name="transformers")]
     if not (versions and versions[0].startswith("4.")):
         raise ValueError(
@@ -25,7 +25,7 @@ def main(settings: Settings) -> None:
         )
     # The models are so small that compiling is most of the work.
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    if metadata.version("jaxlib").startswith("0.10."):  # a later one aborts at this flag
+    if metadata.version("jaxlib").startswith("0.10."):  # later versions abort on this flag
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -33,7 +33,7 @@ def main(settings: Settings) -> None:
     subjects = list(dict.fromkeys(case.subject for case in chosen_cases(settings)))
     folder = RunFolder(settings.out, settings)
     results: dict[str, Any] = {}
-    workers = min(os.cpu_count() or 1, len(subjects), _MOST_WORKERS)
+    workers = min(os.cpu_count() or 1, len(subjects), _MAX_WORKERS)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for finished in pool.map(partial(run_subject, settings), subjects):
             results |= finished
@@ -45,15 +45,15 @@ def main(settings: Settings) -> None:
     print_table(
         "Ports that other people wrote", ("pair", *(c.replace("_", " ") for c in columns)), rows
     )
-    _print_placement(results)
+    _print_located_faults(results)
     folder.finish(results, _draw(results))
     if wrong := [name for name, result in results.items() if not result["borne_out"]]:
         sys.exit(f"Unexpected verdicts: {'; '.join(wrong)}")
 
 
-def _print_placement(results: dict[str, Any]) -> None:
+def _print_located_faults(results: dict[str, Any]) -> None:
     rows = []
-    for label, held_out in {"while the method was made": False, "afterwards": True}.items():
+    for label, held_out in {"development": False, "held out": True}.items():
         planted = {
             n: r for n, r in results.items() if r["planted_line"] and r["held_out"] == held_out
         }
@@ -64,7 +64,7 @@ def _print_placement(results: dict[str, Any]) -> None:
             )
     if rows:
         print_table(
-            "Faults whose line is among the origin's four", ("planted", "placed", "missed"), rows
+            "Faults whose line is among the origin's four", ("set", "located", "missed"), rows
         )
 
 

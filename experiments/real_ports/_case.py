@@ -8,15 +8,16 @@ import numpy as np
 
 import parity
 
-# Right: the two are meant to agree. Real: they differ as published. Planted: they were made to.
+# "right": the two should agree. "real": they differ as published. "planted": a fault was injected.
 Truth = Literal["right", "real", "planted"]
 Line = tuple[str, int]
 
 
 class Case(NamedTuple):
-    """`reason` says, for a real difference, what the two sources show.
+    """One comparison and its expected result.
 
-    For a fault that was planted in the source, `run` also returns its line.
+    For a real difference, `reason` gives the cause in the two sources. For a fault that was
+    injected into the source, `run` also returns its line.
     """
 
     subject: str
@@ -26,17 +27,17 @@ class Case(NamedTuple):
     reason: str = ""
     held_out: bool = False
 
-    def is_borne_out_by(self, report: parity.Report) -> bool:
+    def is_expected(self, report: parity.Report) -> bool:
         if self.truth == "right":
             return report.verdict in ("agree", "precision") and report.origin is None
         return report.verdict == "differ"
 
 
 def without_names(apply: Callable[..., Any], params: Any, seed: int) -> tuple[Any, list[Any]]:
-    """The same port, as a function of a shuffled list of arrays."""
+    """Return the same port as a function of a shuffled list of arrays, and that list."""
     leaves, structure = jax.tree.flatten(params)
-    places = [index for index, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
-    order = np.random.default_rng(seed).permutation(places).tolist()
+    indices = [index for index, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
+    order = np.random.default_rng(seed).permutation(indices).tolist()
 
     def unnamed(arrays: list[Any], *args: Any) -> Any:
         given = dict(zip(order, arrays, strict=True))

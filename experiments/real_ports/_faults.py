@@ -2,7 +2,7 @@
 
 from experiments._editing import Fault
 
-_CUT = "jax.lax.stop_gradient"
+_STOP = "jax.lax.stop_gradient"
 # fmt: off
 _DEVELOPMENT = [
     Fault("Bert", "no token types", "FlaxBertEmbeddings", " + token_type_embeddings", ""),
@@ -10,7 +10,7 @@ _DEVELOPMENT = [
     Fault("Bert", "no residual", "FlaxBertSelfOutput", " + input_tensor", ""),
     Fault("Bert", "inverted mask", "FlaxBertSelfAttention", "attention_mask > 0", "attention_mask < 1"),
     Fault("Bert", "pools the last token", "FlaxBertPooler", "[:, 0]", "[:, -1]"),
-    Fault("Bert", "residual cut", "FlaxBertOutput", "+ attention_output", f"+ {_CUT}(attention_output)"),
+    Fault("Bert", "residual cut", "FlaxBertOutput", "+ attention_output", f"+ {_STOP}(attention_output)"),
     Fault("GPT2", "k before q", "FlaxGPT2Attention", "query, key, value = jnp", "key, query, value = jnp"),
     Fault("GPT2", "heads first", "FlaxGPT2Attention", "...khd->...qhd", "...khd->...qdh"),
     Fault("GPT2", "no activation", "FlaxGPT2MLP", "self.act(hidden_states)", "hidden_states"),
@@ -19,7 +19,7 @@ _DEVELOPMENT = [
     Fault("Llama", "sum for mean", "FlaxLlamaRMSNorm", "variance.mean(", "variance.sum("),
     Fault("Llama", "sine and cosine", "FlaxLlamaRotaryEmbedding", "sin_pos, cos_pos = ", "cos_pos, sin_pos = "),
     Fault("Llama", "rotation's sign", "rotate_half", "(-tensor[", "(tensor["),
-    Fault("Llama", "variance cut", "FlaxLlamaRMSNorm", "jnp.power(variance, 2)", f"{_CUT}(variance**2)"),
+    Fault("Llama", "variance cut", "FlaxLlamaRMSNorm", "jnp.power(variance, 2)", f"{_STOP}(variance**2)"),
     Fault("ViT", "class token last", "FlaxViTEmbeddings", "(cls_tokens, embeddings)", "(embeddings, cls_tokens)"),
     Fault("ViT", "patches by column", "FlaxViTPatchEmbeddings", "reshape(embeddings,", "reshape(embeddings.swapaxes(1, 2),"),
     Fault("ViT", "norm of the wrong tensor", "FlaxViTLayer", "after(attention_output)", "after(hidden_states)"),
@@ -39,29 +39,29 @@ _DEVELOPMENT = [
     Fault("Scanned", "softmax over queries", "_attend", "axis=-1", "axis=-2"),
     Fault("Scanned", "heads split wrongly", "_attend", "len(x), heads, -1)", "len(x), -1, heads).swapaxes(1, 2)"),
     Fault("Scanned", "exact GELU", "_block", "approximate=True", "approximate=False"),
-    Fault("Scanned", "mean cut", "_norm", "x.mean(-1, keepdims=True)", f"{_CUT}(x.mean(-1, keepdims=True))"),
-    Fault("Scanned", "gradient halved", "_attend", '", shares, v)', f'", shares, (v + {_CUT}(v)) / 2)'),
+    Fault("Scanned", "mean cut", "_norm", "x.mean(-1, keepdims=True)", f"{_STOP}(x.mean(-1, keepdims=True))"),
+    Fault("Scanned", "gradient halved", "_attend", '", weights, v)', f'", weights, (v + {_STOP}(v)) / 2)'),
     Fault("Bert", "sigmoid in the pooler", "FlaxBertPooler", "nn.tanh(", "nn.sigmoid("),
     Fault("Mistral", "activation on the wrong branch", "FlaxMistralMLP", "= self.up_proj(hidden_states)", "= self.act(self.up_proj(hidden_states))"),
     Fault("Mistral", "no causal mask", "FlaxMistralAttention", "combine_masks(attention_mask, causal_mask)", "combine_masks(attention_mask)"),
     Fault("Mistral", "queries not rotated", "FlaxMistralAttention", "key_states, query_states = self.rotary_emb(key_states, query_states, position_ids)", "key_states, _ = self.rotary_emb(key_states, query_states, position_ids)"),
     Fault("Mistral", "heads merged wrongly", "FlaxMistralAttention", "hidden_states.reshape(hidden_states.shape[:2] + (self.hidden_size,))", "hidden_states.swapaxes(1, 2).reshape(hidden_states.shape[:2] + (self.hidden_size,))"),
     Fault("ViT", "weights transposed", "FlaxViTSelfAttention", "...hqk,...khd", "...hkq,...khd"),
-    Fault("ViT", "attention weights cut", "FlaxViTSelfAttention", '", attn_weights, value', f'", {_CUT}(attn_weights), value'),
+    Fault("ViT", "attention weights cut", "FlaxViTSelfAttention", '", attn_weights, value', f'", {_STOP}(attn_weights), value'),
     Fault("CLIP", "mean pooling", "FlaxCLIPVisionTransformer", "last_hidden_state[:, 0, :]", "last_hidden_state.mean(1)"),
     Fault("T5", "queries not normalised", "FlaxT5LayerCrossAttention", "            normed_hidden_states,", "            hidden_states + 0 * normed_hidden_states,"),
     Fault("Whisper", "scaled embeddings", "FlaxWhisperDecoder", "input_embeds + position_embeds", "input_embeds * self.config.d_model**0.5 + position_embeds"),
     Fault("ResNet", "leaky ReLU", "FlaxResNetConvLayer", "self.activation_func(hidden_state)", "nn.leaky_relu(hidden_state)"),
-    Fault("Scanned", "gain plus one", "_norm", "scaled * gain", "scaled * (1 + gain)"),
-    Fault("Scanned", "mask transposed", "_attend", "where(visible,", "where(visible.T,"),
-    Fault("Scanned", "positions reversed", "logits", "places[: len(tokens)]", "places[-len(tokens) :]"),
+    Fault("Scanned", "gain plus one", "_norm", "normalized * scale", "normalized * (1 + scale)"),
+    Fault("Scanned", "mask transposed", "_attend", "where(causal_mask,", "where(causal_mask.T,"),
+    Fault("Scanned", "positions reversed", "logits", "position_table[: len(tokens)]", "position_table[-len(tokens) :]"),
     Fault("Scanned", "second residual lost", "_block", "return x + _dense", "return _dense"),
-    Fault("Scanned", "keys cut", "_attend", '", q, k)', f'", q, {_CUT}(k))'),
+    Fault("Scanned", "keys cut", "_attend", '", q, k)', f'", q, {_STOP}(k))'),
 ]
 _HELD_OUT = [
     Fault("Bert", "activation twice", "FlaxBertIntermediate", "self.activation(hidden_states)", "self.activation(self.activation(hidden_states))"),
     Fault("Bert", "post-norm as pre-norm", "FlaxBertOutput", "self.LayerNorm(hidden_states + attention_output)", "self.LayerNorm(hidden_states) + attention_output"),
-    Fault("Bert", "word embeddings cut", "FlaxBertEmbeddings", "= inputs_embeds +", f"= {_CUT}(inputs_embeds) +"),
+    Fault("Bert", "word embeddings cut", "FlaxBertEmbeddings", "= inputs_embeds +", f"= {_STOP}(inputs_embeds) +"),
     Fault("GPT2", "ReLU", "FlaxGPT2MLP", "self.act(hidden_states)", "nn.relu(hidden_states)"),
     Fault("GPT2", "positions subtracted", "FlaxGPT2Module", "input_embeds + position_embeds", "input_embeds - position_embeds"),
     Fault("ViT", "residual halved", "FlaxViTOutput", "hidden_states + attention_output", "(hidden_states + attention_output) / 2"),
@@ -75,8 +75,8 @@ _HELD_OUT = [
     Fault("Scanned", "not scaled", "_attend", "scores / q.shape[-1] ** 0.5", "scores / 1.0"),
     Fault("Scanned", "mask value too small", "_attend", "-1e30", "-10.0"),
     Fault("Scanned", "mean over tokens", "_norm", "x.mean(-1, keepdims=True)", "x.mean(0, keepdims=True)"),
-    Fault("Scanned", "head not tied", "logits", "words.T)", f"{_CUT}(words).T)"),
-    Fault("Scanned", "activation cut", "_block", "jax.nn.gelu(hidden, approximate=True)", f"hidden + {_CUT}(jax.nn.gelu(hidden) - hidden)"),
+    Fault("Scanned", "head not tied", "logits", "token_table.T)", f"{_STOP}(token_table).T)"),
+    Fault("Scanned", "activation cut", "_block", "jax.nn.gelu(hidden, approximate=True)", f"hidden + {_STOP}(jax.nn.gelu(hidden) - hidden)"),
 ]
 # fmt: on
 FAULTS = [*_DEVELOPMENT, *(fault._replace(held_out=True) for fault in _HELD_OUT)]

@@ -1,4 +1,4 @@
-"""The public layers of Equinox and Haiku against torch's."""
+"""Compares the built-in layers of Equinox and Haiku with torch's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +16,10 @@ from experiments.real_ports._case import Case, without_names
 
 
 class Layer(NamedTuple):
-    """`port` makes an Equinox module from a key, or is a Haiku function. `reason` is as for a `Case`."""
+    """A pair of layers. `port` builds an Equinox module from a key, or is a Haiku function.
+
+    `reason` gives the cause if the two are known to differ.
+    """
 
     original: Callable[[], nn.Module]
     port: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Tiny models from transformers 4.57, each in PyTorch and in Flax, right and with faults."""
+"""Tiny models from transformers 4.57, each in PyTorch and in Flax, with and without faults."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -196,11 +196,11 @@ def _compare(
         zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), port.params_shape_tree)
         variables = zeros if "params" in zeros else {"params": zeros}
 
-        def picked(output: Any) -> dict[str, Any]:
+        def select_outputs(output: Any) -> dict[str, Any]:
             return {key: output[key] for key in family.outputs}
 
         def call(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-            return picked(model(**inputs, **family.extra(inputs)))
+            return select_outputs(model(**inputs, **family.extra(inputs)))
 
         def apply(variables: Any, inputs: dict[str, Any]) -> dict[str, Any]:
             return call(partial(port.module.apply, variables), inputs)
@@ -209,14 +209,14 @@ def _compare(
             original,
             (port.module, variables) if named else without_names(apply, variables, seed),
             family.inputs(np.random.default_rng(seed)),
-            torch_call=lambda model, inputs: picked(model(**inputs)),
+            torch_call=lambda model, inputs: select_outputs(model(**inputs)),
             jax_call=call if named else None,
             seed=seed,
         )
 
 
 def _change_one_epsilon(model: torch.nn.Module) -> None:
-    """Give the middle norm the other framework's default. Two of the models have no such setting."""
+    """Give the middle norm the other framework's epsilon. Two of the configs cannot set that."""
     keys = ("eps", "variance_epsilon")
     norms = [(layer, key) for layer in model.modules() for key in keys if hasattr(layer, key)]
     layer, key = norms[len(norms) // 2]

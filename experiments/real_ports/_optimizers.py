@@ -12,7 +12,7 @@ import parity
 from experiments.real_ports._case import Case
 
 _LR = 1e-2
-# Muon's two Nesterov terms differ, and so do the places of its two epsilons.
+# Muon's two Nesterov terms differ, and the two versions add epsilon at different points.
 _MUON: dict[str, Any] = {"weight_decay": 0.1, "nesterov": False, "eps": 0.0}
 
 

@@ -37,7 +37,7 @@ class Settings:
 
 
 def run_subject(settings: Settings, subject: str) -> dict[str, Any]:
-    """The cases of one model share a process, and so what is compiled."""
+    """Run the cases of one model or optimizer in one process, so that they share compiled code."""
     results = {}
     for case in (case for case in chosen_cases(settings) if case.subject == subject):
         name, start = f"{case.subject}, {case.variant}", time.perf_counter()
@@ -69,14 +69,14 @@ def chosen_cases(settings: Settings) -> list[Case]:
 
 
 def _result(case: Case, report: parity.Report, line: Line | None) -> dict[str, Any]:
-    place = f"step {report.first_step}" if report.first_step else report.first_divergence
+    location = f"step {report.first_step}" if report.first_step else report.first_divergence
     causes = [*report.hints, *([f"In the source: {case.reason}."] if case.reason else [])]
     return {
         "truth": case.truth,
         "verdict": report.verdict,
-        "borne_out": case.is_borne_out_by(report),
+        "borne_out": case.is_expected(report),
         "judged_at": report.judged_at,
-        "place": "the top module" if place == "" else place or "",
+        "place": "the top module" if location == "" else location or "",
         "lines": report.origin and report.origin.right.lines,
         "direction": report.origin and report.origin.direction,
         "planted_line": line,

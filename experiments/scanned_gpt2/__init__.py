@@ -1,1 +1,1 @@
-"""GPT-2 against a scanned port without names: the time and memory that pairing and placing take."""
+"""Compares GPT-2 with a scanned port that shares no names, and measures the time and memory."""

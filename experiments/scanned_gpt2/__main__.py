@@ -1,4 +1,4 @@
-"""Pairs, judges and places at a real model's size, and at ten times the layers."""
+"""Times `parity.compare_modules` on a pretrained GPT-2, and on narrow ones of several depths."""
 
 import resource
 import sys
@@ -26,13 +26,14 @@ _SMALL = {"vocab_size": 100, "n_positions": 16, "n_embd": 32, "n_head": 4}
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Check a scanned JAX port without names against transformers' GPT-2, right and with a fault."""
+    """Check a scanned JAX port without names against transformers' GPT-2, with and without a fault."""
 
     out: Path = Path("runs/scanned_gpt2")
     """Folder for the results, with one HTML report for each comparison."""
     model: str = "distilbert/distilgpt2"
     """A GPT-2's name on the Hugging Face hub, or its folder."""
     prompt: str = "A port is right when its gradients agree with those of the original."
+    """The text that the pretrained model is run on."""
     depths: tuple[int, ...] = (6, 60)
     """The numbers of layers at which a narrow GPT-2 with random weights is timed."""
     seed: int = 0
@@ -58,7 +59,7 @@ def main(settings: Settings) -> None:
             report.save_html(settings.out / f"{name.replace(', ', '-').replace(' ', '_')}.html")
             folder.log(case=name, **results[name])
 
-    # The first comparison also pays for imports, which would flatter the ratio of the others.
+    # The first comparison also pays for imports, which would distort the ratio between the depths.
     for depth in (2,) if settings.quick else (2, *settings.depths):
         check(f"{depth} layers", *_narrow(depth, settings.seed))
     if not settings.quick:
@@ -77,7 +78,7 @@ def main(settings: Settings) -> None:
         )
         for name, r in results.items()
     ]
-    header = "case", "verdict", "placed", "seconds", "peak GB so far"
+    header = "case", "verdict", "located", "seconds", "peak GB so far"
     print_table("GPT-2 against a scanned port", header, rows)
     folder.finish(results, _draw(results))
 
@@ -103,7 +104,7 @@ def _narrow(depth: int, seed: int) -> tuple[Any, Int[np.ndarray, "1 T"]]:
 
 
 def _peak_memory() -> int:
-    """In bytes, which macOS reports, where Linux reports KiB."""
+    """Return the peak resident memory in bytes. macOS reports it in bytes, and Linux in KiB."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
 

@@ -26,25 +26,25 @@ def blank_params(config: Any) -> dict[str, Any]:
     }
 
 
-def _norm(x: Float[Array, "T D"], gain: Array, shift: Array) -> Float[Array, "T D"]:
+def _norm(x: Float[Array, "T D"], scale: Array, bias: Array) -> Float[Array, "T D"]:
     centred = x - x.mean(-1, keepdims=True)
     variance = jnp.mean(centred**2, -1, keepdims=True)
-    scaled = centred * jax.lax.rsqrt(variance + 1e-5)
-    return scaled * gain + shift
+    normalized = centred * jax.lax.rsqrt(variance + 1e-5)
+    return normalized * scale + bias
 
 
-def _dense(x: Float[Array, "T I"], matrix: Array, bias: Array) -> Float[Array, "T O"]:
-    return x @ matrix + bias
+def _dense(x: Float[Array, "T I"], kernel: Array, bias: Array) -> Float[Array, "T O"]:
+    return x @ kernel + bias
 
 
 def _attend(x: Float[Array, "T D"], dense: Any, heads: int) -> Float[Array, "T D"]:
     q, k, v = (_dense(x, *layer).reshape(len(x), heads, -1) for layer in dense[:3])
     scores = jnp.einsum("qhd,khd->hqk", q, k)
     scores = scores / q.shape[-1] ** 0.5
-    visible = jnp.tri(len(x), dtype=bool)
-    scores = jnp.where(visible, scores, -1e30)
-    shares = jax.nn.softmax(scores, axis=-1)
-    mixed = jnp.einsum("hqk,khd->qhd", shares, v)
+    causal_mask = jnp.tri(len(x), dtype=bool)
+    scores = jnp.where(causal_mask, scores, -1e30)
+    weights = jax.nn.softmax(scores, axis=-1)
+    mixed = jnp.einsum("hqk,khd->qhd", weights, v)
     return _dense(mixed.reshape(x.shape), *dense[3])
 
 
@@ -58,11 +58,11 @@ def _block(heads: int, x: Float[Array, "T D"], layer: Any) -> tuple[Float[Array,
 
 @partial(jax.jit, static_argnums=0)
 def logits(heads: int, params: Any, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
-    words, places = params["tables"]
+    token_table, position_table = params["tables"]
 
-    def one(tokens: Int[Array, " T"]) -> Float[Array, "T V"]:
-        x = words[tokens] + places[: len(tokens)]
+    def forward(tokens: Int[Array, " T"]) -> Float[Array, "T V"]:
+        x = token_table[tokens] + position_table[: len(tokens)]
         x, _ = jax.lax.scan(jax.remat(partial(_block, heads)), x, params["stack"])
-        return jnp.matmul(_norm(x, *params["last"]), words.T)
+        return jnp.matmul(_norm(x, *params["last"]), token_table.T)
 
-    return jax.vmap(one)(tokens)
+    return jax.vmap(forward)(tokens)
