@@ -58,10 +58,10 @@ def copy_run(
         >>> from jax_impl import models as jax_models, training as jax_training
         >>> from parity import copy_run
         >>> from torch_impl import models, training
-        >>> model = models.SlabVLM(vocabulary=8, width=16)
+        >>> model = models.SlabVLM(vocabulary=8, width=16, slabs=1)
         >>> source = training.Learner(model, model.configure_optimizer(1e-3))
         >>> _ = source.step({"tokens": torch.tensor([[1, 2, 3]])})
-        >>> port = jax_models.SlabVLM(vocabulary=8, width=16, rngs=nnx.Rngs(0))
+        >>> port = jax_models.SlabVLM(vocabulary=8, width=16, slabs=1, rngs=nnx.Rngs(0))
         >>> target = jax_training.Learner(port, port.configure_optimizer(1e-3))
         >>> copy_run(source, target).steps
         1
