@@ -1,4 +1,4 @@
-"""Checks that two implementations agree, in PyTorch, JAX or NumPy, and that a derivative is right."""
+"""Checks that two implementations agree, in PyTorch, JAX or NumPy, and that derivatives are right."""
 
 from parity._backends.device import current_device, on_device
 from parity._checks.functions import compare

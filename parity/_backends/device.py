@@ -1,4 +1,4 @@
-"""Where the checks run."""
+"""Selects the device on which the checks run torch."""
 
 import os
 from collections.abc import Iterator
@@ -12,16 +12,43 @@ _CURRENT: ContextVar[Device] = ContextVar("device", default="cpu")
 
 
 def current_device() -> Device:
-    """That of the enclosing `on_device`, for twins that have checks for a GPU alone."""
+    """Get the device on which checks run torch, so that a twin can add cases that need a GPU.
+
+    Returns:
+        The device of the innermost `on_device` block, or "cpu" outside any.
+
+    Examples:
+        >>> from parity import current_device
+        >>> current_device()
+        'cpu'
+    """
     return _CURRENT.get()
 
 
 @contextmanager
 def on_device(device: Device) -> Iterator[None]:
-    """Run the checks in this block with torch on that device. A twin's reference stays on the CPU.
+    """Run the torch side of every check in a `with` block on a device.
 
-    On a GPU, float32 products would be rounded to TF32's 10 bits, which no tolerance here allows for.
-    So that is switched off. JAX uses its own default device, always at full precision.
+    On "cuda", TF32 is disabled inside the block, because the tolerances assume full float32 products.
+    JAX's preallocation of GPU memory is disabled too, unless `XLA_PYTHON_CLIENT_PREALLOCATE` is set or
+    JAX has already started. JAX always uses its own default device, at full precision. A twin's torch
+    reference stays on the CPU.
+
+    Args:
+        device: "cpu" or "cuda".
+
+    Yields:
+        None. The previous settings are restored when the block ends.
+
+    Raises:
+        ValueError: If the device is unknown, or is "cuda" and torch finds no GPU.
+
+    Examples:
+        >>> import numpy as np, torch
+        >>> from parity import check_gradients, on_device
+        >>> with on_device("cuda" if torch.cuda.is_available() else "cpu"):
+        ...     check_gradients(torch.tanh, np.linspace(-1, 1, 4)).verdict
+        'agree'
     """
     if device not in get_args(Device):
         raise ValueError(f"device is {device!r}; choose from {get_args(Device)}")
@@ -31,7 +58,7 @@ def on_device(device: Device) -> Iterator[None]:
 
             if not torch.cuda.is_available():
                 raise ValueError("device is 'cuda', but torch finds no GPU")
-            # JAX would take most of the memory.
+            # JAX would otherwise preallocate most of the GPU's memory.
             if "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ:
                 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
                 stack.callback(os.environ.pop, "XLA_PYTHON_CLIENT_PREALLOCATE")
@@ -42,7 +69,7 @@ def on_device(device: Device) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """Through both of torch's sets of flags, since reading the older raises if they disagree."""
+    """Set both of torch's TF32 APIs, since reading the older one raises if they disagree."""
     import torch
 
     backends: Any = torch.backends
@@ -50,7 +77,7 @@ def _without_tf32() -> Iterator[None]:
     with ExitStack() as stack:
         for flags in (*newer, backends.mkldnn.matmul):
             stack.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
-        with suppress(RuntimeError):  # the caller has mixed the two already
+        with suppress(RuntimeError):  # the caller has already mixed the two APIs
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):

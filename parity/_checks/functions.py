@@ -23,30 +23,47 @@ def compare(
 ) -> Report:
     """Check that two functions give the same outputs and gradients.
 
-    Both run in float64, with their own casts widened, and may differ by what rounding errors in the
-    inputs explain. Then each runs unchanged, at the inputs' dtype, and is measured against that.
+    First both functions run in float64, with any casts inside them widened to float64. Outputs are
+    compared, and so are gradients under random cotangents. Each element may differ by what rounding
+    explains:
 
-    Example:
-        >>> import jax, numpy as np, torch
-        >>> x = np.linspace(-3, 3, 7, dtype=np.float32)
-        >>> compare(torch.nn.functional.gelu, jax.nn.gelu, x).verdict
-        'differ'
-        >>> exact = lambda x: jax.nn.gelu(x, approximate=False)
-        >>> compare(torch.nn.functional.gelu, exact, x).verdict
-        'agree'
-        >>> compare(torch.square, lambda x: x * x, x, frameworks=("torch", "torch")).verdict
-        'agree'
+        tolerance = 4096 * eps * |value| + 64 * sensitivity + 16 * (the tensor's largest such error)
+
+    Here `eps` is 2^-52, and `sensitivity` is how much the element changes when the inputs change by a
+    rounding error. For a well-conditioned function this is about 1e-12 of each element.
+
+    If they agree, each function then runs unchanged, in the dtype of the inputs. The verdict is
+    "precision" if one of them is far less accurate than the other.
 
     Args:
-        torch_fn: The first function. It takes `args` as its framework's arrays, and returns a
-            pytree of arrays or numbers.
-        jax_fn: The second.
-        args: NumPy, torch or JAX arrays, or pytrees of them. Every floating array's gradient is
-            checked unless it is wrapped in `Constant`. Anything else is passed on as it is.
-        frameworks: Those of the two functions: any two of "torch", "jax" and "numpy". With NumPy,
-            only the outputs are compared.
+        torch_fn: The first function. It receives `args` as arrays of its own framework, and returns
+            a pytree of arrays or numbers.
+        jax_fn: The second function, which is called in the same way.
+        *args: NumPy, torch or JAX arrays, or pytrees of them. The gradient of every floating array is
+            checked, unless it is wrapped in `Constant`. Other values are passed on unchanged.
+        frameworks: The frameworks of the two functions, each "torch", "jax" or "numpy". If one is
+            "numpy", only the outputs are compared.
         accept: Differences to allow.
-        seed: Chooses the random cotangents and probes.
+        seed: The seed for the random cotangents and perturbations.
+
+    Returns:
+        A report. On a mismatch it gives the source lines in `origin` and likely causes in `hints`,
+        where they can be found. If a function raises, that is a finding in the report.
+
+    Examples:
+        torch's GELU is exact by default, and JAX's uses the tanh approximation:
+
+        >>> import jax, numpy as np, torch
+        >>> from parity import compare
+        >>> x = np.linspace(-3, 3, 7, dtype=np.float32)
+        >>> report = compare(torch.nn.functional.gelu, jax.nn.gelu, x)
+        >>> report.verdict
+        'differ'
+        >>> print(report.hints[0])
+        Likely GELU: torch uses the exact form and JAX the tanh form.
+        Call `jax.nn.gelu(x, approximate=False)`.
+        >>> compare(torch.nn.functional.gelu, lambda x: jax.nn.gelu(x, approximate=False), x).verdict
+        'agree'
     """
     check_integer("seed", seed)
     sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)

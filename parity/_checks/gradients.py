@@ -40,28 +40,44 @@ def check_gradients(
     accept: Accept | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check the derivative of `fn` against finite differences in float64.
+    """Check the derivatives of a function or a model against finite differences in float64.
 
-    All inputs move at once, along two random directions, so a pass costs the same few evaluations
-    at any size. A failure is traced to an element by bisection.
+    For a random cotangent `u` and a direction `v`, it tests
 
-    Example:
+        u . (J v) = u . (f(x + h v) - f(x - h v)) / (2 h),  as h -> 0
+
+    where `J` is the Jacobian that the framework computes. The step `h` is chosen automatically, and
+    the limit is found by Richardson extrapolation. All inputs move at once, along two random
+    directions, so the number of evaluations in a passing check does not grow with the input size.
+    A failure is traced to one element by bisection.
+
+    Args:
+        fn: A function that receives `args` as arrays of its framework and returns a pytree of arrays.
+            It may also be any model that `compare_modules` accepts, and then the gradients of its
+            trainable parameters are checked too.
+        *args: NumPy, torch or JAX arrays, or pytrees of them. The gradient of every floating array is
+            checked, unless it is wrapped in `Constant`. Other values are passed on unchanged.
+        framework: The function's framework, "torch" or "jax". A model's is inferred from its type.
+        order: With 2, the derivative of the backward pass is checked too. That needs "reverse" in
+            `modes`.
+        modes: "reverse" checks the backward pass, and "forward" checks the `jvp`.
+        accept: Differences to allow.
+        seed: The seed for the random directions and cotangents.
+
+    Returns:
+        A report with one finding for each input whose derivative is wrong, up to four in each mode.
+
+    Raises:
+        ValueError: If there is no floating array whose gradient can be checked.
+
+    Examples:
         >>> import numpy as np
+        >>> from parity import check_gradients
         >>> x = np.linspace(0.5, 2, 1000)
         >>> check_gradients(lambda x: x * x, x, modes=("reverse", "forward")).verdict
         'agree'
-        >>> check_gradients(lambda x: x * x.detach(), x).verdict
-        'differ'
-
-    Args:
-        fn: Takes `args` as the framework's arrays, and returns a pytree of arrays. Or a model, as
-            `compare_modules` takes it; the gradients of its parameters are then checked too.
-        args: As for `compare`.
-        framework: "torch" or "jax". That of a model is known from its type.
-        order: With 2, the derivative of the backward pass is checked as well.
-        modes: "reverse" checks the backward pass, and "forward" the `jvp`.
-        accept: Differences to allow.
-        seed: Chooses the directions and cotangents.
+        >>> check_gradients(lambda x: x * x.detach(), np.array(3.0)).findings[0].message
+        'the derivative is 3 but finite differences give 6'
     """
     check_integer("seed", seed)
     check_modes(modes)

@@ -1,4 +1,4 @@
-"""Whole modules: comparing them, and finding the layer at fault."""
+"""Compares two models, and finds the first layer that differs."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -34,46 +34,61 @@ def compare_modules(
     seed: int = 0,
     weights: Weights = "auto",
 ) -> Report:
-    """Check a model against another, on a copy of the second that is given the first's weights.
+    """Check that a port of a model gives the same outputs and gradients as the original.
 
-    The weights are paired by name and, where names do not settle it, by running both models.
-    Outputs are compared first and, if they agree, the gradients of inputs and parameters.
-    `report.origin` gives the lines of source at fault, `report.first_divergence` the submodule, and
-    `report.weight_map` the pairing. Neither model is changed.
+    By default a copy of the port gets the original's weights. They are paired by name or, where names
+    are not enough, by running both models. The outputs are then compared as in `compare`. If they
+    agree, so are the gradients of the inputs and the parameters. Neither model is modified.
 
-    Example:
+    Args:
+        torch_module: The original. It can be a torch, nnx or Equinox module; a linen module that is
+            bound, is given as `(module, variables)`, or comes with `variables=`; or a tuple
+            `(apply, params)`, which is called as `apply(params, *args)`.
+        flax_module: The port, which can be any of the same kinds. If only one model is in torch, the
+            report uses that model's names, whichever argument it is.
+        *args: The inputs, in the original's layout. They are handled as in `compare`.
+        layout: With "channels_last", the JAX model has the channels last in floating inputs and
+            outputs of three or more axes. With "same", no axis is moved. "auto" detects the layout.
+        torch_call: A function `(module, *args)` that calls a torch model, for instance to pass
+            keyword arguments or to select one output.
+        jax_call: The same for a JAX model. It receives a linen module already bound, and `apply`
+            with its `params` already applied.
+        rename: Maps the torch model's names to the JAX model's or, within one framework, the
+            original's to the port's. A dict replaces whole dotted segments, and a function receives
+            each full name.
+        train: Whether to run in training mode. The updated running statistics are then compared too.
+        variables: The variables of a linen module that is given without them.
+        accept: Differences to allow.
+        seed: The seed for the random cotangents and perturbations.
+        weights: "auto" pairs the weights and copies them. "loaded" uses those that the port already
+            holds. A function is a converter: it receives the original's state dict as NumPy arrays,
+            and returns the port's params, a module that holds them, or a dict keyed by the names in
+            `weight_map`. With "loaded" or a converter, the report also lists the port's arrays that
+            hold the wrong values.
+
+    Returns:
+        A report in which `first_divergence` names the first submodule that differs, `origin` gives
+        the source lines, and `weight_map` shows how the weights were paired.
+
+    Raises:
+        ValueError: If some weights cannot be paired. The message lists them, and includes a
+            converter to start from.
+
+    Examples:
+        The default epsilon of a layer norm is 1e-5 in torch and 1e-6 in Flax:
+
         >>> import numpy as np, torch
         >>> from flax import nnx
+        >>> from parity import compare_modules
         >>> rngs, x = nnx.Rngs(0), np.random.default_rng(0).normal(size=(2, 4))
         >>> original = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
         >>> port = nnx.Sequential(nnx.Linear(4, 8, rngs=rngs), nnx.LayerNorm(8, rngs=rngs))
-        >>> compare_modules(original, port, x).first_divergence
-        '1'
-
-    Args:
-        torch_module: The original: a torch, nnx or Equinox module; a linen module, bound, as
-            `(module, variables)`, or with `variables=`; or `(apply, params)`, which is called as
-            `apply(params, *args)`.
-        flax_module: The port, of any of these kinds. Across frameworks, the report uses the torch
-            model's names, whichever comes first.
-        args: As for `compare`, in the original's layout.
-        layout: With "channels_last", floating inputs and outputs of three or more axes have their
-            channels last on the JAX side. "same" moves nothing. "auto" finds out which.
-        torch_call: `torch_call(module, *args)` for a torch model, where the plain call will not do.
-        jax_call: The same for a JAX model. A linen module comes bound, and `apply` with its params.
-        rename: From torch's names to Flax's or, in one framework, from the first's to the second's:
-            a mapping of whole dotted segments, or a function.
-        train: Run in training mode, and compare the updated running statistics too.
-        variables: The variables of a linen module that comes without them.
-        accept: Differences to allow.
-        seed: Chooses the random cotangents and probes.
-        weights: "auto" pairs and copies them. With "loaded", the port holds its own already. Or a
-            converter, from the original's state dict of NumPy arrays to the port's params, to a
-            module that holds them, or to a dict by the names in `weight_map`. With either of these,
-            the report lists the port's arrays that do not hold what they are used as.
-
-    Raises:
-        ValueError: Listing the weights that have no counterpart, with a converter to start from.
+        >>> report = compare_modules(original, port, x)
+        >>> report.verdict, report.first_divergence
+        ('differ', '1')
+        >>> print(report.hints[0])
+        Likely the norm's epsilon: 1e-05 in torch and 1e-06 in JAX.
+        Pass `epsilon=1e-05` to the Flax layer.
     """
     check_integer("seed", seed)
     accept = checked_accept(accept)

@@ -37,30 +37,44 @@ def compare_optimizers(
     accept: Accept | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check that two optimizers move the same parameters alike: in float64, then at their dtype.
+    """Check that two optimizers give the same parameters after every step.
 
-    `report.first_step` is the first step that differs, counted from 1.
-
-    Example:
-        >>> import optax, torch
-        >>> adamw = lambda params: torch.optim.AdamW(params, 1e-3)
-        >>> compare_optimizers(adamw, optax.adamw(1e-3)).first_step
-        1
-        >>> compare_optimizers(adamw, optax.adamw(1e-3, weight_decay=1e-2)).verdict
-        'agree'
+    Both get the same random gradients, in four runs with gradients of scale 1, 1e-3, 1e-7 and 1e3.
+    Small gradients expose a different epsilon, and large ones expose clipping. The runs are compared
+    in float64, and then in the dtype of the parameters.
 
     Args:
-        torch_optimizer: The first: an optax transformation, or a function that takes a list of
-            torch parameters. That returns an optimizer, or
-            `(optimizer, scheduler, clip_fn)` with None for what is not used. Each step calls
-            `clip_fn(parameters)` or `clip_fn()`, then the optimizer, then the scheduler.
-        jax_optimizer: The second, of either kind.
-        params: A pytree of arrays, or a torch module for its named parameters. JAX gets the pytree and
-            torch its leaves in order. By default a small matrix and a vector.
-        missing_grads: On every third step one parameter has no gradient: None in torch, 0 in JAX.
-        steps: Make this at least as long as any schedule. A run of over 2,000 is sampled.
+        torch_optimizer: The first optimizer: an optax transformation, or a function that receives a
+            list of torch parameters. The function returns an optimizer, or
+            `(optimizer, scheduler, clip_fn)` with None for what is unused. Each step calls
+            `clip_fn(parameters)` or `clip_fn()`, then the optimizer, and then the scheduler.
+        jax_optimizer: The second optimizer, of either kind.
+        params: The initial parameters: a pytree of floating arrays, or a torch module for its named
+            parameters. optax receives the pytree, and torch its leaves in order. The default is a
+            small matrix and a vector.
+        missing_grads: Whether one parameter has no gradient on every third step. Its gradient is
+            then None in torch and 0 in JAX.
+        steps: The number of steps, which should cover any schedule. Above 2,000, only a sample of
+            the steps is taken, or the first 2,000 if an optimizer needs a closure.
         accept: Differences to allow. Parameters have names such as "params['bias']".
-        seed: Chooses the gradients.
+        seed: The seed for the gradients and the default parameters.
+
+    Returns:
+        A report in which `first_step` is the first step that differs, counted from 1, and `steps`
+        holds the worst error after each step.
+
+    Examples:
+        AdamW's default weight decay is 1e-2 in torch and 1e-4 in optax:
+
+        >>> import optax, torch
+        >>> from parity import compare_optimizers
+        >>> adamw = lambda params: torch.optim.AdamW(params, 1e-3)
+        >>> report = compare_optimizers(adamw, optax.adamw(1e-3), steps=5)
+        >>> report.first_step
+        1
+        >>> print(report.hints[0])
+        Likely `weight_decay`: it is 0.01 in torch, and JAX acts as if it were 0.0001.
+        Pass `weight_decay=0.01` to optax.
     """
     optimizers = [
         _Optimizer(torch_optimizer, "torch_optimizer"),

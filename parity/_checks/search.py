@@ -1,4 +1,4 @@
-"""Hunts for inputs on which two functions disagree, and shrinks what it finds."""
+"""Searches for inputs on which two functions disagree, and shrinks them."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -62,25 +62,32 @@ def search(
     trials: int = 80,
     seed: int = 0,
 ) -> Report:
-    """Try inputs like the example, with zeros, ties, extremes and axes of size 1.
+    """Search for inputs on which two functions disagree.
 
-    On a failure the report is that of the smallest failing inputs that were found, and
-    `report.counterexample` holds them, for `compare` or `save_inputs`.
-
-    Example:
-        >>> import jax, torch
-        >>> search(torch.abs, jax.numpy.abs, np.linspace(1, 2, 12).reshape(3, 4)).counterexample
-        (array([[0.]]),)
+    It runs `compare` on variations of the example: zeros, ties, very large and very small values, and
+    axes of size 1. The first failing inputs are then shrunk to smaller shapes and simpler values.
 
     Args:
-        torch_fn: As for `compare`.
-        jax_fn: As for `compare`.
-        example_args: Valid arguments. A `Constant` keeps its values. So does an integer array, but
-            where an axis that it may index is shortened.
-        frameworks: As for `compare`.
-        accept: As for `compare`.
-        trials: How many inputs to try. Those that both sides refuse are passed over.
-        seed: Chooses the inputs.
+        torch_fn: The first function, as for `compare`.
+        jax_fn: The second function.
+        *example_args: Valid arguments to start from. A `Constant` keeps its values. An integer array
+            does too, except that it is clipped when an axis that it may index is shortened.
+        frameworks: The frameworks of the two functions, each "torch", "jax" or "numpy".
+        accept: Differences to allow.
+        trials: The number of inputs to try. Inputs on which both functions raise are skipped.
+        seed: The seed for the variations and the comparisons.
+
+    Returns:
+        The report for the smallest failing inputs that were found. Its `counterexample` holds them,
+        ready for `compare` or `save_inputs`. If nothing fails, it is the report for the example.
+
+    Examples:
+        The gradient of `abs` at 0 is 0 in torch and 1 in JAX:
+
+        >>> import jax, numpy as np, torch
+        >>> from parity import search
+        >>> search(torch.abs, jax.numpy.abs, np.linspace(1, 2, 4)).counterexample
+        (array([0.]),)
     """
     check_integer("trials", trials, 1)
     check_integer("seed", seed)

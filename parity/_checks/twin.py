@@ -1,4 +1,4 @@
-"""A named pair of functions with the cases that it is checked on."""
+"""Named checks, for `gradtwin run` and for pytest."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,21 @@ Case = Any  # a tuple of arguments, one lone argument, or a function that return
 
 @dataclass(frozen=True)
 class Check:
-    """One row of `gradtwin run`, or one pytest case: a name, and a call that returns a report."""
+    """A named call that returns a report. It is one row of `gradtwin run`, or one pytest case.
+
+    Use it for a check that a `Twin` cannot express, such as `compare_modules`.
+
+    Attributes:
+        name: The name of the row or the test case.
+        run: A function without arguments that runs the check and returns its report.
+
+    Examples:
+        >>> import numpy as np, torch
+        >>> from parity import Check, check_gradients
+        >>> check = Check("tanh", lambda: check_gradients(torch.tanh, np.linspace(-1, 1, 4)))
+        >>> check.run().verdict
+        'agree'
+    """
 
     name: str
     run: Callable[[], Report]
@@ -32,23 +46,33 @@ class Check:
 
 @dataclass(frozen=True)
 class Twin:
-    """Two functions, by default in torch and in JAX, and the inputs on which they must agree.
+    """Two functions that must agree, and the inputs on which to check them.
 
-    Example:
-        >>> import jax, numpy as np, torch
-        >>> twin = Twin("tanh", torch.tanh, jax.numpy.tanh, cases={"line": np.linspace(-2, 2, 9)})
-        >>> twin.run().verdict
-        'agree'
+    `gradtwin run FILE` runs every twin in a Python file, and `pytest_cases` turns twins into tests.
 
     Attributes:
-        cases: By name or in a list. Each is a tuple of arguments as `compare` takes them, one lone
-            argument, or a function that builds either when the case is run.
-        reference: A third, slow and obvious version that both sides must match in float64.
+        name: The prefix of each check's name.
+        torch_fn: The first function, as for `compare`.
+        jax_fn: The second function.
+        cases: The inputs, in a dict by name or in a list. Each case is a tuple of arguments, a single
+            argument, or a function that builds either one when the case runs.
+        reference: A third implementation, usually a slow and simple one, that both functions must
+            match in float64.
         reference_framework: The framework that the reference is written in.
-        finite_differences: Also run `check_gradients` on each side that has gradients.
-        frameworks: As for `compare`.
-        accept: As for `compare`.
-        modes: As for `check_gradients`, which "forward" switches on.
+        finite_differences: Whether to also run `check_gradients` on each torch or JAX function.
+        frameworks: The frameworks of the two functions, each "torch", "jax" or "numpy".
+        accept: Differences to allow.
+        modes: The modes for `check_gradients`. Including "forward" implies `finite_differences`.
+
+    Examples:
+        >>> import jax, numpy as np, torch
+        >>> from parity import Twin
+        >>> x = np.linspace(-2, 2, 9)
+        >>> twin = Twin("tanh", torch.tanh, jax.numpy.tanh, cases={"small": x, "large": 2 * x})
+        >>> [check.name for check in twin.checks()]
+        ['tanh/small', 'tanh/large']
+        >>> twin.run().verdict
+        'agree'
     """
 
     name: str
@@ -76,7 +100,14 @@ class Twin:
         check_modes(self.modes)
 
     def checks(self, *, seed: int = 0) -> list[Check]:
-        """One check for each case."""
+        """Make one check for each case, without running any.
+
+        Args:
+            seed: The seed for the random cotangents and perturbations.
+
+        Returns:
+            The checks, each named `name/case`. A case in a list is named by its index.
+        """
         cases = self.cases.items() if isinstance(self.cases, Mapping) else enumerate(self.cases)
         named = {f"{self.name}/{label}": case for label, case in cases}
         return [
@@ -84,7 +115,14 @@ class Twin:
         ]
 
     def run(self, *, seed: int = 0) -> Report:
-        """Every case, in one report."""
+        """Run every case.
+
+        Args:
+            seed: The seed for the random cotangents and perturbations.
+
+        Returns:
+            One report that fails if any case does. Each finding's `where` names its case.
+        """
         return merge_reports(self.name, (check.run() for check in self.checks(seed=seed)))
 
     def _run_case(self, name: str, case: Case, seed: int) -> Report:
@@ -95,7 +133,7 @@ class Twin:
         return merge_reports(name, reports)
 
     def _comparisons(self, args: tuple[Any, ...], seed: int) -> Iterator[Report]:
-        """Each function is run once, however many others it is compared with."""
+        """Compare the two sides, and each with the reference. The comparisons share their runs."""
         accept = checked_accept(self.accept)
         sides = list(make_sides(self.torch_fn, self.jax_fn, self.frameworks))
         report = Report(title=f"{sides[0].name} against {sides[1].name}")
@@ -133,7 +171,22 @@ def gather_checks(items: Iterable[Twin | Check], seed: int = 0) -> list[Check]:
 
 
 def pytest_cases(*twins: Twin | Check | Iterable[Twin | Check]) -> Callable[[Check], None]:
-    """A test function with one case for each check. Assign it to a name that starts with `test`."""
+    """Turn twins and checks into a parametrized pytest test.
+
+    Args:
+        *twins: Twins and checks, or iterables of them.
+
+    Returns:
+        A test function with one case for each check. Assign it to a module-level name that starts
+        with `test`. A case fails with the readable report unless its verdict is "agree".
+
+    Examples:
+        >>> import jax, numpy as np, torch
+        >>> from parity import Twin, pytest_cases
+        >>> twin = Twin("tanh", torch.tanh, jax.numpy.tanh, cases=[np.linspace(-2, 2, 9)])
+        >>> test_twins = pytest_cases(twin)
+        >>> test_twins(twin.checks()[0])  # pytest makes this call for each case
+    """
     import pytest
 
     lists = ([one] if isinstance(one, Twin | Check) else one for one in twins)

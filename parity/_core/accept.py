@@ -1,4 +1,4 @@
-"""What the user knowingly allows."""
+"""The differences that the user tells a check to allow."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,19 +11,30 @@ _PRECISIONS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "fl
 
 @dataclass(frozen=True)
 class Accept:
-    """Differences that a check is to allow. Each one that is given appears in the report's notes.
-
-    Example:
-        >>> Accept(rtol=1e-4, ignore=["output[1]"]).notes()
-        ['Accepted: a relative difference of 0.0001.', 'Accepted without comparing: output[1].']
+    """Differences that a check should allow. The report's notes list each one that is set.
 
     Attributes:
-        rtol: A relative difference, such as an iterative solver's own tolerance. An element that
-            is small for its tensor may differ by as much as a typical one.
-        precision: A coarser precision, such as "bfloat16". A side may then be that inaccurate, or
-            hold a kernel that cannot be widened. What can be widened is still compared in float64.
-        ignore: Outputs and gradients to leave out, by their names in a report, such as
-            "output[1]", "x" or "head.weight". A name also covers everything inside it.
+        rtol: A relative difference to allow, such as an iterative solver's tolerance. It must be
+            less than 1. An element that is small for its tensor may differ by as much as a typical
+            element may.
+        precision: A lower precision to allow: "float32", "float16", "bfloat16", "float8_e4m3fn" or
+            "float8_e5m2". A side may then be only that accurate, or call a kernel that cannot run in
+            float64. Whatever can run in float64 is still compared in float64.
+        ignore: The outputs and gradients to leave out, by their names in a report, such as
+            "output[1]", "x" or "head.weight". A name also covers everything nested under it. A check
+            raises `ValueError` for a name that matches nothing.
+
+    Examples:
+        >>> import numpy as np
+        >>> from parity import Accept, compare
+        >>> pair = np.exp, lambda x: np.exp(x) * 1.00001
+        >>> x, frameworks = np.linspace(0.1, 0.9, 6), ("numpy", "numpy")
+        >>> compare(*pair, x, frameworks=frameworks).verdict
+        'differ'
+        >>> compare(*pair, x, frameworks=frameworks, accept=Accept(rtol=1e-4)).verdict
+        'agree'
+        >>> Accept(rtol=1e-4, ignore=["output[1]"]).notes()
+        ['Accepted: a relative difference of 0.0001.', 'Accepted without comparing: output[1].']
     """
 
     rtol: float | None = None
@@ -47,7 +58,11 @@ class Accept:
         object.__setattr__(self, "ignore", names)
 
     def notes(self) -> list[str]:
-        """One sentence for each thing that is allowed."""
+        """Describe what is allowed, as a report's notes do.
+
+        Returns:
+            One sentence for each field that is set.
+        """
         notes = []
         if self.rtol is not None:
             notes.append(f"Accepted: a relative difference of {self.rtol:g}.")
@@ -80,6 +95,6 @@ def check_ignored(accept: Accept, names: Sequence[str]) -> None:
     unknown = [one for one in accept.ignore if not any(is_ignored(n, [one]) for n in names)]
     if unknown:
         raise ValueError(
-            f"ignore has {unknown[0]!r}, which is no output or gradient; "
-            f"there are {', '.join(names[:10])}{' and more' if len(names) > 10 else ''}"
+            f"ignore has {unknown[0]!r}, which is not the name of an output or a gradient; "
+            f"the names are {', '.join(names[:10])}{' and more' if len(names) > 10 else ''}"
         )

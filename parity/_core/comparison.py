@@ -1,37 +1,33 @@
 """Compares two sides: their structure, their mathematics, then their accuracy."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from parity._core.accept import NOTHING, Accept, accepted_precision, check_ignored, is_ignored
+from parity._core.accept import NOTHING, Accept, check_ignored, is_ignored
 from parity._core.accuracy import find_inaccuracies, precision_findings
 from parity._core.arrays import (
-    FLOAT32,
-    FLOAT64,
-    Array,
-    epsilon,
-    is_coarser,
-    is_inexact,
     narrowest,
     precision_named,
-    to_numpy,
     widened,
+)
+from parity._core.findings import (
+    mismatch_findings,
+    rounding_residual_findings,
+    shared_nan_findings,
+    structure_findings,
 )
 from parity._core.heap import trim_heap
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
-from parity._core.limits import state_limits
+from parity._core.limits import report_precision
 from parity._core.mathematics import Judgement
 from parity._core.pytrees import KeyPath
-from parity._core.rounding import RoundedConstant
-from parity._core.runs import Quantity, Run, SideError, inputs_for
-from parity._core.side import UNCHANGED, Side
-from parity._core.tolerance import strict_gap
-from parity._report import Finding, Report, at_element
+from parity._core.runs import Quantity, Run, SideError
+from parity._core.side import Side
+from parity._report import Report
 
 _GROUP_SIZE = 1 << 24
 _FULL_PRECISION = (
@@ -222,7 +218,7 @@ def compare_runs(
     except SideError as error:
         report.findings.append(error.finding)
         return Comparison(report)
-    if findings := _structure_findings(left, right):
+    if findings := structure_findings(left, right):
         report.findings += findings
         return Comparison(report, runs=(left, right))
 
@@ -236,12 +232,12 @@ def compare_runs(
     if not any(np.isfinite(widened(array)).any() for array in left.outputs.values()):
         report.conclusive = False
         report.notes.append("There is no output with a finite number to compare.")
-    _state_precision(judgement, report, accept)
+    report_precision(judgement, report, accept)
     if judgement.failures:
-        report.findings += _mismatches(judgement)
+        report.findings += mismatch_findings(judgement)
     elif accuracy and report.conclusive:
         _examine_accuracy(judgement, inputs, report, accept)
-    report.findings += _shared_nans(judgement)
+    report.findings += shared_nan_findings(judgement)
     return Comparison(report, judgement, (left, right))
 
 
@@ -259,42 +255,11 @@ def _held_still(pair: tuple[Run, Run], frozen: Collection[str], report: Report) 
     return held
 
 
-def _state_precision(judgement: Judgement, report: Report, accept: Accept) -> None:
-    for run, constant in dict(judgement.constants).items():  # each side's coarsest
-        name = _name_of(constant, run.side.tables)
-        report.notes.append(
-            f"{run.name} uses a constant that was rounded to {constant.precision} beforehand "
-            f"({name}). The results that depend on it were allowed that rounding error."
-        )
-        is_alone = not (judgement.failures or any(one.limit for one in judgement.pair))
-        if is_alone and is_coarser(
-            constant.precision, narrowest(FLOAT32, accepted_precision(accept))
-        ):
-            report.findings.append(
-                Finding(
-                    kind="precision",
-                    where=name,
-                    message=f"{run.name} holds this constant rounded to {constant.precision}",
-                    hint="Keep the constant in float32, so that smaller faults can be seen too.",
-                )
-            )
-    # Two sides that round alike can hide a fault from any tolerance; one alone would show a gap.
-    is_clean = any(not (r.inspection.opaque or r.inspection.roundings) for r in judgement.pair)
-    finer = FLOAT64 if is_clean else min((run.precision for run in judgement.pair), key=epsilon)
-    rounded = (constant.precision for _, constant in judgement.constants)
-    state_limits(report, judgement.pair, narrowest(judgement.precision, finer, *rounded), accept)
-
-
-def _name_of(constant: RoundedConstant, tables: Mapping[str, Array]) -> str:
-    alike = (name for name, table in tables.items() if tuple(table.shape) == constant.values.shape)
-    return next((n for n in alike if (to_numpy(tables[n]) == constant.values).all()), constant.name)
-
-
 def _examine_accuracy(judgement: Judgement, inputs: Inputs, report: Report, accept: Accept) -> None:
     is_wide = inputs.precision == judgement.precision and accept.precision is None
     culprits = dict(judgement.unstable) if is_wide else {}
     try:
-        report.findings += _erased_differences(judgement)
+        report.findings += rounding_residual_findings(judgement)
         culprits |= find_inaccuracies(judgement.pair, inputs, judgement.gaps, accept)
     except SideError as error:
         side = error.finding.where
@@ -302,105 +267,3 @@ def _examine_accuracy(judgement: Judgement, inputs: Inputs, report: Report, acce
             f"Accuracy at {inputs.precision} is unknown: {side} raised {error.summary}"
         )
     report.findings += precision_findings(culprits, inputs)
-
-
-def _erased_differences(judgement: Judgement) -> list[Finding]:
-    """An output such as `x - x.bfloat16()` is 0 once widened, so it is compared as written."""
-    erased = [
-        quantity
-        for quantity in judgement.gaps
-        if quantity.kind == "output" and not any(map(np.any, judgement.values(quantity)))
-    ]
-    if not (erased and all(run.casts for run in judgement.pair)):
-        return []
-    left, right = (
-        run.evaluate(run.inputs, gradients=False, mode=UNCHANGED) for run in judgement.pair
-    )
-    gaps = {quantity: strict_gap(left[quantity], right[quantity], FLOAT32) for quantity in erased}
-    return [
-        Finding(
-            kind="output",
-            where=quantity.path.name,
-            message=f"{at_element(gap.at)}this is rounding error on both sides, but not the same",
-            error=gap.error,
-            tolerance=gap.tolerance,
-            index=gap.at,
-        )
-        for quantity, gap in gaps.items()
-        if gap.exceeded and np.any(left[quantity]) and np.any(right[quantity])
-    ]
-
-
-def _structure_findings(left: Run, right: Run) -> list[Finding]:
-    def describe(array: Array | None) -> str:
-        if array is None:
-            return "no array here"
-        return f"{'complex, ' if array.dtype.kind == 'c' else ''}shape {list(array.shape)}"
-
-    findings = []
-    outputs = left.outputs, right.outputs
-    for path in outputs[0] | outputs[1]:
-        ours, theirs = (describe(arrays.get(path)) for arrays in outputs)
-        if ours != theirs:
-            message = f"{left.name} has {ours}, {right.name} has {theirs}"
-            findings.append(Finding(kind="structure", where=path.name, message=message))
-    return findings
-
-
-def _mismatches(judgement: Judgement) -> Iterator[Finding]:
-    """One finding for each failure, in numbers that the user can reproduce."""
-    left, right = judgement.pair
-    of_the_sum = [_gradients_of_the_sum(run, judgement) for run in judgement.pair]
-    for quantity in judgement.failures:
-        error, tolerance, at = judgement.gaps[quantity]
-        values = [widened(run.results[quantity][at]) for run in judgement.pair]
-        message = f"{left.name} gives {values[0]:.12g}, {right.name} gives {values[1]:.12g}"
-        if quantity.kind == "gradient":
-            ours, theirs = (gradients.get(quantity, 0.0) for gradients in of_the_sum)
-            if abs(ours - theirs) > tolerance or np.isnan(ours) != np.isnan(theirs):
-                message = f"{left.name} gives {ours:.12g}, {right.name} gives {theirs:.12g}"
-                message += " for the sum of the outputs"
-                error = abs(ours - theirs) if np.isfinite(error) else error
-            else:
-                share = error / max(map(abs, values)) if np.isfinite(error) else 1.0
-                message = (
-                    f"the two differ by {share:.2g} of their size under a random upstream gradient, "
-                    "though not for the plain sum of the outputs"
-                )
-        index = quantity.element(at)
-        yield Finding(
-            kind=quantity.kind,
-            where=quantity.path.name,
-            message=at_element(index) + message,
-            error=float(error),
-            tolerance=tolerance,
-            index=index,
-        )
-
-
-def _gradients_of_the_sum(run: Run, judgement: Judgement) -> dict[Quantity, complex]:
-    """The worst element of each failing gradient, as `output.sum().backward()` would give it."""
-
-    def ones(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
-        return [{path: np.ones_like(widened(array)) for path, array in outputs.items()}]
-
-    failing = [quantity for quantity in judgement.failures if quantity.kind == "gradient"]
-    with suppress(SideError):
-        results = run.evaluate(inputs_for(run.inputs, failing), cotangents=ones) if failing else {}
-        return {q: widened(results[q][0][judgement.gaps[q].at[1:]]).item() for q in failing}
-    return {}
-
-
-def _shared_nans(judgement: Judgement) -> list[Finding]:
-    findings = []
-    for quantity in judgement.gaps:
-        ours, theirs = judgement.values(quantity)
-        if is_inexact(ours) and (shared := np.isnan(ours) & np.isnan(theirs)).any():
-            index = quantity.element(tuple(np.argwhere(shared)[0].tolist()))
-            message = f"both sides have NaN in {shared.mean():.1%} of this {quantity.kind}"
-            findings.append(
-                Finding(
-                    kind="nan", where=quantity.path.name, message=message, error=0.0, index=index
-                )
-            )
-    return findings

@@ -1,4 +1,4 @@
-"""Saves a call's arguments as an `.npz` file without pickle, and loads these or NumPy's own."""
+"""Saves a call's arguments to an `.npz` file without pickle, and loads those or NumPy's own files."""
 
 import json
 import os
@@ -23,7 +23,26 @@ _LAYOUT = "__gradtwin__"
 
 
 def save_inputs(path: str | os.PathLike[str], *args: Any) -> None:
-    """Store arrays, plain values and `Constant`s, in tuples, named tuples, lists and dicts."""
+    """Save the arguments of a call to an `.npz` file, without pickle.
+
+    `load_inputs` and `gradtwin compare --inputs` read the file.
+
+    Args:
+        path: The file to write. No suffix is added, and an existing file is replaced.
+        *args: NumPy, torch or JAX arrays, strings, real numbers, None and `Constant`s. They may be
+            nested in tuples, named tuples, lists and dicts.
+
+    Raises:
+        TypeError: If a value of any other type is given.
+        ValueError: If the arguments are nested more than 100 deep.
+
+    Examples:
+        >>> import numpy as np
+        >>> from parity import load_inputs, save_inputs
+        >>> save_inputs("inputs.npz", np.ones(2), {"axis": -1})
+        >>> load_inputs("inputs.npz")
+        (array([1., 1.]), {'axis': -1})
+    """
     arrays: dict[str, Any] = {}
 
     def describe(value: Any, depth: int) -> Any:
@@ -31,7 +50,7 @@ def save_inputs(path: str | os.PathLike[str], *args: Any) -> None:
             raise ValueError(f"the arguments are nested more than {MAX_DEPTH} deep")
         if is_array(value):
             array, name = to_numpy(value), f"arr_{len(arrays)}"
-            is_bfloat16 = array.dtype == BFLOAT16  # which NumPy's format cannot name
+            is_bfloat16 = array.dtype == BFLOAT16  # NumPy's file format has no such dtype
             arrays[name] = array.astype(np.float32) if is_bfloat16 else array
             return ["bfloat16" if is_bfloat16 else "array", name]
         if isinstance(value, Constant):
@@ -56,10 +75,29 @@ def save_inputs(path: str | os.PathLike[str], *args: Any) -> None:
 
 
 def load_inputs(path: str | os.PathLike[str], names: Sequence[str] = ()) -> tuple[Any, ...]:
-    """The arguments in a file from `save_inputs`, `numpy.savez` or `numpy.save`.
+    """Load arguments from a file written by `save_inputs`, `numpy.savez` or `numpy.save`.
 
-    NumPy's arrays come in the order in which they were saved or, if each is called by one of
-    `names`, in that order.
+    Pickled data is never loaded.
+
+    Args:
+        path: The file to read.
+        names: The function's parameter names, in order. If every array in a `numpy.savez` file has
+            one of these names, the arrays are returned in this order. Otherwise they are returned
+            in the order in which they were saved.
+
+    Returns:
+        A tuple of the arguments, in which every array is a NumPy array.
+
+    Raises:
+        ValueError: If the file is damaged, needs pickle, skips one of `names`, or holds more than
+            8 GiB or 100,000 arrays.
+
+    Examples:
+        >>> import numpy as np
+        >>> from parity import load_inputs
+        >>> np.savez("inputs.npz", w=np.ones(2), x=np.zeros(2))
+        >>> load_inputs("inputs.npz", names=["x", "w"])
+        (array([0., 0.]), array([1., 1.]))
     """
     arrays = _read_arrays(Path(path))
     if _LAYOUT not in arrays:
@@ -121,4 +159,4 @@ def _read_arrays(path: Path) -> dict[str, Array]:
 
 def _check_size(size: int, arrays: int) -> None:
     if size > MAX_BYTES or arrays > MAX_ARRAYS:
-        raise ValueError(f"it is past the limit of {MAX_BYTES >> 30} GiB in {MAX_ARRAYS} arrays")
+        raise ValueError(f"it exceeds the limit of {MAX_BYTES >> 30} GiB or {MAX_ARRAYS} arrays")

@@ -29,7 +29,24 @@ _SHARED_SIZE = 1 << 18  # a larger array is not copied until a side is given it
 
 
 class Constant:
-    """Marks an array, or a pytree of them, as an input whose gradient is not checked."""
+    """Marks an argument whose gradient should not be checked, such as a floating mask or a target.
+
+    The functions under test receive the value itself, not this wrapper. `search` does not vary it,
+    except to shorten its axes.
+
+    Args:
+        value: An array, or a pytree of arrays.
+
+    Examples:
+        >>> import numpy as np
+        >>> from parity import Constant, check_gradients
+        >>> loss = lambda x, target: (x - target.detach()).square().sum()
+        >>> x, target = np.array([0.3, 0.7]), np.array([1.1, 0.2])
+        >>> check_gradients(loss, x, target).verdict
+        'differ'
+        >>> check_gradients(loss, x, Constant(target)).verdict
+        'agree'
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -1,11 +1,54 @@
 """Says at what precision a verdict holds, and withholds `agree` where that is too coarse."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from parity._core.accept import Accept, accepted_precision
-from parity._core.arrays import FLOAT32, FLOAT64, Precision, is_coarser, narrowest, precision_named
+from parity._core.arrays import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Precision,
+    epsilon,
+    is_coarser,
+    narrowest,
+    precision_named,
+    to_numpy,
+)
+from parity._core.mathematics import Judgement
+from parity._core.rounding import RoundedConstant
 from parity._core.runs import Run, coarsest
-from parity._report import Report
+from parity._report import Finding, Report
+
+
+def report_precision(judgement: Judgement, report: Report, accept: Accept) -> None:
+    for run, constant in dict(judgement.constants).items():  # each side's coarsest
+        name = _name_of(constant, run.side.tables)
+        report.notes.append(
+            f"{run.name} uses a constant that was rounded to {constant.precision} beforehand "
+            f"({name}). The results that depend on it were allowed that rounding error."
+        )
+        is_alone = not (judgement.failures or any(one.limit for one in judgement.pair))
+        if is_alone and is_coarser(
+            constant.precision, narrowest(FLOAT32, accepted_precision(accept))
+        ):
+            report.findings.append(
+                Finding(
+                    kind="precision",
+                    where=name,
+                    message=f"{run.name} holds this constant rounded to {constant.precision}",
+                    hint="Keep the constant in float32, so that smaller faults can be seen too.",
+                )
+            )
+    # Two sides that round alike can hide a fault from any tolerance; one alone would show a gap.
+    is_clean = any(not (r.inspection.opaque or r.inspection.roundings) for r in judgement.pair)
+    finer = FLOAT64 if is_clean else min((run.precision for run in judgement.pair), key=epsilon)
+    rounded = (constant.precision for _, constant in judgement.constants)
+    state_limits(report, judgement.pair, narrowest(judgement.precision, finer, *rounded), accept)
+
+
+def _name_of(constant: RoundedConstant, tables: Mapping[str, Array]) -> str:
+    alike = (name for name, table in tables.items() if tuple(table.shape) == constant.values.shape)
+    return next((n for n in alike if (to_numpy(tables[n]) == constant.values).all()), constant.name)
 
 
 def state_limits(report: Report, runs: Sequence[Run], judged_at: Precision, accept: Accept) -> None:

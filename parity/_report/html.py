@@ -1,4 +1,4 @@
-"""Reports as one HTML page with no script and no outside resource. The template escapes all text."""
+"""Writes reports as one HTML page with no scripts or external resources. All text is escaped."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from twinspec.files import replace_atomically
 
 
 def save_page(path: Path, reports: Sequence[Any]) -> None:
-    """Write `Report`s, the failures first."""
+    """Write `Report`s to `path`, with the failures first."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -26,7 +26,7 @@ def save_page(path: Path, reports: Sequence[Any]) -> None:
 
 
 class _LogScale:
-    """Whole decades that span the errors and tolerances, but for any more than 20 below the top."""
+    """A log axis of whole decades, at most 20, that covers the errors and tolerances."""
 
     def __init__(self, measurements: Sequence[Measurement]) -> None:
         values = [value for m in measurements for value in (m.error, m.tolerance)]
@@ -34,7 +34,7 @@ class _LogScale:
         self.high = math.floor(max(decades)) + 1
         self.low = max(math.floor(min(decades)) - 1, self.high - 20)
 
-    def share(self, value: float) -> float:
+    def position(self, value: float) -> float:
         decade = math.log10(value) if value > 0 else -math.inf
         return min(max((decade - self.low) / (self.high - self.low), 0), 1)
 

@@ -1,4 +1,4 @@
-"""Where in their source two sides part, and where each weight of a port comes from."""
+"""The source lines at which two sides first differ, and where each weight of a port comes from."""
 
 import linecache
 import textwrap
@@ -8,21 +8,33 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
-_COLUMN = 58
+_COLUMN_WIDTH = 58
 
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
-    """One side's part of an origin.
+    """The source lines on one side of an `Origin`.
 
     Attributes:
-        side: Its name in the report.
-        lines: Up to 4 pairs of a file and a line, from the last value that agrees to the first
-            that does not. They are in the model's own source if it has any.
-        line: The one among them that has `operation`.
-        source: The text of those lines.
-        operation: The first whose result the other side lacks, such as "gelu".
-        stack: The calls that lead to it, outermost first, and the iteration of any loop, from 0.
+        side: The side's name in the report, such as "torch".
+        lines: Up to 4 `(file, line number)` pairs, from the last value that agrees to the first that
+            does not. They are in the model's own source if it has any.
+        line: The entry of `lines` that contains `operation`.
+        source: The text of each entry of `lines`.
+        operation: The first operation whose result the other side does not have, such as "gelu".
+        stack: The calls that lead to that operation, outermost first, and the iteration of any loop,
+            counted from 0.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from parity import Site
+        >>> _ = Path("my_port.py").write_text("y = gelu(x)")
+        >>> line = ("my_port.py", 1)
+        >>> site = Site.at("jax", [line], line, "gelu", ["iteration 2 of scan"])
+        >>> site.heading
+        'jax: gelu, iteration 2 of scan'
+        >>> site.excerpts
+        [('my_port.py:1', 'y = gelu(x)', True)]
     """
 
     side: str
@@ -41,6 +53,18 @@ class Site:
         operation: str,
         stack: Sequence[str],
     ) -> "Site":
+        """Build a site, and read its `source` from the files.
+
+        Args:
+            side: The side's name.
+            lines: The `(file, line number)` pairs.
+            line: The entry of `lines` that contains `operation`, or None.
+            operation: The operation's name.
+            stack: The calls that lead to it.
+
+        Returns:
+            The site. A line that cannot be read has the text "".
+        """
         source = tuple(linecache.getline(*one).strip() for one in lines)
         return cls(
             side=side,
@@ -53,7 +77,7 @@ class Site:
 
     @property
     def heading(self) -> str:
-        """The side and the operation, with the loop or module that it is in."""
+        """The side and the operation, with the loop or module that contains it."""
         context = [
             entry for entry in self.stack if entry.startswith(("iteration ", "in the ", "visit "))
         ]
@@ -61,19 +85,31 @@ class Site:
 
     @property
     def excerpts(self) -> list[tuple[str, str, bool]]:
-        """Each line's short place, its text, and whether it has `operation`."""
+        """For each line: `file name:number`, its text, and whether it contains `operation`."""
         pairs = zip(self.lines, self.source, strict=True)
         return [(f"{Path(at[0]).name}:{at[1]}", text, at == self.line) for at, text in pairs]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """The first place at which two sides work out other values. Printing it shows both side by side.
+    """The source lines at which two functions or models first compute different values.
+
+    Printing it shows the two sites side by side, with `>` before the line of each operation.
 
     Attributes:
-        direction: The pass in which they do. A backward operation has the line of its forward one.
-        left: The first function's site; for models in two frameworks, torch's.
-        right: The other's.
+        direction: The pass in which they differ, "forward" or "backward". A backward operation has
+            the line of its forward operation, unless it is in a custom backward rule.
+        left: The site in the first function. For models in two frameworks, it is the torch model's.
+        right: The site in the other one.
+
+    Examples:
+        >>> import numpy as np
+        >>> from parity import compare
+        >>> first, second = lambda x: x.exp().sin() / 3, lambda x: x.exp().cos() / 3
+        >>> x = np.linspace(0.1, 0.9, 6)
+        >>> origin = compare(first, second, x, frameworks=("torch", "torch")).origin
+        >>> origin.direction, origin.left.operation, origin.right.operation
+        ('forward', 'sin', 'cos')
     """
 
     direction: Literal["forward", "backward"]
@@ -82,22 +118,33 @@ class Origin:
 
     def __str__(self) -> str:
         rows = zip_longest(_column(self.left), _column(self.right), fillvalue="")
-        lines = [f"  {left:{_COLUMN}} | {right}".rstrip() for left, right in rows]
-        return "\n".join([f"They part in the {self.direction} pass:", *lines])
+        lines = [f"  {left:{_COLUMN_WIDTH}} | {right}".rstrip() for left, right in rows]
+        return "\n".join([f"The sides first differ in the {self.direction} pass:", *lines])
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightSource:
-    """Where one array of a port comes from.
+    """How one array of a port is made from the original's arrays. `Report.weight_map` holds these.
 
     Attributes:
-        sources: The names of the original's arrays that it is made of.
-        transposed: Their axes are in another order.
-        split: It takes only a part of one.
-        stacked: It holds several, stacked or side by side.
-        summed: It is a sum, as of a recurrent layer's two biases.
-        paired_by: "order" means that a fault before it left only order and shape to go by.
-        code: NumPy code that makes it from the original's state dict, `state`; or "".
+        sources: The names of the original's arrays that it is made from.
+        transposed: Whether its axes are in a different order.
+        split: Whether it takes only part of a source, as a query matrix does of a fused QKV matrix.
+        stacked: Whether it holds several sources, stacked or concatenated.
+        summed: Whether it is a sum of sources, such as a recurrent layer's two biases.
+        paired_by: How the sources were found: "name", "execution" or "order". "order" means that the
+            models already differ before they use this array, so only its position and shape were used.
+        code: A NumPy expression that builds it from the original's state dict, `state`, or "".
+
+    Examples:
+        >>> import numpy as np, torch
+        >>> from flax import nnx
+        >>> from parity import compare_modules
+        >>> original, port = torch.nn.Linear(3, 2), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+        >>> x = np.linspace(0.1, 0.9, 6).reshape(2, 3)
+        >>> kernel = compare_modules(original, port, x).weight_map["kernel"]
+        >>> kernel.sources, kernel.transposed, kernel.code
+        (('weight',), True, "state['weight'].T")
     """
 
     sources: tuple[str, ...]
@@ -110,8 +157,8 @@ class WeightSource:
 
 
 def _column(site: Site) -> list[str]:
-    rows = textwrap.wrap(site.heading, _COLUMN)
-    for place, text, is_first in site.excerpts:
-        marked = f"{'>' if is_first else ' '} {place}  {text}"
-        rows += textwrap.wrap(marked, _COLUMN, subsequent_indent=6 * " ")
+    rows = textwrap.wrap(site.heading, _COLUMN_WIDTH)
+    for location, text, has_operation in site.excerpts:
+        marked = f"{'>' if has_operation else ' '} {location}  {text}"
+        rows += textwrap.wrap(marked, _COLUMN_WIDTH, subsequent_indent=6 * " ")
     return rows

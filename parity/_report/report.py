@@ -23,25 +23,46 @@ Verdict = Literal["agree", "differ", "precision", "inconclusive"]
 
 @dataclass(kw_only=True)
 class Report:
-    """The result of a check. Printing it gives the readable form.
+    """The result of a check.
+
+    Printing a report gives a readable summary. A report is true only if its verdict is "agree", so
+    `assert report` works.
 
     Attributes:
         title: What was compared with what.
-        judged_at: The precision at which the mathematics was compared, such as "float64".
-        findings: Everything wrong, and any NaN that both sides share.
-        measurements: One for each tensor compared, whether it passed or not.
-        notes: Limits of this verdict, such as a side that narrows to float32.
-        conclusive: False if there was nothing finite to compare.
-        first_divergence: From `compare_modules`: the dotted name of the torch submodule at fault.
-            It is "" for the top module's own code, and None if nothing diverges.
-        layers: From `compare_modules`: each submodule's output in the order of the forward pass or,
-            for a fault in the backward pass, its input's gradient in the order of that.
+        judged_at: The precision at which the two sides were compared, such as "float64". It is lower
+            if some code could not run in float64, or if a constant had been rounded beforehand.
+        findings: Every failure, and any NaN that both sides share.
+        measurements: The worst element of each tensor that was compared, whether it passed or not.
+        notes: What limits the verdict, such as a side that casts to float32.
+        conclusive: False if the check could have missed a real difference. A note then says why.
+        first_divergence: From `compare_modules`: the dotted name of the first submodule that differs.
+            It is "" for the top module's own code, and None if nothing differs.
+        layers: From `compare_modules`: the error in each submodule's output, in the order of the
+            forward pass. If only gradients differ, it is the error in the gradient of each
+            submodule's input, in the order of the backward pass.
         first_step: From `compare_optimizers`: the first step that differs, counted from 1.
-        steps: From `compare_optimizers`: the worst gap after each step.
+        steps: From `compare_optimizers`: the worst error after each step.
         counterexample: From `search`: the smallest failing arguments that were found.
-        origin: The lines of source at which two functions or models part. None if they agree, or
-            if a note says why no line can be named.
+        origin: The source lines at which two functions or models first differ. It is None if they
+            agree, or if no line can be named.
         weight_map: From `compare_modules`: where each array of the port comes from, by dotted name.
+
+    Examples:
+        >>> import json, numpy as np, torch
+        >>> from parity import compare
+        >>> x = np.array([1.0, 2.0, -3.0])
+        >>> report = compare(torch.relu, np.abs, x, frameworks=("torch", "numpy"))
+        >>> report.verdict, report.ok, report.worst.error
+        ('differ', False, 3.0)
+        >>> report.to_dict()["findings"][0]["kind"], json.loads(report.to_json())["verdict"]
+        ('output', 'differ')
+        >>> report.save_html("report.html")
+        >>> report.raise_if_failed()
+        Traceback (most recent call last):
+        AssertionError: torch against numpy: differ (judged at float64)
+        - output: at [2], torch gives 0, numpy gives 3 (error 3.0e+00, tolerance ...)
+        ...
     """
 
     title: str
@@ -60,6 +81,11 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
+        """The outcome: "agree", "differ", "precision" or "inconclusive".
+
+        It is "precision" if every failure is of that kind, and "differ" if any is of another kind.
+        Without a failure it is "agree", or "inconclusive" if `conclusive` is false.
+        """
         kinds = {finding.kind for finding in self.findings} - {"nan"}
         if kinds:
             return "precision" if kinds == {"precision"} else "differ"
@@ -67,25 +93,36 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether the verdict is "agree"."""
         return self.verdict == "agree"
 
     @property
     def worst(self) -> Measurement | None:
+        """The measurement with the largest ratio of error to tolerance, or None if there is none."""
         return max(self.measurements, key=lambda measurement: measurement.excess, default=None)
 
     @property
     def hints(self) -> list[str]:
-        """The findings' hints, each once."""
+        """The hints of the findings, without duplicates."""
         return list(dict.fromkeys(finding.hint for finding in self.findings if finding.hint))
 
     def raise_if_failed(self) -> None:
-        """Raise an `AssertionError` holding the readable report, unless the verdict is "agree"."""
+        """Raise unless the verdict is "agree".
+
+        Raises:
+            AssertionError: With the readable report as its message.
+        """
         __tracebackhide__ = True
         if not self.ok:
             raise AssertionError(str(self))
 
     def to_dict(self) -> dict[str, Any]:
-        """The report in JSON's types. An error that is not finite becomes None."""
+        """Convert the report to plain data that `json.dumps` accepts.
+
+        Returns:
+            Every field except `counterexample`, and also `format_version`, `verdict` and `ok`.
+            A number that is not finite becomes None.
+        """
 
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
             return {
@@ -100,10 +137,19 @@ class Report:
         return summary | fields
 
     def to_json(self) -> str:
+        """Convert the report to JSON.
+
+        Returns:
+            The result of `to_dict`, as indented JSON text.
+        """
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page."""
+        """Write the report as one self-contained HTML page, with the error by layer, step and tensor.
+
+        Args:
+            path: The file to write. An existing file is replaced.
+        """
         save_page(Path(path), [self])
 
     def __bool__(self) -> bool:
@@ -125,7 +171,7 @@ class Report:
 
 
 def merge_reports(title: str, reports: Iterable[Report]) -> Report:
-    """One report that fails if any does, each entry marked with the title of its source."""
+    """Combine reports into one that fails if any does. Each entry names the report it came from."""
     merged = Report(title=title)
     for report in reports:
         merged.judged_at = max(
