@@ -1,4 +1,4 @@
-"""One function in one framework, behind an interface that speaks NumPy."""
+"""Wraps a function of any framework in an interface that takes and returns NumPy arrays."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -14,7 +14,7 @@ def make_side(
     name: str | None = None,
     device: Device | None = None,
 ) -> Side:
-    """Wrap `fn`, importing its framework alone."""
+    """Wrap `fn`. Only its own framework is imported."""
     if framework not in get_args(Framework):
         raise ValueError(f"framework is {framework!r}; choose from {get_args(Framework)}")
     name = name or framework

@@ -1,6 +1,6 @@
 """JAX's primitives as functions of NumPy arrays.
 
-The commonest are written in NumPy, which compiles nothing and makes a view a real view.
+The most common ones are written in NumPy, which needs no compilation and returns real views.
 """
 
 import math
@@ -39,20 +39,20 @@ def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Any) -> Array:
 
 
 def _dot(a: Array, b: Array, *, dimension_numbers: Any, **_: Any) -> Array:
-    (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
-    free_a = [axis for axis in range(a.ndim) if axis not in (*summed_a, *batch_a)]
-    free_b = [axis for axis in range(b.ndim) if axis not in (*summed_b, *batch_b)]
+    (contracted_a, contracted_b), (batch_a, batch_b) = dimension_numbers
+    free_a = [axis for axis in range(a.ndim) if axis not in (*contracted_a, *batch_a)]
+    free_b = [axis for axis in range(b.ndim) if axis not in (*contracted_b, *batch_b)]
 
     def grouped(x: Array, *groups: Sequence[int]) -> Array:
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
-    product = grouped(a, batch_a, free_a, summed_a) @ grouped(b, batch_b, summed_b, free_b)
+    product = grouped(a, batch_a, free_a, contracted_a) @ grouped(b, batch_b, contracted_b, free_b)
     shape = [a.shape[axis] for axis in (*batch_a, *free_a)] + [b.shape[axis] for axis in free_b]
     return np.reshape(product, shape)
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def _without_params(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays, **_: function(*arrays)
 
 
@@ -67,20 +67,26 @@ _VIEWS: dict[str, Callable[..., Any]] = {
     "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "unstack": lambda x, axis: np.unstack(x, axis=axis),
     "convert_element_type": lambda x, new_dtype, **_: x.astype(new_dtype, copy=False),
-    **dict.fromkeys(("device_put", "optimization_barrier"), _plain(lambda *arrays: arrays)),
     **dict.fromkeys(
-        ("copy", "stage", "name", "stop_gradient", "sharding_constraint"), _plain(lambda x: x)
+        ("device_put", "optimization_barrier"), _without_params(lambda *arrays: arrays)
+    ),
+    **dict.fromkeys(
+        ("copy", "stage", "name", "stop_gradient", "sharding_constraint"),
+        _without_params(lambda x: x),
     ),
 }
 _UFUNCS = {"add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply}
 _UFUNCS |= {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _UFUNCS |= {"eq": np.equal, "ne": np.not_equal, "max": np.maximum, "min": np.minimum}
 _OTHERS: dict[str, Callable[..., Any]] = {
-    **{name: _plain(ufunc) for name, ufunc in _UFUNCS.items()},
-    **{n: _plain(getattr(np, n)) for n in ("exp", "log", "tanh", "sqrt", "square", "sin", "cos")},
-    "neg": _plain(np.negative),
-    "rsqrt": _plain(lambda x: 1 / np.sqrt(x)),
-    "logistic": _plain(lambda x: 1 / (1 + np.exp(-x))),
+    **{name: _without_params(ufunc) for name, ufunc in _UFUNCS.items()},
+    **{
+        n: _without_params(getattr(np, n))
+        for n in ("exp", "log", "tanh", "sqrt", "square", "sin", "cos")
+    },
+    "neg": _without_params(np.negative),
+    "rsqrt": _without_params(lambda x: 1 / np.sqrt(x)),
+    "logistic": _without_params(lambda x: 1 / (1 + np.exp(-x))),
     "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes), x.dtype),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
@@ -94,8 +100,8 @@ def kind_of(name: str) -> Kind:
     return "view" if name in _VIEWS else "move" if name in _MOVES else "arithmetic"
 
 
-def function_of(equation: Any, wide: bool) -> Callable[..., Sequence[Any]]:
-    """`wide` is whether the equation was traced with 64-bit types."""
+def numpy_function(equation: Any, x64: bool) -> Callable[..., Sequence[Any]]:
+    """The equation as a function of NumPy arrays. `x64` says if it was traced with 64-bit types."""
     name, dtypes = equation.primitive.name, [v.aval.dtype for v in equation.outvars]
     every = [*dtypes, *(v.aval.dtype for v in equation.invars)]
     is_native = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in every)
@@ -103,7 +109,7 @@ def function_of(equation: Any, wide: bool) -> Callable[..., Sequence[Any]]:
     if name == "div" and is_native and dtypes[0].kind == "f":
         function = np.divide
     if function is None or not is_native:
-        return partial(_bound, equation, wide)
+        return partial(_bind, equation, x64)
 
     def compute(*arrays: Array) -> list[Array]:
         result = function(*arrays, **equation.params)
@@ -114,12 +120,12 @@ def function_of(equation: Any, wide: bool) -> Callable[..., Sequence[Any]]:
 
 
 def on_host(value: Any, dtype: Any = None) -> Any:
-    """Random keys stay JAX's."""
+    """Convert to NumPy, except for random keys, which stay JAX arrays."""
     is_key = jax.numpy.issubdtype(getattr(value, "dtype", bool), jax.dtypes.extended)
     return value if is_key else np.asarray(value, dtype)
 
 
-def _bound(equation: Any, wide: bool, *arrays: Any) -> list[Any]:
-    with jax.enable_x64(wide), jax.default_matmul_precision("highest"):
+def _bind(equation: Any, x64: bool, *arrays: Any) -> list[Any]:
+    with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
         result = equation.primitive.bind(*arrays, **equation.params)
     return list(map(on_host, result if equation.primitive.multiple_results else [result]))

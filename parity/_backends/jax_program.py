@@ -9,23 +9,23 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from parity._backends.jax_primitives import function_of, kind_of, on_host
-from parity._backends.sources import extended
+from parity._backends.jax_primitives import kind_of, numpy_function, on_host
+from parity._backends.sources import extend_source
 from parity._core.program import Frame, Node, Program, Source
 
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
 
 class Unroller:
-    """Adds a jaxpr's steps to `program`. Only what decides a loop or a branch is worked out.
+    """Adds a jaxpr's steps to `program`. Only the conditions of loops and branches are evaluated.
 
     Args:
-        given: Makes the value of each input node.
+        given: For each input node, a function that returns its value.
     """
 
     def __init__(self, program: Program, given: Mapping[Node, Callable[[], Any]]) -> None:
         self._program, self._given = program, given
-        self._wide = jax.numpy.result_type(float) == np.float64
+        self._x64 = jax.numpy.result_type(float) == np.float64
         self._known: dict[Node, Any] = {}
         self._producers: dict[Node, int] = {}
         self._equations: dict[int, tuple[Any, list[Frame]]] = {}
@@ -43,7 +43,7 @@ class Unroller:
 
         for equation in jaxpr.eqns:
             if equation.outvars:
-                here = extended(source, self._frames(equation))
+                here = extend_source(source, self._frames(equation))
                 results = self._equation(equation, list(map(read, equation.invars)), here)
                 nodes.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -60,13 +60,13 @@ class Unroller:
         if name == "cond":
             return self.call(params["branches"][int(self._value(args[0]))], args[1:], source)
         shapes = [variable.aval.shape for variable in equation.outvars]
-        compute = function_of(equation, self._wide)
+        compute = numpy_function(equation, self._x64)
         return self._program.add(name, kind_of(name), compute, args, shapes, source)
 
     def _scan(self, equation: Any, args: list[Node], source: Source) -> list[Node]:
         params, add, shapes = equation.params, self._program.add, self._program.shapes
         body = params["jaxpr"]
-        # What is scanned over has one axis more outside the body than inside.
+        # A scanned array has one more axis outside the body than inside.
         fixed = sum(len(shapes[x]) == a.ndim for x, a in zip(args, body.in_avals, strict=True))
         ends = zip(equation.outvars, body.out_avals, strict=True)
         carried = sum(variable.aval.ndim == aval.ndim for variable, aval in ends)
@@ -88,8 +88,8 @@ class Unroller:
         carry = args[used:]
         for index in itertools.count():
             inside = _in_loop(source, "while_loop", index)
-            (goes_on,) = self.call(params["cond_jaxpr"], [*args[:tested], *carry], inside)
-            if not self._value(goes_on):
+            (continues,) = self.call(params["cond_jaxpr"], [*args[:tested], *carry], inside)
+            if not self._value(continues):
                 break
             carry = self.call(params["body_jaxpr"], [*args[tested:used], *carry], inside)
         return carry
@@ -98,9 +98,9 @@ class Unroller:
         steps, known = self._program.steps, self._known
         for index in range(next(reversed(self._producers.values()), -1) + 1, len(steps)):
             self._producers.update(dict.fromkeys(steps[index].outputs, index))
-        needed, waiting = set(), [wanted]
-        while waiting:
-            if (node := waiting.pop()) in known:
+        needed, pending = set(), [wanted]
+        while pending:
+            if (node := pending.pop()) in known:
                 continue
             if node in self._program.constants:
                 known[node] = self._program.constants[node]
@@ -108,14 +108,14 @@ class Unroller:
                 known[node] = self._given[node]()
             elif self._producers[node] not in needed:
                 needed.add(self._producers[node])
-                waiting += steps[self._producers[node]].inputs
+                pending += steps[self._producers[node]].inputs
         for step in (steps[index] for index in sorted(needed)):
             results = step.compute(*(known[node] for node in step.inputs))
             known.update(zip(step.outputs, results, strict=True))
         return known[wanted]
 
     def _frames(self, equation: Any) -> list[Frame]:
-        """Those inside the equation's own jaxpr. A cached one keeps the frames of its first caller."""
+        """The frames inside the equation's own jaxpr, since a cached jaxpr keeps its first caller's."""
         if id(equation) not in self._equations:
             frames = getattr(equation.source_info.traceback, "frames", ())
             inside = itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames)

@@ -38,12 +38,12 @@ class JaxSide(DifferentiableSide):
     ) -> Evaluation:
         inputs = inputs if cotangents else inputs.varying(())
         with _settings(inputs, mode):
-            results, pull = self._linearize(inputs, _to_jax(inputs), mode)
+            results, pullback = self._linearize(inputs, _to_jax(inputs), mode)
             outputs = export_outputs(results)
             if cotangents is None or not inputs.variables:
                 return Evaluation(outputs, {})
             passes = [
-                {path: to_numpy(grad, copy=False) for path, grad in pull(cotangent).items()}
+                {path: to_numpy(grad, copy=False) for path, grad in pullback(cotangent).items()}
                 for cotangent in self._draw(outputs, cotangents)
             ]
         return Evaluation(outputs, stack_passes(passes))
@@ -54,10 +54,10 @@ class JaxSide(DifferentiableSide):
         fixed = {path: inputs.array(path) for path in inputs.stored if path not in floating}
 
         def both_passes(*values: jax.Array) -> list[Any]:
-            results, pull = self._linearize(
+            results, pullback = self._linearize(
                 inputs, arrays | dict(zip(floating, values, strict=True))
             )
-            return [*results.values(), *(pull(results).values() if inputs.variables else ())]
+            return [*results.values(), *(pullback(results).values() if inputs.variables else ())]
 
         with _settings(inputs, mode):
             arrays = {path: jnp.asarray(array) for path, array in fixed.items()}
@@ -67,9 +67,9 @@ class JaxSide(DifferentiableSide):
             except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
                 found = self._inspect_backward(inputs)
             if mode.widen is None:
-                found.obstacle = ""
+                found.widening_error = ""
             elif not casts_are_widened():
-                found.obstacle = f"JAX {jax.__version__} lacks the hook that widens casts"
+                found.widening_error = f"JAX {jax.__version__} lacks the hook that widens casts"
                 found.lacks_hook = True
         return found
 
@@ -84,9 +84,11 @@ class JaxSide(DifferentiableSide):
         paths: list[KeyPath] = []
 
         def passes(arrays: list[jax.Array], upstream: list[jax.Array]) -> list[Any]:
-            results, pull = self._linearize(inputs, dict(zip(inputs.stored, arrays, strict=True)))
+            results, pullback = self._linearize(
+                inputs, dict(zip(inputs.stored, arrays, strict=True))
+            )
             paths.extend(results)
-            gradients = pull(dict(zip(seeds, upstream, strict=True))) if seeds else {}
+            gradients = pullback(dict(zip(seeds, upstream, strict=True))) if seeds else {}
             return [*results.values(), *gradients.values()]
 
         program = Program()
@@ -125,13 +127,15 @@ class JaxSide(DifferentiableSide):
         with _settings(inputs, mode):
             arrays = _to_jax(inputs)
             seeds = [jnp.asarray(tangent, arrays[path].dtype) for path, tangent in tangents.items()]
-            _, pushed = jax.jvp(flat, [arrays[path] for path in tangents], seeds)
-            return export_outputs(dict(zip(paths, pushed, strict=True)))
+            _, output_tangents = jax.jvp(flat, [arrays[path] for path in tangents], seeds)
+            return export_outputs(dict(zip(paths, output_tangents, strict=True)))
 
     def _inspect_backward(self, inputs: Inputs) -> Inspection:
         """A function that branches on values cannot be traced, but its backward pass can."""
-        results, pull = self._linearize(inputs, _to_jax(inputs))
-        closed = jax.make_jaxpr(lambda: list(pull(results).values()) if inputs.variables else [])()
+        results, pullback = self._linearize(inputs, _to_jax(inputs))
+        closed = jax.make_jaxpr(
+            lambda: list(pullback(results).values()) if inputs.variables else []
+        )()
         found = inspect_jaxpr(closed, inputs.precision, constants=False)
         found.is_narrow, found.opaque = True, "code that cannot be traced"
         return found
@@ -143,7 +147,7 @@ class JaxSide(DifferentiableSide):
         self, inputs: Inputs, arrays: Arrays, mode: Mode = UNCHANGED
     ) -> tuple[dict[KeyPath, Any], Pullback]:
         paths: list[KeyPath] = []
-        live: list[KeyPath] = []
+        differentiable: list[KeyPath] = []
         floating = [path for path, array in arrays.items() if _is_floating(array)]
 
         def forward(*values: jax.Array) -> Any:
@@ -154,12 +158,12 @@ class JaxSide(DifferentiableSide):
                     inputs, given | dict(zip(inputs.variables, variables, strict=True))
                 )
                 paths.extend(results)
-                live.extend(
+                differentiable.extend(
                     path
                     for path, leaf in results.items()
                     if _is_floating(leaf) and path not in self.non_differentiable
                 )
-                return [results[path] for path in live], list(results.values())
+                return [results[path] for path in differentiable], list(results.values())
 
             if not inputs.variables:
                 return [], None, flat()[1]
@@ -168,16 +172,16 @@ class JaxSide(DifferentiableSide):
         call: Any = partial(call_with_constants, mode.perturb) if mode.perturb else _call_plainly
         primals, vjp, results = call(forward, *(arrays[path] for path in floating))
 
-        def pull(cotangent: Mapping[KeyPath, Any]) -> dict[KeyPath, jax.Array]:
+        def pullback(cotangent: Mapping[KeyPath, Any]) -> dict[KeyPath, jax.Array]:
             # JAX's complex gradient is the conjugate of torch's, on the way in and out.
             seeds = [
                 _conjugate(_as_dtype(cotangent[path], primal.dtype))
-                for path, primal in zip(live, primals, strict=True)
+                for path, primal in zip(differentiable, primals, strict=True)
             ]
             gradients = call(lambda vjp, seeds: vjp(seeds), vjp, seeds)
             return dict(zip(inputs.variables, map(_conjugate, gradients), strict=True))
 
-        return dict(zip(paths, results, strict=True)), pull
+        return dict(zip(paths, results, strict=True)), pullback
 
 
 def _call_plainly(fn: Callable[..., Any], *args: Any) -> Any:
@@ -205,7 +209,7 @@ def _is_floating(leaf: Any) -> bool:
 
 @contextmanager
 def _settings(inputs: Inputs, mode: Mode) -> Iterator[None]:
-    wide = inputs.precision == FLOAT64 or FLOAT64 in inputs.precisions
+    x64 = inputs.precision == FLOAT64 or FLOAT64 in inputs.precisions
     # By default an accelerator multiplies float32 matrices at a lower precision than torch does.
-    with jax.enable_x64(wide), jax.default_matmul_precision("highest"), widening(mode.widen):
+    with jax.enable_x64(x64), jax.default_matmul_precision("highest"), widening(mode.widen):
         yield

@@ -1,4 +1,4 @@
-"""Reads a traced JAX program for roundings and constants, and runs it with other constants."""
+"""Inspects a jaxpr for roundings and constants, and runs it with modified constants."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from parity._core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, Precision, is
 from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
 from parity._core.side import Inspection
 
-# Primitives that move values about and so cannot round them.
+# Primitives that only move or select values, and so cannot round them.
 _EXACT = {
     *("broadcast_in_dim", "concatenate", "copy", "device_put", "dynamic_slice", "gather", "iota"),
     *("dynamic_update_slice", "max", "min", "neg", "pad", "reshape", "rev", "select_n", "slice"),
@@ -25,7 +25,7 @@ _OPAQUE = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "buffer_ca
 
 
 def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) -> Inspection:
-    """What a closed jaxpr does below `precision`, the precision of its inputs."""
+    """Find what a closed jaxpr computes in a lower precision than that of its inputs, `precision`."""
     found = Inspection()
     roundings: dict[Precision, Rounding] = {}
     for equation in _equations(closed.jaxpr):
@@ -41,20 +41,20 @@ def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) 
         elif name == "while":
             found.iterates |= bool(_precisions(_inputs(equation.params["cond_jaxpr"].jaxpr)))
         elif name == "bitcast_convert_type" and _splits_a_float(equation):
-            found.obstacle = f"it reads the bits of a float{_location(equation)}"
+            found.widening_error = f"it reads the bits of a float{_location(equation)}"
     found.roundings = list(roundings.values())
 
-    def note(value: Array) -> Array:
-        # A cast of a number leaves no trace but the number, so it is worth widening.
+    def record_constant(value: Array) -> Array:
+        # A cast of a scalar leaves only the rounded scalar in the jaxpr, so widening may matter.
         found.is_narrow |= value.size == 1 and rounded_to(value, computed=True) is not None
-        if (short := rounded_to(value)) is not None and is_coarser(short, precision):
+        if (rounded := rounded_to(value)) is not None and is_coarser(rounded, precision):
             name = f"a table of shape {list(value.shape)}" if value.ndim else f"{value.item():.9g}"
-            found.constants.append(RoundedConstant(short, value, name))
+            found.constants.append(RoundedConstant(rounded, value, name))
             found.is_narrow = True
         return value
 
     if constants:
-        _map_constants(closed, note)
+        _map_constants(closed, record_constant)
     return found
 
 
@@ -108,7 +108,7 @@ def _map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
 
 
 def _keep(old: Any, new: Any) -> Any:
-    """`old` if no item changed, so that what JAX has compiled for it is used again."""
+    """Return `old` if no item changed, so that JAX reuses what it has compiled for it."""
     return old if all(a is b for a, b in zip(old, new, strict=True)) else new
 
 

@@ -1,4 +1,4 @@
-"""Runs a NumPy function for the harness. It has no gradients, and only its outputs can be seen."""
+"""Runs a NumPy function for the harness. It has no gradients, and cannot be inspected."""
 
 from parity._core.inputs import Inputs
 from parity._core.side import (

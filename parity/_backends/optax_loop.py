@@ -26,7 +26,7 @@ def needs_objective(transformation: Any, params: Any) -> bool:
 
 
 def step_sizes(transformation: Any, params: Any, steps: int) -> Float[np.ndarray, " steps"]:
-    """The length of the update to one fixed gradient, as the step counters alone advance."""
+    """The norm of the update for a fixed gradient at each step, when only the counters advance."""
 
     @jax.jit
     def run(params: Any) -> Any:
@@ -34,7 +34,7 @@ def step_sizes(transformation: Any, params: Any, steps: int) -> Float[np.ndarray
 
         def step(state: Any, _: None) -> Any:
             updates, stepped = transformation.update(gradients, state, params)
-            return _counted(state, stepped), optax.tree.norm(updates)
+            return _with_counters(state, stepped), optax.tree.norm(updates)
 
         return jax.lax.scan(step, transformation.init(params), length=steps)[1]
 
@@ -58,7 +58,7 @@ def optax_loop(transformation: Any, pytree: Any, plan: Plan) -> Callable[..., An
         (params, state), (gradients, skipped), extra = carry, given, {}
 
         def count(_: Any, state: Any) -> Any:
-            return _counted(state, update(gradients, state, params)[1])
+            return _with_counters(state, update(gradients, state, params)[1])
 
         if plan.uses_objective:
             value, gradients = jax.value_and_grad(loss)(params)
@@ -79,7 +79,7 @@ def optax_loop(transformation: Any, pytree: Any, plan: Plan) -> Callable[..., An
     return run
 
 
-def _counted(state: Any, stepped: Any) -> Any:
+def _with_counters(state: Any, stepped: Any) -> Any:
     """`state`, with the step counters of `stepped`."""
     return jax.tree.map(lambda old, new: new if _is_counter(old) else old, state, stepped)
 

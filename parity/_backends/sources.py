@@ -1,4 +1,4 @@
-"""Tells a model's own lines of source from those of the frameworks and of the harness."""
+"""Distinguishes a model's own source lines from those of the frameworks and the harness."""
 
 import functools
 import os
@@ -16,22 +16,22 @@ _ACTIVATIONS = os.path.join("jax", "_src", "nn", "functions.py")  # noqa: PTH118
 HARNESS = f"{Path(__file__).parents[1]}{os.sep}_"
 
 
-def extended(source: Source, frames: Iterable[Frame]) -> Source:
-    """`source`, with further calls inside it, outermost first."""
+def extend_source(source: Source, frames: Iterable[Frame]) -> Source:
+    """Append `frames`, outermost first, to the calls in `source`."""
     stack, layer, function, scope = source
     for frame in frames:
-        owner, _, method = frame.function.rpartition(".")
-        if is_own(frame.file):
+        prefix, _, method = frame.function.rpartition(".")
+        if is_user_code(frame.file):
             stack, function = (*stack, frame), ""
         elif frame.file.endswith(_ACTIVATIONS):
             function = function or method
         elif method in _LAYER_METHODS and _holds_layers(frame.file):
-            layer, function = frame, owner.rpartition(".")[2]
+            layer, function = frame, prefix.rpartition(".")[2]
     return Source(stack, layer, function, scope)
 
 
 @functools.cache
-def is_own(file: str) -> bool:
+def is_user_code(file: str) -> bool:
     is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
     return not (is_standard or file.startswith((HARNESS, "<frozen", *_folders())))
 
@@ -39,9 +39,15 @@ def is_own(file: str) -> bool:
 @functools.cache
 def _holds_layers(file: str) -> bool:
     path = Path(file)
-    plumbing = ("module.py", "transforms.py", "transform.py", "container.py", "combinators.py")
+    infrastructure = (
+        "module.py",
+        "transforms.py",
+        "transform.py",
+        "container.py",
+        "combinators.py",
+    )
     is_layers = "nn" in path.parts[-3:] or "linen" in path.parts[-2:] or "haiku" in path.parts[-3:]
-    return is_layers and path.name not in plumbing
+    return is_layers and path.name not in infrastructure
 
 
 @functools.cache

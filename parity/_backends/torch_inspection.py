@@ -1,4 +1,4 @@
-"""Watches the operators of a torch run for roundings, rounded constants and opaque code."""
+"""Inspects the operators of a torch run for roundings, rounded constants and opaque code."""
 
 import inspect
 import math
@@ -27,13 +27,13 @@ from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_p
 from parity._core.side import Inspection, Mode
 
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
-_READ = torch.ops.aten._local_scalar_dense.default
-_TESTS_OF_A_LOOP = 3
+_ITEM = torch.ops.aten._local_scalar_dense.default
+_MIN_LOOP_CONDITIONS = 3
 _CASTS = ("_to_copy", "copy_", "to", "type_as")
 
 
 class Inspector(Widening):
-    """Runs the code as `mode` says, and notes in `found` what is coarser than `precision`."""
+    """Runs the code in `mode`, and records in `found` whatever is less precise than `precision`."""
 
     def __init__(self, mode: Mode, precision: Precision) -> None:
         super().__init__(mode)
@@ -41,18 +41,21 @@ class Inspector(Widening):
         self._precision = precision
         self._seen: set[Any] = set()
         self._marked: set[int] = set()  # storages
-        self._tests: list[str] = []
+        self._conditions: list[str] = []
 
     @contextmanager
     def active(self, given: Iterable[Tensor]) -> Iterator[None]:
         mark = FunctionCtx.mark_non_differentiable
 
-        def noting(ctx: FunctionCtx, *outputs: Tensor) -> None:
+        def record_and_mark(ctx: FunctionCtx, *outputs: Tensor) -> None:
             self._marked.update(filter(None, map(memory_of, outputs)))
             mark(ctx, *outputs)
 
-        # Afterwards nothing tells a marked output from one that was detached by mistake.
-        with patch.object(FunctionCtx, "mark_non_differentiable", noting), super().active(given):
+        # After the call, a marked output looks the same as one that was detached by mistake.
+        with (
+            patch.object(FunctionCtx, "mark_non_differentiable", record_and_mark),
+            super().active(given),
+        ):
             yield
 
     def finish(self, results: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
@@ -80,18 +83,18 @@ class Inspector(Widening):
             return
         self._seen.add(key)
         values = _values(constant) if isinstance(constant, Tensor) else np.array(constant)
-        # What comes back from outside torch is no constant, and may hide more than one rounding.
+        # A result from outside torch is not a constant, and may hide more than one rounding.
         if self._is_import and self.found.opaque:
-            self._note_opaque_result(values, self.found.opaque)
-        elif (short := rounded_to(values)) is not None and is_coarser(short, self._precision):
+            self._record_opaque_result(values, self.found.opaque)
+        elif (rounded := rounded_to(values)) is not None and is_coarser(rounded, self._precision):
             name = f"a table of shape {list(values.shape)}" if is_tensor else f"{constant:.9g}"
-            self.found.constants.append(RoundedConstant(short, values, name + _location()))
+            self.found.constants.append(RoundedConstant(rounded, values, name + _location()))
             self.found.is_narrow |= is_tensor
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is _READ and args[0].dtype == torch.bool and not self.found.iterates:
-            self._tests.append(where := _location())
-            self.found.iterates = self._tests[-16:].count(where) >= _TESTS_OF_A_LOOP
+        if op is _ITEM and args[0].dtype == torch.bool and not self.found.iterates:
+            self._conditions.append(where := _location())
+            self.found.iterates = self._conditions[-16:].count(where) >= _MIN_LOOP_CONDITIONS
         self.found.is_compiled = self.found.is_compiled or _is_under_compile()
         operands = tensors_in(args)
         narrow = self._narrow(operands)
@@ -99,26 +102,26 @@ class Inspector(Widening):
         result = super()._run(op, args, kwargs)
         results = tensors_in([result])
         if self._marked:
-            self._pass_marks_on(operands, results)
+            self._propagate_marks(operands, results)
         if narrow or self._narrow(results):
             self.found.is_narrow = True
             if is_built_in(op) and _may_round(op):
                 for tensor in filter(self._is_suspect, results):
-                    self._note_rounding(op.overloadpacket.__name__, tensor, before, operands)
+                    self._record_rounding(op.overloadpacket.__name__, tensor, before, operands)
         if not is_built_in(op):
             self.found.opaque = self.found.opaque or f"{op}{_location()}"
             for tensor in filter(memory_of, results):
-                self._note_opaque_result(_values(tensor), f"{op}{_location()}")
+                self._record_opaque_result(_values(tensor), f"{op}{_location()}")
         return result
 
-    def _pass_marks_on(self, operands: list[Tensor], results: list[Tensor]) -> None:
-        """What is worked out from marked tensors alone is as good as marked."""
+    def _propagate_marks(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        """A result that is computed only from non-differentiable tensors is marked as one too."""
         sources = {memory_of(t) for t in operands if t.is_floating_point() or t.is_complex()}
-        memories = set(filter(None, map(memory_of, results)))
+        addresses = set(filter(None, map(memory_of, results)))
         if sources and sources <= self._marked:
-            self._marked |= memories
+            self._marked |= addresses
         else:
-            self._marked -= memories
+            self._marked -= addresses
 
     def _narrow(self, tensors: list[Tensor]) -> list[Tensor]:
         return [tensor for tensor in tensors if is_narrower(tensor.dtype, self._precision)]
@@ -127,20 +130,22 @@ class Inspector(Widening):
         is_new = tensor.dtype not in self._seen and bool(memory_of(tensor))
         return is_new and is_narrower(tensor.dtype, self._precision)
 
-    def _note_rounding(
+    def _record_rounding(
         self, name: str, result: Tensor, before: list[Tensor], operands: list[Tensor]
     ) -> None:
-        """Whole numbers and copied values are exact, so a float32 mask or table is no rounding."""
+        """Integers and copied values are exact, so a float32 mask or table does not count as rounding."""
         values = _values(result).astype(complex)
         if is_cast := name in _CASTS:
             source = _values(operands[name == "copy_"]).astype(complex)
             rounds = (np.isfinite(source) & (values != source)).any()
             rounds |= bool((values != values.round()).any()) and not before
         else:
-            fractions = values[np.isfinite(values) & (values != values.round())]
+            non_integral = values[np.isfinite(values) & (values != values.round())]
             for operand in before:
-                fractions = fractions[~np.isin(fractions, _values(operand).astype(complex))]
-            rounds = fractions.size > 0
+                non_integral = non_integral[
+                    ~np.isin(non_integral, _values(operand).astype(complex))
+                ]
+            rounds = non_integral.size > 0
         if rounds:
             self._seen.add(result.dtype)
             precision = precision_named(str(result.dtype).removeprefix("torch."))
@@ -148,9 +153,9 @@ class Inspector(Widening):
                 Rounding(precision, ("a cast" if is_cast else name) + _location())
             )
 
-    def _note_opaque_result(self, values: Array, operation: str) -> None:
-        if (short := rounded_to(values, computed=True)) is not None:
-            self.found.roundings.append(Rounding(short, operation))
+    def _record_opaque_result(self, values: Array, operation: str) -> None:
+        if (rounded := rounded_to(values, computed=True)) is not None:
+            self.found.roundings.append(Rounding(rounded, operation))
 
 
 def _may_round(op: Any) -> bool:

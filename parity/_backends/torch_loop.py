@@ -53,7 +53,7 @@ def needs_objective(built: Built) -> bool:
 
 
 class Schedule:
-    """What a scheduler does to the groups over a long run. It is stepped once, and then replayed."""
+    """A scheduler's changes to the parameter groups over a long run, recorded once for replay."""
 
     def __init__(self, built: Built, steps: int) -> None:
         groups = built.optimizer.param_groups
@@ -80,7 +80,7 @@ class Schedule:
 
 @dataclass
 class TorchLoop:
-    """`overrides` replaces settings in every group, to find the one that explains a difference."""
+    """A loop for `Plan`. `overrides` replaces settings in every group, to test a hint."""
 
     factory: Factory
     plan: Plan
@@ -93,7 +93,7 @@ class TorchLoop:
         params = [torch.nn.Parameter(value.clone()) for value in start]
         _, optimizer, scheduler, clip = build(self.factory, params)
         if self.overrides and optimizer.state:
-            _restart(optimizer, self.overrides)
+            _rebuild_state(optimizer, self.overrides)
 
         def set_gradients() -> Any:
             loss = objective(params, start, gradients) if self.plan.uses_objective else None
@@ -128,7 +128,7 @@ class TorchLoop:
 
 
 def _counters(optimizer: Any, taken: int) -> list[tuple[dict[str, Any], str]]:
-    """Whatever is called "step" or, under another name, is an integer that counts the steps."""
+    """The step counters: entries named "step", and integers that equal the number of steps taken."""
     holders = [vars(optimizer), *optimizer.param_groups, *optimizer.state.values()]
     return [
         (holder, key)
@@ -140,7 +140,7 @@ def _counters(optimizer: Any, taken: int) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
-def _restart(optimizer: Any, overrides: Mapping[Setting, Any]) -> None:
+def _rebuild_state(optimizer: Any, overrides: Mapping[Setting, Any]) -> None:
     """Build the state again, for a setting such as Adagrad's that only the constructor reads."""
     accepted = inspect.signature(type(optimizer)).parameters
     options = optimizer.defaults | {s.key: v for s, v in overrides.items() if s.position is None}
@@ -162,10 +162,10 @@ def _overridden(groups: list[dict[str, Any]], overrides: Mapping[Setting, Any]) 
                 stack.callback(group.__setitem__, name, old)
                 if position is not None:
                     group[name] = (*old[:position], value, *old[position + 1 :])
+                elif key == LR_FACTOR:
+                    group[name] = old * value
                 else:
-                    group[name] = (
-                        old * value if key == LR_FACTOR else 0.0 if key == EPS_IN_ROOT else value
-                    )
+                    group[name] = 0.0 if key == EPS_IN_ROOT else value
         yield
 
 

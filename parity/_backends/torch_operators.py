@@ -1,4 +1,4 @@
-"""torch's operators as functions of NumPy arrays, and the values that its fused ones hide."""
+"""torch's operators as functions of NumPy arrays, and the intermediate values of its fused ones."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ Call = Callable[..., Any]
 
 
 class Layout(NamedTuple):
-    """Where a tensor lies in its storage."""
+    """A tensor's position in its storage."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -50,34 +50,34 @@ def kind_of(name: str) -> Kind:
 
 
 class Replay:
-    """One call of an operator, with arrays for its tensors.
+    """One call of an operator, replayed with NumPy arrays in place of its tensors.
 
-    For a tensor that is written to it takes the whole storage, and gives a new one. So no array
-    ever changes. Any other result is a whole storage too.
+    For a tensor that the operator mutates, it takes the whole storage and returns a new one, so no
+    array is ever modified. Every other result is a whole storage too.
     """
 
     def __init__(self, op: Call, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:
         self._op, self._default_dtype = op, torch.get_default_dtype()
         self.operands: list[Tensor] = []
-        self._args = self._blank(args)
-        self._kwargs = {name: self._blank(value) for name, value in kwargs.items()}
-        self._places = [(x.device, Layout.of(x)) for x in self.operands]
+        self._args = self._with_placeholders(args)
+        self._kwargs = {name: self._with_placeholders(value) for name, value in kwargs.items()}
+        self._layouts = [(x.device, Layout.of(x)) for x in self.operands]
         self.written = [i for i, x in enumerate(self.operands) if any(x is w for w in written)]
         self.kept: list[int] = []  # the results that have a storage of their own
 
     def __call__(self, *arrays: Array) -> list[Array]:
         tensors, storages = [], []
-        for index, (array, (device, layout)) in enumerate(zip(arrays, self._places, strict=True)):
+        for index, (array, (device, layout)) in enumerate(zip(arrays, self._layouts, strict=True)):
             if index in self.written:
                 storages.append(to_torch(array).to(device, copy=True))
                 tensors.append(layout.within(storages[-1]))
             else:
-                tensors.append(_as_it_lies(array).to(device))
+                tensors.append(_from_numpy_strided(array).to(device))
         previous = torch.get_default_dtype()
         torch.set_default_dtype(self._default_dtype)
         try:
-            options = {name: _filled(value, tensors) for name, value in self._kwargs.items()}
-            results = tensors_in([self._op(*_filled(self._args, tensors), **options)])
+            options = {name: _with_tensors(value, tensors) for name, value in self._kwargs.items()}
+            results = tensors_in([self._op(*_with_tensors(self._args, tensors), **options)])
         finally:
             torch.set_default_dtype(previous)
         storages += [whole_storage(results[index]) for index in self.kept]
@@ -85,32 +85,34 @@ class Replay:
             storages[0].zero_()
         return [to_numpy(storage, copy=False) for storage in storages]
 
-    def _blank(self, value: Any) -> Any:
+    def _with_placeholders(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             self.operands.append(value)
             return _Operand(len(self.operands) - 1)
-        return list(map(self._blank, value)) if isinstance(value, list | tuple) else value
+        return (
+            list(map(self._with_placeholders, value)) if isinstance(value, list | tuple) else value
+        )
 
 
 class _Operand(NamedTuple):
     position: int
 
 
-def _filled(value: Any, tensors: Sequence[Tensor]) -> Any:
+def _with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     if isinstance(value, _Operand):
         return tensors[value.position]
-    return [_filled(item, tensors) for item in value] if isinstance(value, list) else value
+    return [_with_tensors(item, tensors) for item in value] if isinstance(value, list) else value
 
 
-def _as_it_lies(array: Array) -> Tensor:
-    """With the same strides, on which those of an operator's results depend."""
+def _from_numpy_strided(array: Array) -> Tensor:
+    """Convert with the same strides, since the strides of an operator's results depend on them."""
     return torch.from_numpy(array) if array.dtype.kind in "biufc" else to_torch(array)
 
 
-def extras(
+def intermediates(
     name: str, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Iterator[tuple[Call, list[Any]]]:
-    """Functions, with their arguments, for the values that a port works out on its way."""
+    """Yield functions, with their arguments, for the intermediates that an unfused port computes."""
     if name in ("addmm", "addmv", "baddbmm"):
         yield torch.matmul, [args[1], args[2]]
     elif name == "convolution" and args[2] is not None:
@@ -146,11 +148,11 @@ def _attention(
 
 
 def _normalised(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> list[Tensor]:
-    spread = (variance + eps).sqrt()
-    return [mean * 1, variance * 1, variance + eps, spread, x - mean, (x - mean) / spread]
+    std = (variance + eps).sqrt()
+    return [mean * 1, variance * 1, variance + eps, std, x - mean, (x - mean) / std]
 
 
-def _over(x: Tensor, axes: list[int], eps: float) -> list[Tensor]:
+def _normalised_over(x: Tensor, axes: list[int], eps: float) -> list[Tensor]:
     variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
     sums = [x.sum(axes), (x - mean) ** 2, ((x - mean) ** 2).sum(axes)]
     return [*sums, *_normalised(x, mean, variance, eps)]
@@ -161,12 +163,12 @@ def _by_channel(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _layer_norm(x: Tensor, axes: int, weight: Tensor | None, eps: float) -> list[Tensor]:
-    values = _over(x, list(range(-axes, 0)), eps)
+    values = _normalised_over(x, list(range(-axes, 0)), eps)
     return values if weight is None else [*values, values[-1] * weight]
 
 
 def _group_norm(x: Tensor, groups: int, weight: Tensor | None, eps: float) -> list[Tensor]:
-    values = _over(x.reshape(len(x), groups, -1), [2], eps)
+    values = _normalised_over(x.reshape(len(x), groups, -1), [2], eps)
     if weight is None:
         return values
     return [*values, values[-1].reshape(x.shape) * _by_channel(weight, x)]
@@ -174,7 +176,7 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor | None, eps: float) -> li
 
 def _batch_norm(x: Tensor, mean: Any, variance: Any, weight: Any, eps: float) -> list[Tensor]:
     if mean is None:
-        values = _over(x, [0, *range(2, x.ndim)], eps)
+        values = _normalised_over(x, [0, *range(2, x.ndim)], eps)
     else:
         values = _normalised(x, _by_channel(mean, x), _by_channel(variance, x), eps)
     return values if weight is None else [*values, values[-1] * _by_channel(weight, x)]

@@ -1,6 +1,6 @@
 """Records a torch run as a `Program`.
 
-A node is one state of a whole storage, so that views and writes in place need no special rules.
+A node is one state of a whole storage, so views and in-place writes need no special rules.
 """
 
 import inspect
@@ -14,19 +14,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from parity._backends.sources import HARNESS, extended
-from parity._backends.torch_operators import Layout, Replay, extras, kind_of, whole_storage
+from parity._backends.sources import HARNESS, extend_source
+from parity._backends.torch_operators import Layout, Replay, intermediates, kind_of, whole_storage
 from parity._backends.torch_widening import Widening, memory_of, tensors_in, written_by
 from parity._core.arrays import to_numpy
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
 from parity._core.side import Mode
 
-_VIEWS_KEPT = 4  # of the views that lead to an operand, for their lines
+_VIEWS_KEPT = 4  # the last views before an operand are kept for their source lines
 _ENTRIES = ("TorchSide._call", "_gradients")
 
 
 class Tracer(Widening):
-    """Runs the code as `mode` says, and adds each operator to `program`."""
+    """Runs the code in `mode`, and adds each operator to `program`."""
 
     def __init__(self, mode: Mode, scope: Callable[[], Any], *, has_backward: bool) -> None:
         super().__init__(mode)
@@ -41,38 +41,38 @@ class Tracer(Widening):
 
     @contextmanager
     def active(self, given: Iterable[Tensor]) -> Iterator[None]:
-        # What a fused attention kernel hides is worked out beside it, but for the forward pass only.
+        # `intermediates` computes the intermediates of fused attention, but only for the forward pass.
         attention = sdpa_kernel(SDPBackend.MATH) if self._has_backward else nullcontext()
         with attention, super().active(given), _AutogradHooks(self):
             yield
 
-    def take(self, tensor: Tensor) -> Node:
-        """A node for an input, which is contiguous and has its storage to itself."""
+    def add_input(self, tensor: Tensor) -> Node:
+        """Add a node for an input, which must be contiguous and the only user of its storage."""
         node = self._nodes[tensor.untyped_storage()] = self.program.node(tensor.shape)
         return node
 
     def read(self, tensor: Tensor) -> Node:
-        """A node that has the tensor's present values, in its shape."""
+        """Add a node with the tensor's current values and shape."""
         node, layout = self._storage(tensor), Layout.of(tensor)
         add = self.program.add
         (node,) = add("view", "view", layout.read, [node], [layout.shape], Source())
         for name, source in self._views.get(tensor.untyped_storage(), {}).get(layout, ()):
-            (node,) = add(name, "view", _same, [node], [layout.shape], source)
+            (node,) = add(name, "view", _identity, [node], [layout.shape], source)
         return node
 
     def follow_autograd(self, result: Tensor) -> None:
-        """Have the nodes that are new in `result`'s graph say, when they run, where they were made."""
-        waiting, source = [result.grad_fn], None
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in self._hooked:
+        """Hook the new autograd nodes behind `result`, so that each reports its forward source line."""
+        pending, source = [result.grad_fn], None
+        while pending:
+            if (node := pending.pop()) is not None and node not in self._hooked:
                 self._hooked.add(node)
                 source = source or self._source()
                 node.register_prehook(partial(self._enter, source))
-                waiting += [below for below, _ in node.next_functions]
+                pending += [parent for parent, _ in node.next_functions]
 
-    def note_cut(self, tensor: Tensor) -> None:
+    def record_detach(self, tensor: Tensor) -> None:
         node = self.read(tensor)
-        self.program.add("detach", "cut", _same, [node], [tensor.shape], self._source())
+        self.program.add("detach", "cut", _identity, [node], [tensor.shape], self._source())
 
     def _enter(self, source: Source, _: Any) -> None:
         self._forward = source
@@ -81,7 +81,7 @@ class Tracer(Widening):
         name = op.overloadpacket.__name__
         if op.is_view or name == "_unsafe_view":
             result = op(*args, **kwargs)
-            self._note_views(name, args[0], tensors_in([result]))
+            self._record_views(name, args[0], tensors_in([result]))
             return result
         if name == "set_" or name.startswith("resize_"):
             raise UntraceableError(f"it calls {name}, which changes a tensor's storage")
@@ -90,7 +90,7 @@ class Tracer(Widening):
             written += tensors_in(args[3:5])
         if name.endswith("_") and name[:-1] in ("t", "transpose", "squeeze", "unsqueeze", "detach"):
             return op(*args, **kwargs)
-        for function, arguments in extras(name, args, kwargs):
+        for function, arguments in intermediates(name, args, kwargs):
             self._record(name, "extra", function, arguments, {}, [])
         return self._record(name, kind_of(name), op, args, kwargs, written)
 
@@ -121,7 +121,7 @@ class Tracer(Widening):
             self._nodes[storage] = self.program.constant(to_numpy(whole_storage(tensor)))
         return self._nodes[storage]
 
-    def _note_views(self, name: str, base: Tensor, results: list[Tensor]) -> None:
+    def _record_views(self, name: str, base: Tensor, results: list[Tensor]) -> None:
         if memory_of(base) and name != "detach":
             known = self._views.setdefault(base.untyped_storage(), {})
             chain = [*known.get(Layout.of(base), ()), (name, self._source())][-_VIEWS_KEPT:]
@@ -135,13 +135,13 @@ class Tracer(Widening):
                 break
             frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname))
             frame = frame.f_back
-        return extended(
+        return extend_source(
             self._forward._replace(scope=self._forward.scope or self._scope()), frames[::-1]
         )
 
 
 class _AutogradHooks(TorchFunctionMode):
-    """A dispatch mode lies below autograd, and sees none of its graph."""
+    """Follows the autograd graph, which a dispatch mode cannot see because it runs below autograd."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -150,11 +150,11 @@ class _AutogradHooks(TorchFunctionMode):
         result = fn(*args, **kwargs or {})
         if not self._tracer.in_operator:
             if fn is Tensor.detach and args[0].requires_grad:
-                self._tracer.note_cut(args[0])
+                self._tracer.record_detach(args[0])
             for tensor in tensors_in([result]):
                 self._tracer.follow_autograd(tensor)
         return result
 
 
-def _same(array: Any) -> list[Any]:
+def _identity(array: Any) -> list[Any]:
     return [array]

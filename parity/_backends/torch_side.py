@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from parity._backends.torch_inspection import Inspector
 from parity._backends.torch_program import Tracer
-from parity._backends.torch_tensors import scattered, to_torch, with_strides, writable
+from parity._backends.torch_tensors import non_contiguous, to_torch, with_strides, writable
 from parity._backends.torch_widening import Widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
 from parity._core.inputs import Inputs
@@ -65,14 +65,14 @@ class TorchSide(DifferentiableSide):
         with _defaults_for(inputs, self.device):
             tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
             upstream = {path: self._tensor(array.copy()) for path, array in seeds.items()}
-            program.inputs = {path: tracer.take(x) for path, x in tensors.items()}
-            program.cotangents = {path: tracer.take(x) for path, x in upstream.items()}
+            program.inputs = {path: tracer.add_input(x) for path, x in tensors.items()}
+            program.cotangents = {path: tracer.add_input(x) for path, x in upstream.items()}
             variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
             results = self._call(inputs, tensors | _writable(variables), tracer)
             export_outputs({p: x for p, x in results.items() if not isinstance(x, Tensor)})
             program.outputs = {p: tracer.read(torch.as_tensor(x)) for p, x in results.items()}
             if seeds:
-                with _altered(tracer, upstream):
+                with _under_mode(tracer, upstream):
                     gradients = _gradients(results, variables, upstream, create_graph=False)
                 program.gradients = {path: tracer.read(x) for path, x in gradients.items()}
         return program
@@ -110,13 +110,15 @@ class TorchSide(DifferentiableSide):
             }
             widening = None if mode is UNCHANGED else Widening(mode)
             results = self._call(inputs, tensors | duals, widening)
-            pushed = {
+            output_tangents = {
                 path: forward_ad.unpack_dual(leaf).tangent
                 for path, leaf in results.items()
                 if isinstance(leaf, Tensor)
             }
             return {
-                path: to_numpy(tangent) for path, tangent in pushed.items() if tangent is not None
+                path: to_numpy(tangent)
+                for path, tangent in output_tangents.items()
+                if tangent is not None
             }
 
     def _evaluate(
@@ -129,17 +131,17 @@ class TorchSide(DifferentiableSide):
                 return Evaluation(outputs, {})
             passes = []
             drawn = self._draw(outputs, cotangents)
-            is_single_use = len(drawn) > 1 and _has_written_backward(results)
+            is_single_use = len(drawn) > 1 and _has_custom_backward(results)
             for number, cotangent in enumerate(drawn, 1):
                 if is_single_use and number > 1:
                     _, variables, results = self._forward(inputs, widening)
                 seeds = {p: self._tensor(array.copy()) for p, array in cotangent.items()}
                 # The first of several is contiguous, and the others are not.
                 if (number > 1 or len(drawn) == 1) and not self.contiguous:
-                    seeds = {p: scattered(s, transposed=number > 2) for p, s in seeds.items()}
-                with _altered(widening, seeds):
+                    seeds = {p: non_contiguous(s, transposed=number > 2) for p, s in seeds.items()}
+                with _under_mode(widening, seeds):
                     gradients = _gradients(results, variables, seeds, create_graph=False)
-                # A backward pass may hand out one buffer every time.
+                # A backward pass may return the same buffer every time.
                 copy = len(drawn) > 1
                 passes.append({path: to_numpy(grad, copy=copy) for path, grad in gradients.items()})
         return Evaluation(outputs, stack_passes(passes))
@@ -152,7 +154,7 @@ class TorchSide(DifferentiableSide):
         try:
             results = self._call(inputs, tensors | _writable(variables), widening)
         except RuntimeError:
-            # How a NumPy array happens to lie says nothing of the tensors that the code will get.
+            # A NumPy array's strides say nothing about the tensors that the code gets in real use.
             kept = {path: strides for path, strides in inputs.strides.items() if strides.from_torch}
             if len(kept) == len(inputs.strides):
                 raise
@@ -169,7 +171,7 @@ class TorchSide(DifferentiableSide):
         return to_torch(array).to(self.device)
 
     def _private_fn(self) -> Callable[..., Any]:
-        """A module's copy keeps its running statistics still."""
+        """Copy a module, so that the call does not change its running statistics."""
         is_module = isinstance(self.fn, torch.nn.Module)
         return copy.deepcopy(self.fn).to(self.device) if is_module else self.fn  # type: ignore[attr-defined]
 
@@ -177,7 +179,7 @@ class TorchSide(DifferentiableSide):
         self, inputs: Inputs, tensors: Tensors, widening: Widening | None
     ) -> dict[KeyPath, Any]:
         fn = self._private_fn()
-        with _altered(widening, tensors):
+        with _under_mode(widening, tensors):
             results = self._outputs(fn(*inputs.arguments(tensors)))
             return results if widening is None else widening.finish(results)
 
@@ -186,36 +188,36 @@ def _writable(variables: Tensors) -> dict[KeyPath, Tensor]:
     return {path: writable(tensor) for path, tensor in variables.items()}
 
 
-def _has_written_backward(results: Mapping[KeyPath, Any]) -> bool:
-    """Such a backward pass may use up what it has saved, as fused kernels do to spare memory."""
-    waiting = [getattr(leaf, "grad_fn", None) for leaf in results.values()]
+def _has_custom_backward(results: Mapping[KeyPath, Any]) -> bool:
+    """A custom backward pass may overwrite its saved tensors, as fused kernels do to save memory."""
+    pending = [getattr(leaf, "grad_fn", None) for leaf in results.values()]
     seen = set()
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
             continue
         if isinstance(node, BackwardCFunction) and type(node).__name__ != "_WritableBackward":
             return True
         seen.add(node)
-        waiting += [below for below, _ in node.next_functions]
+        pending += [parent for parent, _ in node.next_functions]
     return False
 
 
-def _altered(widening: Widening | None, given: Tensors) -> AbstractContextManager[None]:
+def _under_mode(widening: Widening | None, given: Tensors) -> AbstractContextManager[None]:
     return nullcontext() if widening is None else widening.active(given.values())
 
 
 def _gradients(
     results: Mapping[KeyPath, Any], variables: Tensors, seeds: Tensors, *, create_graph: bool
 ) -> dict[KeyPath, Tensor]:
-    live = [path for path in seeds if getattr(results[path], "requires_grad", False)]
+    differentiable = [path for path in seeds if getattr(results[path], "requires_grad", False)]
     gradients: Any = [None] * len(variables)
-    if live:
+    if differentiable:
         # Given edges and no tensors, `grad` leaves a function mode on for the backward pass.
-        edges: Any = [get_gradient_edge(results[path]) for path in live]
+        edges: Any = [get_gradient_edge(results[path]) for path in differentiable]
         gradients = torch.autograd.grad(
             edges,
             [get_gradient_edge(tensor) for tensor in variables.values()],
-            [seeds[path].to(results[path]) for path in live],
+            [seeds[path].to(results[path]) for path in differentiable],
             retain_graph=True,
             create_graph=create_graph,
             allow_unused=True,
@@ -231,10 +233,10 @@ def _defaults_for(inputs: Inputs, device: str) -> Iterator[None]:
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64 if inputs.precision == FLOAT64 else torch.float32)
     try:
-        placed = nullcontext() if device == "cpu" else torch.device(device)
+        on_device = nullcontext() if device == "cpu" else torch.device(device)
         jax = sys.modules.get("jax")  # for a JAX function behind `as_torch`
         x64 = jax.enable_x64(True) if jax and inputs.precision == FLOAT64 else nullcontext()
-        with placed, x64, torch.inference_mode(False), torch.enable_grad():
+        with on_device, x64, torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch.set_default_dtype(previous)

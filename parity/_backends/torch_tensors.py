@@ -1,4 +1,4 @@
-"""Tensors from NumPy arrays, laid out in memory as a real program might have them."""
+"""Builds tensors from NumPy arrays, with the memory layouts that a real program might have."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def to_torch(array: Array) -> Tensor:
 
 
 def sharded_like(like: Any, tensor: Tensor) -> Tensor:
-    """This rank's part, if `like` is a DTensor. Every rank must hold the same whole."""
+    """Shard `tensor` like `like`, if that is a DTensor. Every rank must pass the same tensor."""
     if not hasattr(like, "placements"):
         return tensor
     from torch.distributed.tensor import distribute_tensor
@@ -27,20 +27,20 @@ def sharded_like(like: Any, tensor: Tensor) -> Tensor:
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """The same values at these strides; or `tensor`, if elements that would overlap are unequal."""
+    """The same values with these strides, or `tensor` itself if overlapping elements would differ."""
     if not tensor.numel():
         return tensor
     offsets = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for size, stride in zip(tensor.shape, strides, strict=True):
         offsets = offsets[..., None] + stride * torch.arange(size, device=tensor.device)
-    # The gaps hold a number that shows in any result that reads it.
+    # The gaps hold a conspicuous value, so that code which reads them gives a wrong result.
     memory = tensor.new_full((int(offsets.max()) + 1,), 77 if tensor.is_floating_point() else 0)
     memory[offsets] = tensor
     strided = memory.as_strided(tensor.shape, strides).detach()
     return strided if ((strided == tensor) | tensor.isnan()).all() else tensor
 
 
-def scattered(tensor: Tensor, *, transposed: bool) -> Tensor:
+def non_contiguous(tensor: Tensor, *, transposed: bool) -> Tensor:
     """The same values with a gap after each, as in the gradient of a slice or a concatenation."""
     axes = list(range(tensor.ndim))[:: -1 if transposed else 1]
     pairs = torch.stack([tensor.permute(axes), torch.full_like(tensor.permute(axes), 77)], -1)
@@ -48,7 +48,7 @@ def scattered(tensor: Tensor, *, transposed: bool) -> Tensor:
 
 
 def writable(leaf: Tensor) -> Tensor:
-    """The same memory and strides, as a tensor that a function may change in place."""
+    """An alias of a leaf tensor, with the same strides, that a function may modify in place."""
     apply: Any = _Writable.apply
     alias: Tensor = apply(leaf)
     return alias

@@ -1,4 +1,4 @@
-"""Makes torch use a wide dtype wherever code asks for a narrow one, forward and backward."""
+"""Makes torch use a higher precision wherever code asks for a lower one, forward and backward."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,7 +32,7 @@ def is_narrower(dtype: torch.dtype, precision: Precision) -> bool:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """The address of a plain tensor's storage; 0 for any other kind, which is left alone."""
+    """The address of a plain tensor's storage. It is 0 for any other kind, which is left alone."""
     if type(tensor) not in _PLAIN:
         return 0
     try:
@@ -42,10 +42,10 @@ def memory_of(tensor: Tensor) -> int:
 
 
 class Widening(TorchDispatchMode):
-    """Replaces the narrow dtypes and tensors among each operator's arguments.
+    """Widens the low-precision dtypes and tensors among each operator's arguments.
 
-    A tensor that the code brings along gets a wide copy of its whole storage. So its views still
-    alias each other, and what is written in place keeps every digit.
+    A tensor that the code captures, such as a buffer, gets a widened copy of its whole storage. Its
+    views therefore still alias each other, and in-place writes keep every digit.
     """
 
     supports_higher_order_operators = True
@@ -54,9 +54,9 @@ class Widening(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode = mode
         self._is_import = False
-        self.in_operator = False  # what is called then is not the code under test
+        self.in_operator = False  # calls made inside an operator are not the code under test
         self._computed: set[int] = set()  # the storages of the inputs and of all results
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a whole storage, and its stand-in
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a whole storage, and its widened copy
 
     @contextmanager
     def active(self, given: Iterable[Tensor]) -> Iterator[None]:
@@ -66,7 +66,7 @@ class Widening(TorchDispatchMode):
             yield
 
     def finish(self, results: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
-        """The outputs, with each that the code brought along read from its stand-in."""
+        """Clone the outputs, so that a captured tensor is read from its widened copy."""
         return {
             path: leaf.clone() if isinstance(leaf, Tensor) else leaf
             for path, leaf in results.items()
@@ -79,10 +79,10 @@ class Widening(TorchDispatchMode):
         return torch.complex128 if dtype.is_complex else getattr(torch, target.name)
 
     def on_export(self, name: str) -> None:
-        """A tensor's memory is handed to code that torch does not see."""
+        """Called when a tensor's memory is passed to code outside torch."""
 
     def on_constant(self, constant: Tensor | float) -> None:
-        """An operator is given a number, or a tensor that no operator made."""
+        """Called when an operator is given a number, or a tensor that no operator computed."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.in_operator, self._is_import = True, op is _IMPORT
@@ -126,7 +126,7 @@ class Widening(TorchDispatchMode):
         if kind is int:
             return value
         if isinstance(value, Tensor):
-            return self._stand_in(value)
+            return self._widen_tensor(value)
         if kind is list or kind is tuple:
             return kind(map(self._replace, value))
         if kind is torch.dtype:
@@ -136,15 +136,15 @@ class Widening(TorchDispatchMode):
             return float(self._mode.perturb(np.array(value))) if self._mode.perturb else value
         return value
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def _widen_tensor(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return tensor
-        memory = memory_of(tensor)
-        if not memory or tensor.is_conj():
+        address = memory_of(tensor)
+        if not address or tensor.is_conj():
             return tensor.to(self.wide(dtype))
-        if memory not in self._copies:
-            is_constant = memory not in self._computed
+        if address not in self._copies:
+            is_constant = address not in self._computed
             if is_constant:
                 self.on_constant(tensor)
             perturb = self._mode.perturb if is_constant else None
@@ -159,23 +159,23 @@ class Widening(TorchDispatchMode):
                 else whole
             )
             values = whole if perturb is None else to_torch(perturb(to_numpy(shaped))).flatten()
-            self._copies[memory] = whole, values.to(whole.device, self.wide(dtype), copy=True)
-            self._computed.add(memory_of(self._copies[memory][1]))
-        whole, stand_in = self._copies[memory]
+            self._copies[address] = whole, values.to(whole.device, self.wide(dtype), copy=True)
+            self._computed.add(memory_of(self._copies[address][1]))
+        whole, widened = self._copies[address]
         if whole.dtype != dtype:  # the same memory, viewed as another type
             return tensor.to(self.wide(dtype))
-        return stand_in.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return widened.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _write_back(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Let code outside torch, and the next call, see what was written to a stand-in."""
+        """Copy in-place writes back to the original, for code outside torch and for the next call."""
         changed = set(map(memory_of, written_by(op, args, kwargs)))
-        for memory, (whole, stand_in) in self._copies.items():
-            if memory in changed or memory_of(stand_in) in changed:
-                whole.copy_(stand_in)
+        for address, (whole, widened) in self._copies.items():
+            if address in changed or memory_of(widened) in changed:
+                whole.copy_(widened)
 
 
 class _FunctionHooks(TorchFunctionMode):
-    """The calls that never reach the dispatcher."""
+    """Handles the calls that never reach the dispatcher."""
 
     def __init__(self, widening: Widening) -> None:
         self._widening = widening

@@ -1,4 +1,4 @@
-"""Runs the user's own converter, and checks what it returns."""
+"""Runs the user's weight converter, and validates its result."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -14,22 +14,22 @@ from parity._pairing.by_name import some
 
 @dataclass(frozen=True)
 class Converter:
-    """From the original's state dict to the port's arrays."""
+    """A user's function from the original's state dict to the port's arrays."""
 
     original: Model
     port: Model
     function: Callable[[dict[str, Any]], Any]
 
     def load(self) -> None:
-        """An array that the converter leaves out keeps the port's values."""
+        """Give the port the converted arrays. Any that the converter omits keep their values."""
         self.port.hold(self._run(lambda _, array: array.copy()))
 
-    def wide(self, moves: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """What it makes of the weights in float64, each plus its move. Empty if it then raises."""
+    def in_float64(self, deltas: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """Convert the weights in float64, after adding `deltas`. Empty if the converter raises."""
 
         def widen(name: str, array: Array) -> Array:
             return (
-                widened(array) + (moves or {}).get(name, 0) if is_inexact(array) else array.copy()
+                widened(array) + (deltas or {}).get(name, 0) if is_inexact(array) else array.copy()
             )
 
         jax = sys.modules.get("jax")
@@ -50,16 +50,16 @@ class Converter:
             raise ValueError(
                 f"the converter returned a {type(result).__name__} with no arrays in it"
             )
-        if strays := [name for name in arrays if name not in port.arrays]:
+        if unknown := [name for name in arrays if name not in port.arrays]:
             raise ValueError(
-                f"the converter returned {some(strays, 6)}, which the port lacks; "
+                f"the converter returned {some(unknown, 6)}, which the port does not have; "
                 f"its arrays are {some(list(port.arrays), 6)}"
             )
         for name, array in arrays.items():
-            if (shape := list(array.shape)) != (wanted := list(port.arrays[name].shape)):
-                cause = "; it is likely untransposed" if shape[::-1] == wanted else ""
+            if (shape := list(array.shape)) != (expected := list(port.arrays[name].shape)):
+                cause = "; it likely needs a transpose" if shape[::-1] == expected else ""
                 raise ValueError(
-                    f"the converter gave {name} the shape {shape}, not {wanted}{cause}"
+                    f"the converter gave {name} the shape {shape}, not {expected}{cause}"
                 )
-        # A converter may fill one module again and again.
+        # Copied, since a converter may fill the same module on every call.
         return {name: to_numpy(array) for name, array in arrays.items()}

@@ -1,4 +1,4 @@
-"""Finds the submodule at which two modules part, in the forward or the backward pass."""
+"""Finds the first submodule in which two models differ, in the forward or the backward pass."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -17,30 +17,30 @@ from parity._core.pytrees import OUTPUT, Labelled
 from parity._core.runs import Quantity, Run
 from parity._core.side import Framework
 from parity._core.tolerance import distance
-from parity._models.taps import ROOT, End, Point, Recorder, Visit
+from parity._models.taps import ROOT, Activation, End, ModuleCall, Recorder
 from parity._pairing.arrangement import Arrangement, batch_first, channels_last, in_order
 from parity._pairing.pair import ModulePair
 from parity._report import Measurement
 
-# By whether the pass is the backward one: where a value enters a visit, and where it leaves.
+# Where a value enters a submodule and where it leaves, keyed by whether the pass is backward.
 _ENDS: dict[bool, tuple[End, End]] = {False: ("input", "output"), True: ("output", "input")}
 
 
 class Divergence(NamedTuple):
-    """The left model's submodule at fault, and the first point that differs, with each side's values."""
+    """The left model's first wrong submodule, and the first activation that differs, with its values."""
 
     name: str
-    point: Point | None = None
+    activation: Activation | None = None
     values: tuple[Array, Array] | None = None
     detail: str = ""
 
 
 class _ReachedError(Exception):
-    """Ends a run once the value that was asked for is there."""
+    """Stops a run once the requested activation has been computed."""
 
 
 class LayerTrace:
-    """One tapped run of both modules: which points they share, and how these are laid out."""
+    """One recorded run of both models: the activations that they share, and their layouts."""
 
     def __init__(self, pair: ModulePair, seed: int, accept: Accept) -> None:
         self._accept = replace(accept, ignore=())
@@ -48,27 +48,29 @@ class LayerTrace:
         self._names = pair.layer_names()
         self._tree, self._left_values = self._record(pair.left.framework, pair.run_left, None)
         _, right_values = self._record(pair.right.framework, pair.run_right, self._names)
-        shared = [point for point in self._left_values if point in right_values]
+        shared = [activation for activation in self._left_values if activation in right_values]
         arrangements = {
             p: _arrangement(self._left_values[p], right_values[p], pair) for p in shared
         }
         self._arrangements = {p: found for p, found in arrangements.items() if found is not None}
-        self._misshapen = {point for point in shared if point not in self._arrangements}
-        self._paired = {point.visit for point in shared} | {ROOT}
+        self._wrong_shape = {
+            activation for activation in shared if activation not in self._arrangements
+        }
+        self._paired = {activation.module_call for activation in shared} | {ROOT}
 
     @property
     def seen(self) -> set[str]:
-        """The left submodules whose counterparts could be watched."""
-        return {visit.name for visit in self._paired}
+        """The left submodules whose counterparts could be recorded."""
+        return {module_call.name for module_call in self._paired}
 
     def forward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
-        """Compare the values at every point or, with `accuracy`, each side's loss of digits there."""
+        """Compare every activation or, with `accuracy`, each side's rounding error in it."""
 
-        def left_fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
+        def left_fn(args: Labelled, weights: Labelled) -> dict[Activation, Any]:
             self._pair.run_left(args, weights, recorder := Recorder())
-            return {point: recorder.values[point] for point in self._arrangements}
+            return {activation: recorder.values[activation] for activation in self._arrangements}
 
-        def right_fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
+        def right_fn(args: Labelled, weights: Labelled) -> dict[Activation, Any]:
             self._pair.run_right(args, weights, recorder := Recorder(self._names))
             return {
                 p: layout.to_left(recorder.values[p]) for p, layout in self._arrangements.items()
@@ -79,14 +81,15 @@ class LayerTrace:
         )
 
     def backward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
-        """Compare the gradient at every point, by adding a zero there and differentiating in it."""
+        """Compare the gradient of every activation, by adding a zero to it and differentiating that."""
 
-        def left_fn(args: Labelled, weights: Labelled, shifts: dict[Point, Any]) -> Labelled:
+        def left_fn(args: Labelled, weights: Labelled, shifts: dict[Activation, Any]) -> Labelled:
             return self._pair.run_left(args, weights, Recorder(shifts=shifts))
 
-        def right_fn(args: Labelled, weights: Labelled, shifts: dict[Point, Any]) -> Labelled:
+        def right_fn(args: Labelled, weights: Labelled, shifts: dict[Activation, Any]) -> Labelled:
             shifts = {
-                point: self._arrangements[point].to_right(zero) for point, zero in shifts.items()
+                activation: self._arrangements[activation].to_right(zero)
+                for activation, zero in shifts.items()
             }
             return self._pair.run_right(args, weights, Recorder(self._names, shifts))
 
@@ -96,16 +99,16 @@ class LayerTrace:
         }
         inputs = self._pair.inputs_with(zeros)
         inputs = inputs.varying(
-            path for path in inputs.variables if isinstance(path.keys[-1], Point)
+            path for path in inputs.variables if isinstance(path.keys[-1], Activation)
         )
         return self._trace(left_fn, right_fn, inputs, backward=True, accuracy=accuracy)
 
     def _record(
         self, framework: Framework, call: Callable[..., Any], names: Mapping[str, str] | None
-    ) -> tuple[dict[Visit, Visit], dict[Point, Array]]:
-        tree: dict[Visit, Visit] = {}
+    ) -> tuple[dict[ModuleCall, ModuleCall], dict[Activation, Array]]:
+        tree: dict[ModuleCall, ModuleCall] = {}
 
-        def fn(args: Labelled, weights: Labelled) -> dict[Point, Any]:
+        def fn(args: Labelled, weights: Labelled) -> dict[Activation, Any]:
             call(args, weights, recorder := Recorder(names))
             tree.update(recorder.parents)
             return recorder.values
@@ -119,123 +122,133 @@ class LayerTrace:
         self, left_fn: Any, right_fn: Any, inputs: Inputs, *, backward: bool, accuracy: bool
     ) -> tuple[Divergence | None, list[Measurement]]:
         sides = self._pair.sides(left_fn, right_fn)
-        judgement = compare_sides(
+        compared = compare_sides(
             *sides, inputs, seed=self._seed, accept=self._accept, accuracy=False
-        ).judgement
-        if judgement is None:
+        ).compared
+        if compared is None:
             return None, []
         quantities: dict[Any, Quantity] = {
-            q.path.keys[-1]: q for q in judgement.gaps if isinstance(q.path.keys[-1], Point)
+            q.path.keys[-1]: q
+            for q in compared.worst_elements
+            if isinstance(q.path.keys[-1], Activation)
         }
         failures = (
-            find_inaccuracies(judgement.pair, inputs, judgement.gaps, self._accept)
+            find_inaccuracies(compared.pair, inputs, compared.worst_elements, self._accept)
             if accuracy
-            else judgement.failures
+            else compared.failures
         )
-        differing = {point for point, quantity in quantities.items() if quantity in failures}
+        differing = {
+            activation for activation, quantity in quantities.items() if quantity in failures
+        }
         divergence = self._descend(
-            ROOT, differing if backward else differing | self._misshapen, backward
+            ROOT, differing if backward else differing | self._wrong_shape, backward
         )
-        if divergence and divergence.point in quantities:
-            left, right = (run.results[quantities[divergence.point]] for run in judgement.pair)
+        if divergence and divergence.activation in quantities:
+            left, right = (run.results[quantities[divergence.activation]] for run in compared.pair)
             divergence = divergence._replace(values=(left, right))
 
-        points = [p for p in quantities if p.end == _ENDS[backward][1]]
+        activations = [p for p in quantities if p.end == _ENDS[backward][1]]
         layers = [
-            judgement.gaps[quantities[point]].measurement(
-                quantities[point].kind, _label(point.visit)
+            compared.worst_elements[quantities[activation]].measurement(
+                quantities[activation].kind, _label(activation.module_call)
             )
-            for point in (reversed(points) if backward else points)
+            for activation in (reversed(activations) if backward else activations)
         ]
         return divergence, layers
 
     def _descend(
-        self, visit: Visit, differing: Collection[Point], backward: bool
+        self, module_call: ModuleCall, differing: Collection[Activation], backward: bool
     ) -> Divergence | None:
-        """Go into the first child that turns an equal value into another; else blame `visit` itself.
+        """Recurse into the first child whose inputs agree and whose outputs differ, or return `module_call`.
 
-        A child whose own result agrees is never entered, however its insides are arranged.
+        A child whose outputs agree is never entered, even if its inner activations differ.
         """
         before, after = _ENDS[backward]
-        children = [c for c in self._tree if c in self._paired and self._parent(c) == visit]
+        children = [c for c in self._tree if c in self._paired and self._parent(c) == module_call]
         if backward:
             children.reverse()
-        point = Point(visit, after)
+        activation = Activation(module_call, after)
         for child in children:
-            result = Point(child, after)
+            result = Activation(child, after)
             if result in self._arrangements and result not in differing:
                 continue
-            if Point(child, before) in differing:
-                point = Point(child, before)
+            if Activation(child, before) in differing:
+                activation = Activation(child, before)
                 break
             if found := self._descend(child, differing, backward):
                 return found
-        if point not in differing:
+        if activation not in differing:
             return None
-        if bridge := self._bridge(point, differing, backward):
-            return Divergence(bridge.name, point)
+        if layer := self._unpaired_layer(activation, differing, backward):
+            return Divergence(layer.name, activation)
         if not children:
-            return Divergence(visit.name, point)
-        past_all = point.visit == visit
-        neighbour = _label(children[-1] if past_all else point.visit)
-        when = "after" if past_all != backward else "before"
-        return Divergence(visit.name, point, detail=f"in its own code, {when} it calls {neighbour}")
+            return Divergence(module_call.name, activation)
+        is_after_children = activation.module_call == module_call
+        neighbour = _label(children[-1] if is_after_children else activation.module_call)
+        when = "after" if is_after_children != backward else "before"
+        return Divergence(
+            module_call.name, activation, detail=f"in its own code, {when} it calls {neighbour}"
+        )
 
-    def _parent(self, visit: Visit) -> Visit:
-        parent = self._tree[visit]
+    def _parent(self, module_call: ModuleCall) -> ModuleCall:
+        parent = self._tree[module_call]
         return parent if parent in self._paired else self._parent(parent)
 
-    def _bridge(self, point: Point, differing: Collection[Point], backward: bool) -> Visit | None:
-        """A layer that the right model has as a plain function, if it alone leads from a good point here."""
+    def _unpaired_layer(
+        self, activation: Activation, differing: Collection[Activation], backward: bool
+    ) -> ModuleCall | None:
+        """A leaf layer, plain code in the right model, that leads from a matching value to `activation`."""
         values = self._left_values
-        good = [values[p] for p in self._arrangements if p not in differing]
-        for visit in self._tree.keys() - self._paired - set(self._tree.values()):
-            start, end = (values.get(Point(visit, end)) for end in _ENDS[backward])
+        matching = [values[p] for p in self._arrangements if p not in differing]
+        for module_call in self._tree.keys() - self._paired - set(self._tree.values()):
+            start, end = (values.get(Activation(module_call, end)) for end in _ENDS[backward])
             if start is None or end is None or np.array_equal(start, end):
                 continue
-            if np.array_equal(end, values[point]) and any(
-                np.array_equal(start, value) for value in good
+            if np.array_equal(end, values[activation]) and any(
+                np.array_equal(start, value) for value in matching
             ):
-                return visit
+                return module_call
         return None
 
 
-def value_at(pair: ModulePair, point: Point, run: Run) -> Callable[[], dict[Point, Array]]:
-    """A call that runs the left model as far as `point`, in the way of its `run`."""
+def value_at(
+    pair: ModulePair, activation: Activation, run: Run
+) -> Callable[[], dict[Activation, Array]]:
+    """A function that runs the left model as far as `activation`, in the same mode as `run`."""
 
-    def up_to_point(args: Labelled, weights: Labelled) -> Any:
+    def up_to_activation(args: Labelled, weights: Labelled) -> Any:
         recorder = Recorder()
 
-        def tap(*call: Any) -> Any:
-            if point in recorder.values:
+        def intercept(*call: Any) -> Any:
+            if activation in recorder.values:
                 raise _ReachedError
             return recorder(*call)
 
         with suppress(_ReachedError):
-            pair.run_left(args, weights, tap)
-        return recorder.values[point]
+            pair.run_left(args, weights, intercept)
+        return recorder.values[activation]
 
-    side = make_side(up_to_point, run.side.framework)
+    side = make_side(up_to_activation, run.side.framework)
     inputs = run.inputs.varying(())
-    return lambda: {point: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]}
+    return lambda: {activation: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]}
 
 
-def _label(visit: Visit) -> str:
-    return (visit.name or "(whole module)") + (
-        f" (call {visit.occurrence + 1})" if visit.occurrence else ""
+def _label(module_call: ModuleCall) -> str:
+    return (module_call.name or "(whole module)") + (
+        f" (call {module_call.occurrence + 1})" if module_call.occurrence else ""
     )
 
 
 def _arrangement(ours: Array, theirs: Array, pair: ModulePair) -> Arrangement | None:
-    """The layout of their values, if any has the right shape: the model's, or a clearly closer one."""
+    """The layout of the right side's values: the model's usual one, unless another fits much better."""
     usual = channels_last(ours.ndim) if pair.moves_inputs else in_order(ours.ndim)
     orders = [usual, in_order(ours.ndim), channels_last(ours.ndim), batch_first(ours.ndim)]
 
     if pair.left.framework == pair.right.framework:
         orders = orders[:1]
 
-    def misfit(option: Arrangement) -> float:
+    def mismatch(option: Arrangement) -> float:
         return norm(distance(ours, option.to_left(theirs))) * (1 if option.axes == usual else 2)
 
     options = [Arrangement(ours.shape, axes, theirs.shape) for axes in orders]
-    return min((option for option in options if option.fits), key=misfit, default=None)
+    return min((option for option in options if option.fits), key=mismatch, default=None)

@@ -1,4 +1,4 @@
-"""A new model's norms hold only ones and zeros, under which many faults change nothing."""
+"""Randomises weights that are all ones or all zeros, as in a new norm, since those hide many bugs."""
 
 import numpy as np
 
@@ -7,13 +7,13 @@ from parity._models.model import Model
 from parity._pairing.by_execution import values_of
 
 NOTE = (
-    "The two agree on the weights as they are, because some hold one value throughout, as a new "
-    "norm's do. This report is for random values in those."
+    "The models agree on their current weights, but only because some are all ones or all zeros, as "
+    "in a newly initialised norm. This report uses random values for those weights."
 )
 
 
 def randomised(model: Model, seed: int) -> dict[str, Array]:
-    """Other values for each learned array that has only one. They are exact in every dtype."""
+    """Random values, exact in bfloat16, for each weight or statistic that is all 0 or all 1."""
     rng, arrays = np.random.default_rng(seed), {}
     for name in (*model.parameters, *model.statistics):
         array = values_of(model, name)
@@ -23,7 +23,7 @@ def randomised(model: Model, seed: int) -> dict[str, Array]:
             and array.flat[0] in (0, 1)
             and (array == array.flat[0]).all()
         ):
-            # A statistic of 0 may be a variance, which must not fall below that.
+            # A statistic of 0 may be a variance, which must not become negative.
             steps = rng.integers(1 if name in model.statistics else -16, 17, array.shape)
             arrays[name] = np.asarray(array + steps / 64).astype(array.dtype)
     return arrays

@@ -8,7 +8,7 @@ from parity._core.accept import Accept, checked_accept
 from parity._core.comparison import compare_sides
 from parity._core.inputs import Inputs
 from parity._core.side import Framework
-from parity._hints.functions import explained
+from parity._hints.functions import explain
 from parity._report import Report
 from twinspec.checks import check_integer
 
@@ -67,4 +67,4 @@ def compare(
     """
     check_integer("seed", seed)
     sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)
-    return explained(compare_sides(*sides, inputs, seed=seed, accept=checked_accept(accept)))
+    return explain(compare_sides(*sides, inputs, seed=seed, accept=checked_accept(accept)))

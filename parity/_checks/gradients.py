@@ -8,7 +8,7 @@ from typing import Any, Literal
 from parity._backends import make_side
 from parity._core.accept import Accept, checked_accept
 from parity._core.comparison import start_runs
-from parity._core.derivatives import Derivative, examine
+from parity._core.derivatives import Derivative, check_derivative
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
 from parity._core.projections import ForwardProjection, ReverseProjection
@@ -84,7 +84,7 @@ def check_gradients(
     if framework not in ("torch", "jax"):
         raise ValueError(f"framework is {framework!r}; choose 'torch' or 'jax'")
     if order not in (1, 2) or (order == 2 and "reverse" not in modes):
-        raise ValueError(f'order is {order!r}; choose 1 or, with the mode "reverse", 2')
+        raise ValueError(f'order is {order!r}; choose 1, or 2 if modes includes "reverse"')
     allowed = checked_accept(accept)
     side, inputs = (
         _as_function(fn, args)
@@ -92,14 +92,8 @@ def check_gradients(
         else (make_side(fn, framework), Inputs.of(args, fn))
     )
     if not any(inputs.stored[path].size for path in inputs.variables):
-        raise ValueError(
-            " ".join(
-                [
-                    "no argument holds a floating array, so there is no gradient to check.",
-                    *inputs.notes,
-                ]
-            )
-        )
+        message = "no argument holds a floating array, so there is no gradient to check."
+        raise ValueError(" ".join([message, *inputs.notes]))
     side.has_backward = "reverse" in modes
     report = Report(title=f"{side.name} against finite differences")
     with preserve_rng():
@@ -109,9 +103,9 @@ def check_gradients(
         try:
             for run in runs:
                 for mode in modes:
-                    _examine_and_explain(run, _DERIVATIVES[mode], report, allowed)
+                    _check_and_explain(run, _DERIVATIVES[mode], report, allowed)
                 if order == 2 and report.ok:
-                    _examine_second_order(run, report, allowed)
+                    _check_second_order(run, report, allowed)
         except SideError as error:
             report.findings.append(error.finding)
     report.notes = list(dict.fromkeys(report.notes))
@@ -132,55 +126,55 @@ def _as_function(module: Any, args: tuple[Any, ...]) -> tuple[Side, Inputs]:
     )
     notes = [*inputs.notes, *model.notes]
     if model.frozen:
-        notes.append(f"Frozen, and so not checked: {', '.join(model.frozen)}.")
+        notes.append(
+            f"These parameters are frozen, and were not checked: {', '.join(model.frozen)}."
+        )
     trained = [path for path in inputs.variables if path.name not in model.frozen]
     return side, replace(inputs.varying(trained), notes=tuple(notes))
 
 
-def _examine_and_explain(run: Run, derivative: Derivative, report: Report, accept: Accept) -> None:
+def _check_and_explain(run: Run, derivative: Derivative, report: Report, accept: Accept) -> None:
     def passes(sides: list[Side]) -> bool:
+        repeated = Report(title="")
         with suppress(SideError):
-            examine(
-                Run(sides[0], run.inputs, run.seed), derivative, again := Report(title=""), accept
-            )
-            return again.ok
+            check_derivative(Run(sides[0], run.inputs, run.seed), derivative, repeated, accept)
+            return repeated.ok
         return False
 
-    if error := examine(run, derivative, report, accept):
-        with_hint(report, _detached(run) or from_preconditions([run], passes, error))
+    if error := check_derivative(run, derivative, report, accept):
+        with_hint(report, _detached_hint(run) or from_preconditions([run], passes, error))
 
 
-def _detached(run: Run) -> str:
-    if not (
-        names := sorted(path.name for path in run.inspection.detached - run.side.non_differentiable)
-    ):
+def _detached_hint(run: Run) -> str:
+    names = sorted(path.name for path in run.inspection.detached - run.side.non_differentiable)
+    if not names:
         return ""
     return (
-        f"No gradient flows from {', '.join(names)}. If that is meant, pass "
+        f"No gradient flows from {', '.join(names)}. If that is intended, pass "
         f"`accept=parity.Accept(ignore={names})`."
     )
 
 
-def _examine_second_order(run: Run, report: Report, accept: Accept) -> None:
-    """Examine the backward pass as a function of the inputs and the cotangent."""
+def _check_second_order(run: Run, report: Report, accept: Accept) -> None:
+    """Check the backward pass as a function of the inputs and the cotangent."""
     side, inputs = run.side, run.inputs
     assert isinstance(side, DifferentiableSide)
-    seeds = {
+    cotangents = {
         KeyPath(("cotangent", *path.keys), f"the cotangent of {path.name}"): (path, array)
         for path, array in run.cotangents(differentiable(run.outputs, side))[-1].items()
     }
 
     def backward(arrays: dict[KeyPath, Any]) -> list[Any]:
-        cotangent = {output: arrays[seed] for seed, (output, _) in seeds.items()}
+        cotangent = {output: arrays[key] for key, (output, _) in cotangents.items()}
         return list(side.pullback(inputs, arrays, cotangent).values())
 
-    arrays = {**inputs.arrays(), **{seed: array for seed, (_, array) in seeds.items()}}
+    arrays = {**inputs.arrays(), **{key: array for key, (_, array) in cotangents.items()}}
     second = Run(
         replace(side, fn=backward, ignore=(), non_differentiable=frozenset()),
-        Inputs.flat(arrays, (*inputs.variables, *seeds)),
+        Inputs.flat(arrays, (*inputs.variables, *cotangents)),
         run.seed,
     )
-    if finding := second.self_disagreement():
+    if finding := second.check_determinism():
         report.findings.append(finding)
     else:
-        examine(second, _SECOND, report, accept)
+        check_derivative(second, _SECOND, report, accept)

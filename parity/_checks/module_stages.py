@@ -1,4 +1,4 @@
-"""Compares a pair of modules in stages, and puts the location and the cause into the report."""
+"""Compares a pair of models in stages: outputs, gradients, location, weights and dropout."""
 
 from collections import Counter
 from dataclasses import replace
@@ -17,7 +17,7 @@ from parity._report import Finding, Report
 
 def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
     sides = pair.sides()
-    # Gradients of different outputs say nothing, and for a large model they are most of the work.
+    # Gradients are meaningless if the outputs differ, and for a large model they are most of the work.
     comparison = compare_sides(*sides, pair.inputs, seed=seed, accept=accept, gradients=False)
     if comparison.report.verdict != "differ":
         comparison = compare_sides(
@@ -29,20 +29,21 @@ def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
             try:
                 locate(pair, comparison, seed, accept)
             except SideError as error:
-                report.notes.append(f"The layers could not be watched: {error}")
+                report.notes.append(f"The layers' activations could not be recorded: {error}")
     _report_on_weights(pair, report, accept)
     report.notes += pair.left.notes + pair.right.notes
     if overwritten := pair.overwritten_buffers():
         report.notes.append(
-            f"The port's own {', '.join(overwritten[:5])} held other values, and got the original's "
-            "as a checkpoint would give them. If the port works them out for itself, they are wrong."
+            f"The port's own {', '.join(overwritten[:5])} held other values. They were "
+            "overwritten with the original's, as loading a checkpoint would do. If the port is meant to "
+            "compute them itself, it computes them wrongly."
         )
     _compare_dropout(pair, report)
     return with_exception_hints(report)
 
 
 def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None:
-    """A fault in the weights explains any other, so it comes first."""
+    """Add the findings about weights. Wrong weights explain any other failure, so they come first."""
     pairing, audit = pair.pairing, pair.audit
     differs = any(finding.kind in ("output", "structure") for finding in report.findings)
     causes = [*pairing.findings, *(audit.faults if differs else ())]
@@ -63,7 +64,7 @@ def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None
 
 
 def _untied(pair: ModulePair) -> list[Finding]:
-    """One parameter that the port holds twice gives equal results until the first update."""
+    """Find tied weights that the port stores twice. Its results agree only until the first update."""
     ours, theirs = model_names(pair.left, pair.right)
     whole = [link for link in pair.pairing.links if link.part is None]
     counts = Counter(link.left_name for link in whole if link.left_name in pair.left.parameters)
@@ -71,7 +72,7 @@ def _untied(pair: ModulePair) -> list[Finding]:
         Finding(
             kind="structure",
             where=name,
-            message=f"{ours} ties this weight, but {theirs} holds it separately as "
+            message=f"{ours} ties this weight, but {theirs} stores it separately as "
             + " and ".join(link.right_name for link in whole if link.left_name == name),
             hint="Likely a tied output head: use the embedding's `attend`, or share one `nnx.Param`."
             if pair.right.framework == "jax"
@@ -83,7 +84,7 @@ def _untied(pair: ModulePair) -> list[Finding]:
 
 
 def _compare_dropout(pair: ModulePair, report: Report) -> None:
-    """No run can compare random masks, so the rates are read from the layers."""
+    """Random masks cannot be compared, so compare the dropout rates in the layers' settings."""
     names = model_names(pair.left, pair.right)
     ours, theirs = pair.left.dropout_rates(), pair.right.dropout_rates()
     unequal = [
@@ -103,11 +104,11 @@ def _compare_dropout(pair: ModulePair, report: Report) -> None:
             report.notes.append(f"Training will differ: {'; '.join(unequal[:3])}.")
         return
     report.notes.append(
-        "Each dropout layer was replaced by a fixed function of its rate, and dropout inside "
-        "attention was switched off. The random masks were not compared."
+        "Each dropout layer was replaced by a deterministic function of its rate, and dropout inside "
+        "attention was disabled. The random masks were not compared."
     )
     if unequal:
-        hint = "Likely the dropout rate. Give both the same."
+        hint = "Likely the dropout rate. Use the same rate in both models."
         report.findings = [
             *(
                 Finding(kind="structure", where="dropout", message=one, hint=hint)

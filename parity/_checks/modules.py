@@ -107,7 +107,7 @@ def compare_modules(
             converter.load()
         pair = pair_models(original, port, args, layout, rename, copies=weights == "auto")
         if converter and pair.audit.unchecked and pair.right is port:
-            pair.refine(converter.wide())
+            pair.refine(converter.in_float64())
         report = compare_pair(pair, seed, accept)
         if report.verdict != "differ":
             check_unlinked(pair, converter, report, seed, accept)
@@ -119,23 +119,24 @@ def compare_modules(
     pair, report = check()
     if report.verdict == "differ" or weights == "loaded":
         return report
-    if fresh := fresh_weights.randomised(original, seed):
-        original.hold(fresh)
-        if (
-            _differs_now(pair, converter, seed, accept)
-            and (second := check()[1]).verdict == "differ"
-        ):
-            second.notes.insert(0, fresh_weights.NOTE)
-            return second
+    if arrays := fresh_weights.randomised(original, seed):
+        original.hold(arrays)
+        if _outputs_differ(pair, converter, seed, accept):
+            _, repeated = check()
+            if repeated.verdict == "differ":
+                repeated.notes.insert(0, fresh_weights.NOTE)
+                return repeated
     return report
 
 
-def _differs_now(pair: ModulePair, converter: Converter | None, seed: int, accept: Accept) -> bool:
-    """In the outputs, after the original's weights have changed."""
+def _outputs_differ(
+    pair: ModulePair, converter: Converter | None, seed: int, accept: Accept
+) -> bool:
+    """Whether the outputs differ, now that the original's weights have changed."""
     if converter:
         converter.load()
         pair.unlink()
-        pair.refine(converter.wide() if pair.right is converter.port else {})
+        pair.refine(converter.in_float64() if pair.right is converter.port else {})
     else:
         pair.reload()
     found = compare_sides(*pair.sides(), pair.inputs, seed=seed, accept=accept, gradients=False)
@@ -145,5 +146,7 @@ def _differs_now(pair: ModulePair, converter: Converter | None, seed: int, accep
 def _with_variables(models: list[Any], variables: Mapping[str, Any]) -> list[Any]:
     unbound = [framework_of(m) == "jax" and getattr(m, "scope", 0) is None for m in models]
     if not any(unbound):
-        raise TypeError("variables is given, but neither model is a linen module without them")
-    return [(m, variables) if lacks else m for m, lacks in zip(models, unbound, strict=True)]
+        raise TypeError("variables is given, but neither model is an unbound linen module")
+    return [
+        (m, variables) if is_unbound else m for m, is_unbound in zip(models, unbound, strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""Feeds two optimizers the same gradients, step by step."""
+"""Compares two optimizers by giving them the same gradients, step by step."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parity._backends import make_sides
-from parity._checks.optimizer_report import Track, summarise
+from parity._checks.optimizer_report import Trajectory, summarise
 from parity._core.accept import Accept, check_ignored, checked_accept, is_ignored
 from parity._core.arrays import Array, is_array, is_inexact, to_numpy
 from parity._core.comparison import Comparison, compare_sides
@@ -16,7 +16,7 @@ from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
 from parity._core.pytrees import KeyPath, leaves, map_leaves
 from parity._core.side import Framework
-from parity._core.training_loop import MOST_STEPS, Plan, sample_steps
+from parity._core.training_loop import MAX_STEPS_TAKEN, Plan, sample_steps
 from parity._hints.functions import with_exception_hints, with_hint
 from parity._hints.optimizers import Mismatch, from_steps
 from parity._report import Report
@@ -89,7 +89,7 @@ def compare_optimizers(
     names = {i: p.name for i, p in enumerate(start) if not is_ignored(p.name, allowed.ignore)}
     if not names:
         raise ValueError("accept ignores every parameter, so there is nothing to compare")
-    by_index = replace(
+    accept_by_index = replace(
         allowed, ignore=[f"output[{i}]" for i in range(len(start)) if i not in names]
     )
 
@@ -100,26 +100,28 @@ def compare_optimizers(
         comparisons = {}
         for magnitude in MAGNITUDES:
             gradients = [
-                (magnitude * rng.normal(size=(len(gaps), *array.shape))).astype(array.dtype)
-                for array, gaps in zip(start.values(), plan.absent.T, strict=True)
+                (magnitude * rng.normal(size=(len(missing), *array.shape))).astype(array.dtype)
+                for array, missing in zip(start.values(), plan.absent.T, strict=True)
             ]
-            for gradient, gaps in zip(gradients, plan.absent.T, strict=True):
-                gradient[gaps] = 0
+            for gradient, missing in zip(gradients, plan.absent.T, strict=True):
+                gradient[missing] = 0
             inputs = Inputs.of((list(start.values()), gradients)).varying(())
-            comparison = compare_sides(*sides, inputs, seed=seed, accept=by_index)
-            if comparison.judgement is None:
+            comparison = compare_sides(*sides, inputs, seed=seed, accept=accept_by_index)
+            if comparison.compared is None:
                 return with_exception_hints(comparison.report)
             comparisons[magnitude] = comparison
         report, failed = summarise(comparisons, names, plan)
         if failed:
             with_hint(report, from_steps(_mismatch(optimizers, comparisons, failed, plan)))
-    report.notes = allowed.notes() + [note for note in report.notes if note not in by_index.notes()]
+    report.notes = allowed.notes() + [
+        note for note in report.notes if note not in accept_by_index.notes()
+    ]
     report.notes += _notes(optimizers, plan, steps, report.ok)
     return report
 
 
 class _Optimizer:
-    """A torch factory or an optax transformation. Each imports its own framework alone."""
+    """A torch optimizer factory or an optax transformation. Only its own framework is imported."""
 
     def __init__(self, given: Any, argument: str) -> None:
         is_optax = hasattr(given, "init") and hasattr(given, "update")
@@ -149,7 +151,7 @@ class _Optimizer:
         return False
 
     def record_schedule(self, pytree: Any, steps: int) -> list[Any]:
-        """The learning rate of each group at every step, or something in proportion to it."""
+        """The learning rate of each group at every step, or a value proportional to it."""
         if self.framework == "jax":
             from parity._backends.optax_loop import step_sizes
 
@@ -175,10 +177,10 @@ def _plan(optimizers: list[_Optimizer], pytree: Any, steps: int, missing_grads: 
     uses_objective = max(optimizer.needs_objective(pytree) for optimizer in optimizers)
     if uses_objective and missing_grads:
         raise ValueError(
-            "missing_grads is set, but one optimizer takes its gradients from a closure"
+            "missing_grads is set, but one optimizer computes its own gradients with a closure"
         )
-    taken = np.arange(min(steps, MOST_STEPS))
-    if steps > MOST_STEPS and not uses_objective:
+    taken = np.arange(min(steps, MAX_STEPS_TAKEN))
+    if steps > MAX_STEPS_TAKEN and not uses_objective:
         schedules = [rates for one in optimizers for rates in one.record_schedule(pytree, steps)]
         taken = sample_steps(steps, schedules)
     absent = np.zeros((len(taken), len(leaves(pytree, _PARAMS))), bool)
@@ -190,16 +192,16 @@ def _plan(optimizers: list[_Optimizer], pytree: Any, steps: int, missing_grads: 
 def _mismatch(
     optimizers: list[_Optimizer],
     comparisons: dict[float, Comparison],
-    failed: list[Track],
+    failed: list[Trajectory],
     plan: Plan,
 ) -> Mismatch:
     ours = int([optimizer.framework for optimizer in optimizers] == ["jax", "torch"])
     pairs = {
-        magnitude: (judgement.pair[ours], judgement.pair[1 - ours])
-        for magnitude, (_, judgement, _) in sorted(comparisons.items(), reverse=True)
-        if judgement is not None
+        magnitude: (compared.pair[ours], compared.pair[1 - ours])
+        for magnitude, (_, compared, _) in sorted(comparisons.items(), reverse=True)
+        if compared is not None
     }
-    failing = {track.magnitude for track in failed}
+    failing = {trajectory.magnitude for trajectory in failed}
     first, built = failed[0], optimizers[ours].built
     return Mismatch(
         pairs=[pair for magnitude, pair in pairs.items() if magnitude in failing],
@@ -207,7 +209,7 @@ def _mismatch(
         first=pairs[first.magnitude],
         plan=plan,
         row=first.first_failure,
-        leaves=list(dict.fromkeys(track.leaf for track in failed)),
+        leaves=list(dict.fromkeys(trajectory.leaf for trajectory in failed)),
         kind=type(built.optimizer).__name__ if built else "",
         group=built.group_of(first.leaf) if built else {},
     )
@@ -219,13 +221,15 @@ def _notes(optimizers: list[_Optimizer], plan: Plan, steps: int, ok: bool) -> li
         notes.append("One optimizer needs a closure, so both minimised the same convex loss.")
     if plan.skipped.any():
         notes.append(
-            f"{len(plan.steps)} of the {steps} steps were taken. Over the others, only schedules and "
-            "step counters were advanced; a difference may begin before the first step that shows it."
+            f"{len(plan.steps)} of the {steps} steps were taken. For the others, only schedules and "
+            "step counters were advanced, so a difference may begin before the step that is reported."
         )
     elif len(plan.steps) < steps:
         notes.append(f"Only the first {len(plan.steps)} steps were compared.")
     elif ok and any(one.built and one.built.scheduler is not None for one in optimizers):
-        notes.append(f"Only the schedule's first {steps} steps were compared; steps= sets this.")
+        notes.append(
+            f"Only the schedule's first {steps} steps were compared. Pass `steps=` to cover more."
+        )
     return notes
 
 

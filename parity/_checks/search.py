@@ -13,15 +13,15 @@ from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import KeyPath
 from parity._core.side import Framework
-from parity._hints.functions import explained, with_exception_hints
+from parity._hints.functions import explain, with_exception_hints
 from parity._report import Report
 from twinspec.checks import check_integer
 
-_MOST_SHRINKS = 300
+_MAX_SHRINKS = 300
 
 Mutation = Callable[[Array, np.random.Generator], Any]
 
-# The plain kinds come first, so that the simplest explanation is the one found.
+# The simple kinds come first, so that the simplest explanation is the one found.
 _MUTATIONS: dict[str, Mutation] = {
     "zeros": lambda x, rng: np.zeros_like(x),
     "some zeros": lambda x, rng: np.where(rng.random(x.shape) < 0.3, 0, x),
@@ -39,17 +39,17 @@ _MUTATIONS: dict[str, Mutation] = {
 
 
 class _Candidate(NamedTuple):
-    """Inputs to try. It is not known what the function's arguments mean, so they may be invalid.
+    """Inputs to try. The meaning of the function's arguments is unknown, so they may be invalid.
 
     Attributes:
-        as_cut: The inputs before their integers were made to fit; a failure must show in both.
-        may_misfit: An axis was cut that other arrays may share, so an exception proves nothing.
-        control: That axis cut by one element. If this raises too, the code has its length built in.
+        unclipped: The inputs before their integers were clipped. A failure must show in both.
+        shapes_may_conflict: Whether other arrays may share the shortened axis, so an exception means nothing.
+        control: The inputs with that axis shorter by one. If they raise too, its length is fixed.
     """
 
     inputs: Inputs
-    as_cut: Inputs | None = None
-    may_misfit: bool = False
+    unclipped: Inputs | None = None
+    shapes_may_conflict: bool = False
     control: Inputs | None = None
 
 
@@ -99,27 +99,31 @@ def search(
         return compare_sides(*sides, inputs, seed=seed, accept=allowed)
 
     def failure(candidate: _Candidate) -> str | None:
-        symptom = _symptom(attempt(candidate.inputs).report)
-        if symptom is None or (symptom == "exception" and candidate.may_misfit):
+        failure_kind = _failure_kind(attempt(candidate.inputs).report)
+        if failure_kind is None or (failure_kind == "exception" and candidate.shapes_may_conflict):
             return None
         if (
-            symptom == "exception"
+            failure_kind == "exception"
             and candidate.control
-            and _symptom(attempt(candidate.control).report) == symptom
+            and _failure_kind(attempt(candidate.control).report) == failure_kind
         ):
             return None
-        is_confirmed = candidate.as_cut is None or _symptom(attempt(candidate.as_cut).report)
-        return symptom if is_confirmed else None
+        is_confirmed = candidate.unclipped is None or _failure_kind(
+            attempt(candidate.unclipped).report
+        )
+        return failure_kind if is_confirmed else None
 
     first = attempt(example).report
-    if _refused_by_both(first):
+    if _both_raised(first):
         return with_exception_hints(first)
     candidates = itertools.islice(_candidates(example, seed), trials)
     for number, (kind, candidate) in enumerate(candidates, 1):
-        if symptom := failure(candidate):
-            inputs = _shrink(candidate.inputs, lambda smaller: failure(smaller) == symptom)
-            report = explained(attempt(inputs))
-            report.notes.append(f"Found at trial {number}, with {kind}, and then shrunk.")
+        if failure_kind := failure(candidate):
+            inputs = _shrink(candidate.inputs, lambda smaller: failure(smaller) == failure_kind)
+            report = explain(attempt(inputs))
+            report.notes.append(
+                f"These inputs were found at trial {number} ({kind}), and then shrunk."
+            )
             arrays = inputs.arrays()
             constants = {
                 p: Constant(a)
@@ -132,14 +136,14 @@ def search(
     return first
 
 
-def _refused_by_both(report: Report) -> bool:
+def _both_raised(report: Report) -> bool:
     return sum(finding.kind == "exception" for finding in report.findings) == 2
 
 
-def _symptom(report: Report) -> str | None:
-    """The kind of failure, which shrinking must keep."""
+def _failure_kind(report: Report) -> str | None:
+    """The kind of failure, which shrinking must preserve."""
     kinds = [finding.kind for finding in report.findings if finding.kind != "nan"]
-    return None if not kinds or _refused_by_both(report) else kinds[0]
+    return None if not kinds or _both_raised(report) else kinds[0]
 
 
 def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
@@ -153,17 +157,18 @@ def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
     ]
     for round_ in itertools.count():
         for kind, mutate in _MUTATIONS.items():
-            # At first every array changes; later a random few, since the rest may have to stay valid.
+            # The first round changes every array. Later ones change only some, to keep the rest valid.
             chosen = [path for path in example.variables if round_ == 0 or rng.random() < 0.6]
             changed = {
-                p: _like(example.stored[p], mutate(widened(example.stored[p]), rng)) for p in chosen
+                p: _cast_like(example.stored[p], mutate(widened(example.stored[p]), rng))
+                for p in chosen
             }
             yield kind, _Candidate(example.updated(changed))
             if cuts:
                 yield "an axis of size 1", cuts.pop(0)
 
 
-def _like(original: Array, values: Any) -> Array:
+def _cast_like(original: Array, values: Any) -> Array:
     with np.errstate(over="ignore"):
         array = np.asarray(values).astype(original.dtype)
     return np.where(np.isfinite(array), array, original)
@@ -173,10 +178,10 @@ Cut = Callable[[Inputs, slice], _Candidate]
 
 
 def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
-    """Each way to shorten the inputs, with the length.
+    """Each way to shorten the inputs, with the length of the axes that it shortens.
 
-    All axes of one length go first, and then those of them at one position. These last stay
-    together, since a kernel given two batch sizes may write out of bounds.
+    The first ways shorten all axes of one length, and the rest only those at one position. Those are
+    never separated, since a kernel that is given two batch sizes may write out of bounds.
     """
     axes = [
         (p, axis, size)
@@ -198,15 +203,16 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
             old = group[0][2]
             new = len(range(old)[keep])
             valid = {
-                path: _within(array, inputs.stored[path], old, new)
+                path: _clip_indices(array, inputs.stored[path], old, new)
                 for path, array in arrays.items()
             }
             changed = any(valid[path] is not array for path, array in arrays.items())
-            alike = [entry for entry in axes if entry[2] == old]
+            same_length = [entry for entry in axes if entry[2] == old]
             return _Candidate(
                 inputs.updated(valid),
                 inputs.updated(arrays) if changed else None,
-                may_misfit=len(group) < len(alike) and len({path for path, *_ in alike}) > 1,
+                shapes_may_conflict=len(group) < len(same_length)
+                and len({path for path, *_ in same_length}) > 1,
             )
 
         return cut
@@ -214,19 +220,19 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
     return [(group[0][2], cutter(group)) for group in groups]
 
 
-def _within(array: Array, whole: Array, old: int, new: int) -> Array:
-    """If `whole` could be indices or lengths for an axis of length `old`: `array`, valid for `new`."""
-    if array.dtype.kind not in "iu" or not array.size or int(whole.max()) > old:
+def _clip_indices(array: Array, unsliced: Array, old: int, new: int) -> Array:
+    """Clip `array` for an axis of length `new`, if `unsliced` may be indices or lengths for `old`."""
+    if array.dtype.kind not in "iu" or not array.size or int(unsliced.max()) > old:
         return array
-    most = new if int(whole.max()) == old else new - 1
+    highest = new if int(unsliced.max()) == old else new - 1
     wide = array.astype(np.int64)
-    valid = np.where(wide < -old, wide, wide.clip(-new, most))  # a marker such as -100 stays
+    valid = np.where(wide < -old, wide, wide.clip(-new, highest))  # a marker such as -100 stays
     return array if (valid == wide).all() else valid.astype(array.dtype)
 
 
 def _shrink(inputs: Inputs, still_fails: Callable[[_Candidate], bool]) -> Inputs:
-    """Take the first simpler inputs that still fail, until there are none or the budget is spent."""
-    budget = iter(range(_MOST_SHRINKS))
+    """Greedily take simpler inputs that still fail, until there are none or the budget is spent."""
+    budget = iter(range(_MAX_SHRINKS))
     while True:
         options = (smaller for _, smaller in zip(budget, _simpler(inputs), strict=False))
         smaller = next(filter(still_fails, options), None)
@@ -248,5 +254,5 @@ def _simpler(inputs: Inputs) -> Iterator[_Candidate]:
         if np.isin(wide, (0, 1)).all():
             continue
         for values in (np.ones_like(wide), wide.round(), wide.round(1)):
-            if not np.array_equal(simple := _like(array, values), array, equal_nan=True):
+            if not np.array_equal(simple := _cast_like(array, values), array, equal_nan=True):
                 yield _Candidate(inputs.updated({path: simple}))

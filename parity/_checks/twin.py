@@ -13,7 +13,7 @@ from parity._core.comparison import compare_runs, start_runs
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
 from parity._core.side import Framework
-from parity._hints.functions import explained, with_exception_hints
+from parity._hints.functions import explain, with_exception_hints
 from parity._report import Report, merge_reports
 
 Case = Any  # a tuple of arguments, one lone argument, or a function that returns either
@@ -147,7 +147,7 @@ class Twin:
         if not runs:
             yield with_exception_hints(report)
             return
-        yield explained(
+        yield explain(
             compare_runs((runs[0], runs[1]), inputs, report, accept=accept, accuracy=True)
         )
         for pair in itertools.product(runs[:2], runs[2:]):

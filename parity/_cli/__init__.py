@@ -1,4 +1,4 @@
-"""The command `gradtwin`. Exit status: 0 if everything agrees, 1 on a mismatch, 2 for wrong use."""
+"""The `gradtwin` command. It exits with 0 if everything agrees, 1 if not, and 2 on a usage error."""
 
 import sys
 from collections.abc import Callable, Sequence

@@ -34,11 +34,11 @@ class _Command:
     json: Path | None = None
     """Also write the reports to this JSON file."""
     html: Path | None = None
-    """Also write them as one self-contained page."""
+    """Also write the reports to this self-contained HTML page."""
     seed: int = 0
-    """Chooses the random cotangents and probes."""
+    """The seed for the random cotangents and perturbations."""
     device: Device = "cpu"
-    """Where torch runs. JAX uses its default device."""
+    """The device that torch runs on. JAX uses its default device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +48,11 @@ class Run(_Command):
     targets: Annotated[
         tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="COMPONENT|FILE")
     ] = ()
-    """The project's components, or Python files that define twins. By default, every component."""
+    """gradtwin's components, or Python files that define twins. The default is every component."""
     match: str = ""
     """Run only the checks whose name contains this text."""
-
     jobs: int | None = None
-    """How many processes. By default one for each core for whole components on a CPU, else 1."""
+    """The number of processes. The default is one per core for whole components on a CPU, else 1."""
 
     def reports(self) -> Iterator[tuple[int, Report]]:
         targets = self.targets or tuple(components())
@@ -74,11 +73,11 @@ class Compare(_Command):
     torch: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE:NAME")]
     """The original: a function, a module, or a tuple (apply, params)."""
     jax: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE:NAME")]
-    """The port."""
+    """The port, of any of the same kinds."""
     inputs: Path
-    """The arguments: an .npz or .npy file."""
+    """An .npz or .npy file that holds the arguments."""
     rename: Annotated[tuple[str, ...], tyro.conf.arg(metavar="TORCH=FLAX ...")] = ()
-    """For modules: names that differ."""
+    """For modules: pairs of names that differ, such as fc1=Dense_0."""
     layout: Layout = "auto"
     """For modules: whether Flax has the channels last."""
     train: bool = False
@@ -86,22 +85,22 @@ class Compare(_Command):
     weights: Annotated[str, tyro.conf.arg(metavar="auto|loaded|FILE:NAME")] = "auto"
     """For modules: pair and copy the weights, keep each model's own, or run this converter."""
     torch_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
-    """For modules: a function of the torch module and the arguments, if a plain call will not do."""
+    """For modules: a function (module, *args) that calls the torch module."""
     jax_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
-    """For modules: the same for a JAX model."""
+    """For modules: a function (module, *args) that calls the JAX model."""
     search: Path | None = None
-    """For functions: hunt for failing inputs, and save the smallest to this .npz file."""
+    """For functions: search for failing inputs, and save the smallest to this .npz file."""
     frameworks: tuple[Framework, Framework] | None = None
     """For functions: their frameworks, if not torch and jax."""
     accept_rtol: float | None = None
-    """Allow this relative difference, such as a solver's own tolerance."""
+    """Allow this relative difference, such as a solver's tolerance."""
     accept_precision: str | None = None
-    """Allow a coarser precision, such as bfloat16."""
+    """Allow a lower precision, such as bfloat16."""
     accept_ignore: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME ...")] = ()
     """Leave out these outputs and gradients, named as in a report."""
 
     def reports(self) -> Iterator[tuple[int, Report]]:
-        self.inputs.stat()  # before the user's code takes its time to load
+        self.inputs.stat()  # fail early, since the user's code may be slow to load
         try:
             accept = Accept(self.accept_rtol, self.accept_precision, self.accept_ignore)
             original, port = load_object(self.torch), load_object(self.jax)
@@ -147,7 +146,7 @@ class Compare(_Command):
         report = check(original, port, *args, frameworks=frameworks, accept=accept, seed=self.seed)
         if self.search is not None and report.counterexample is not None:
             save_inputs(self.search, *report.counterexample)
-            report.notes.append(f"Replay it with --inputs {self.search}")
+            report.notes.append(f"To reproduce this, pass --inputs {self.search}")
         return report
 
     def _frameworks(self, original: Any, port: Any) -> tuple[Framework, Framework]:
@@ -167,13 +166,13 @@ class Compare(_Command):
             signature.bind(*args)
         except TypeError as error:
             raise UsageError(
-                f"{self.inputs} holds {len(args)} arguments, which {self.torch} cannot take: {error}"
+                f"{self.inputs} holds {len(args)} arguments, which {self.torch} does not accept: {error}"
             ) from None
         return args
 
 
 def _forward_of(model: Any) -> Any:
-    """A function with the parameters that the inputs are for."""
+    """A function whose signature names the model's inputs."""
     if isinstance(model, tuple | list) and framework_of(model):
         is_linen = framework_of(model[0]) is not None and hasattr(model[0], "bind")
         return model[0] if is_linen else partial(model[0], None)

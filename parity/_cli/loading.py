@@ -17,7 +17,7 @@ _BUILT_IN = "parity.twins"
 
 
 class UsageError(Exception):
-    """The command was called wrongly. Its message is all that the user sees."""
+    """The command was used incorrectly. The user sees only the message, without a traceback."""
 
 
 def components() -> list[str]:
@@ -41,12 +41,14 @@ def load_checks(target: str, seed: int) -> list[Check]:
     ]
     found = {id(value): value for value in values if isinstance(value, Twin | Check)}.values()
     if not found:
-        raise UsageError(f"{target} defines no parity.Twin, by itself or in a list")
+        raise UsageError(
+            f"{target} defines no parity.Twin or parity.Check, either by itself or in a list"
+        )
     return gather_checks(found, seed)
 
 
 def load_object(reference: str) -> Any:
-    """What `FILE:NAME` stands for."""
+    """Load the object that `FILE:NAME` refers to."""
     path, _, name = reference.rpartition(":")
     if not (path and name.isidentifier()):
         raise UsageError(f"{reference!r} is not of the form FILE:NAME, such as model.py:forward")
@@ -63,7 +65,7 @@ def load_object(reference: str) -> Any:
 
 
 def run_file(path: Path) -> dict[str, Any]:
-    """Import a Python file, once, so that it can import its neighbours; return its names."""
+    """Import a Python file once, with its folder on `sys.path`, and return its namespace."""
     if not path.is_file():
         raise UsageError(f"{path}: no such file")
     source = path.resolve()

@@ -12,7 +12,7 @@ _ROW = "{:<56} {:>11} {:>9}  {:<9} "
 
 
 def show_rows(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
-    """Returns the reports by their numbers."""
+    """Print one row for each report as it arrives. Returns the reports, sorted by their numbers."""
     console = Console(soft_wrap=True, highlight=False)  # it flushes each line, to a pipe too
     reports: dict[int, Report] = {}
     for number, report in arrivals:

@@ -1,4 +1,4 @@
-"""Runs checks, in this process or in several, and gives each report as soon as it is there."""
+"""Runs checks in this process or in several, and yields each report as soon as it is ready."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ from parity._checks.twin import Check
 from parity._cli.loading import UsageError, load_checks
 from parity._report import Finding, Report
 
-_MOST_JOBS = 16  # each takes a gigabyte, and some seconds to start
+_MAX_JOBS = 16  # each takes a gigabyte, and some seconds to start
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Selection:
 
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_JOBS)
+    return min(cores or 1, _MAX_JOBS)
 
 
 def run_here(selection: Selection) -> Iterator[tuple[int, Report]]:
@@ -48,11 +48,11 @@ def run_here(selection: Selection) -> Iterator[tuple[int, Report]]:
 def run_in_workers(
     selection: Selection, jobs: int, xla_flags: Sequence[str]
 ) -> Iterator[tuple[int, Report]]:
-    """Each check's number and report, in the order of finishing."""
+    """Yield each check's number and report, in the order in which they finish."""
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(jobs, context, _start_worker, (jobs, xla_flags))
     try:
-        # Asked once for each worker, so that they all start at once.
+        # One task for each worker, so that they all start at once.
         counts = [pool.submit(_count, selection) for _ in range(jobs)]
         numbers = range(counts[0].result())
         futures = {pool.submit(_run_number, selection, number): number for number in numbers}
@@ -65,15 +65,15 @@ def run_in_workers(
 
 
 def quick_compilation() -> list[str]:
-    """XLA's flags for checks so small that compiling is most of their work."""
+    """XLA flags that turn optimisations off, for checks that spend most of their time compiling."""
     flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-    if metadata.version("jaxlib").startswith("0.10."):  # a later one aborts at this flag
+    if metadata.version("jaxlib").startswith("0.10."):  # later versions abort on this flag
         flags.append("--xla_cpu_use_fusion_emitters=false")
     return flags
 
 
 def _start_worker(jobs: int, xla_flags: Sequence[str]) -> None:
-    # The last of a flag's values holds, so the user's own come last.
+    # A flag's last value wins, so the user's flags come last.
     os.environ["XLA_FLAGS"] = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")]).strip()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(available_cores() // jobs, 1)))
 
@@ -96,7 +96,7 @@ def _run_number(selection: Selection, number: int) -> Report:
 def _run(check: Check) -> Report:
     try:
         report = check.run()
-    except Exception as error:  # one broken case must not cost the results of the others
+    except Exception as error:  # one broken case must not lose the results of the others
         message = f"{type(error).__name__}: {error}"
         report = Report(
             title="", findings=[Finding(kind="exception", where="the case", message=message)]

@@ -1,1 +1,1 @@
-"""Inputs, tolerances and judging, all on NumPy arrays. Nothing here imports a framework."""
+"""Inputs, tolerances and comparisons, in NumPy alone."""

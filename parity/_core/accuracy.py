@@ -1,4 +1,4 @@
-"""The second question: unchanged and at the inputs' own dtype, is each side accurate enough?"""
+"""Checks whether each side is accurate enough when it runs unchanged, in the inputs' dtype."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -20,24 +20,26 @@ from parity._core.inputs import Inputs
 from parity._core.runs import Quantity, Run, coarsest, inputs_for
 from parity._core.side import UNCHANGED
 from parity._core.tolerance import (
-    Allowance,
-    Gap,
+    Tolerance,
+    WorstElement,
     distance,
-    relative_allowance,
-    strict_gap,
-    worst_gap,
+    relative_tolerance,
+    strict_comparison,
+    worst_element,
 )
 from parity._report import Finding
 
-_BEYOND_CONDITIONING = 8
-_BEYOND_OTHER_SIDE = 16
-_NOISE = 16  # a value within this many of its own errors has no digit that counts
+_TOLERANCE_FACTOR = 8
+_OTHER_SIDE_FACTOR = 16
+_NOISE = 16  # a value smaller than this many times its own error is treated as 0
 
-Culprits = dict[Quantity, tuple[Run, Gap]]
+LOSES_DIGITS = "loses more digits than the other side"
+
+Inaccuracies = dict[Quantity, tuple[Run, WorstElement]]
 
 
-class _Standard(NamedTuple):
-    """What the sides are held to."""
+class _Requirement(NamedTuple):
+    """The accuracy that is required of both sides."""
 
     precision: Precision
     rtol: float
@@ -45,73 +47,69 @@ class _Standard(NamedTuple):
 
 def find_inaccuracies(
     pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], accept: Accept
-) -> Culprits:
-    """Each quantity in which one side, unchanged, strays from its own run in `pair`, and that side.
+) -> Inaccuracies:
+    """Find each quantity in which one side, run unchanged, is far from its own run in `pair`.
 
     Raises:
-        SideError: If a side cannot run at the inputs' own dtype.
+        SideError: If a side cannot run in the inputs' dtype.
     """
     if not any(run.is_widened or run.inputs.precision != inputs.precision for run in pair):
         return {}
-    # Nobody asks more than float32 of a model, whatever the dtype of the array that it is given.
+    # No more than float32's accuracy is required, even for float64 inputs.
     precision = narrowest(inputs.precision, FLOAT32, accepted_precision(accept))
-    standard = _Standard(precision, accept.rtol or 0.0)
-    culprits = _culprits(pair, inputs, quantities, standard)
-    if not culprits:
+    required = _Requirement(precision, accept.rtol or 0.0)
+    inaccuracies = _inaccuracies_at(pair, inputs, quantities, required)
+    if not inaccuracies:
         return {}
-    # Rounding can tip one side over a non-differentiable point. That does not repeat nearby.
+    # Rounding can push one side across a non-differentiable point, but not at nearby inputs too.
     rng = np.random.default_rng(pair[0].seed)
-    nearby = inputs_for(inputs, culprits).jittered(4 * epsilon(precision), rng)
+    nearby = inputs_for(inputs, inaccuracies).jittered(4 * epsilon(precision), rng)
     left, right = (Run(run.side, nearby, run.seed, run.inputs.precision) for run in pair)
-    again = _culprits((left, right), nearby, culprits, standard)
+    repeated = _inaccuracies_at((left, right), nearby, inaccuracies, required)
     return {
-        quantity: (run, gap)
-        for quantity, (run, gap) in culprits.items()
-        if quantity in again and again[quantity][0].side is run.side
+        quantity: (run, worst)
+        for quantity, (run, worst) in inaccuracies.items()
+        if quantity in repeated and repeated[quantity][0].side is run.side
     }
 
 
-def precision_findings(culprits: Culprits, inputs: Inputs) -> list[Finding]:
-    runs = dict.fromkeys(run for run, _ in culprits.values())
-    causes = {run: _cause(run, inputs) for run in runs}
+def precision_findings(inaccuracies: Inaccuracies, inputs: Inputs) -> list[Finding]:
+    runs = dict.fromkeys(run for run, _ in inaccuracies.values())
+    hints = {run: _hint(run, inputs) for run in runs}
     return [
         Finding(
             kind="precision",
             where=quantity.path.name,
             message=f"in {inputs.precision}, {run.name}'s {quantity.kind} "
-            + (
-                "overflows or gives NaN"
-                if gap.error == np.inf
-                else "loses more digits than the other side"
-            ),
-            error=gap.error,
-            tolerance=gap.tolerance,
-            index=quantity.element(gap.at),
-            hint=causes[run],
+            + ("overflows or gives NaN" if worst.error == np.inf else LOSES_DIGITS),
+            error=worst.error,
+            tolerance=worst.tolerance,
+            index=quantity.element(worst.at),
+            hint=hints[run],
         )
-        for quantity, (run, gap) in culprits.items()
+        for quantity, (run, worst) in inaccuracies.items()
     ]
 
 
-def _cause(run: Run, inputs: Inputs) -> str:
+def _hint(run: Run, inputs: Inputs) -> str:
     roundings = run.inspect(inputs, UNCHANGED).roundings
     if cast := coarsest(roundings, narrowest(inputs.precision, FLOAT32)):
         return (
             f"The mathematics agrees, but {run.name} narrows to {cast.precision} ({cast.operation}). "
-            f'If that is meant, pass `accept=parity.Accept(precision="{cast.precision}")`.'
+            f'If that is intended, pass `accept=parity.Accept(precision="{cast.precision}")`.'
         )
     return (
-        f"The mathematics agrees, so {run.name} likely has an unstable formula: variance "
-        "as E[x^2] - E[x]^2 (in Flax's norms, pass use_fast_variance=False), log(1 + x) for log1p, "
-        "exp before subtracting the maximum, or a sum in a 16-bit type. Code that depends on the "
-        "dtype has the same effect."
+        f"The mathematics agrees, so {run.name} likely uses a numerically unstable formula. "
+        "Common ones are a variance computed as E[x^2] - E[x]^2 (in Flax's norms, pass "
+        "`use_fast_variance=False`), log(1 + x) instead of log1p, exp without subtracting the "
+        "maximum, and a sum accumulated in 16 bits. Code that branches on the dtype can also cause this."
     )
 
 
-def _culprits(
-    pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], standard: _Standard
-) -> Culprits:
-    precision = standard.precision
+def _inaccuracies_at(
+    pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], required: _Requirement
+) -> Inaccuracies:
+    precision = required.precision
     actual = {run: run.evaluate(inputs, mode=UNCHANGED) for run in pair}
     suspects: dict[Quantity, tuple[Run, Array]] = {}
     for quantity in quantities:
@@ -120,40 +118,45 @@ def _culprits(
         results = {run: a for run, a in values.items() if a is not None and a.shape == exact.shape}
         if not is_inexact(exact) or len(results) < 2:
             continue
-        gaps = {run: strict_gap(run.results[quantity], results[run], precision) for run in pair}
-        excess = {run: gap.measurement(quantity.kind, "").excess for run, gap in gaps.items()}
+        worst_elements = {
+            run: strict_comparison(run.results[quantity], results[run], precision) for run in pair
+        }
+        excess = {
+            run: worst.measurement(quantity.kind, "").excess
+            for run, worst in worst_elements.items()
+        }
         better, worse = sorted(excess, key=excess.__getitem__)
-        if excess[worse] > max(_BEYOND_CONDITIONING, _BEYOND_OTHER_SIDE * excess[better]):
+        if excess[worse] > max(_TOLERANCE_FACTOR, _OTHER_SIDE_FACTOR * excess[better]):
             suspects[quantity] = worse, results[worse]
 
-    culprits: Culprits = {}
+    inaccuracies: Inaccuracies = {}
     for quantity, (run, result) in suspects.items():
         exact = run.results[quantity]
-        moved = run.sensitivity(precision, suspects)[quantity]
-        allowed = _BEYOND_CONDITIONING * Allowance(exact, precision, [moved]).array()
-        allowed = allowed + relative_allowance(exact, standard.rtol)
+        sensitivity = run.sensitivity(precision, suspects)[quantity]
+        allowed = _TOLERANCE_FACTOR * Tolerance(exact, precision, [sensitivity]).array()
+        allowed = allowed + relative_tolerance(exact, required.rtol)
         error = distance(result, exact)
         if (error > allowed).any():
-            allowed = allowed + _noise_around_zero(pair, run, quantity, moved, precision)
-        if (gap := worst_gap(error, allowed)).exceeded:
-            culprits[quantity] = run, gap
-    return culprits
+            allowed = allowed + _noise_around_zero(pair, run, quantity, sensitivity, precision)
+        if (worst := worst_element(error, allowed)).exceeded:
+            inaccuracies[quantity] = run, worst
+    return inaccuracies
 
 
 def _noise_around_zero(
-    pair: tuple[Run, Run], run: Run, quantity: Quantity, moved: Array, precision: Precision
+    pair: tuple[Run, Run], run: Run, quantity: Quantity, sensitivity: Array, precision: Precision
 ) -> Array:
-    """The rounding noise to expect where the true value is 0, and so has no digits to lose.
+    """The rounding noise to expect where the true value is 0, so that relative error is meaningless.
 
-    An attention key's bias has such a gradient. Its noise in float64 shows how large the terms
-    are that cancel; should they cancel exactly there, they are taken to be like the other results.
+    The bias of an attention key has such a gradient. Its noise in float64 shows the size of the terms
+    that cancel. If they cancel exactly there, they are assumed to be as large as the other results.
     """
     ours, theirs = (side.results[quantity] for side in pair)
     size = np.minimum(np.abs(ours), np.abs(theirs))
-    is_zero = size <= _NOISE * np.maximum(distance(ours, theirs), moved)
+    is_zero = size <= _NOISE * np.maximum(distance(ours, theirs), sensitivity)
     if run.inputs.precision != FLOAT64 or not is_zero.any():
         return np.zeros(size.shape)
-    wide_noise = largest(run.sensitivity(FLOAT64, [quantity])[quantity][is_zero])
-    alike = [array for other, array in run.results.items() if other.kind == quantity.kind]
-    terms = max(wide_noise / epsilon(FLOAT64), *map(largest, filter(is_inexact, alike)))
+    float64_noise = largest(run.sensitivity(FLOAT64, [quantity])[quantity][is_zero])
+    same_kind = [array for other, array in run.results.items() if other.kind == quantity.kind]
+    terms = max(float64_noise / epsilon(FLOAT64), *map(largest, filter(is_inexact, same_kind)))
     return np.asarray(is_zero * _NOISE * epsilon(precision) * terms)

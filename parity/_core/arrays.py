@@ -1,4 +1,4 @@
-"""NumPy is the harness's common ground. This is how arrays and precisions are spelled there."""
+"""Helpers for arrays and precisions. The harness compares all results as NumPy arrays."""
 
 import functools
 import importlib
@@ -26,7 +26,7 @@ def is_array(value: Any) -> bool:
 
 
 def to_numpy(value: Any, *, copy: bool = True) -> Array:
-    """Any array or number in NumPy. Without `copy`, the two may share their memory.
+    """Convert any array or number to NumPy. With `copy=False` the result may share its memory.
 
     A sharded array is gathered, so every process must make the call.
     """
@@ -49,12 +49,12 @@ def is_inexact(array: Array) -> bool:
 
 
 def precision_of(array: Array) -> Precision:
-    """The real dtype behind a floating or complex array."""
+    """The dtype of a floating array, or of the real part of a complex one."""
     return np.dtype(ml_dtypes.finfo(array.dtype).dtype)
 
 
 def precision_named(name: str) -> Precision:
-    """The real dtype behind a floating or complex one, by the name that all frameworks share."""
+    """Like `precision_of`, for a dtype name that all the frameworks share."""
     return np.dtype(ml_dtypes.finfo(getattr(ml_dtypes, name, name)).dtype)
 
 
@@ -76,7 +76,7 @@ def narrowest(*precisions: Precision) -> Precision:
 
 
 def at_precision(array: Array, precision: Precision) -> Array:
-    """A floating or complex array at another precision; any other array as it is."""
+    """Cast a floating or complex array to `precision`. Other arrays are returned unchanged."""
     if array.dtype.kind == "c":
         return array.astype(np.complex128 if precision == FLOAT64 else np.complex64, copy=False)
     return array.astype(precision, copy=False) if is_inexact(array) else array
@@ -107,6 +107,6 @@ def typical(array: Array) -> float:
 
 
 def view_of(array: Array, spans: Iterable[slice]) -> Array:
-    """Still a view if the array has no axes."""
+    """Slice an array so that the result is a view, even if the array has no axes."""
     index: Any = (*spans, ...)
     return array[index]  # type: ignore[no-any-return]

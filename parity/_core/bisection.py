@@ -1,4 +1,4 @@
-"""Traces a wrong derivative to one element of an input, and one of an output."""
+"""Traces a wrong derivative to one input element and one output element."""
 
 import itertools
 from collections.abc import Callable
@@ -27,61 +27,65 @@ class _Element(NamedTuple):
     at: tuple[int, ...]
     residual: float
 
-    def unit(self, arrays: Direction) -> Direction:
-        """Arrays like these, with 1 at this element and 0 elsewhere."""
+    def one_hot(self, arrays: Direction) -> Direction:
+        """A one-hot array for this element, shaped like its entry in `arrays`."""
         zeros = np.zeros_like(arrays[self.path])
         zeros[self.at] = 1
         return {self.path: zeros}
 
 
 def locate(trial: Trial, what: str) -> tuple[KeyPath, Finding]:
-    """The input at fault, and a finding that gives one entry of the Jacobian where it can."""
+    """The input whose derivative is wrong, and a finding with one Jacobian entry if possible."""
     projection, direction, outcome = trial
     element = _bisect(
         direction, outcome.residual, lambda part: projection.residual(part, outcome.steps)
     )
-    way = direction[element.path][element.at]
-    move = {path: way * unit for path, unit in element.unit(direction).items()}
-    if entry := _jacobian_entry(trial, move, element.residual):
-        given, measured, remark = entry[0] / way, entry[1] / way, entry[2]
+    component = direction[element.path][element.at]
+    perturbation = {
+        path: component * one_hot for path, one_hot in element.one_hot(direction).items()
+    }
+    if entry := _jacobian_entry(trial, perturbation, element.residual):
+        analytic, numerical, remark = entry[0] / component, entry[1] / component, entry[2]
     else:
-        given = projection.slope(move) * way / abs(way) ** 2
-        measured = given + element.residual * way / abs(way) ** 2
+        analytic = projection.slope(perturbation) * component / abs(component) ** 2
+        numerical = analytic + element.residual * component / abs(component) ** 2
         remark = ", both under a random upstream gradient"
-    error = float(abs(measured - given))
+    error = float(abs(numerical - analytic))
     return element.path, Finding(
         kind="gradient",
         where=element.path.name,
-        message=f"{at_element(element.at)}the {what} is {given + 0:.10g} "
-        f"but finite differences give {measured + 0:.10g}{remark}",
+        message=f"{at_element(element.at)}the {what} is {analytic + 0:.10g} "
+        f"but finite differences give {numerical + 0:.10g}{remark}",
         error=error,
-        # The whole direction's tolerance, in this element's share of the error.
+        # The tolerance of the whole direction, scaled by this element's share of the error.
         tolerance=error * outcome.tolerance / abs(outcome.residual),
         index=element.at,
     )
 
 
 def _jacobian_entry(
-    trial: Trial, move: Direction, residual: float
+    trial: Trial, perturbation: Direction, residual: float
 ) -> tuple[float, float, str] | None:
-    """One output's derivative along `move`, as given and as measured; None if no one shows a fault."""
+    """One output's derivative along `perturbation`, analytic and numerical, if one is wrong."""
     projection, cotangent = trial.projection, trial.projection.cotangent
-    column = projection.column(move, trial.outcome.steps)
-    if not column or any(map(np.iscomplexobj, (*move.values(), *column.values()))):
+    column = projection.column(perturbation, trial.outcome.steps)
+    if not column or any(map(np.iscomplexobj, (*perturbation.values(), *column.values()))):
         return None
 
     def slopes(part: Direction) -> tuple[float, float]:
-        whole = {path: part.get(path, np.zeros_like(array)) for path, array in cotangent.items()}
-        measured = sum(float(products(whole[path], column[path]).sum()) for path in whole)
-        return projection.slope(move, whole), measured
+        full = {path: part.get(path, np.zeros_like(array)) for path, array in cotangent.items()}
+        numerical = sum(float(products(full[path], column[path]).sum()) for path in full)
+        return projection.slope(perturbation, full), numerical
 
     output = _bisect(cotangent, residual, lambda part: -float(np.subtract(*slopes(part))))
-    given, measured = slopes(output.unit(cotangent))
-    # A backward pass that is not linear in its upstream gradient can be right for this one.
-    if not 4 * sum(array.size for array in column.values()) * abs(measured - given) > abs(residual):
+    analytic, numerical = slopes(output.one_hot(cotangent))
+    # A backward pass that is not linear in its upstream gradient can be right for a one-hot one.
+    if not 4 * sum(array.size for array in column.values()) * abs(numerical - analytic) > abs(
+        residual
+    ):
         return None
     name = output.path.name + (str(list(output.at)) if output.at else "")
-    return given, measured, "" if name == "output" else f", for {name}"
+    return analytic, numerical, "" if name == "output" else f", for {name}"
 
 
 def _bisect(

@@ -1,4 +1,4 @@
-"""Compares two sides: their structure, their mathematics, then their accuracy."""
+"""Compares two sides: first their structure, then their values in float64, then their accuracy."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -22,32 +22,34 @@ from parity._core.findings import (
 from parity._core.heap import trim_heap
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
-from parity._core.limits import report_precision
-from parity._core.mathematics import Judgement
+from parity._core.limits import how_to_accept, report_precision
+from parity._core.mathematics import ValueComparison
 from parity._core.pytrees import KeyPath
 from parity._core.runs import Quantity, Run, SideError
 from parity._core.side import Side
 from parity._report import Report
 
 _GROUP_SIZE = 1 << 24
-_FULL_PRECISION = (
-    "float32 products were run at full precision. On an accelerator, JAX's and torch's convolutions, "
-    "and JAX's matrix products, default to TF32 or less, so your own runs may differ by about 1e-3."
+_TF32_NOTE = (
+    "float32 products were run at full precision. On an accelerator, convolutions in both frameworks "
+    "and matrix products in JAX default to TF32 or lower, so your own runs may differ by about 1e-3."
 )
 
 
 class Comparison(NamedTuple):
-    """A report with the runs behind it. There is no judgement if their results do not line up."""
+    """A report and the runs behind it. `compared` is None if the results differ in structure."""
 
     report: Report
-    judgement: Judgement | None = None
+    compared: ValueComparison | None = None
     runs: tuple[Run, Run] | None = None
 
     @property
     def failures(self) -> list[Quantity]:
-        """Without a judgement, the outputs that both sides have, but in other shapes."""
-        if self.judgement is not None or self.runs is None:
-            return self.judgement.failures if self.judgement else []
+        """The quantities that differ. Without `compared`, the outputs whose shapes differ."""
+        if self.compared is not None:
+            return self.compared.failures
+        if self.runs is None:
+            return []
         ours, theirs = (run.results for run in self.runs)
         return [q for q in ours if q in theirs and ours[q].shape != theirs[q].shape]
 
@@ -63,11 +65,11 @@ def compare_sides(
     gradients: bool = True,
     frozen: Collection[str] = (),
 ) -> Comparison:
-    """Run both sides and ask both questions. The mismatches come without hints.
+    """Run both sides and compare them. The mismatches in the report have no hints yet.
 
     Args:
-        accuracy: Whether to ask the second question.
-        gradients: Without them, the second question is not asked either.
+        accuracy: Whether to also check each side's accuracy in the inputs' dtype.
+        gradients: Whether to compare gradients. If not, accuracy is not checked either.
         frozen: The variables whose gradient either side may give as 0.
     """
 
@@ -80,27 +82,30 @@ def compare_sides(
         )
         if not runs:
             return Comparison(report)
-        pair, ask = (runs[0], runs[1]), accuracy and gradients
-        return compare_runs(pair, varied, report, accept=accept, accuracy=ask, frozen=frozen)
+        pair = runs[0], runs[1]
+        return compare_runs(
+            pair, varied, report, accept=accept, accuracy=accuracy and gradients, frozen=frozen
+        )
 
-    *earlier, last = _groups(inputs) if gradients else [[]]
+    *earlier, last = _variable_groups(inputs) if gradients else [[]]
     reports = []
     with preserve_rng():
         for group in earlier:
             comparison = compare_group(group)
             if comparison.report.verdict == "differ":
                 comparison.report.notes.append(
-                    "The gradients were compared in groups, from the last, up to one that differs."
+                    "The gradients were compared in groups, starting with the last. The comparison "
+                    "stopped at the first group that differs."
                 )
                 return comparison
             reports.append(comparison.report)
             del comparison
         comparison = compare_group(last)
-    return comparison._replace(report=_joined(comparison.report, reports[::-1]))
+    return comparison._replace(report=_merge_groups(comparison.report, reports[::-1]))
 
 
-def _groups(inputs: Inputs) -> list[list[KeyPath]]:
-    """The variables, a bounded number of elements at a time, since each is held six times over."""
+def _variable_groups(inputs: Inputs) -> list[list[KeyPath]]:
+    """Split the variables into groups of bounded size, since a comparison holds six copies of each."""
     groups: list[list[KeyPath]] = [[]]
     size = 0
     for path in reversed(inputs.variables):
@@ -112,8 +117,8 @@ def _groups(inputs: Inputs) -> list[list[KeyPath]]:
     return groups
 
 
-def _joined(report: Report, others: list[Report]) -> Report:
-    """`report`, with what the other groups add to the outputs that they all have."""
+def _merge_groups(report: Report, others: list[Report]) -> Report:
+    """Add to `report` the entries of the other groups that it does not have yet."""
     for other in others:
         known = {(entry.kind, entry.where) for entry in report.measurements}
         report.measurements += [m for m in other.measurements if (m.kind, m.where) not in known]
@@ -136,22 +141,27 @@ def start_runs(
     accept: Accept,
     only: Collection[KeyPath] | None = None,
 ) -> tuple[list[Run], Inputs]:
-    """A run of each side, or none if `report` says why not; and the inputs that they vary.
+    """Run each side once. If any cannot be used, add a finding to `report` and return no runs.
 
     Args:
-        only: The variables to differentiate, if not all.
+        only: The variables to differentiate. The default is all of them.
+
+    Returns:
+        The runs, and the inputs with only the variables that were differentiated.
 
     Raises:
-        ValueError: If `accept` ignores something that is not there.
+        ValueError: If `accept` ignores a name that does not exist.
     """
     names = [path.name for path in inputs.variables]
     report.notes += [*inputs.notes, *accept.notes()]
     if any(side.may_use_tf32() for side in sides):
-        report.notes.append(_FULL_PRECISION)
+        report.notes.append(_TF32_NOTE)
     inputs = inputs.varying(p for p in inputs.variables if not is_ignored(p.name, accept.ignore))
-    if inputs.variables and (plain := [side for side in sides if side.framework == "numpy"]):
-        report.notes.append(f"{plain[0].name} has no gradients, so only its outputs were compared.")
-        only = only if len(sides) - len(plain) > 1 else ()
+    if inputs.variables and (numpy_sides := [side for side in sides if side.framework == "numpy"]):
+        report.notes.append(
+            f"{numpy_sides[0].name} has no gradients, so only its outputs were compared."
+        )
+        only = only if len(sides) - len(numpy_sides) > 1 else ()
     if only is not None:
         inputs = inputs.varying(filter(set(only).__contains__, inputs.variables))
     runs = []
@@ -169,9 +179,11 @@ def start_runs(
     try:
         if marked:
             listed = ", ".join(sorted(path.name for path in marked))
-            report.notes.append(f"No gradient was taken of {listed}: marked non-differentiable.")
+            report.notes.append(
+                f"No gradient was taken of {listed}: the code marks that as non-differentiable."
+            )
             runs = [Run(replace(side, non_differentiable=marked), inputs, seed) for side in sides]
-        report.findings += filter(None, (run.self_disagreement() for run in runs))
+        report.findings += filter(None, (run.check_determinism() for run in runs))
     except SideError as error:
         report.findings.append(error.finding)
     for run in runs:
@@ -181,10 +193,10 @@ def start_runs(
 
 
 def _compare_with_eager(run: Run, inputs: Inputs, report: Report, accept: Accept) -> None:
-    """Compiled code cannot be widened. Its eager form is, so the two are compared as written."""
+    """Compiled code cannot be widened, so compare it with its eager form, both unchanged."""
     side = replace(run.side, may_widen=False)
-    own = [name for name in side.output_names if is_ignored(name, accept.ignore)]
-    allowed = replace(accept, ignore=own)
+    ignored_outputs = [name for name in side.output_names if is_ignored(name, accept.ignore)]
+    allowed = replace(accept, ignore=ignored_outputs)
     found = compare_sides(
         side, side.eager(), inputs, seed=run.seed, accept=allowed, accuracy=False
     ).report
@@ -192,9 +204,9 @@ def _compare_with_eager(run: Run, inputs: Inputs, report: Report, accept: Accept
     report.judged_at = narrowest(*map(precision_named, (report.judged_at, found.judged_at))).name
     report.conclusive &= found.conclusive
     report.notes.append(
-        f"{run.name} is compiled, which cannot be widened. It was widened in eager mode, and the "
-        f"compiled code compared with that at {found.judged_at}."
-        + ("" if found.conclusive else f' To allow that, accept the precision "{found.judged_at}".')
+        f"{run.name} is compiled, and compiled code cannot be widened. Its eager form was used for "
+        f"the comparison, and the compiled code was checked against the eager at {found.judged_at}."
+        + ("" if found.conclusive else f" {how_to_accept(found.judged_at)}")
     )
 
 
@@ -207,9 +219,9 @@ def compare_runs(
     accuracy: bool,
     frozen: Collection[str] = (),
 ) -> Comparison:
-    """Ask both questions of two runs from `start_runs`, and fill in the report."""
+    """Compare two runs from `start_runs`, and fill in the report."""
     try:
-        # The wider side must see the same rounded numbers.
+        # The side that runs at higher precision must get the same rounded inputs.
         common = narrowest(*(run.inputs.precision for run in pair))
         left, right = (
             run if run.inputs.precision == common else Run(run.side, inputs.at(common), run.seed)
@@ -222,48 +234,52 @@ def compare_runs(
         report.findings += findings
         return Comparison(report, runs=(left, right))
 
-    held_still = _held_still((left, right), frozen, report)
-    quantities = [q for q in left.results if q in right.results and q not in held_still]
-    judgement = Judgement(left, right, quantities, accept)
+    skipped = _zero_frozen_gradients((left, right), frozen, report)
+    quantities = [q for q in left.results if q in right.results and q not in skipped]
+    compared = ValueComparison(left, right, quantities, accept)
     report.measurements += [
-        gap.measurement(quantity.kind, quantity.path.name)
-        for quantity, gap in judgement.gaps.items()
+        worst.measurement(quantity.kind, quantity.path.name)
+        for quantity, worst in compared.worst_elements.items()
     ]
     if not any(np.isfinite(widened(array)).any() for array in left.outputs.values()):
         report.conclusive = False
-        report.notes.append("There is no output with a finite number to compare.")
-    report_precision(judgement, report, accept)
-    if judgement.failures:
-        report.findings += mismatch_findings(judgement)
+        report.notes.append("No output contains a finite number, so nothing was compared.")
+    report_precision(compared, report, accept)
+    if compared.failures:
+        report.findings += mismatch_findings(compared)
     elif accuracy and report.conclusive:
-        _examine_accuracy(judgement, inputs, report, accept)
-    report.findings += shared_nan_findings(judgement)
-    return Comparison(report, judgement, (left, right))
+        _check_accuracy(compared, inputs, report, accept)
+    report.findings += shared_nan_findings(compared)
+    return Comparison(report, compared, (left, right))
 
 
-def _held_still(pair: tuple[Run, Run], frozen: Collection[str], report: Report) -> list[Quantity]:
-    """The gradients of frozen parameters that a side gives as 0."""
-    held = []
+def _zero_frozen_gradients(
+    pair: tuple[Run, Run], frozen: Collection[str], report: Report
+) -> list[Quantity]:
+    """The gradients of frozen parameters that either side gives as 0. These are not compared."""
+    zero = []
     for path in (path for path in pair[0].inputs.variables if path.name in frozen):
         quantity = Quantity("gradient", path)
-        if still := [run.name for run in pair if not run.results[quantity].any()]:
-            held.append(quantity)
-            outcome = f"{' and '.join(still)} holds it still: its gradient there is 0"
+        if sides := [run.name for run in pair if not run.results[quantity].any()]:
+            zero.append(quantity)
+            outcome = f"its gradient is 0 in {' and '.join(sides)}"
         else:
-            outcome = "neither side's code stops its gradient, so the optimizer must leave it out"
+            outcome = "neither side's code stops its gradient, so the optimizer must skip it"
         report.notes.append(f"{path.name} is frozen (requires_grad=False), and {outcome}.")
-    return held
+    return zero
 
 
-def _examine_accuracy(judgement: Judgement, inputs: Inputs, report: Report, accept: Accept) -> None:
-    is_wide = inputs.precision == judgement.precision and accept.precision is None
-    culprits = dict(judgement.unstable) if is_wide else {}
+def _check_accuracy(
+    compared: ValueComparison, inputs: Inputs, report: Report, accept: Accept
+) -> None:
+    ran_at_input_precision = inputs.precision == compared.precision and accept.precision is None
+    inaccuracies = dict(compared.unstable) if ran_at_input_precision else {}
     try:
-        report.findings += rounding_residual_findings(judgement)
-        culprits |= find_inaccuracies(judgement.pair, inputs, judgement.gaps, accept)
+        report.findings += rounding_residual_findings(compared)
+        inaccuracies |= find_inaccuracies(compared.pair, inputs, compared.worst_elements, accept)
     except SideError as error:
         side = error.finding.where
         report.notes.append(
-            f"Accuracy at {inputs.precision} is unknown: {side} raised {error.summary}"
+            f"Accuracy at {inputs.precision} was not checked, because {side} raised {error.summary}"
         )
-    report.findings += precision_findings(culprits, inputs)
+    report.findings += precision_findings(inaccuracies, inputs)

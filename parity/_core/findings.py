@@ -6,11 +6,11 @@ from contextlib import suppress
 import numpy as np
 
 from parity._core.arrays import FLOAT32, Array, is_inexact, widened
-from parity._core.mathematics import Judgement
+from parity._core.mathematics import ValueComparison
 from parity._core.pytrees import KeyPath
 from parity._core.runs import Quantity, Run, SideError, inputs_for
 from parity._core.side import UNCHANGED
-from parity._core.tolerance import strict_gap
+from parity._core.tolerance import strict_comparison
 from parity._report import Finding, at_element
 
 
@@ -30,25 +30,25 @@ def structure_findings(left: Run, right: Run) -> list[Finding]:
     return findings
 
 
-def mismatch_findings(judgement: Judgement) -> Iterator[Finding]:
-    """One finding for each failure, in numbers that the user can reproduce."""
-    left, right = judgement.pair
-    of_the_sum = [_gradients_of_the_sum(run, judgement) for run in judgement.pair]
-    for quantity in judgement.failures:
-        error, tolerance, at = judgement.gaps[quantity]
-        values = [widened(run.results[quantity][at]) for run in judgement.pair]
+def mismatch_findings(compared: ValueComparison) -> Iterator[Finding]:
+    """One finding for each failure, with values that the user can reproduce."""
+    left, right = compared.pair
+    sum_gradients = [_sum_gradients(run, compared) for run in compared.pair]
+    for quantity in compared.failures:
+        error, tolerance, at = compared.worst_elements[quantity]
+        values = [widened(run.results[quantity][at]) for run in compared.pair]
         message = f"{left.name} gives {values[0]:.12g}, {right.name} gives {values[1]:.12g}"
         if quantity.kind == "gradient":
-            ours, theirs = (gradients.get(quantity, 0.0) for gradients in of_the_sum)
+            ours, theirs = (gradients.get(quantity, 0.0) for gradients in sum_gradients)
             if abs(ours - theirs) > tolerance or np.isnan(ours) != np.isnan(theirs):
                 message = f"{left.name} gives {ours:.12g}, {right.name} gives {theirs:.12g}"
                 message += " for the sum of the outputs"
                 error = abs(ours - theirs) if np.isfinite(error) else error
             else:
-                share = error / max(map(abs, values)) if np.isfinite(error) else 1.0
+                relative = error / max(map(abs, values)) if np.isfinite(error) else 1.0
                 message = (
-                    f"the two differ by {share:.2g} of their size under a random upstream gradient, "
-                    "though not for the plain sum of the outputs"
+                    f"the relative difference is {relative:.2g} under a random upstream gradient, "
+                    "although the gradients of the sum of the outputs agree"
                 )
         index = quantity.element(at)
         yield Finding(
@@ -61,23 +61,25 @@ def mismatch_findings(judgement: Judgement) -> Iterator[Finding]:
         )
 
 
-def _gradients_of_the_sum(run: Run, judgement: Judgement) -> dict[Quantity, complex]:
+def _sum_gradients(run: Run, compared: ValueComparison) -> dict[Quantity, complex]:
     """The worst element of each failing gradient, as `output.sum().backward()` would give it."""
 
     def ones(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
         return [{path: np.ones_like(widened(array)) for path, array in outputs.items()}]
 
-    failing = [quantity for quantity in judgement.failures if quantity.kind == "gradient"]
+    failing = [quantity for quantity in compared.failures if quantity.kind == "gradient"]
     with suppress(SideError):
         results = run.evaluate(inputs_for(run.inputs, failing), cotangents=ones) if failing else {}
-        return {q: widened(results[q][0][judgement.gaps[q].at[1:]]).item() for q in failing}
+        return {
+            q: widened(results[q][0][compared.worst_elements[q].at[1:]]).item() for q in failing
+        }
     return {}
 
 
-def shared_nan_findings(judgement: Judgement) -> list[Finding]:
+def shared_nan_findings(compared: ValueComparison) -> list[Finding]:
     findings = []
-    for quantity in judgement.gaps:
-        ours, theirs = judgement.values(quantity)
+    for quantity in compared.worst_elements:
+        ours, theirs = compared.values(quantity)
         if is_inexact(ours) and (shared := np.isnan(ours) & np.isnan(theirs)).any():
             index = quantity.element(tuple(np.argwhere(shared)[0].tolist()))
             message = f"both sides have NaN in {shared.mean():.1%} of this {quantity.kind}"
@@ -89,28 +91,31 @@ def shared_nan_findings(judgement: Judgement) -> list[Finding]:
     return findings
 
 
-def rounding_residual_findings(judgement: Judgement) -> list[Finding]:
+def rounding_residual_findings(compared: ValueComparison) -> list[Finding]:
     """An output such as `x - x.bfloat16()` is 0 once widened, so it is compared as written."""
-    erased = [
+    residuals = [
         quantity
-        for quantity in judgement.gaps
-        if quantity.kind == "output" and not any(map(np.any, judgement.values(quantity)))
+        for quantity in compared.worst_elements
+        if quantity.kind == "output" and not any(map(np.any, compared.values(quantity)))
     ]
-    if not (erased and all(run.casts for run in judgement.pair)):
+    if not (residuals and all(run.casts for run in compared.pair)):
         return []
     left, right = (
-        run.evaluate(run.inputs, gradients=False, mode=UNCHANGED) for run in judgement.pair
+        run.evaluate(run.inputs, gradients=False, mode=UNCHANGED) for run in compared.pair
     )
-    gaps = {quantity: strict_gap(left[quantity], right[quantity], FLOAT32) for quantity in erased}
+    worst_elements = {
+        quantity: strict_comparison(left[quantity], right[quantity], FLOAT32)
+        for quantity in residuals
+    }
     return [
         Finding(
             kind="output",
             where=quantity.path.name,
-            message=f"{at_element(gap.at)}this is rounding error on both sides, but not the same",
-            error=gap.error,
-            tolerance=gap.tolerance,
-            index=gap.at,
+            message=f"{at_element(worst.at)}both sides give a pure rounding error, but not the same one",
+            error=worst.error,
+            tolerance=worst.tolerance,
+            index=worst.at,
         )
-        for quantity, gap in gaps.items()
-        if gap.exceeded and np.any(left[quantity]) and np.any(right[quantity])
+        for quantity, worst in worst_elements.items()
+        if worst.exceeded and np.any(left[quantity]) and np.any(right[quantity])
     ]

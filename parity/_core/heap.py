@@ -1,4 +1,4 @@
-"""Gives freed memory back to the system between the stages of a large comparison."""
+"""Returns freed memory to the system between the stages of a large comparison."""
 
 import ctypes
 import gc

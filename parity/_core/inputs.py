@@ -25,7 +25,7 @@ from parity._core.arrays import (
 )
 from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
 
-_SHARED_SIZE = 1 << 18  # a larger array is not copied until a side is given it
+_MAX_COPIED_SIZE = 1 << 18  # a larger array is not copied until a side is given it
 
 
 class Constant:
@@ -53,7 +53,7 @@ class Constant:
 
 
 class Strides(NamedTuple):
-    """How an argument lay in the caller's memory, in elements."""
+    """An argument's memory layout as the caller gave it, counted in elements."""
 
     shape: tuple[int, ...]
     steps: tuple[int, ...]
@@ -78,18 +78,20 @@ class Inputs:
 
     @classmethod
     def of(cls, args: Sequence[Any], fn: Callable[..., Any] | None = None) -> "Inputs":
-        """Take `args`, naming each after its parameter of `fn`, or else by its position."""
+        """Flatten `args`. Each is named after its parameter of `fn`, or else by its position."""
         arrays: dict[KeyPath, Array] = {}
         strides: dict[KeyPath, Strides] = {}
         variables: list[KeyPath] = []
         notes: list[str] = []
 
-        def take(pytree: Any, root: KeyPath, *, constant: bool) -> None:
+        def collect(pytree: Any, root: KeyPath, *, constant: bool) -> None:
             for path, leaf in leaves(pytree, root).items():
                 if isinstance(leaf, Constant):
-                    take(leaf.value, path, constant=True)
+                    collect(leaf.value, path, constant=True)
                 elif is_array(leaf):
-                    arrays[path] = array = to_numpy(leaf, copy=math.prod(leaf.shape) < _SHARED_SIZE)
+                    arrays[path] = array = to_numpy(
+                        leaf, copy=math.prod(leaf.shape) < _MAX_COPIED_SIZE
+                    )
                     if not (is_inexact(array) or array.dtype.kind in "biu"):
                         raise TypeError(
                             f"{path.name} has dtype {array.dtype}; arrays must be numeric"
@@ -101,13 +103,14 @@ class Inputs:
                 elif _holds_arrays(leaf):
                     notes.append(
                         f"{path.name} is a {type(leaf).__name__} that holds arrays. It was passed on "
-                        "as it is, and their gradients were not checked; register it as a pytree."
+                        "unchanged, so their gradients were not checked. To check them, register the "
+                        "class as a pytree."
                     )
 
         names = argument_names(fn, len(args))
         roots = {KeyPath((index,), names[index]): arg for index, arg in enumerate(args)}
         for root, arg in roots.items():
-            take(arg, root, constant=False)
+            collect(arg, root, constant=False)
         return cls(arrays, tuple(variables), roots, strides, tuple(notes))
 
     @classmethod
@@ -116,7 +119,7 @@ class Inputs:
         return cls(arrays, tuple(variables), {OUTPUT: {path: _Slot(path) for path in arrays}})
 
     def arguments(self, arrays: Mapping[KeyPath, Any]) -> tuple[Any, ...]:
-        """Fresh pytrees that hold `arrays`."""
+        """Rebuild the call's arguments, with `arrays` as their leaves."""
         fill = partial(_fill, arrays)
         return tuple(map_leaves(fill, arg, root) for root, arg in self.arguments_by_path.items())
 
@@ -138,7 +141,7 @@ class Inputs:
 
     @property
     def precision(self) -> Precision:
-        """The narrowest precision among the arrays."""
+        """The lowest precision among the arrays."""
         return narrowest(*self.precisions)
 
     def at(self, precision: Precision) -> "Inputs":
@@ -153,42 +156,42 @@ class Inputs:
         return replace(self, stored=stored, changes=())
 
     def jittered(self, size: float, rng: np.random.Generator) -> "Inputs":
-        """Each element moved by up to `size` of itself. Zeros stay."""
+        """Perturb each element by a relative amount of up to `size`. Zeros are unchanged."""
         seed = int(rng.integers(1 << 62))
         return self._changed(lambda path, array: jitter(array, size, rng_for(path, seed)))
 
-    def off_ties(self, size: float, rng: np.random.Generator) -> "Inputs":
-        """The variables, or else all floats, moved by about `size`: off any tie, zero or edge."""
+    def shifted_off_ties(self, size: float, rng: np.random.Generator) -> "Inputs":
+        """Shift the variables, or else all floats, by about `size`, away from any tie, zero or bound."""
 
-        def move(array: Array) -> Array:
+        def shift(array: Array) -> Array:
             wide = widened(array)
             scale = np.where(wide == 0, typical(wide), np.where(np.isfinite(wide), wide, 0))
             return np.asarray(wide + size * scale * rng.uniform(0.5, 1.5, wide.shape), array.dtype)
 
         movable = self.variables or [p for p, array in self.stored.items() if is_inexact(array)]
-        return self.updated({path: move(self.array(path)) for path in movable})
+        return self.updated({path: shift(self.array(path)) for path in movable})
 
     def _changed(self, change: Callable[[KeyPath, Array], Array]) -> "Inputs":
         return replace(self, changes=(*self.changes, change))
 
 
 def rng_for(path: KeyPath, *seeds: int) -> np.random.Generator:
-    """Seeded by the key path, so that the order of a side's leaves does not matter."""
+    """A generator seeded by the key path, so that the order of a side's leaves does not matter."""
     return np.random.default_rng([*seeds, zlib.crc32(repr(path.keys).encode())])
 
 
 def jitter(array: Array, size: float, rng: np.random.Generator) -> Array:
-    # Beyond a prime number of elements the factors repeat, which is far quicker for a large model.
+    # The factors repeat with a prime period, which is much faster for a large model.
     factors = 1 + size * rng.uniform(-1, 1, min(array.size, 65_537))
-    moved = np.resize(factors.astype(complex if array.dtype.kind == "c" else float), array.shape)
-    moved *= array
-    moved = moved.astype(array.dtype, copy=False)
-    np.copyto(moved, array, where=~np.isfinite(moved))  # the largest float must not overflow
-    return moved
+    result = np.resize(factors.astype(complex if array.dtype.kind == "c" else float), array.shape)
+    result *= array
+    result = result.astype(array.dtype, copy=False)
+    np.copyto(result, array, where=~np.isfinite(result))  # the largest float must not overflow
+    return result
 
 
 def parameter_names(fn: Callable[..., Any]) -> list[str]:
-    """Those that can be given by position."""
+    """The names of the parameters that can be passed by position."""
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):  # built-in functions have no signature
@@ -214,7 +217,7 @@ def _fill(arrays: Mapping[KeyPath, Any], path: KeyPath, leaf: Any) -> Any:
 
 
 def _strides_of(array: Any) -> Strides | None:
-    """None for a contiguous array, and for one that torch could not describe."""
+    """None for a contiguous array, and for negative strides, which torch does not support."""
     if isinstance(array, np.ndarray) and not array.flags.c_contiguous:
         steps = tuple(step // array.itemsize for step in array.strides)
         return Strides(array.shape, steps, from_torch=False) if min(steps) >= 0 else None
@@ -224,12 +227,12 @@ def _strides_of(array: Any) -> Strides | None:
 
 
 def _holds_arrays(value: Any, depth: int = 4) -> bool:
-    """Whether an object that is no pytree has arrays among its attributes, or theirs."""
+    """Whether an object that is not a pytree has arrays among its attributes, recursively."""
     if depth == 0 or isinstance(value, type | ModuleType | FunctionType):
         return False
     slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
     try:
         members = leaves([getattr(value, "__dict__", None), slots], OUTPUT).values()
-    except ValueError:  # a container that holds itself
+    except ValueError:  # a container that contains itself
         return False
     return any(is_array(member) or _holds_arrays(member, depth - 1) for member in members)

@@ -1,4 +1,4 @@
-"""Keeps a check's many runs from showing in the caller's program."""
+"""Keeps a check from changing the caller's global state."""
 
 import random
 import sys
@@ -11,7 +11,7 @@ import numpy as np
 
 @contextmanager
 def preserve_rng() -> Iterator[None]:
-    """Silence warnings, and put back every global generator that a side may draw from."""
+    """Silence warnings, and restore every global random generator that a side may use."""
     with ExitStack() as stack, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002

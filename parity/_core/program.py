@@ -1,4 +1,4 @@
-"""One run of a side as a flat list of operations on NumPy arrays, which can be run again."""
+"""One run of a side as a flat list of operations on NumPy arrays, which can be replayed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ MAX_STEPS = 300_000
 
 Node = int  # one array of a program
 
-# A view has its input's elements in another layout, and a move picks from several inputs. A cut
-# stops the gradient. An extra is a value inside a fused operator, which nothing goes on to use.
+# A "view" changes only the layout, and a "move" selects or gathers elements. A "cut" stops the
+# gradient. An "extra" is an intermediate value of a fused operator, which no later step uses.
 Kind = Literal["arithmetic", "view", "move", "cut", "extra"]
 LOOKUPS = ("embedding", "gather", "index", "index_select")
 
 
 class Frame(NamedTuple):
-    """A line of source. A loop's frame has no file, and its iteration in place of the line."""
+    """A source line. A loop's frame has no file, and has its iteration as the line number."""
 
     file: str
     line: int
@@ -30,9 +30,9 @@ class Source(NamedTuple):
 
     Attributes:
         stack: The model's own calls and loops, outermost first.
-        layer: The innermost line of a stock layer, for a model that has no code of its own.
+        layer: The innermost line of a built-in layer, for a model that has no code of its own.
         function: The framework's function that was called, such as "gelu"; or "".
-        scope: What the caller of `Side.program` said was running.
+        scope: What the `scope` argument of `Side.program` returned, such as the running module.
     """
 
     stack: tuple[Frame, ...] = ()
@@ -55,15 +55,15 @@ class Step(NamedTuple):
 
 
 class UntraceableError(Exception):
-    """The operations of a side cannot be followed. The message says why."""
+    """A side's operations cannot be recorded. The message says why."""
 
 
 @dataclass
 class Program:
-    """Loops are unrolled, and each branch is the one that was taken.
+    """The operations of one run. Loops are unrolled, and only the branches that were taken appear.
 
     Attributes:
-        shapes: Each node's.
+        shapes: The shape of each node.
         cotangents: The nodes of the upstream gradients, by output.
     """
 
@@ -103,7 +103,7 @@ class Program:
     def feed(
         self, array: Callable[[KeyPath], Any], cotangents: Mapping[KeyPath, Any]
     ) -> dict[Node, Callable[[], Any]]:
-        """What `run` takes, from a function that makes each input."""
+        """Build the argument of `run` from a function that makes each input."""
         inputs = {node: partial(array, path) for path, node in self.inputs.items()}
         return inputs | {node: cotangents[path].copy for path, node in self.cotangents.items()}
 

@@ -1,11 +1,11 @@
-"""The derivative under test, as each mode of differentiation gives it."""
+"""The derivative under test, in reverse mode and in forward mode."""
 
 import numpy as np
 
 from parity._core.arrays import Array, finite_or_zero, widened
 from parity._core.differences import Direction, Projection, products
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, blaming
+from parity._core.runs import Quantity, raising_side_errors
 from parity._core.side import DifferentiableSide
 
 
@@ -18,7 +18,7 @@ class ReverseProjection(Projection):
             inputs = self.run.inputs.varying(direction)
             results = self.run.evaluate(inputs, cotangents=lambda _: [dict(cotangent)])
             gradient = {p: widened(results[Quantity("gradient", p)][0]) for p in direction}
-        return [products(gradient[path], way) for path, way in direction.items()]
+        return [products(gradient[path], tangent) for path, tangent in direction.items()]
 
     def _gradient(self) -> dict[KeyPath, Array]:
         results = self.run.results
@@ -34,12 +34,16 @@ class ForwardProjection(Projection):
     def terms(self, direction: Direction, cotangent: Direction | None = None) -> list[Array]:
         side, inputs = self.run.side, self.run.inputs
         assert isinstance(side, DifferentiableSide)
-        with blaming(side):
-            pushed = side.pushforward(inputs, direction, self.run.mode(inputs))
+        with raising_side_errors(side):
+            output_tangents = side.pushforward(inputs, direction, self.run.mode(inputs))
         return [
-            np.where(np.isfinite(self._centre[path]), products(weights, widened(pushed[path])), 0)
+            np.where(
+                np.isfinite(self._centre[path]),
+                products(weights, widened(output_tangents[path])),
+                0,
+            )
             for path, weights in (cotangent or self.cotangent).items()
-            if path in pushed
+            if path in output_tangents
         ]
 
     def _gradient(self) -> dict[KeyPath, Array]:

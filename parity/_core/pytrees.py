@@ -1,4 +1,4 @@
-"""Walks pytrees the same way for every framework, so that their key paths line up."""
+"""Traverses pytrees in the same way for every framework, so that their key paths match."""
 
 import copy
 import dataclasses
@@ -12,7 +12,7 @@ MAX_DEPTH = 100
 
 @dataclass(frozen=True)
 class KeyPath:
-    """Where a leaf sits. Sequences match by index, so a named tuple lines up with a plain one."""
+    """The path to a leaf. Sequences are keyed by index, so a named tuple matches a plain one."""
 
     keys: tuple[Hashable, ...]
     name: str = field(compare=False)
@@ -22,7 +22,7 @@ OUTPUT = KeyPath((), "output")
 
 
 class Labelled(dict[str, Any]):
-    """A node whose keys are its children's whole names, such as a module's parameter names."""
+    """A dict whose keys are its children's full names, such as a module's parameter names."""
 
 
 class _Node(NamedTuple):
@@ -36,16 +36,16 @@ def map_leaves(visit: Callable[[KeyPath, Any], Any], pytree: Any, path: KeyPath)
     """A new pytree with `visit(path, leaf)` for each leaf. None is an empty pytree."""
     if pytree is None:
         return None
-    if (node := _open(pytree)) is None:
+    if (node := _flatten_once(pytree)) is None:
         return visit(path, pytree)
-    below = zip(node.children, _paths(pytree, node, path), strict=True)
-    return node.rebuild([map_leaves(visit, child, child_path) for child, child_path in below])
+    children = zip(node.children, _paths(pytree, node, path), strict=True)
+    return node.rebuild([map_leaves(visit, child, child_path) for child, child_path in children])
 
 
 def leaves(pytree: Any, path: KeyPath) -> dict[KeyPath, Any]:
     if pytree is None:
         return {}
-    if (node := _open(pytree)) is None:
+    if (node := _flatten_once(pytree)) is None:
         return {path: pytree}
     found: dict[KeyPath, Any] = {}
     for child, child_path in zip(node.children, _paths(pytree, node, path), strict=True):
@@ -61,10 +61,10 @@ def _paths(pytree: Any, node: _Node, path: KeyPath) -> list[KeyPath]:
     return [KeyPath((*path.keys, key), prefix + suffix) for key, suffix in named]
 
 
-def _open(value: Any) -> _Node | None:
+def _flatten_once(value: Any) -> _Node | None:
     """One level of a pytree, or None for a leaf."""
     if isinstance(value, Mapping):
-        return _open_mapping(value)
+        return _flatten_mapping(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         suffixes = [f".{name}" for name in value._fields]
         return _Node(range(len(value)), suffixes, value, lambda new: type(value)(*new))
@@ -72,27 +72,29 @@ def _open(value: Any) -> _Node | None:
         suffixes = [f"[{index}]" for index in range(len(value))]
         return _Node(range(len(value)), suffixes, value, list if isinstance(value, list) else tuple)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _open_dataclass(value)
-    return None if hasattr(value, "__array__") else _open_registered(value)
+        return _flatten_dataclass(value)
+    return None if hasattr(value, "__array__") else _flatten_registered(value)
 
 
-def _open_mapping(value: Mapping[Any, Any]) -> _Node:
-    keys, labelled = list(value), isinstance(value, Labelled)
-    if not (type(value) is dict or labelled):
-        registered = _open_registered(value)
+def _flatten_mapping(value: Mapping[Any, Any]) -> _Node:
+    keys, has_full_names = list(value), isinstance(value, Labelled)
+    if not (type(value) is dict or has_full_names):
+        registered = _flatten_registered(value)
         if registered and set(registered.keys) == set(keys):  # it keeps its class
-            place = {key: index for index, key in enumerate(keys)}
-            return _open_mapping(dict(value))._replace(
-                rebuild=lambda new: registered.rebuild([new[place[key]] for key in registered.keys])
+            position = {key: index for index, key in enumerate(keys)}
+            return _flatten_mapping(dict(value))._replace(
+                rebuild=lambda new: registered.rebuild(
+                    [new[position[key]] for key in registered.keys]
+                )
             )
-    suffixes = keys if labelled else [f"[{key!r}]" for key in keys]
-    kind = Labelled if labelled else dict
+    suffixes = keys if has_full_names else [f"[{key!r}]" for key in keys]
+    kind = Labelled if has_full_names else dict
     return _Node(
         keys, suffixes, list(value.values()), lambda new: kind(zip(keys, new, strict=True))
     )
 
 
-def _open_dataclass(value: Any) -> _Node:
+def _flatten_dataclass(value: Any) -> _Node:
     names = [member.name for member in dataclasses.fields(value)]
 
     def rebuild(children: list[Any]) -> Any:
@@ -104,8 +106,8 @@ def _open_dataclass(value: Any) -> _Node:
     return _Node(names, [f".{name}" for name in names], [getattr(value, n) for n in names], rebuild)
 
 
-def _open_registered(value: Any) -> _Node | None:
-    """A class that was registered with JAX, torch or optree. That takes importing the library."""
+def _flatten_registered(value: Any) -> _Node | None:
+    """Flatten a class that is registered with JAX, torch or optree, if that library is imported."""
 
     def is_child(node: Any) -> bool:
         return node is not value

@@ -1,4 +1,4 @@
-"""Tells from an array's values that it was once rounded, and measures what that can change."""
+"""Detects from an array's values that it was rounded, and perturbs it by that rounding error."""
 
 import functools
 from collections.abc import Iterable
@@ -21,12 +21,12 @@ from parity._core.arrays import (
     widened,
 )
 
-_SAMPLE = 4096
-_EXACT_BITS = 4  # numbers such as 0.5 and 0.875 are meant as they are
+_SAMPLE_SIZE = 4096
+_EXACT_BITS = 4  # numbers such as 0.5 and 0.875 are exact, not rounded
 
 
 class Rounding(NamedTuple):
-    """An operation that rounds to a narrower type than it was given, and where it is."""
+    """An operation that rounds to a lower precision than its inputs have, and its location."""
 
     precision: Precision
     operation: str
@@ -42,34 +42,35 @@ class RoundedConstant(NamedTuple):
 
 @functools.cache
 def short_path(file: str) -> str:
-    """A library's file from its package down; any other by its name."""
+    """A library's file relative to site-packages, or the base name of any other file."""
     _, installed, inside = Path(file).as_posix().rpartition("-packages/")
     return inside if installed else Path(file).name
 
 
 def rounded_to(array: Array, *, computed: bool = False) -> Precision | None:
-    """The narrow precision whose digits the array's fractions fill, whatever its dtype is now.
+    """The low precision that the array's values appear to be rounded to, whatever its dtype is now.
 
     Args:
-        array: A constant or, with `computed`, a result from inputs that fill float64's digits.
-        computed: Few digits are then no choice of the author's.
+        array: A constant or, with `computed`, a result.
+        computed: Whether it was computed from inputs that use all of float64's digits. A short
+            mantissa is then the result of rounding, and not a number that someone chose.
     """
     if not is_inexact(array):
         return None
-    sample = _real_parts(array.ravel()[:: array.size // _SAMPLE | 1])
+    sample = _real_parts(array.ravel()[:: array.size // _SAMPLE_SIZE | 1])
     mantissas, exponents = np.frexp(sample[np.isfinite(sample) & (sample != sample.round())])
-    whole = np.abs(mantissas * 2.0**53).astype(np.int64)
-    bits = 53 - np.log2(whole & -whole)
-    most = bits.max(initial=0)
-    if not _EXACT_BITS < most <= 24:
+    integers = np.abs(mantissas * 2.0**53).astype(np.int64)
+    bits = 53 - np.log2(integers & -integers)
+    max_bits = bits.max(initial=0)
+    if not _EXACT_BITS < max_bits <= 24:
         return None
-    if most > 11:
+    if max_bits > 11:
         return FLOAT32
     if is_coarser(precision_of(array), FLOAT32):
         return precision_of(array)
-    # A ramp such as i / 256 is exact, and is that long only between its top two powers of 2.
-    fills_digits = most in (8, 11) and len(set(exponents[bits == most])) > 1
-    return (BFLOAT16 if most <= 8 else FLOAT16) if computed or fills_digits else None
+    # A ramp such as i / 256 is exact, and uses that many bits only in its top binade.
+    fills_digits = max_bits in (8, 11) and len(set(exponents[bits == max_bits])) > 1
+    return (BFLOAT16 if max_bits <= 8 else FLOAT16) if computed or fills_digits else None
 
 
 def values_of(constants: Iterable[RoundedConstant]) -> Array:
@@ -81,28 +82,31 @@ def has_own_values(constant: RoundedConstant, shared: Array) -> bool:
 
 
 def perturb(constant: Array, precision: Precision, shared: Array, seed: int) -> Array:
-    """`constant` as if it had been rounded otherwise, if it was rounded to `precision`.
+    """Perturb `constant` by one rounding error, if it was rounded to `precision`.
 
-    A value in `shared` stays: both sides hold it, so it cannot separate them. The direction follows
-    from the value, so a constant moves alike wherever it is used.
+    Values in `shared` are unchanged: both sides have them, so they cannot cause a difference. The sign
+    of each perturbation is a hash of the value, so it is the same wherever the constant is used.
     """
     if (found := rounded_to(constant)) is None or found != precision:
         return constant
     parts = _real_parts(constant)
     if not _is_rounded(parts, shared).any():
         return constant
-    mixed = np.abs(parts).view(np.uint64) >> np.uint64(29)
-    mixed = mixed * (np.random.default_rng(seed).bit_generator.random_raw() | np.uint64(1))
-    signs = np.where(mixed >> np.uint64(63), 1, -1) * (np.isfinite(parts) & ~np.isin(parts, shared))
-    moved = parts + signs * epsilon(precision) * _error_scale(constant, finite_or_zero(parts))
-    wide = moved.view(complex) if constant.dtype.kind == "c" else moved
+    hashed = np.abs(parts).view(np.uint64) >> np.uint64(29)
+    hashed = hashed * (np.random.default_rng(seed).bit_generator.random_raw() | np.uint64(1))
+    signs = np.where(hashed >> np.uint64(63), 1, -1) * (
+        np.isfinite(parts) & ~np.isin(parts, shared)
+    )
+    perturbed = parts + signs * epsilon(precision) * _error_scale(constant, finite_or_zero(parts))
+    wide = perturbed.view(complex) if constant.dtype.kind == "c" else perturbed
     return np.asarray(wide.reshape(constant.shape), constant.dtype)
 
 
 def _error_scale(constant: Array, parts: Array) -> Array:
-    """What each value's rounding error is in proportion to: as a rule, the value itself.
+    """The scale of each value's rounding error, which is usually the value itself.
 
-    A table of sines and cosines by position, known by its first row, has the error of its angles.
+    A table of sines and cosines by position is recognised by its first row. Its error comes from its
+    angles, and so grows with the row.
     """
     shape = constant.squeeze().shape
     rows = parts.reshape(shape[0] if len(shape) > 1 else 1, -1)

@@ -1,4 +1,4 @@
-"""What the harness needs from a framework."""
+"""The interface that the harness needs from a framework."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -42,28 +42,28 @@ class Evaluation(NamedTuple):
 
 @dataclass
 class Inspection:
-    """What the operations of a forward and a backward pass show.
+    """What the operations of a forward and a backward pass reveal about their precision.
 
     Attributes:
-        is_narrow: Something has a narrower dtype than the inputs, so widening could matter.
-        roundings: The operations that round to such a dtype.
+        is_narrow: Whether something has a lower precision than the inputs, so widening may matter.
+        roundings: The operations that round to such a precision.
         constants: The constants that were rounded beforehand.
-        opaque: A part that cannot be seen into, such as a callback; or "".
-        obstacle: Why nothing could be widened; or "".
-        lacks_hook: That is so for every function in this framework.
-        failed: The inspection raised, perhaps because the code does.
-        is_compiled: Some of it is compiled, and runs eagerly whenever it is watched or widened.
-        iterates: A loop runs until a test of floating values is met.
-        non_differentiable: The outputs that the code marks so.
+        opaque: A description of a part that cannot be inspected, such as a callback, or "".
+        widening_error: Why the code could not be widened, or "".
+        lacks_hook: Whether this version of the framework cannot widen any function.
+        failed: Whether the inspection raised, perhaps because the code does.
+        is_compiled: Whether part is compiled. That part runs eagerly when inspected or widened.
+        iterates: Whether a loop runs until a condition on floating values is met.
+        non_differentiable: The outputs that the code marks as non-differentiable.
         detached: The floating outputs from which no gradient flows, marked or not.
-        evaluation: The results, if looking took a real run.
+        evaluation: The results, if the inspection had to run the code.
     """
 
     is_narrow: bool = False
     roundings: list[Rounding] = field(default_factory=list)
     constants: list[RoundedConstant] = field(default_factory=list)
     opaque: str = ""
-    obstacle: str = ""
+    widening_error: str = ""
     lacks_hook: bool = False
     failed: bool = False
     is_compiled: bool = False
@@ -79,13 +79,13 @@ class Side(ABC):
 
     Attributes:
         ignore: The names of outputs to drop.
-        non_differentiable: Outputs that get no cotangent.
-        tables: Names for the constants that the function may use.
-        contiguous: Make every input and upstream gradient contiguous.
-        may_widen: Without, the code always runs as it is written.
-        has_backward: Without, no backward pass is ever run.
-        has_run: Any cache in the function has been filled, at its usual dtypes.
-        output_names: Those of every output so far, dropped or not.
+        non_differentiable: The outputs that get no cotangent.
+        tables: The constants that the function may use, by name.
+        contiguous: Whether to make every input and upstream gradient contiguous.
+        may_widen: If False, the code always runs as it is written.
+        has_backward: If False, no backward pass is run.
+        has_run: Whether the function has run in its usual dtypes, which fills any cache in it.
+        output_names: The names of all outputs so far, including the dropped ones.
     """
 
     framework: ClassVar[Framework]
@@ -109,7 +109,7 @@ class Side(ABC):
 
     @abstractmethod
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
-        """Look at every operation of the evaluation with these arguments."""
+        """Inspect every operation that `evaluate` would run with these arguments."""
 
     def program(
         self,
@@ -122,14 +122,14 @@ class Side(ABC):
 
         Where the framework runs them one by one, each is labelled with what `scope` then returns.
         """
-        raise UntraceableError(f"{self.framework} code shows no operations")
+        raise UntraceableError(f"{self.framework} code cannot be traced")
 
     def may_use_tf32(self) -> bool:
-        """Whether, outside the harness, its float32 products could be rounded to fewer bits."""
+        """Whether its float32 products may use a lower precision outside the harness."""
         return False
 
     def eager(self) -> "Side":
-        """The same side, with anything that it compiles run as written."""
+        """The same side, with compiled code run eagerly."""
         return self
 
     def _outputs(self, result: Any) -> dict[KeyPath, Any]:
@@ -145,7 +145,7 @@ class DifferentiableSide(Side):
     def pullback(
         self, inputs: Inputs, arrays: Mapping[KeyPath, Any], cotangent: Mapping[KeyPath, Any]
     ) -> dict[KeyPath, Any]:
-        """The variables' gradients as the framework's own arrays, themselves differentiable."""
+        """The variables' gradients, as differentiable arrays of the framework."""
 
     @abstractmethod
     def pushforward(
@@ -174,6 +174,6 @@ def export_outputs(outputs: Mapping[KeyPath, Any]) -> dict[KeyPath, Array]:
 
 
 def stack_passes(passes: list[dict[KeyPath, Array]]) -> dict[KeyPath, Array]:
-    if len(passes) == 1:  # as for a large model, where a copy counts
+    if len(passes) == 1:  # the case of a large model, where a copy is expensive
         return {path: gradient[None] for path, gradient in passes[0].items()}
     return {path: np.stack([one.pop(path) for one in passes]) for path in list(passes[0])}

@@ -1,4 +1,4 @@
-"""How far two correct results may lie apart, element by element."""
+"""How much two correct results may differ, element by element."""
 
 import functools
 from collections.abc import Sequence
@@ -23,19 +23,19 @@ from parity._report import Kind, Measurement
 
 class _Margins(NamedTuple):
     magnitude: float  # rounding errors of the element itself
-    sensitivity: float  # multiples of how far the element moves when the inputs are rounded
+    sensitivity: float  # multiples of the element's change when the inputs are rounded
     neighbours: float  # multiples of the tensor's largest such error
 
 
-# float64 has digits to spare: its bound is near 1e-12, and the faults of interest start at 1e-8.
-_WIDE = _Margins(magnitude=4096, sensitivity=64, neighbours=16)
-_NARROW = _Margins(magnitude=4, sensitivity=4, neighbours=2)
-_OUTLIER = 4096
-_BLOCK = 1 << 16
+# float64 has digits to spare: its bound is near 1e-12, and real bugs start at 1e-8.
+_FLOAT64_MARGINS = _Margins(magnitude=4096, sensitivity=64, neighbours=16)
+_LOW_PRECISION_MARGINS = _Margins(magnitude=4, sensitivity=4, neighbours=2)
+_OUTLIER_FACTOR = 4096
+_BLOCK_SIZE = 1 << 16
 
 
-class Gap(NamedTuple):
-    """The worst element of a comparison."""
+class WorstElement(NamedTuple):
+    """The error, tolerance and index of the worst element of a comparison."""
 
     error: float
     tolerance: float
@@ -47,22 +47,22 @@ class Gap(NamedTuple):
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """Past the tolerance the larger error is the worse one; within it, the nearer to it."""
+        """A sort key. Failures rank by their error, and the rest by error over tolerance."""
         return self.exceeded, self.error if self.exceeded else self.error / (self.tolerance or 1)
 
     def measurement(self, kind: Kind, where: str) -> Measurement:
         return Measurement(kind=kind, where=where, error=self.error, tolerance=self.tolerance)
 
 
-class Allowance:
+class Tolerance:
     """The difference that rounding explains at each element of `values`.
 
-    It is worked out in blocks that fit the cache: a large model's gradients would need gigabytes
-    of temporaries.
+    It is computed in blocks that fit the cache, since a large model's gradients would otherwise need
+    gigabytes of temporaries.
 
     Args:
-        sensitivities: Each side's, of which the larger counts. Most checks pass without any.
-        extra: More that is allowed, for each element.
+        sensitivities: Each side's sensitivity, of which the larger is used. Most checks need none.
+        extra: An additional tolerance for each element.
     """
 
     def __init__(
@@ -80,62 +80,64 @@ class Allowance:
         peak = max((float(np.max(error)) for error in errors), default=0.0)
         usual = 0.0
         if sensitivities and values.size:
-            rounding, moved = self._errors(slice(None, None, values.size // (16 * _BLOCK) | 1))
-            usual = float(np.median(moved[moved > 0] if moved.any() else rounding))
+            rounding, change = self._errors(
+                slice(None, None, values.size // (16 * _BLOCK_SIZE) | 1)
+            )
+            usual = float(np.median(change[change > 0] if change.any() else rounding))
         self._shared = _shared(peak, usual, precision)
 
     def array(self) -> Array:
         return self._allowed(slice(None)).reshape(self._shape)
 
-    def worst_gap(self, values: Array, other: Array) -> Gap:
-        """As the function `worst_gap`, between two arrays of this shape."""
+    def worst_element(self, values: Array, other: Array) -> WorstElement:
+        """The function `worst_element`, applied blockwise to two arrays of this shape."""
         flat, other_flat = values.ravel(), other.ravel()
-        gaps = []
+        worst_elements = []
         for span in _spans(values.size):
-            gap = worst_gap(distance(flat[span], other_flat[span]), self._allowed(span))
-            at = np.unravel_index(span.start + gap.at[0], self._shape)
-            gaps.append(gap._replace(at=tuple(map(int, at))))
-        return max(gaps, key=lambda gap: gap.rank, default=Gap(0.0, 0.0, ()))
+            worst = worst_element(distance(flat[span], other_flat[span]), self._allowed(span))
+            at = np.unravel_index(span.start + worst.at[0], self._shape)
+            worst_elements.append(worst._replace(at=tuple(map(int, at))))
+        return max(worst_elements, key=lambda worst: worst.rank, default=WorstElement(0.0, 0.0, ()))
 
     def _errors(self, span: slice) -> tuple[Array, Array]:
         rounding = _rounding(self._values[span], self._precision)
-        moved = [sensitivity[span] for sensitivity in self._sensitivities]
-        return rounding, functools.reduce(np.maximum, moved, np.zeros(1))
+        change = [sensitivity[span] for sensitivity in self._sensitivities]
+        return rounding, functools.reduce(np.maximum, change, np.zeros(1))
 
     def _allowed(self, span: slice) -> Array:
-        rounding, moved = self._errors(span)
+        rounding, change = self._errors(span)
         if not is_inexact(self._values):
             return np.zeros_like(rounding)
         margins = _margins(self._precision)
-        allowed = margins.magnitude * rounding + margins.sensitivity * moved + self._shared
+        allowed = margins.magnitude * rounding + margins.sensitivity * change + self._shared
         return np.asarray(allowed if self._extra is None else allowed + self._extra[span])
 
 
-def strict_gap(values: Array, other: Array, precision: Precision) -> Gap:
-    return Allowance(values, precision).worst_gap(values, other)
+def strict_comparison(values: Array, other: Array, precision: Precision) -> WorstElement:
+    return Tolerance(values, precision).worst_element(values, other)
 
 
-def relative_allowance(values: Array, rtol: float) -> Array:
+def relative_tolerance(values: Array, rtol: float) -> Array:
     """`rtol` of each element or of a typical one, since a solver bounds the error of the whole."""
     size = np.abs(finite_or_zero(widened(values) * 1.0))
-    # The median keeps a mask value from passing for typical.
+    # The median keeps a huge mask value from dominating the typical size.
     usual = min(typical(size), 16 * float(np.median(size[size > 0]))) if size.any() else 0.0
     return np.asarray(rtol * np.maximum(size, usual))
 
 
-def raise_to_distance(most: Array, left: Array, right: Array) -> None:
-    """Raise each element of the contiguous `most` to the finite distance between two arrays."""
-    flat, left, right = most.reshape(-1), left.ravel(), right.ravel()
-    for span in _spans(most.size):
+def update_max_distance(maximum: Array, left: Array, right: Array) -> None:
+    """Set the contiguous `maximum` to `max(maximum, |left - right|)`, where that is finite."""
+    flat, left, right = maximum.reshape(-1), left.ravel(), right.ravel()
+    for span in _spans(maximum.size):
         np.maximum(flat[span], finite_or_zero(distance(left[span], right[span])), out=flat[span])
 
 
 def _spans(size: int) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, size, _BLOCK)]
+    return [slice(start, start + _BLOCK_SIZE) for start in range(0, size, _BLOCK_SIZE)]
 
 
 def _margins(precision: Precision) -> _Margins:
-    return _WIDE if precision == FLOAT64 else _NARROW
+    return _FLOAT64_MARGINS if precision == FLOAT64 else _LOW_PRECISION_MARGINS
 
 
 def _rounding(values: Array, precision: Precision) -> Array:
@@ -145,11 +147,11 @@ def _rounding(values: Array, precision: Precision) -> Array:
 
 
 def _shared(largest_error: float, usual_error: float, precision: Precision) -> float:
-    """A small element is often the difference of large ones, and has their error.
+    """The tolerance that all elements share, since a small one is often a difference of large ones.
 
-    The cap keeps an outlier, such as a mask value of -1e30, from excusing everything beside it.
+    The cap keeps an outlier, such as a mask value of -1e30, from making every other element pass.
     """
-    cap = _OUTLIER * max(epsilon(precision), usual_error)
+    cap = _OUTLIER_FACTOR * max(epsilon(precision), usual_error)
     return _margins(precision).neighbours * min(largest_error, cap)
 
 
@@ -168,19 +170,19 @@ def distance(left: Array, right: Array) -> Array:
     if not (is_inexact(left) or is_inexact(right)):
         return np.where(left == right, 0.0, np.maximum(np.abs(left.astype(float) - right), 1))
     left, right = widened(left), widened(right)
-    gap = np.asarray(np.abs(left - right))
-    undefined = np.isnan(gap)
+    difference = np.asarray(np.abs(left - right))
+    undefined = np.isnan(difference)
     if undefined.any():
         same = (left == right) | (np.isnan(left) & np.isnan(right))
-        gap = np.where(undefined, np.where(same, 0, np.inf), gap)
-    return gap
+        difference = np.where(undefined, np.where(same, 0, np.inf), difference)
+    return difference
 
 
-def worst_gap(error: Array, allowed: Array) -> Gap:
-    """The largest error among the elements past their tolerance; if none is, the nearest to it."""
+def worst_element(error: Array, allowed: Array) -> WorstElement:
+    """The failing element with the largest error or, if none fails, the one nearest to failing."""
     if error.size == 0:
-        return Gap(0.0, 0.0, ())
+        return WorstElement(0.0, 0.0, ())
     failing = error > allowed
     ranking = np.where(failing, error, 0) if failing.any() else finite_or_zero(error / allowed)
     at = tuple(int(axis) for axis in np.unravel_index(ranking.argmax(), error.shape))
-    return Gap(float(error[at]), float(allowed[at]), at)
+    return WorstElement(float(error[at]), float(allowed[at]), at)

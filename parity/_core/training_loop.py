@@ -1,4 +1,4 @@
-"""What an optimizer is given at each step, whichever framework it is in."""
+"""The steps and gradients that an optimizer is given, in either framework."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-MOST_STEPS = 2000  # a longer run is sampled
+MAX_STEPS_TAKEN = 2000  # a longer run is sampled
 _FIRST_STEPS = 100
 _SAMPLES = 200
-_MOST_BENDS = 32
+_MAX_CORNERS = 32
 
 # Settings beyond those in a torch optimizer's groups, which a hint may name.
 LR_FACTOR = "lr factor"
@@ -17,14 +17,15 @@ EPS_IN_ROOT = "eps inside the root"
 
 
 class Plan(NamedTuple):
-    """A loop is a function `(start, gradients)` of two lists of arrays, with one entry for each leaf.
+    """The steps for a loop to take.
 
-    It returns each leaf's value after every step that it takes: one for each row of the gradients.
+    A loop is a function `(start, gradients)` of two lists of arrays, with one entry for each leaf. It
+    takes one step for each row of the gradients, and returns each leaf's value after every step.
 
     Attributes:
-        steps: The steps to take, counted from 0. Over a gap, only step counters and schedules move.
-        absent: Where a leaf has no gradient.
-        uses_objective: The optimizers evaluate `objective` themselves, as L-BFGS does.
+        steps: The steps to take, counted from 0. In between, only counters and schedules advance.
+        absent: Whether each leaf has no gradient at each step.
+        uses_objective: Whether the optimizers evaluate `objective` themselves, as L-BFGS does.
     """
 
     steps: Int[np.ndarray, " steps"]
@@ -33,22 +34,22 @@ class Plan(NamedTuple):
 
     @property
     def skipped(self) -> Int[np.ndarray, " steps"]:
-        """How many steps are left out before each."""
+        """The number of steps that are skipped before each one that is taken."""
         return np.diff(self.steps, prepend=-1) - 1
 
 
 def objective(params: Sequence[Any], start: Sequence[Any], gradients: Sequence[Any]) -> Any:
-    """A convex loss that is not quadratic, made from the first gradients with operators alone."""
+    """A convex, non-quadratic loss built from the first gradients. It works in any framework."""
     total = 0
-    for param, origin, (first, *_) in zip(params, start, (g[:1] for g in gradients), strict=True):
+    for param, initial, (first, *_) in zip(params, start, (g[:1] for g in gradients), strict=True):
         size = abs(first).mean()
-        square = (param - origin - first / size) ** 2
+        square = (param - initial - first / size) ** 2
         total += ((abs(first) + size / 10) * ((1 + square) ** 0.5 + square / 2)).sum()
     return total
 
 
 def sample_steps(total: int, schedules: Iterable[Sequence[float]]) -> Int[np.ndarray, " steps"]:
-    """The first steps, a spread over the rest, and those around the schedules' sharpest bends."""
+    """The first steps, a spread over the rest, and those where a schedule's slope changes most."""
     chosen = [
         np.arange(_FIRST_STEPS),
         np.geomspace(_FIRST_STEPS, total, _SAMPLES // 4),
@@ -56,6 +57,6 @@ def sample_steps(total: int, schedules: Iterable[Sequence[float]]) -> Int[np.nda
         total - np.arange(4),
     ]
     for schedule in schedules:
-        bends = 1 + np.argsort(-np.abs(np.diff(schedule, 2)))[:_MOST_BENDS]
-        chosen += [bends + offset for offset in (-1, 0, 1, 2)]
+        corners = 1 + np.argsort(-np.abs(np.diff(schedule, 2)))[:_MAX_CORNERS]
+        chosen += [corners + offset for offset in (-1, 0, 1, 2)]
     return np.unique(np.concatenate(chosen).astype(int).clip(0, total - 1))

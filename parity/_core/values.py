@@ -1,4 +1,4 @@
-"""The numbers by which one side's value can be recognised on the other, in any layout."""
+"""Extracts the numbers by which a tensor can be recognised on the other side, in any layout."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ Numbers = Float[np.ndarray, " n"]
 
 
 def numbers(value: Any) -> Numbers:
-    """The real numbers in a floating array, and none for anything else."""
+    """The real numbers in a floating array. Anything else gives an empty array."""
     if not (isinstance(value, np.ndarray) and is_inexact(value)):
         return np.empty(0)
     return widened(value).ravel("K").view(np.float64)
 
 
 def fractions(values: Numbers) -> Numbers:
-    """Integers, masks and infinities would be found by chance."""
+    """Drop integers, masks and infinities, which would match by chance."""
     return np.compress(np.isfinite(values) & (values != np.round(values)), values)

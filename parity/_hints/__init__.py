@@ -1,1 +1,1 @@
-"""Likely causes of a mismatch. Each is given on evidence, and comes with its fix."""
+"""Likely causes of a mismatch. A hint is given only if there is evidence for it."""

@@ -1,4 +1,4 @@
-"""Finds the settings with which a torch optimizer does what the other one does, one at a time."""
+"""Fits a torch optimizer's settings, one at a time, so that it matches the other optimizer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +14,15 @@ from parity._core.runs import Run
 from parity._core.training_loop import EPS_IN_ROOT, LR_FACTOR
 
 FITTED_STEPS = 10
-_MOST_SETTINGS = 3
-_EXPLAINED = 1e-4  # the share of the gap that a setting may leave
+_MAX_SETTINGS = 3
+_EXPLAINED = 1e-4  # the fraction of the error that may remain after fitting a setting
 _ROUNDING = 1e-12
-_USUAL = (0.0, 1e-8, 1e-6, 1e-4, 1e-2, 0.1, 0.5, 0.9, 0.99, 0.999, 1e9)
-_SWITCHES = ("decoupled_weight_decay", "nesterov", "amsgrad", "centered", "maximize")
+_COMMON_VALUES = (0.0, 1e-8, 1e-6, 1e-4, 1e-2, 0.1, 0.5, 0.9, 0.99, 0.999, 1e9)
+_FLAGS = ("decoupled_weight_decay", "nesterov", "amsgrad", "centered", "maximize")
 
 
-class _Gap:
-    """Between the torch optimizer under other settings and the other side, in some leaves."""
+class _Residual:
+    """The residual between the torch optimizer, with overridden settings, and the other side."""
 
     def __init__(self, ours: Run, theirs: Run, leaves: Sequence[int]) -> None:
         self._ours, self._leaves = ours, leaves
@@ -37,10 +37,12 @@ class _Gap:
         try:
             evaluation = side.evaluate(inputs.updated(shortened), None, self._ours.mode(inputs))
             reached = list(evaluation.outputs.values())
-            gap = np.concatenate([reached[leaf][:steps].ravel() for leaf in self._leaves]) - target
-        except Exception:  # a value that the optimizer cannot take explains nothing
-            gap = np.full(target.shape, np.nan)
-        return np.where(np.isfinite(gap), gap, 1e30) / (norm(target) or 1)
+            difference = (
+                np.concatenate([reached[leaf][:steps].ravel() for leaf in self._leaves]) - target
+            )
+        except Exception:  # a value that the optimizer rejects explains nothing
+            difference = np.full(target.shape, np.nan)
+        return np.where(np.isfinite(difference), difference, 1e30) / (norm(target) or 1)
 
 
 def fit_settings(
@@ -49,31 +51,39 @@ def fit_settings(
     group: Mapping[str, Any],
     leaves: Sequence[int],
 ) -> dict[Setting, Any]:
-    """Each setting removes nearly all of the gap in one of the runs, over all its steps.
+    """Find settings that each remove nearly all of the error in one of the runs, over all its steps.
 
     Args:
-        pairs: The torch run and the other one, under the largest gradients first. Those hide an
-            epsilon, so that a second setting can be found beside it.
-        passing: The runs that agree, and must go on agreeing.
+        pairs: The torch run and the other run, with the largest gradients first. Large gradients
+            hide an epsilon, so another setting can be fitted before it.
+        passing: The runs that agree, and must still agree with the new settings.
         group: The torch optimizer's settings.
         leaves: The parameters that differ.
     """
     found: dict[Setting, Any] = {}
     for pair in pairs:
-        gap = _Gap(*pair, leaves)
-        if (before := norm(gap(found))) < _ROUNDING or len(found) == _MOST_SETTINGS:
+        difference = _Residual(*pair, leaves)
+        if (before := norm(difference(found))) < _ROUNDING or len(found) == _MAX_SETTINGS:
             continue
-        whole = norm(gap(found, None))
+        before_all_steps = norm(difference(found, None))
         for setting, start in _settings(group):
             if setting in found:
                 continue
-            value = start if isinstance(start, bool) else _fit(gap, found, setting, start, before)
+            value = (
+                start
+                if isinstance(start, bool)
+                else _fit(difference, found, setting, start, before)
+            )
             tried = found | {setting: value}
-            if _explains(norm(gap(tried)), before) and _explains(norm(gap(tried, None)), whole):
+            if _explains(norm(difference(tried)), before) and _explains(
+                norm(difference(tried, None)), before_all_steps
+            ):
                 found = tried
                 break
-    spoils = found and any(norm(_Gap(*pair, leaves)(found)) > 1000 * _ROUNDING for pair in passing)
-    return {} if spoils else found
+    breaks_passing_run = found and any(
+        norm(_Residual(*pair, leaves)(found)) > 1000 * _ROUNDING for pair in passing
+    )
+    return {} if breaks_passing_run else found
 
 
 def _explains(after: float, before: float) -> bool:
@@ -81,8 +91,8 @@ def _explains(after: float, before: float) -> bool:
 
 
 def _settings(group: Mapping[str, Any]) -> Iterator[tuple[Setting, Any]]:
-    """Each with its value to start from or, for a switch, its other value."""
-    for key in _SWITCHES:
+    """Yield each setting with its initial value or, for a flag, its opposite value."""
+    for key in _FLAGS:
         if isinstance(group.get(key), bool):
             yield Setting(key), not group[key]
     yield Setting(LR_FACTOR), 1.0
@@ -96,22 +106,24 @@ def _settings(group: Mapping[str, Any]) -> Iterator[tuple[Setting, Any]]:
 
 
 def _fit(
-    gap: _Gap, found: dict[Setting, Any], setting: Setting, start: float, before: float
+    difference: _Residual, found: dict[Setting, Any], setting: Setting, start: float, before: float
 ) -> float:
     def residual(value: float) -> Array:
-        return np.asarray(gap(found | {setting: float(value)}) / before)
+        return np.asarray(difference(found | {setting: float(value)}) / before)
 
     def scaled(unit: float, x: Array) -> Array:
         return residual(x[0] * unit)
 
-    best = min((start, start / 10, start * 10, *_USUAL), key=lambda value: norm(residual(value)))
+    best = min(
+        (start, start / 10, start * 10, *_COMMON_VALUES), key=lambda value: norm(residual(value))
+    )
     if norm(residual(best)) > _EXPLAINED**2:
         unit = best or 1e-6
         fit = least_squares(partial(scaled, unit), [best / unit], max_nfev=20, gtol=None)
         best = float(fit.x[0] * unit)
     # The shortest number that does nearly as well is most likely the one that was typed.
-    enough = max(_EXPLAINED / 10, 2 * norm(residual(best)))
-    if enough > 2 * _EXPLAINED:
+    threshold = max(_EXPLAINED / 10, 2 * norm(residual(best)))
+    if threshold > 2 * _EXPLAINED:
         return best
     shorter = (float(f"{best:.{digits}g}") for digits in range(1, 12))
-    return next((value for value in shorter if norm(residual(value)) <= enough), best)
+    return next((value for value in shorter if norm(residual(value)) <= threshold), best)

@@ -1,4 +1,4 @@
-"""Hints for two functions, and for one that raised."""
+"""Hints for two functions that differ, and for a function that raised."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,92 +11,94 @@ from parity._core.arrays import Array, epsilon, norm, widened
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
-from parity._core.mathematics import Judgement
+from parity._core.mathematics import ValueComparison
 from parity._core.runs import Quantity, Run, inputs_for
 from parity._core.side import Side
 from parity._core.tolerance import distance
+from parity._hints.hint import Hint
+from parity._hints.patterns import from_pattern
 from parity._hints.preconditions import from_preconditions
-from parity._hints.shapes import from_shape
-from parity._hints.wording import Hint
 from parity._origin import place
 from parity._report import Report
 
 _NON_DIFFERENTIABLE_POINT = Hint(
-    "The sides agree just beside these inputs, so this is likely a non-differentiable point (a kink), "
-    "where each side picks its own value or gradient.",
-    "For torch's choice write abs as `x * jnp.sign(x)` and a norm as `optax.safe_norm(x, 0.0)`; "
-    "spell out ties and the edges of a clip with `jnp.where`.",
+    "The sides agree at nearby inputs, so this is likely a non-differentiable point (a kink), where "
+    "each side picks its own value or gradient.",
+    "To match torch, write abs as `x * jnp.sign(x)` and a norm as `optax.safe_norm(x, 0.0)`, and "
+    "handle ties and the bounds of a clip with `jnp.where`.",
 )
 
-_INT32 = "Likely int32 labels, which torch refuses. Pass them as int64."
+_INT32 = "Likely int32 labels, which torch rejects. Pass them as int64."
 _NO_JVP = (
-    'The function has a backward pass but no `jvp`. Write one, or leave out the mode "forward".'
+    'The function has a backward pass but no `jvp`. Add one, or remove "forward" from `modes`.'
 )
 
 _EXCEPTION_HINTS = {
     "Long or Byte, but got Int": _INT32,
     "Long but found Int": _INT32,  # torch 2.11
-    "<class 'torch.Tensor'>": "Likely a JAX function run as torch. Say which it is with "
-    '`frameworks=` or framework="jax".',
+    "<class 'torch.Tensor'>": "Likely a JAX function that was called with torch tensors. Give its "
+    'framework with `frameworks=` or `framework="jax"`.',
     "implement the jvp function": _NO_JVP,
     "(jvp) to a custom_vjp": _NO_JVP,
     "use_reentrant=True": "A reentrant checkpoint hides its gradients from `autograd.grad`. "
     "Check it with `use_reentrant=False`.",
-    "view size is not compatible": "Likely a `view` of a tensor that is not contiguous, as an "
-    "upstream gradient is after `cat`, `transpose` or `sum`. Use `reshape`.",
+    "view size is not compatible": "Likely a `view` of a non-contiguous tensor, such as the "
+    "upstream gradient after `cat`, `transpose` or `sum`. Use `reshape` instead.",
 }
 
 
-def explained(comparison: Comparison) -> Report:
-    """The report, with the origin of its mismatches and, where there is evidence, their cause."""
-    report, judgement, runs = comparison
+def explain(comparison: Comparison) -> Report:
+    """Add the origin of the mismatches to the report and, if there is evidence, their cause."""
+    report, compared, runs = comparison
     with preserve_rng():
         if runs is not None:
             place(report, runs, comparison.failures)
-        if judgement is None or not judgement.failures:
+        if compared is None or not compared.failures:
             return with_exception_hints(report)
-        return with_hint(report, cause_of(judgement))
+        return with_hint(report, cause_of(compared))
 
 
-def cause_of(judgement: Judgement) -> str:
-    left, right = judgement.pair
-    failures = judgement.failures
-    inputs = inputs_for(left.inputs, failures[-1:])  # one gradient stands for all
+def cause_of(compared: ValueComparison) -> str:
+    left, right = compared.pair
+    failures = compared.failures
+    inputs = inputs_for(left.inputs, failures[-1:])  # one failing gradient is enough to test a hint
 
     def passes(sides: list[Side], inputs: Inputs = inputs) -> bool:
         # Ignored gradients are no longer among the variables.
-        accept = replace(judgement.accept, ignore=_ignored_outputs(left, right, judgement.accept))
+        accept = replace(compared.accept, ignore=_ignored_outputs(left, right, compared.accept))
         return compare_sides(
             sides[0], sides[1], inputs, seed=left.seed, accept=accept, accuracy=False
         ).report.ok
 
-    relative_error = max(_relative_error(judgement, quantity) for quantity in failures)
-    if hint := from_preconditions(judgement.pair, passes, relative_error):
+    relative_error = max(_relative_error(compared, quantity) for quantity in failures)
+    if hint := from_preconditions(compared.pair, passes, relative_error):
         return hint
-    nearby = inputs.off_ties(epsilon(judgement.precision) ** 0.4, np.random.default_rng(left.seed))
+    nearby = inputs.shifted_off_ties(
+        epsilon(compared.precision) ** 0.4, np.random.default_rng(left.seed)
+    )
     torch_run, other = (right, left) if left.side.framework != "torch" else (left, right)
     if passes([left.side, right.side], nearby):
-        return _NON_DIFFERENTIABLE_POINT.worded(torch_run.side, other.side)
+        return _NON_DIFFERENTIABLE_POINT.render(torch_run.side, other.side)
     outputs = {q: other.results[q] for q in failures if q.kind == "output"}
     hint = from_rewrites(
         torch_run, other, lambda: torch_run.evaluate(torch_run.inputs, gradients=False), outputs
     )
     first = failures[0]
-    shape = from_shape(left.results[first], right.results[first], first.kind)
+    pattern = from_pattern(left.results[first], right.results[first], first.kind)
     return (
-        hint or shape.worded(left.side, right.side) or _unseen_rounding(judgement, relative_error)
+        hint or pattern.render(left.side, right.side) or _opaque_rounding(compared, relative_error)
     )
 
 
 def from_rewrites(
     ours: Run, theirs: Run, evaluate: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]
 ) -> str:
-    """The conventions that, tried on our side if it is torch, bring its results to `target`."""
+    """Hints for the known pitfalls that, applied to our torch side, make its results match `target`."""
     if ours.side.framework != "torch" or not target:
         return ""
-    from parity._hints.trials import find_traps  # imports torch
+    from parity._hints.rewriting import find_pitfalls  # imports torch
 
-    return " ".join(hint.worded(ours.side, theirs.side) for hint in find_traps(evaluate, target))
+    return " ".join(hint.render(ours.side, theirs.side) for hint in find_pitfalls(evaluate, target))
 
 
 def with_hint(report: Report, hint: str) -> Report:
@@ -125,19 +127,19 @@ def _ignored_outputs(left: Run, right: Run, accept: Accept) -> list[str]:
     return [name for name in names if is_ignored(name, accept.ignore)]
 
 
-def _relative_error(judgement: Judgement, quantity: Quantity) -> float:
-    ours, theirs = judgement.values(quantity)
-    if np.isinf(judgement.gaps[quantity].error):
+def _relative_error(compared: ValueComparison, quantity: Quantity) -> float:
+    ours, theirs = compared.values(quantity)
+    if np.isinf(compared.worst_elements[quantity].error):
         return np.inf
     return norm(distance(ours, theirs)) / (norm(widened(ours) * 1.0) or np.inf) or np.inf
 
 
-def _unseen_rounding(judgement: Judgement, relative_error: float) -> str:
-    opaque = [run for run in judgement.pair if run.inspection.opaque]
+def _opaque_rounding(compared: ValueComparison, relative_error: float) -> str:
+    opaque = [run for run in compared.pair if run.inspection.opaque]
     if not (opaque and 1e-10 < relative_error < 2e-7):
         return ""
     return (
-        f"The gap is the size of a float32 rounding, and {opaque[0].name} has "
-        f"{opaque[0].inspection.opaque}, where a cast or a float32 table cannot be seen. If it has "
+        f"The error is the size of a float32 rounding, and {opaque[0].name} contains "
+        f"{opaque[0].inspection.opaque}, in which a cast or a float32 table cannot be detected. If it has "
         'one, pass `accept=parity.Accept(precision="float32")`.'
     )

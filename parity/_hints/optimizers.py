@@ -1,4 +1,4 @@
-"""Hints for two optimizers. Each is given only if it accounts for the difference."""
+"""Hints for two optimizers. Each is given only if it explains the difference."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,25 +9,25 @@ from parity._core.arrays import Array, norm
 from parity._core.runs import Run
 from parity._core.training_loop import EPS_IN_ROOT, LR_FACTOR, Plan
 from parity._hints.functions import from_rewrites
-from parity._hints.shapes import digits
-from parity._hints.wording import NO_HINT, Hint
+from parity._hints.hint import NO_HINT, Hint
+from parity._hints.patterns import format_factor
 
 _OPTAX_NAMES = {("betas", 0): "b1", ("betas", 1): "b2", ("alpha", None): "decay"}
 _SAME_IN_OPTAX = ("eps", "rho", "momentum", "initial_accumulator_value", "nesterov", "centered")
 _COUPLED_DECAY = ("SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax")
-_STEPS_IN_PROPORTION = 4
+_PROPORTIONAL_STEPS = 4
 
 
 class Mismatch(NamedTuple):
-    """Where two optimizers part.
+    """Where two optimizers differ.
 
     Attributes:
-        pairs: The runs that differ, under the largest gradients first. Any torch run is the left one.
-        passing: Those that do not.
-        first: The pair that differs soonest.
-        row: The first step that differs there, as an index into the plan.
-        leaves: The parameters that differ at all, that of the first difference first.
-        kind: The class of the left optimizer, if that is torch's.
+        pairs: The runs that differ, with the largest gradients first. Any torch run is on the left.
+        passing: The runs that agree.
+        first: The pair that differs at the earliest step.
+        row: That step, as an index into the plan.
+        leaves: The parameters that differ, starting with the one that differs first.
+        kind: The class name of the left optimizer, if it is in torch.
         group: Its settings for the first of those parameters.
     """
 
@@ -44,19 +44,19 @@ class Mismatch(NamedTuple):
 def from_steps(mismatch: Mismatch) -> str:
     ours, theirs = mismatch.first
 
-    def worded(*hints: Hint) -> str:
-        return " ".join(hint.worded(ours.side, theirs.side) for hint in hints)
+    def render(*hints: Hint) -> str:
+        return " ".join(hint.render(ours.side, theirs.side) for hint in hints)
 
     return (
-        worded(_missing_gradient(mismatch))
-        or worded(*_fitted_settings(mismatch))
+        render(_missing_gradient(mismatch))
+        or render(*_fitted_settings(mismatch))
         or from_rewrites(ours, theirs, lambda: ours.evaluate(ours.inputs), theirs.results)
-        or worded(_step_size(mismatch))
+        or render(_step_size(mismatch))
     )
 
 
 def _updates(run: Run, leaf: int) -> Array:
-    """One row for each step."""
+    """One parameter's updates, with one row for each step."""
     start, later = (list(arrays.values())[leaf] for arrays in (run.inputs.stored, run.outputs))
     return np.diff(np.vstack([start.ravel(), later.reshape(len(later), -1)]), axis=0)
 
@@ -66,9 +66,9 @@ def _missing_gradient(mismatch: Mismatch) -> Hint:
     if not mismatch.plan.absent[row, leaf] or _updates(mismatch.first[0], leaf)[row].any():
         return NO_HINT
     return Hint(
-        "Likely a parameter without a gradient: $ours skips it, while $theirs still moves it.",
-        "optax takes the zeros as a gradient, and applies decay and momentum. Give torch zeros too, "
-        "with `zero_grad(set_to_none=False)`; or in JAX keep that leaf's old value and state.",
+        "Likely a parameter without a gradient: $ours skips it, while $theirs still updates it.",
+        "optax treats zeros as a gradient, and applies decay and momentum. Either give torch zeros "
+        "too, with `zero_grad(set_to_none=False)`, or keep that leaf's old value and state in JAX.",
     )
 
 
@@ -77,7 +77,7 @@ def _fitted_settings(mismatch: Mismatch) -> list[Hint]:
         return []
     from parity._hints.fitting import FITTED_STEPS, fit_settings  # imports torch
 
-    if mismatch.row >= FITTED_STEPS:  # a constant setting shows at once
+    if mismatch.row >= FITTED_STEPS:  # a wrong constant would show in the first steps
         return []
     found = fit_settings(mismatch.pairs, mismatch.passing, mismatch.group, mismatch.leaves)
     return [_setting_hint(mismatch, *setting, value) for setting, value in found.items()]
@@ -90,21 +90,21 @@ def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: An
         return Hint(cause)
     if key == EPS_IN_ROOT:
         return Hint(
-            f"Likely epsilon: $ours adds {group['eps']:g} outside the root, and $theirs {theirs:g} "
-            "inside it.",
+            f"Likely epsilon: $ours adds {group['eps']:g} outside the square root, and $theirs adds "
+            f"{theirs:g} inside it.",
             "Pass `eps_in_sqrt=False`." if "alpha" in group else "",
         )
     if key == "decoupled_weight_decay":
         coupled, decoupled = ("$ours", "$theirs") if theirs else ("$theirs", "$ours")
         return Hint(
             f"Likely the kind of weight decay: {coupled} adds it to the gradient, and {decoupled} "
-            "takes it off the weights.",
+            "subtracts it from the weights (decoupled decay).",
             _decay_fix(mismatch) if theirs else "Use `optax.adamw`.",
         )
     if key == "momentum_decay" and theirs > 1e3:
         return Hint(
-            "Likely NAdam's momentum schedule: $ours raises its momentum from half of beta1, as "
-            "`momentum_decay` says, and $theirs keeps it at beta1."
+            "Likely NAdam's momentum schedule: $ours raises its momentum from half of beta1 according "
+            "to `momentum_decay`, and $theirs keeps it at beta1."
         )
     ours = group[key] if position is None else group[key][position]
     name = f"`{key}`" if position is None else f"`{key}[{position}]`"
@@ -121,9 +121,7 @@ def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: An
 def _decay_fix(mismatch: Mismatch) -> str:
     decay = mismatch.group["weight_decay"]
     if len(mismatch.leaves) < mismatch.plan.absent.shape[1]:
-        return (
-            "Only some parameters differ: check that optax's `mask` picks those that torch decays."
-        )
+        return "Only some parameters differ: check that optax's `mask` selects those that torch decays."
     is_coupled = mismatch.kind in _COUPLED_DECAY
     if decay and (is_coupled or mismatch.group.get("decoupled_weight_decay") is False):
         return f"Chain `optax.add_decayed_weights({decay:g})` before an optimizer without decay."
@@ -131,21 +129,21 @@ def _decay_fix(mismatch: Mismatch) -> str:
 
 
 def _step_size(mismatch: Mismatch) -> Hint:
-    """Updates that keep their direction, step after step, differ only in the size of the step."""
+    """If the updates have the same direction over several steps, only the learning rate differs."""
     ours, theirs = (
         np.hstack([_updates(run, leaf) for leaf in mismatch.leaves]) for run in mismatch.first
     )
-    # The first gap can be too near to rounding to show a direction.
-    gaps = np.abs(theirs - ours).max(1)
-    row = int(np.argmax(gaps >= min(1e-11, gaps.max())))
-    ours, theirs = (updates[row : row + _STEPS_IN_PROPORTION] for updates in (ours, theirs))
+    # The first difference can be too close to rounding error to show a direction.
+    differences = np.abs(theirs - ours).max(1)
+    row = int(np.argmax(differences >= min(1e-11, differences.max())))
+    ours, theirs = (updates[row : row + _PROPORTIONAL_STEPS] for updates in (ours, theirs))
     factors = (ours * theirs).sum(1) / np.maximum((ours * ours).sum(1), np.finfo(float).tiny)
     if ours.shape[1] < 3 or not norm(theirs - factors[:, None] * ours) < 1e-2 * norm(theirs - ours):
         return NO_HINT
     if mismatch.passing and abs(factors[0] - 1) > 1e-3:  # a learning rate would show in every run
         return NO_HINT
     return Hint(
-        f"$theirs's update at step {mismatch.plan.steps[row] + 1} is {digits(factors[0])} times "
-        "$ours's, in the same direction: likely the "
-        "learning rate or a factor of it, such as a schedule that is shaped otherwise or one step off."
+        f"$theirs's update at step {mismatch.plan.steps[row] + 1} is {format_factor(factors[0])} times "
+        "$ours's, in the same direction. Likely the learning rate differs, for instance because a "
+        "schedule has another shape or is off by one step."
     )

@@ -1,4 +1,4 @@
-"""Hints for a mismatch that comes of what the code assumes: of its inputs, or of its accuracy."""
+"""Hints for code that assumes contiguous or symmetric inputs, or that is only approximate."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from parity._core.runs import Run, SideError, inputs_for
 from parity._core.side import Side
 from parity._core.tolerance import distance
 
-_MOST_SOLVER_ERROR = 1e-2
+_MAX_SOLVER_ERROR = 1e-2
 _ROUNDING = 1e-9
 
 # Repeats the check that failed with these sides, and says whether it then passes.
@@ -30,14 +30,14 @@ def _strides(runs: Sequence[Run], passes: Passes) -> str:
     if not (any(map(_depends_on_strides, runs)) and passes(contiguous)):
         return ""
     return (
-        "It passes when every tensor is contiguous, so the torch code likely assumes that of an "
-        "input or of the upstream gradient. That gradient is strided after `cat`, `transpose` or "
-        "`sum`. Call `.contiguous()` before a kernel or a `view` reads it."
+        "It passes when every tensor is contiguous, so the torch code likely assumes that an input "
+        "or the upstream gradient is contiguous. The upstream gradient is not after `cat`, `transpose` "
+        "or `sum`. Call `.contiguous()` before a kernel or a `view` reads it."
     )
 
 
 def _depends_on_strides(run: Run) -> bool:
-    """One evaluation, where repeating the whole check takes many."""
+    """A test that takes one evaluation, whereas repeating the whole check takes many."""
     if run.side.framework != "torch":
         return False
     inputs, contiguous = inputs_for(run.inputs, run.results), copy.copy(run)
@@ -70,8 +70,8 @@ def _symmetry(runs: Sequence[Run], passes: Passes) -> str:
     name = symmetric[0].name
     return (
         f"It passes once {name} is symmetrised, so the function likely reads one triangle of that "
-        "symmetric matrix, as `eigh` and `cholesky` do, and its derivative holds along symmetric "
-        "changes alone. Check `lambda a: fn((a + a.mT) / 2)`."
+        "symmetric matrix, as `eigh` and `cholesky` do. Its derivative is then valid only for symmetric "
+        "perturbations. Check `lambda a: fn((a + a.mT) / 2)` instead."
     )
 
 
@@ -84,11 +84,11 @@ def _is_symmetric(array: Array) -> bool:
 
 def _solver(runs: Sequence[Run], relative_error: float) -> str:
     iterating = [run.name for run in runs if run.inspection.iterates]
-    if not (iterating and 0 < relative_error < _MOST_SOLVER_ERROR):
+    if not (iterating and 0 < relative_error < _MAX_SOLVER_ERROR):
         return ""
     rtol = 10 ** np.ceil(np.log10(3 * relative_error))
     return (
-        f"{iterating[0]} loops until a test of its values is met, and the relative error is "
+        f"{iterating[0]} loops until a condition on its values is met, and the relative error is "
         f"{relative_error:.0e}: likely an iterative solver's tolerance. Tighten that tolerance for "
         f"the check, or pass `accept=parity.Accept(rtol={rtol:g})`."
     )

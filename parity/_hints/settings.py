@@ -1,9 +1,9 @@
-"""Hints read from the settings of two layers that are counterparts."""
+"""Hints from comparing the settings of two corresponding layers."""
 
 import math
 from typing import Any
 
-from parity._hints.wording import Hint
+from parity._hints.hint import Hint
 
 
 def epsilon_hint(ours: float, theirs: float) -> Hint:
@@ -17,19 +17,21 @@ def momentum_hint(ours: float, theirs: float) -> Hint:
     """`ours` is in torch's convention, and `theirs` in Flax's."""
     return Hint(
         f"Likely BatchNorm's momentum: $ours gives the new batch a weight of {ours:g}, and $theirs "
-        f"{1 - theirs:g}.",
-        f"Flax's momentum weighs the old average: pass `momentum={1 - ours:g}`.",
+        f"gives it {1 - theirs:g}.",
+        f"Flax's momentum is the weight of the old average, so pass `momentum={1 - ours:g}`.",
     )
 
 
 def from_settings(ours: Any, theirs: Any, kind: str, *, train: bool) -> list[Hint]:
-    """The settings of two counterparts that explain a mismatch in an "output" or a "gradient"."""
+    """Hints for the layers' settings that explain a mismatch in an "output" or a "gradient"."""
     if kind == "gradient":
         index = getattr(ours, "padding_idx", None)
         if index is None or index == getattr(theirs, "padding_idx", None):
             return []
         cause = f"Likely `padding_idx={index}`: $ours gives that row no gradient."
-        return [Hint(cause, "Use `jnp.where` to put `jax.lax.stop_gradient` on its lookups.")]
+        return [
+            Hint(cause, "Use `jnp.where` to apply `jax.lax.stop_gradient` to lookups of that row.")
+        ]
     hints = []
     first, second = (getattr(one, "eps", getattr(one, "epsilon", None)) for one in (ours, theirs))
     if isinstance(first, float) and isinstance(second, float) and first != second:

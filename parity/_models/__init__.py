@@ -1,4 +1,4 @@
-"""Models of each framework as functions of their weights, and the pairing of those weights."""
+"""Wraps the models of each framework as functions of their weights."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ Layout = Literal["auto", "same", "channels_last"]
 
 
 def framework_of(model: Any) -> Framework | None:
-    """None for anything but a model. Imports no framework."""
+    """A model's framework, or None for anything that is not a model. It imports no framework."""
     kind = _kind_of(model)
     return None if kind is None else "torch" if kind == "torch" else "jax"
 
@@ -17,7 +17,7 @@ def framework_of(model: Any) -> Framework | None:
 def load_model(
     model: Any, call: Call = None, train: bool | None = False, *, runs: bool = True
 ) -> Model:
-    """Without `runs`, the model is only read and assigned to, and may be sharded."""
+    """Wrap a model. With `runs=False` its arrays are only read and assigned, and may be sharded."""
     kind = _kind_of(model)
     if kind == "torch":
         from parity._models.torch_model import TorchModel
@@ -29,8 +29,8 @@ def load_model(
         return load_flax(model, call, train)
     if kind is None:
         raise TypeError(
-            f"a {type(model).__name__} is no model; pass a torch, nnx or Equinox module, a linen module "
-            "with its variables, or (apply, params), which is called as apply(params, *args)"
+            f"a {type(model).__name__} is not a model; pass a torch, nnx or Equinox module, a linen "
+            "module with its variables, or (apply, params), which is called as apply(params, *args)"
         )
     from parity._models.pytree_models import EquinoxModel, PytreeModel
 

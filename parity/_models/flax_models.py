@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 from jax.extend.core import get_opaque_trace_state
 
-from parity._models.model import Call, InputAxis, Model, dropout_stand_in
+from parity._models.model import Call, InputAxis, Model, deterministic_dropout
 from parity._models.names import owner
 from parity._models.pytree_models import named_arrays, placed_like
 from parity._models.taps import Tap
@@ -30,7 +30,7 @@ _INPUTS_FIRST = (
 
 
 class FlaxModel(Model):
-    """Each run draws new random keys, so that dropout left on shows as it does in torch."""
+    """Each run draws new random keys, so that active dropout is detected as it is in torch."""
 
     framework = "jax"
 
@@ -45,8 +45,8 @@ class FlaxModel(Model):
         )
 
     def input_axis(self, name: str) -> InputAxis:
-        is_stock = isinstance(self.layers.get(owner(name)), _INPUTS_FIRST)
-        return "first" if is_stock and name.endswith("kernel") else None
+        is_built_in = isinstance(self.layers.get(owner(name)), _INPUTS_FIRST)
+        return "first" if is_built_in and name.endswith("kernel") else None
 
     def dropout_rates(self) -> dict[str, float]:
         return {
@@ -55,10 +55,13 @@ class FlaxModel(Model):
             if isinstance(layer, (nnx.Dropout, linen.Dropout, *_ATTENTIONS))
         }
 
-    def _drop_guard(self, layer: Any) -> None:
+    def _drop_weight_norm_epsilon(self, layer: Any) -> None:
         if self.matches_torch and isinstance(layer, _WEIGHT_NORMS) and layer.epsilon == 1e-12:
             object.__setattr__(layer, "epsilon", 0.0)
-            note = "Flax's WeightNorm adds 1e-12 under its root, and torch's does not. It was left out."
+            note = (
+                "Flax's WeightNorm adds 1e-12 under its square root, and torch's does not. "
+                "That epsilon was set to 0 for the comparison."
+            )
             self.notes = list(dict.fromkeys([*self.notes, note]))
 
     def _buffers(self, names: Iterable[str], value: Callable[[str], Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ def load_flax(module: Any, call: Call = None, train: bool | None = False) -> Fla
 
 
 def unboxed(tree: Any) -> Any:
-    """With each nnx variable's array in its place."""
+    """Replace each nnx variable with its array."""
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
@@ -99,7 +102,7 @@ def _dotted(path: tuple[Any, ...]) -> str:
 
 
 def _outside_transforms(tap: Tap | None) -> Tap:
-    """Under the module's own `jit`, `scan` or `remat` a value cannot be taken out, so is not tapped."""
+    """Skip the calls under the module's own `jit`, `scan` or `remat`, whose tracers must not leak."""
     trace = get_opaque_trace_state()
 
     def guarded(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -110,15 +113,15 @@ def _outside_transforms(tap: Tap | None) -> Tap:
     return guarded
 
 
-_NNX_TAP: ContextVar[tuple[Tap, dict[int, str]]] = ContextVar("nnx_tap")
+_NNX_INTERCEPTOR: ContextVar[tuple[Tap, dict[int, str]]] = ContextVar("nnx_tap")
 
 
 @functools.cache
-def _tapped(layer_type: type) -> type:
-    """nnx has no hooks, so the layers of each private copy become a subclass that reports in."""
+def _intercepted(layer_type: type) -> type:
+    """nnx has no hooks, so each layer of the private copy becomes a subclass that intercepts calls."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        tap, names = _NNX_TAP.get()
+        tap, names = _NNX_INTERCEPTOR.get()
         own_call = functools.partial(layer_type.__call__, self)
         return (
             tap(names[id(self)], own_call, args, kwargs)
@@ -129,7 +132,7 @@ def _tapped(layer_type: type) -> type:
     return type(layer_type)(layer_type.__name__, (layer_type,), {"__call__": call})
 
 
-class _NnxDropoutStandIn(nnx.Dropout):
+class _NnxDeterministicDropout(nnx.Dropout):
     def __call__(self, inputs: Any, **options: Any) -> Any:
         return _instead_of_dropout(super().__call__, self, inputs, **options)
 
@@ -137,10 +140,10 @@ class _NnxDropoutStandIn(nnx.Dropout):
 def _instead_of_dropout(
     call: Callable[..., Any], layer: Any, inputs: Any, *args: Any, **options: Any
 ) -> Any:
-    """A layer that is switched off, by an attribute or an argument, returns its very input."""
+    """A layer that is disabled, by an attribute or an argument, returns the input object itself."""
     if call(inputs, *args, **options) is inputs:
         return inputs
-    return dropout_stand_in(inputs, layer.rate, shares_mask=bool(layer.broadcast_dims))
+    return deterministic_dropout(inputs, layer.rate, shares_mask=bool(layer.broadcast_dims))
 
 
 class _NnxModel(FlaxModel):
@@ -171,24 +174,26 @@ class _NnxModel(FlaxModel):
                 variable.set_value(variable.get_value() + 1000 * run)
         names = {}
         for path, layer in nnx.iter_modules(module):
-            # Embed alone fixes its dtype to its table's when built, and so would narrow every run.
+            # Only Embed fixes its dtype when it is built, which would lower every run's precision.
             if isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype:
                 layer.dtype = layer.embedding.dtype
             if self.replaces_dropout and isinstance(layer, nnx.Dropout):
-                object.__setattr__(layer, "__class__", _NnxDropoutStandIn)
+                object.__setattr__(layer, "__class__", _NnxDeterministicDropout)
             elif self.replaces_dropout and isinstance(layer, _ATTENTIONS):
                 layer.dropout_rate = 0.0
-            self._drop_guard(layer)
+            self._drop_weight_norm_epsilon(layer)
             if tap and path and callable(layer):
                 names[id(layer)] = _dotted(path)
-                object.__setattr__(layer, "__class__", _tapped(type(layer)))
+                object.__setattr__(layer, "__class__", _intercepted(type(layer)))
         tap = _outside_transforms(tap)
-        token = _NNX_TAP.set((tap, names))
+        token = _NNX_INTERCEPTOR.set((tap, names))
         try:
-            whole: Any = module if self._call is None else functools.partial(self._call, module)
-            output = tap("", whole, args, {})
+            call_module: Any = (
+                module if self._call is None else functools.partial(self._call, module)
+            )
+            output = tap("", call_module, args, {})
         finally:
-            _NNX_TAP.reset(token)
+            _NNX_INTERCEPTOR.reset(token)
         return output, self._buffers(arrays, lambda name: variables[name].get_value())
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
@@ -227,7 +232,7 @@ class _LinenModel(FlaxModel):
             isinstance(v, Mapping) for v in variables.values()
         ):
             raise TypeError(
-                "a linen module's variables must be what its init returned: {'params': ...}"
+                "a linen module's variables must be what its `init` returned: {'params': ...}"
             )
         self._boxed, self._bound = variables, bound
         self._flat = traverse_util.flatten_dict(linen.unbox(linen.FrozenDict(variables).unfreeze()))
@@ -254,10 +259,10 @@ class _LinenModel(FlaxModel):
                 call = functools.partial(_instead_of_dropout, call, context.module)
             elif self.replaces_dropout and isinstance(context.module, _ATTENTIONS):
                 object.__setattr__(context.module, "dropout_rate", 0.0)
-            self._drop_guard(context.module)
+            self._drop_weight_norm_epsilon(context.module)
             return tap(name, call, args, kwargs) if name else call(*args, **kwargs)
 
-        def whole(module: linen.Module, *args: Any) -> Any:
+        def call_module(module: linen.Module, *args: Any) -> Any:
             plain = functools.partial(module, **self._mode_arguments(len(args)))
             return tap(
                 "", plain if self._call is None else functools.partial(self._call, module), args, {}
@@ -268,7 +273,7 @@ class _LinenModel(FlaxModel):
             output, changed = self._module.apply(
                 variables,
                 *args,
-                method=whole,
+                method=call_module,
                 mutable=[name for name in variables if name != "params"],
                 rngs=jax.random.key(next(self._runs)),
             )

@@ -1,4 +1,4 @@
-"""What the harness needs from a model."""
+"""The interface that the harness needs from a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -10,28 +10,28 @@ from parity._models.taps import Tap
 
 Call = Callable[..., Any] | None
 
-# Whether a stock layer's weight has its input features before its outputs, as in Flax, or after
+# Whether a built-in layer's weight has its input features before its outputs, as in Flax, or after
 # them, as in torch; "transposed" for torch's transposed convolutions.
 InputAxis = Literal["first", "last", "transposed"] | None
 
 
 class Model(ABC):
-    """A model as a function of its arrays, by dotted name. The caller's own is never changed.
+    """A model as a function of its arrays, by dotted name. Only `assign` changes the caller's model.
 
     Attributes:
-        arrays: Every array that the model holds, once each, random state aside.
-        aliases: From every name of an array to its first.
-        parameters: The names of the parameters among them.
-        statistics: Those of the running statistics.
-        frozen: Those of the parameters that are marked as not trained.
-        derived: Those of the buffers that the model works out for itself, and no checkpoint holds.
+        arrays: Every array that the model holds, once each, except for random state.
+        aliases: Maps every name of an array to its first name.
+        parameters: The names of the parameters.
+        statistics: The names of the running statistics.
+        frozen: The names of the parameters that are marked as not trainable.
+        derived: The names of the buffers that the model computes itself, and checkpoints omit.
         layers: The submodules. Those of a linen module are known once it has run.
-        signature: A function with the parameters of the call.
-        concatenate: Its framework's.
-        notes: Where the copy that is run differs from the caller's model.
-        matches_torch: Leave out the guard of 1e-12 that Flax's weight normalisation alone has.
-        shows_layers: A tap sees its submodules.
-        replaces_dropout: Run `dropout_stand_in` for each dropout layer, and no other dropout.
+        signature: A function with the same parameters as the model's call.
+        concatenate: The framework's function for concatenating arrays.
+        notes: How the copy that is run differs from the caller's model.
+        matches_torch: Whether to drop the epsilon of 1e-12 that only Flax's weight norm has.
+        shows_layers: Whether the calls of its submodules can be intercepted.
+        replaces_dropout: Whether to run `deterministic_dropout` for each dropout layer, and no other dropout.
     """
 
     framework: ClassVar[Framework]
@@ -57,37 +57,37 @@ class Model(ABC):
     def run(
         self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """The output with `arrays` in place of its own, and the buffers among them after the call."""
+        """Run with `arrays` in place of the model's own. Returns the output and the updated buffers."""
 
     @abstractmethod
     def dropout_rates(self) -> dict[str, float]:
-        """By layer: those of the dropout layers, and of stock layers that have dropout inside."""
+        """The rate of each dropout layer, and of each built-in layer that contains dropout."""
 
     @abstractmethod
     def assign(self, arrays: Mapping[str, Any]) -> Any:
-        """The caller's model with these values, in its own dtypes. One that can be changed, is."""
+        """The caller's model with these values, in its own dtypes. A mutable one is changed in place."""
 
     @abstractmethod
     def converted(self, result: Any) -> dict[str, Any]:
-        """The arrays, by name, in what a converter has made for this model."""
+        """The arrays, by name, in a converter's result for this model."""
 
     def hold(self, arrays: Mapping[str, Any]) -> None:
-        """Take these for the model's values, in this copy alone."""
+        """Replace the values of these arrays, in this copy only."""
         self.arrays = self.arrays | dict(arrays)
 
     def parameter_trees(self) -> list[Any]:
-        """The pytrees in which people hand its parameters to optax."""
+        """The pytree structures in which its parameters are commonly passed to optax."""
         return []
 
     def input_axis(self, name: str) -> InputAxis:
         return None
 
     def gates(self, name: str) -> int:
-        """How many gates a stock recurrent layer keeps in the array; else 0."""
+        """The number of gates that a built-in recurrent layer stacks in the array, or else 0."""
         return 0
 
     def added_biases(self) -> dict[str, tuple[str, int]]:
-        """For each bias of a recurrent layer: a second one, and how many rows of it are only added."""
+        """For each recurrent bias: the layer's second bias, and how many of its rows are simply added."""
         return {}
 
     @contextmanager
@@ -99,6 +99,6 @@ class Model(ABC):
             self.train, self.replaces_dropout = saved
 
 
-def dropout_stand_in(x: Any, rate: float, *, shares_mask: bool) -> Any:
-    """Deterministic, in any framework and layout, and yet it shows the rate, kind and position."""
+def deterministic_dropout(x: Any, rate: float, *, shares_mask: bool) -> Any:
+    """A deterministic substitute for dropout that still depends on its rate, kind and position."""
     return x * (1 - rate / (2 + shares_mask + x * x))

@@ -1,4 +1,4 @@
-"""Matches dotted names across the frameworks' habits and the user's renaming."""
+"""Matches dotted names across the frameworks' naming conventions and the user's `rename`."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,8 +16,8 @@ def renamer(rename: Rename, known: Collection[str]) -> Callable[[str], str]:
     for old in table:
         if not any(f".{old}." in f".{name}." for name in known):
             raise ValueError(
-                f"rename has the key {old!r}, which is in none of the original's names; "
-                f"keys are names of the torch model, or else of the first, such as {next(iter(known), '')!r}"
+                f"rename has the key {old!r}, which is in none of the original's names; keys are "
+                f"names in the torch model, or else in the first model, such as {next(iter(known), '')!r}"
             )
     if not table:
         return lambda name: name
@@ -27,18 +27,18 @@ def renamer(rename: Rename, known: Collection[str]) -> Callable[[str], str]:
 
 
 class NameIndex:
-    """Finds a Flax name as it is written, or else as a container would have spelled it."""
+    """Finds a Flax name exactly, or else after normalising how containers spell their children."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._exact = set(names)
-        self._loose: dict[str, list[str]] = {}
+        self._normalised: dict[str, list[str]] = {}
         for name in self._exact:
-            self._loose.setdefault(_loosely(name), []).append(name)
+            self._normalised.setdefault(_normalise(name), []).append(name)
 
     def find(self, name: str) -> str | None:
         if name in self._exact:
             return name
-        matches = self._loose.get(_loosely(name), [])
+        matches = self._normalised.get(_normalise(name), [])
         return matches[0] if len(matches) == 1 else None
 
 
@@ -50,7 +50,7 @@ def owner(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _loosely(name: str) -> str:
+def _normalise(name: str) -> str:
     """Linen writes `blocks.0` as `blocks_0`, and Flax's `Sequential` writes `0` as `layers.0`."""
     name = name.replace("_orig_mod.", "").removesuffix("._orig_mod")  # from `torch.compile`
     name = name.removeprefix("params.").removeprefix("batch_stats.")

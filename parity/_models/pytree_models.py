@@ -1,4 +1,4 @@
-"""A function of a pytree of weights, and an Equinox module, as functions of their arrays by name."""
+"""Wraps `(apply, params)` pairs and Equinox modules as functions of their arrays, by dotted name."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.tree_util import GetAttrKey, keystr
 
-from parity._models.model import Call, InputAxis, Model, dropout_stand_in
+from parity._models.model import Call, InputAxis, Model, deterministic_dropout
 from parity._models.names import join, owner
 from parity._models.taps import Tap
 
@@ -45,7 +45,7 @@ class PytreeModel(Model):
         return model(*args) if self._call is None else self._call(model, *args), dict(arrays)
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
-        return self._apply, self._holding(arrays)
+        return self._apply, self._with_cast(arrays)
 
     def converted(self, result: Any) -> dict[str, Any]:
         return named_arrays(result)
@@ -69,7 +69,7 @@ class PytreeModel(Model):
             self._structure, [arrays.get(n, leaf) for n, leaf in self._leaves.items()]
         )
 
-    def _holding(self, arrays: Mapping[str, Any]) -> Any:
+    def _with_cast(self, arrays: Mapping[str, Any]) -> Any:
         return self._with({n: placed_like(self.arrays[n], x) for n, x in arrays.items()})
 
 
@@ -83,15 +83,15 @@ class EquinoxModel(PytreeModel):
         self.signature = partial(call, None) if call else getattr(module, "__call__", None)  # noqa: B004
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
-        return self._holding(arrays)
+        return self._with_cast(arrays)
 
     def dropout_rates(self) -> dict[str, float]:
         layers = self.layers.items()
         return {name: layer.p for name, layer in layers if isinstance(layer, self._nn.Dropout)}
 
     def input_axis(self, name: str) -> InputAxis:
-        is_stock = isinstance(self.layers.get(owner(name)), self._nn.Linear | self._nn.Conv)
-        return "last" if is_stock and name.endswith("weight") else None
+        is_built_in = isinstance(self.layers.get(owner(name)), self._nn.Linear | self._nn.Conv)
+        return "last" if is_built_in and name.endswith("weight") else None
 
     def _callable(self, params: Any) -> Any:
         def is_dropout(node: Any) -> bool:
@@ -100,7 +100,7 @@ class EquinoxModel(PytreeModel):
         def replaced(node: Any) -> Any:
             if not is_dropout(node):
                 return node
-            return lambda x, **_: dropout_stand_in(x, node.p, shares_mask=False)
+            return lambda x, **_: deterministic_dropout(x, node.p, shares_mask=False)
 
         if self.train is not None:
             params = self._nn.inference_mode(params, not self.train)
@@ -115,7 +115,7 @@ def named_arrays(pytree: Any) -> dict[str, Any]:
 
 
 def placed_like(like: Any, values: Any) -> jax.Array:
-    """In its dtype and, if it is on a mesh, sharded as it is."""
+    """Convert `values` to the dtype of `like` and, if that is on a mesh, to its sharding."""
     sharding = getattr(like, "sharding", None)
     if isinstance(like, jax.Array) and isinstance(sharding, NamedSharding):
         return jax.device_put(np.asarray(values, like.dtype), sharding)  # type: ignore[no-any-return]
@@ -124,8 +124,8 @@ def placed_like(like: Any, values: Any) -> jax.Array:
 
 def _submodules(module: Any, name: str, kind: type) -> Iterator[tuple[str, Any]]:
     yield name, module
-    below = jax.tree.leaves_with_path(module, lambda x: isinstance(x, kind) and x is not module)
-    for path, node in below:
+    children = jax.tree.leaves_with_path(module, lambda x: isinstance(x, kind) and x is not module)
+    for path, node in children:
         if isinstance(node, kind):
             yield from _submodules(node, join(name, dotted(path)), kind)
 

@@ -1,4 +1,4 @@
-"""Watches what goes into and comes out of each submodule, the same way in both frameworks."""
+"""Records the input and output of each submodule, in the same way for both frameworks."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,39 +12,39 @@ Tap = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 End = Literal["input", "output"]
 
 
-class Visit(NamedTuple):
-    """One call of a submodule. The whole model's is `ROOT`."""
+class ModuleCall(NamedTuple):
+    """One call of a submodule. The call of the whole model is `ROOT`."""
 
     name: str
     occurrence: int
 
 
-class Point(NamedTuple):
-    """The first floating array that a visit takes, or returns."""
+class Activation(NamedTuple):
+    """Identifies an activation: the first floating array that a submodule's call takes or returns."""
 
-    visit: Visit
+    module_call: ModuleCall
     end: End
 
 
-ROOT = Visit("", 0)
+ROOT = ModuleCall("", 0)
 
 
 class Recorder:
-    """A tap for one run.
+    """An interceptor that records the activations of one run.
 
     Args:
-        names: From the side's own names to torch's. Other submodules are passed over.
-        shifts: Zeros to add at some points; their gradient is the gradient there.
+        names: Maps the side's own names to torch's. Other submodules are skipped.
+        shifts: Zeros to add to some activations. Their gradients are those of the activations.
     """
 
     def __init__(
-        self, names: Mapping[str, str] | None = None, shifts: Mapping[Point, Any] | None = None
+        self, names: Mapping[str, str] | None = None, shifts: Mapping[Activation, Any] | None = None
     ) -> None:
-        self.values: dict[Point, Any] = {}
-        self.parents: dict[Visit, Visit] = {}  # in the order of calling
+        self.values: dict[Activation, Any] = {}
+        self.parents: dict[ModuleCall, ModuleCall] = {}  # in the order of calling
         self._names, self._shifts = names, shifts or {}
         self._counts: Counter[str] = Counter()
-        self._stack: list[Visit] = []
+        self._stack: list[ModuleCall] = []
 
     def __call__(
         self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -53,30 +53,30 @@ class Recorder:
             if name not in self._names:
                 return call(*args, **kwargs)
             name = self._names[name]
-        visit = Visit(name, self._counts[name])
+        module_call = ModuleCall(name, self._counts[name])
         self._counts[name] += 1
         if self._stack:
-            self.parents[visit] = self._stack[-1]
-        args, kwargs = self._pass(Point(visit, "input"), (args, kwargs))
-        self._stack.append(visit)
+            self.parents[module_call] = self._stack[-1]
+        args, kwargs = self._record(Activation(module_call, "input"), (args, kwargs))
+        self._stack.append(module_call)
         output = call(*args, **kwargs)
         self._stack.pop()
-        return self._pass(Point(visit, "output"), output)
+        return self._record(Activation(module_call, "output"), output)
 
-    def _pass(self, point: Point, pytree: Any) -> Any:
+    def _record(self, activation: Activation, pytree: Any) -> Any:
         first = next(filter(is_floating, leaves(pytree, OUTPUT).values()), None)
         if first is None:
             return pytree
-        self.values[point] = first * 1  # a copy, as torch code may go on to work in place
-        if point not in self._shifts:
+        self.values[activation] = first * 1  # a copy, since torch code may later modify it in place
+        if activation not in self._shifts:
             return pytree
-        shifted = first + self._shifts[point]
+        shifted = first + self._shifts[activation]
         # By identity, so that attention called as (x, x, x) is shifted like one called as (x).
         return map_leaves(lambda _, leaf: shifted if leaf is first else leaf, pytree, OUTPUT)
 
 
 class Scope:
-    """A tap that only knows which visit is running."""
+    """An interceptor that only tracks which submodule is running."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -87,14 +87,14 @@ class Scope:
     ) -> Any:
         if not name:
             self._counts.clear()
-        self._stack.append(Visit(name, self._counts[name]))
+        self._stack.append(ModuleCall(name, self._counts[name]))
         self._counts[name] += 1
         try:
             return call(*args, **kwargs)
         finally:
             self._stack.pop()
 
-    def current(self) -> Visit:
+    def current(self) -> ModuleCall:
         return self._stack[-1]
 
 

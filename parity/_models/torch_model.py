@@ -13,7 +13,7 @@ from parity._backends.device import current_device
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import to_numpy
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
-from parity._models.model import Call, InputAxis, Model, dropout_stand_in
+from parity._models.model import Call, InputAxis, Model, deterministic_dropout
 from parity._models.names import join, owner
 from parity._models.taps import Tap
 
@@ -29,7 +29,7 @@ class TorchModel(Model):
 
     def __init__(self, module: nn.Module, call: Call, train: bool | None, *, runs: bool) -> None:
         super().__init__(call, train)
-        # Every run puts other tensors in their place, so the copy can share these.
+        # Every run substitutes its own tensors, so the copy can share these.
         shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         self.module = copy.deepcopy(module, shared) if runs else module
         self._original, self.concatenate = module, torch.cat
@@ -46,25 +46,25 @@ class TorchModel(Model):
         }
         first_names = {id(tensor): name for name, tensor in self.arrays.items()}
         self.aliases = {n: first_names[id(t)] for n, t in _named_tensors(self.module, recurse=True)}
-        # A layer under two names has one slot for each tensor. Swapped twice, it is never restored.
+        # A layer under two names has one slot for each tensor, since swapping twice breaks restoring.
         self._slots = [
             join(path, name)
             for path, layer in self.layers.items()
             for name, _ in _named_tensors(layer, recurse=False)
         ]
-        self._rates = {name: _rate(layer) for name, layer in self.layers.items()}
+        self._dropout_rates = {name: _dropout_rate(layer) for name, layer in self.layers.items()}
         self._caller = _Caller(self.module, call)
         self._tap: Tap | None = None
         for name, layer in self.layers.items() if runs else ():
             if isinstance(layer, _DROPOUTS):
                 layer.forward = partial(self._dropout, layer, layer.forward)  # type: ignore[method-assign]
             if name and not isinstance(layer, torch.jit.ScriptModule):
-                layer.forward = partial(self._visit, name, layer.forward)
+                layer.forward = partial(self._call_layer, name, layer.forward)
             if getattr(module.get_submodule(name), "_compiled_call_impl", None) is not None:
-                layer.compile()  # a copy loses that
+                layer.compile()  # a deep copy is no longer compiled
                 self.notes.append(
-                    f"{name or 'The top module'} was compiled in place, and its copy with default "
-                    "options. To keep yours, pass `torch.compile(module, ...)`."
+                    f"{name or 'The top module'} was compiled in place, so its copy was compiled "
+                    "with default options. To keep your options, pass `torch.compile(module, ...)`."
                 )
 
     def run(
@@ -72,22 +72,22 @@ class TorchModel(Model):
     ) -> tuple[Any, dict[str, Any]]:
         if self.train is not None:
             self.module.train(self.train)
-        is_wide = torch.get_default_dtype() == torch.float64
+        is_float64 = torch.get_default_dtype() == torch.float64
         tensors = dict(arrays)
         for name, own in self.arrays.items():
             if name not in tensors:
-                dtype = torch.float64 if is_wide and own.is_floating_point() else own.dtype
+                dtype = torch.float64 if is_float64 and own.is_floating_point() else own.dtype
                 tensors[name] = own.detach().to(current_device(), dtype, copy=True)
         for name, layer in self.layers.items():
             if isinstance(layer, _WITH_DROPOUT):
-                layer.dropout = 0.0 if self.replaces_dropout else self._rates[name] or 0.0
+                layer.dropout = 0.0 if self.replaces_dropout else self._dropout_rates[name] or 0.0
         slots = {f"module.{slot}": tensors[self.aliases[slot]] for slot in self._slots}
         call = partial(torch.func.functional_call, self._caller, slots, tie_weights=False)
         fused = torch.backends.mha.get_fastpath_enabled()
         self._tap = tap
-        torch.backends.mha.set_fastpath_enabled(False)  # it would pass the submodules by
+        torch.backends.mha.set_fastpath_enabled(False)  # the fast path would bypass the submodules
         try:
-            output = self._visit("", lambda *args: call(args), *args)
+            output = self._call_layer("", lambda *args: call(args), *args)
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
             self._tap = None
@@ -96,19 +96,19 @@ class TorchModel(Model):
         }
 
     def _without_caches(self, output: Any) -> Any:
-        """A model of transformers returns its KV cache unasked, as an object that is no pytree."""
+        """A transformers model returns its KV cache by default, as an object that is not a pytree."""
         module = sys.modules.get("transformers.cache_utils")
         caches = [
             at for at, x in leaves(output, OUTPUT).items() if module and isinstance(x, module.Cache)
         ]
         if not caches:
             return output
-        note = f"{caches[0].name} is a KV cache of transformers, and was not compared."
+        note = f"{caches[0].name} is a transformers KV cache, and was not compared."
         self.notes = list(dict.fromkeys([*self.notes, note]))
         return map_leaves(lambda path, leaf: None if path in caches else leaf, output, OUTPUT)
 
     def dropout_rates(self) -> dict[str, float]:
-        return {name: rate for name, rate in self._rates.items() if rate is not None}
+        return {name: rate for name, rate in self._dropout_rates.items() if rate is not None}
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         own = dict(_named_tensors(self._original, recurse=True))
@@ -130,7 +130,9 @@ class TorchModel(Model):
             return None
         if isinstance(layer, _TRANSPOSED):
             return "transposed"
-        if type(layer).__name__ == "Conv1D":  # transformers' linear layer for GPT-2 and its kin
+        if (
+            type(layer).__name__ == "Conv1D"
+        ):  # transformers' linear layer for GPT-2 and similar models
             return "first"
         return "last" if isinstance(layer, _OUTPUTS_FIRST) else None
 
@@ -151,13 +153,13 @@ class TorchModel(Model):
                 )
         return found
 
-    def _visit(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_layer(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs) if self._tap is None else self._tap(name, call, args, kwargs)
 
     def _dropout(self, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Any:
         is_replaced = self.replaces_dropout and layer.training
         return (
-            dropout_stand_in(input, layer.p, shares_mask=not isinstance(layer, nn.Dropout))
+            deterministic_dropout(input, layer.p, shares_mask=not isinstance(layer, nn.Dropout))
             if is_replaced
             else forward(input)
         )
@@ -181,7 +183,7 @@ def _named_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, Tenso
     ]
 
 
-def _rate(layer: nn.Module) -> float | None:
+def _dropout_rate(layer: nn.Module) -> float | None:
     if isinstance(layer, (*_DROPOUTS, nn.AlphaDropout)):
         return layer.p
     return layer.dropout if isinstance(layer, _WITH_DROPOUT) else None

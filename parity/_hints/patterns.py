@@ -1,15 +1,15 @@
-"""Hints read from the shape of the error between two arrays."""
+"""Hints from the pattern of the error: a zero gradient, a scale, a permutation or an offset."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from parity._core.arrays import Array, finite_or_zero, largest, norm, widened
-from parity._hints.wording import NO_HINT, Hint
+from parity._hints.hint import NO_HINT, Hint
 
 
-def from_shape(ours: Array, theirs: Array, kind: str) -> Hint:
-    """The first pattern that `theirs` bears to `ours`, if any."""
+def from_pattern(ours: Array, theirs: Array, kind: str) -> Hint:
+    """The hint for the first pattern that relates `theirs` to `ours`, if there is one."""
     if ours.size != theirs.size:
         return NO_HINT
     ours, theirs = (finite_or_zero(widened(array) * 1.0).ravel() for array in (ours, theirs))
@@ -20,7 +20,7 @@ def from_shape(ours: Array, theirs: Array, kind: str) -> Hint:
 
 
 def common_factor(ours: Array, theirs: Array) -> float | None:
-    """The `c` for which `theirs = c * ours`, if several elements bear one out."""
+    """The `c` for which `theirs = c * ours`, if at least two elements support one."""
     if np.count_nonzero(ours) < 2:
         return None
     unit = ours / largest(ours)
@@ -28,7 +28,7 @@ def common_factor(ours: Array, theirs: Array) -> float | None:
     return factor if _explains(factor * ours, ours, theirs) else None
 
 
-def digits(factor: float) -> str:
+def format_factor(factor: float) -> str:
     return (
         f"{factor:.8g}"
         if abs(factor - 1) > 1e-5
@@ -40,12 +40,12 @@ def _explains(guess: Array, ours: Array, theirs: Array) -> bool:
     return norm(guess - theirs) <= 1e-4 * norm(ours - theirs)
 
 
-def _cut_gradient(ours: Array, theirs: Array, kind: str) -> Hint:
+def _zero_gradient(ours: Array, theirs: Array, kind: str) -> Hint:
     if kind != "gradient" or (ours.any() and theirs.any()):
         return NO_HINT
     side = "$theirs" if ours.any() else "$ours"
     return Hint(
-        f"The gradient is 0 in {side} alone: likely a `detach` or `stop_gradient` there, or an unused input."
+        f"The gradient is 0 only in {side}: likely a `detach` or `stop_gradient` there, or an unused input."
     )
 
 
@@ -53,15 +53,19 @@ def _scale(ours: Array, theirs: Array, kind: str) -> Hint:
     factor = common_factor(ours, theirs)
     if not factor:
         return NO_HINT
-    cause = "a sign" if np.isclose(factor, -1) else "a missing scale, or a sum in place of a mean"
-    return Hint(f"$theirs's {kind} is {digits(factor)} times $ours's throughout: likely {cause}.")
+    cause = (
+        "a wrong sign" if np.isclose(factor, -1) else "a missing scale, or a sum instead of a mean"
+    )
+    return Hint(
+        f"$theirs's {kind} is {format_factor(factor)} times $ours's throughout: likely {cause}."
+    )
 
 
-def _order(ours: Array, theirs: Array, _: str) -> Hint:
+def _permutation(ours: Array, theirs: Array, _: str) -> Hint:
     if norm(np.sort(ours) - np.sort(theirs)) > 1e-4 * norm(ours - theirs):
         return NO_HINT
     return Hint(
-        "The same values come in another order: likely a transposed axis, or feature maps flattened "
+        "The same values appear in another order: likely a transposed axis, or feature maps flattened "
         "channels-last.",
         "Move the channels first with `jnp.moveaxis(x, -1, 1)` before flattening.",
     )
@@ -71,12 +75,12 @@ def _offset(ours: Array, theirs: Array, kind: str) -> Hint:
     offset = (theirs - ours).mean()
     if ours.size < 3 or not _explains(ours + offset, ours, theirs):
         return NO_HINT
-    return Hint(f"$theirs's {kind} is $ours's {offset:+.6g} throughout: likely a constant term.")
+    return Hint(f"$theirs's {kind} is $ours's {offset:+.6g} throughout: likely a constant offset.")
 
 
 _PATTERNS: tuple[Callable[[Array, Array, str], Hint], ...] = (
-    _cut_gradient,
+    _zero_gradient,
     _scale,
-    _order,
+    _permutation,
     _offset,
 )

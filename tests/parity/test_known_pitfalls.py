@@ -1,4 +1,4 @@
-"""Each known trap is caught with its own hint, and the pair agrees once it is corrected."""
+"""Each known pitfall is caught with its own hint, and the pair agrees once it is corrected."""
 
 import jax
 import jax.numpy as jnp
@@ -152,21 +152,21 @@ FIXES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trap", FIXES, ids=lambda trap: trap.__name__)
-def test_a_trap_gets_its_own_hint_alone_and_agrees_once_corrected(trap):
-    report = trap(fixed=False)
-    assert report.verdict == ("precision" if trap is layer_norm_near_1000 else "differ")
+@pytest.mark.parametrize("pitfall", FIXES, ids=lambda pitfall: pitfall.__name__)
+def test_a_pitfall_gets_its_own_hint_alone_and_agrees_once_corrected(pitfall):
+    report = pitfall(fixed=False)
+    assert report.verdict == ("precision" if pitfall is layer_norm_near_1000 else "differ")
     (hint,) = report.hints
-    assert FIXES[trap] in hint
+    assert FIXES[pitfall] in hint
     assert hint.lower().count("likely") == 1
-    trap(fixed=True).raise_if_failed()
+    pitfall(fixed=True).raise_if_failed()
 
 
 def test_the_ignored_label_is_named_where_optax_gives_nan():
     assert "labels == -100" in ignored_label(False, classes=10).hints[0]
 
 
-def test_two_traps_at_once_are_both_named():
+def test_two_pitfalls_at_once_are_both_named():
     both_of_batch_norm = parity.compare_modules(
         nn.BatchNorm2d(3), nnx.BatchNorm(3, rngs=rngs()), IMAGES, train=True
     )
@@ -181,7 +181,7 @@ def test_two_traps_at_once_are_both_named():
     assert "epsilon=1e-05" in hint
 
 
-def test_a_trap_that_is_present_but_innocent_is_not_blamed():
+def test_a_pitfall_that_is_present_but_innocent_is_not_blamed():
     report = parity.compare(
         lambda x: functional.gelu(functional.layer_norm(x, (16,))),
         lambda x: jax.nn.gelu(jax.nn.standardize(x), approximate=False) + 0.01 * x,

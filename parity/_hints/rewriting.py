@@ -1,4 +1,4 @@
-"""Tries the known traps on the torch side, and keeps those that bring it to the other's results."""
+"""Applies each known pitfall to the torch side, and keeps those that reproduce the other's results."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,19 +8,19 @@ from torch.overrides import TorchFunctionMode
 
 from parity._core.arrays import Array, norm, widened
 from parity._core.tolerance import distance
-from parity._hints.traps import TRAPS, Call
-from parity._hints.wording import Hint
+from parity._hints.hint import Hint
+from parity._hints.pitfalls import PITFALLS, Call
 
 _SITES_TRIED_ALONE = 6  # the last ones, which are nearest to the mismatch
-_MOST_TRAPS = 3
-_IMPROVEMENT = 8  # a trap is named only if it shrinks the error this many times
-_EXPLAINED = 1e-9  # a rewrite that leaves this share of the error ends the search
+_MAX_PITFALLS = 3
+_IMPROVEMENT = 8  # a pitfall is reported only if it reduces the error by this factor
+_EXPLAINED = 1e-9  # a rewrite that leaves this fraction of the error ends the search
 _ROUNDING = 1e-13  # a relative error that needs no explanation
 
 
 class _Choice(NamedTuple):
     hint: Hint
-    site: int | None  # which of the suspect calls; None for all
+    site: int | None  # the index of the call to rewrite, or None for all calls
 
 
 class _Rewriter(TorchFunctionMode):
@@ -30,8 +30,8 @@ class _Rewriter(TorchFunctionMode):
 
     def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(fn, tuple(args), kwargs or {})
-        trap = TRAPS.get(getattr(fn, "__name__", ""))
-        if trap and (rewrites := dict(trap(call))):
+        pitfall = PITFALLS.get(getattr(fn, "__name__", ""))
+        if pitfall and (rewrites := dict(pitfall(call))):
             for hint, site in self._chosen:
                 if hint in rewrites and site in (None, len(self.sites)):
                     call = rewrites[hint](call)
@@ -39,8 +39,10 @@ class _Rewriter(TorchFunctionMode):
         return call.run()
 
 
-def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]) -> list[Hint]:
-    """The hints of the fewest rewrites that remove most of the gap, the largest first."""
+def find_pitfalls(
+    run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Array]
+) -> list[Hint]:
+    """The hints of the fewest rewrites that remove most of the error, the largest effect first."""
 
     def error_with(rewriter: _Rewriter) -> float:
         try:
@@ -57,10 +59,10 @@ def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Arra
         shared = [hint for hint in options if sum(hint in other for other in trace.sites) > 1]
         choices += [_Choice(hint, site) for hint in shared]
 
-    # Two traps of like size each halve the error, so small gains are followed but not yet trusted.
+    # Two pitfalls of similar size each halve the error, so a small gain is followed but not trusted.
     chosen: list[_Choice] = []
     trusted, trusted_error = 0, error
-    while len(chosen) < _MOST_TRAPS and error > _ROUNDING:
+    while len(chosen) < _MAX_PITFALLS and error > _ROUNDING:
         errors = {}
         for choice in choices:
             errors[choice] = error_with(_Rewriter([*chosen, choice]))
@@ -80,7 +82,7 @@ def find_traps(run: Callable[[], Mapping[Any, Array]], target: Mapping[Any, Arra
 def _relative_error(result: Array, target: Array) -> float:
     if result.shape != target.shape:
         return 1.0
-    gap = distance(result, target)
-    if np.isinf(gap).any():  # NaN on one side only
+    difference = distance(result, target)
+    if np.isinf(difference).any():  # NaN on one side only
         return 1.0
-    return norm(gap) / (norm(widened(target)) or 1.0)
+    return norm(difference) / (norm(widened(target)) or 1.0)

@@ -1,4 +1,4 @@
-"""The known traps, each as a rewrite of a torch call into what a port often does instead."""
+"""Known porting pitfalls. Each rewrites a torch call into what a port often does instead."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from parity._hints.hint import Hint
 from parity._hints.settings import epsilon_hint, momentum_hint
-from parity._hints.wording import Hint
 
-_USUAL_EPSILONS = (1e-6, 1e-5, 0.0, 1e-3, 1e-8, 1e-12)
+_COMMON_EPSILONS = (1e-6, 1e-5, 0.0, 1e-3, 1e-8, 1e-12)
 
 
 class Call(NamedTuple):
@@ -32,7 +32,7 @@ class Call(NamedTuple):
         return self.fn(*self.args, **self.kwargs)
 
 
-# Each yields, for a call, the hints that could apply to it, with the call as each would have it.
+# Each pitfall yields the hints that could apply to a call, each with the rewrite that tests it.
 Rewrites = Iterator[tuple[Hint, Callable[[Call], Call]]]
 
 
@@ -57,7 +57,7 @@ def _gelu(call: Call) -> Rewrites:
 
 
 def _tanh_form_of_gelu(_: Call) -> Rewrites:
-    """In `x (1 + tanh(u)) / 2` written by hand, as transformers does."""
+    """Matches the tanh in a hand-written `x (1 + tanh(u)) / 2`, as transformers has it."""
 
     def exact(inner: Tensor) -> Tensor:
         # Cardano's formula undoes u = sqrt(2 / pi) (x + 0.044715 x^3).
@@ -75,7 +75,7 @@ def _norm_epsilon(position: int, call: Call) -> Rewrites:
     ours = call.get(position, "eps", 1e-5)
     if ours is None:  # RMSNorm's default follows the dtype, which the harness has widened
         ours = torch.finfo(torch.float32).eps
-    for theirs in _USUAL_EPSILONS:
+    for theirs in _COMMON_EPSILONS:
         if theirs != ours:
             yield epsilon_hint(ours, theirs), _setting(position, "eps", theirs)
 
@@ -83,13 +83,13 @@ def _norm_epsilon(position: int, call: Call) -> Rewrites:
 def _added_constant(call: Call) -> Rewrites:
     ours = call.get(1, "other")
     if isinstance(ours, float) and 0 < ours <= 1e-3:
-        for theirs in _USUAL_EPSILONS:
+        for theirs in _COMMON_EPSILONS:
             hint = Hint(
                 f"Likely an epsilon: $ours adds {ours:g} where $theirs adds about {theirs:g}."
             )
             if ours == 1e-6 and theirs <= 1e-12:
                 hint = hint._replace(
-                    fix="Clipping by norm does so: to match `clip_grad_norm_`, scale the gradients by "
+                    fix="`clip_grad_norm_` adds this epsilon. To match it, scale the gradients by "
                     "`jnp.minimum(1, max_norm / (optax.tree.norm(grads) + 1e-6))`."
                 )
             if theirs != ours:
@@ -163,8 +163,8 @@ def _same_padding(
     )
     sizes = call.get(0, "input").shape[-len(window) :]
     same: list[int] = []
-    for size, width, step, gap in zip(sizes, window, strides, dilations, strict=True):
-        total = max((math.ceil(size / step) - 1) * step + (width - 1) * gap + 1 - size, 0)
+    for size, width, step, spacing in zip(sizes, window, strides, dilations, strict=True):
+        total = max((math.ceil(size / step) - 1) * step + (width - 1) * spacing + 1 - size, 0)
         same = [total // 2, total - total // 2, *same]
 
     def padded(call: Call) -> Call:
@@ -174,7 +174,7 @@ def _same_padding(
     yield (
         Hint(
             'Likely the padding: with a stride, "SAME" pads the end more than the start, while '
-            "$ours pads both alike.",
+            "$ours pads both equally.",
             f"Pass `padding={[(pad, pad) for pad in pads]}` in JAX.",
         ),
         padded,
@@ -193,22 +193,22 @@ def _ignored_label(call: Call) -> Rewrites:
     classes = scores.shape[min(1, scores.ndim - 1)]
 
     def wrapped(call: Call) -> Call:
-        if classes < -ignored:  # too far back to wrap round, so JAX reads NaN
-            poison = torch.where(labels == ignored, math.nan, 0).unsqueeze(min(1, labels.ndim))
-            call = call.set(0, "input", scores + poison)
+        if classes < -ignored:  # out of bounds even as a negative index, so JAX reads NaN
+            nans = torch.where(labels == ignored, math.nan, 0).unsqueeze(min(1, labels.ndim))
+            call = call.set(0, "input", scores + nans)
         return call.set(1, "target", labels % classes)
 
     yield (
         Hint(
-            f"Likely the label {ignored}: $ours ignores it, while $theirs takes it as an index from the end.",
+            f"Likely the label {ignored}: $ours ignores it, while $theirs treats it as a negative index.",
             f"Mask the losses with `jnp.where(labels == {ignored}, 0, losses)`, and divide by the "
-            "number of labels that are left.",
+            "number of remaining labels.",
         ),
         wrapped,
     )
 
 
-TRAPS: dict[str, Callable[[Call], Rewrites]] = {
+PITFALLS: dict[str, Callable[[Call], Rewrites]] = {
     "gelu": _gelu,
     "tanh": _tanh_form_of_gelu,
     "layer_norm": partial(_norm_epsilon, 4),

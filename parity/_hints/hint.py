@@ -1,4 +1,4 @@
-"""A hint, before it is known what the two sides are called."""
+"""A hint, with placeholders for the names of the two sides."""
 
 from string import Template
 from typing import NamedTuple
@@ -7,12 +7,12 @@ from parity._core.side import Side
 
 
 class Hint(NamedTuple):
-    """`cause` calls the sides `$ours` and `$theirs`. `fix` holds where theirs is in JAX."""
+    """`cause` calls the sides `$ours` and `$theirs`. `fix` is shown only for torch against JAX."""
 
     cause: str
     fix: str = ""
 
-    def worded(self, ours: Side, theirs: Side) -> str:
+    def render(self, ours: Side, theirs: Side) -> str:
         names = {"jax": "JAX", "numpy": "NumPy"}
         cause = Template(self.cause).safe_substitute(
             ours=names.get(ours.name, ours.name), theirs=names.get(theirs.name, theirs.name)
