@@ -23,18 +23,18 @@ _SETS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Measure the harness beside allclose, torch's gradcheck and JAX's check_grads."""
+    """Compare the harness with allclose, torch's gradcheck and JAX's check_grads."""
 
     out: Path = Path("runs/gradcheck_study")
     """Folder for the results. metrics.jsonl has one line for each trial."""
     seeds: int = 5
-    """Draws of each pair's inputs."""
+    """The number of random draws of each pair's inputs."""
     sweep_seeds: int = 3
-    """Draws at each size of fault, for the figure."""
+    """The number of draws at each size of fault, for the figure."""
     seed: int = 0
-    """The first draw."""
+    """The seed of the first draw."""
     quick: bool = False
-    """A few pairs and one draw, in under a minute."""
+    """Run only a few pairs and one draw, in under a minute."""
 
     def __post_init__(self) -> None:
         require_positive(self, "seeds", "sweep_seeds")
@@ -47,7 +47,7 @@ def main(settings: Settings) -> None:
     results: dict[str, Any] = {}
     for name, pairs in _SETS.items():
         chosen = pairs[:2] + pairs[-2:] if settings.quick else pairs
-        results[name] = _tally(name, chosen, seeds, folder)
+        results[name] = _count_alarms(name, chosen, seeds, folder)
         print_table(
             f"The {name} pairs: {len(chosen) // 2} faulty and as many correct, {len(seeds)} draws each",
             ("method", "faults caught", "false alarms", "median evaluations, correct", "faulty"),
@@ -65,7 +65,7 @@ def main(settings: Settings) -> None:
     folder.finish(results, _draw(results["detection"]))
 
 
-def _tally(name: str, pairs: list[Pair], seeds: range, folder: RunFolder) -> dict[str, Any]:
+def _count_alarms(name: str, pairs: list[Pair], seeds: range, folder: RunFolder) -> dict[str, Any]:
     trials: dict[str, dict[bool, list[Any]]] = {method: {False: [], True: []} for method in METHODS}
     for pair in progress(pairs, f"The {name} pairs"):
         for seed, (method, checker) in itertools.product(seeds, METHODS.items()):

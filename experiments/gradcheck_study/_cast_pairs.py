@@ -1,4 +1,4 @@
-"""Pairs that cast to a narrower type inside, as real layers do."""
+"""Pairs that cast to a lower precision internally, as real layers do."""
 
 from typing import Any
 

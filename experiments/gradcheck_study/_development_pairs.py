@@ -1,4 +1,4 @@
-"""The pairs that were at hand while the harness's thresholds were set."""
+"""The pairs on which the harness's thresholds were tuned."""
 
 from functools import partial
 from typing import Any

@@ -16,17 +16,17 @@ from experiments.gradcheck_study._problems import Function, Pair
 
 class Trial(NamedTuple):
     alarm: bool
-    evaluations: int  # calls of the functions, which leaves backward passes out
+    evaluations: int  # calls of the functions, not counting backward passes
 
 
 class Method(NamedTuple):
-    """`framework` is None if it compares two functions; else it checks that one's derivative."""
+    """A checker. It compares two functions if `framework` is None, or else checks one's derivative."""
 
     framework: str | None
     accepts: Callable[..., bool]
 
     def run(self, pair: Pair, seed: int) -> Trial | None:
-        """None where the method does not apply."""
+        """Run one trial. Returns None if the method does not apply to the pair."""
         calls = 0
 
         def counted(fn: Function) -> Function:
@@ -39,10 +39,10 @@ class Method(NamedTuple):
 
         if self.framework is None:
             functions = [pair.torch_fn, pair.jax_fn]
-        elif pair.own_derivative is None:
+        elif pair.custom_derivative is None:
             return None
         else:
-            functions = [pair.own_derivative[self.framework]]
+            functions = [pair.custom_derivative[self.framework]]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             accepted = self.accepts(*map(counted, functions), pair.arguments(seed), seed)
@@ -66,7 +66,7 @@ def _allclose(
     args: Any,
     seed: int,
 ) -> bool:
-    """On the output and on every gradient under a random cotangent, which is more than most do."""
+    """Apply `allclose` to the output, and to every gradient under a random cotangent."""
     args = _cast(args, dtype)
     floating = [index for index, array in enumerate(args) if array.dtype == dtype]
     tensors = [torch.tensor(array, requires_grad=array.dtype == dtype) for array in args]
@@ -74,8 +74,8 @@ def _allclose(
     cotangent: Any = np.asarray(np.random.default_rng(seed).normal(size=output.shape), dtype)
     grads = torch.autograd.grad(output, [tensors[i] for i in floating], torch.tensor(cotangent))
     with jax.enable_x64(dtype is np.float64):
-        theirs, pull = jax.vjp(jax_fn, *map(jax.numpy.asarray, args))
-        their_grads = [pull(cotangent)[index] for index in floating]
+        theirs, pullback = jax.vjp(jax_fn, *map(jax.numpy.asarray, args))
+        their_grads = [pullback(cotangent)[index] for index in floating]
     results = zip((output.detach(), *grads), (theirs, *their_grads), strict=True)
     return all(np.allclose(np.asarray(b), a.numpy(), rtol=rtol, atol=atol) for a, b in results)
 
@@ -102,7 +102,7 @@ def _cast(args: Any, dtype: type) -> list[Any]:
     return [array.astype(dtype) if array.dtype.kind == "f" else array for array in args]
 
 
-# The finite-difference checkers run in float64 with their default steps, as their docs ask.
+# The finite-difference checkers run in float64 with their default steps, as their docs recommend.
 METHODS = {
     "parity.compare": Method(None, _compare),
     "allclose float32, defaults": Method(None, partial(_allclose, np.float32, 1e-5, 1e-8)),

@@ -1,4 +1,4 @@
-"""What the study is made of: a function with one right and one faulty counterpart."""
+"""Builds the study's pairs: each function has one correct and one faulty counterpart."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,17 +13,17 @@ Draw = Callable[[np.random.Generator], Any]
 
 
 class Pair(NamedTuple):
-    """`own_derivative` holds, by framework, the function with its derivative written by hand."""
+    """Two functions to compare. `custom_derivative` holds the custom-backward version, by framework."""
 
     name: str
     faulty: bool
     torch_fn: Function
     jax_fn: Function
     draw: Draw
-    own_derivative: dict[Any, Function] | None = None
+    custom_derivative: dict[Any, Function] | None = None
 
     def arguments(self, seed: int) -> tuple[Any, ...]:
-        """Inputs in float32, as people have them."""
+        """Draw the inputs, in float32."""
         drawn = self.draw(np.random.default_rng(seed))
         arrays = map(np.asarray, drawn if isinstance(drawn, tuple) else (drawn,))
         return tuple(a.astype(np.float32) if a.dtype.kind == "f" else a for a in arrays)
@@ -39,12 +39,12 @@ def derivative(
 ) -> list[Pair]:
     """A function `(xp, x)` with two backward passes `(xp, x, g)`, where `xp` is torch or jax.numpy.
 
-    As a pair, torch's automatic derivative stands against the written one in JAX.
+    Each pair compares torch's automatic derivative with the custom one in JAX.
     """
     pairs = []
     for faulty, backward in ((False, right), (True, wrong)):
-        own = {"torch": _in_torch(forward, backward), "jax": _in_jax(forward, backward)}
-        pairs.append(Pair(name, faulty, lambda x: forward(torch, x), own["jax"], draw, own))
+        custom = {"torch": _in_torch(forward, backward), "jax": _in_jax(forward, backward)}
+        pairs.append(Pair(name, faulty, lambda x: forward(torch, x), custom["jax"], draw, custom))
     return pairs
 
 
@@ -53,7 +53,7 @@ def normal(*shapes: tuple[int, ...], scale: float = 1.0, shift: float = 0.0) -> 
 
 
 def _in_torch(forward: Function, backward: Function) -> Function:
-    class ByHand(torch.autograd.Function):
+    class CustomBackward(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, x: Any) -> Any:
             ctx.save_for_backward(x)
@@ -63,7 +63,7 @@ def _in_torch(forward: Function, backward: Function) -> Function:
         def backward(ctx: Any, g: Any) -> Any:
             return backward(torch, *ctx.saved_tensors, g)
 
-    return ByHand.apply
+    return CustomBackward.apply
 
 
 def _in_jax(forward: Function, backward: Function) -> Function:

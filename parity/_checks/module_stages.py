@@ -58,7 +58,7 @@ def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None
     if audit.faults and not differs:
         listed = "; ".join(f"{finding.where}: {finding.message}" for finding in audit.faults[:4])
         report.notes.append(
-            f"The outputs do not show it, but {len(audit.faults)} of the port's arrays may be "
+            f"The outputs are not affected, but {len(audit.faults)} of the port's arrays may be "
             f"wrong. {listed}."
         )
 

@@ -50,20 +50,10 @@ def summarise(
         assert compared is not None
         trajectories += _trajectories(compared, magnitude, names)
         report.findings += _other_findings(one.findings, magnitude, names)
-    report.measurements = [
-        worst_measurement(trajectory.name, trajectory.worst_elements) for trajectory in trajectories
-    ]
-    by_step = zip(
-        plan.steps, *(trajectory.worst_elements for trajectory in trajectories), strict=True
-    )
-    report.steps = [
-        worst_measurement(f"step {step + 1}", worst_elements) for step, *worst_elements in by_step
-    ]
-    failed = [
-        trajectory
-        for trajectory in trajectories
-        if any(worst.exceeded for worst in trajectory.worst_elements)
-    ]
+    report.measurements = [worst_measurement(t.name, t.worst_elements) for t in trajectories]
+    by_step = zip(plan.steps, *(t.worst_elements for t in trajectories), strict=True)
+    report.steps = [worst_measurement(f"step {step + 1}", row) for step, *row in by_step]
+    failed = [t for t in trajectories if any(worst.exceeded for worst in t.worst_elements)]
     failed.sort(key=lambda trajectory: trajectory.first_failure)
     if failed:
         report.first_step = int(plan.steps[failed[0].first_failure]) + 1

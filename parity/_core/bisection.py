@@ -80,9 +80,8 @@ def _jacobian_entry(
     output = _bisect(cotangent, residual, lambda part: -float(np.subtract(*slopes(part))))
     analytic, numerical = slopes(output.one_hot(cotangent))
     # A backward pass that is not linear in its upstream gradient can be right for a one-hot one.
-    if not 4 * sum(array.size for array in column.values()) * abs(numerical - analytic) > abs(
-        residual
-    ):
+    size = sum(array.size for array in column.values())
+    if not 4 * size * abs(numerical - analytic) > abs(residual):
         return None
     name = output.path.name + (str(list(output.at)) if output.at else "")
     return analytic, numerical, "" if name == "output" else f", for {name}"

@@ -95,7 +95,7 @@ def test_a_backward_that_ignores_its_cotangent_is_caught():
     assert not parity.check_gradients(fn, normal(5), framework="jax").ok
 
 
-def test_at_a_kink_the_derivative_is_checked_beside_it():
+def test_at_a_non_differentiable_point_the_derivative_is_checked_nearby():
     x = np.array([0.0, 0.0, 1.0, -1.0])
     report = parity.check_gradients(torch.relu, x)
     assert report.ok

@@ -96,7 +96,7 @@ def test_mask_values_do_not_excuse_their_neighbours():
     assert kinds(report) == {"output"}
 
 
-def test_nests_line_up_across_container_types_and_constants_are_not_differentiated():
+def test_pytrees_line_up_across_container_types_and_constants_are_not_differentiated():
     Pair = namedtuple("Pair", "total best")
     report = parity.compare(
         lambda p, power: {
@@ -160,7 +160,7 @@ def test_complex_gradients_are_compared_under_one_convention():
     ],
     ids=["abs", "norm", "tie", "clip"],
 )
-def test_a_mismatch_at_a_kink_differs_and_is_called_one(torch_fn, jax_fn, x):
+def test_a_mismatch_at_a_non_differentiable_point_differs_and_gets_a_hint(torch_fn, jax_fn, x):
     report = parity.compare(torch_fn, jax_fn, np.array(x))
     assert report.verdict == "differ"
     assert "kink" in report.findings[0].hint
@@ -228,7 +228,7 @@ def test_dropout_is_named():
 
 
 @pytest.mark.parametrize("error", [None, RuntimeError, KeyboardInterrupt])
-def test_the_callers_world_is_left_as_it_was(error):
+def test_global_state_is_restored(error):
     def unruly(x):
         torch.rand(1), random.random(), np.random.rand()  # noqa: NPY002
         if error:

@@ -1,4 +1,4 @@
-"""What real hand-written derivatives get wrong, and what is right although it looks wrong."""
+"""Common bugs in custom derivatives, and code that looks wrong but is right."""
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def square(backward=lambda x, g: 2 * x * g, slope=2.0):
 
 
 def raw(tensor):
-    """As a kernel reads memory that it takes for contiguous."""
+    """Read the memory as a kernel does if it assumes that the tensor is contiguous."""
     return tensor.as_strided(tensor.shape, (tensor.shape[1], 1))
 
 
@@ -160,7 +160,7 @@ def test_the_derivative_in_a_message_is_an_entry_of_the_jacobian():
     )
 
 
-def test_an_iterative_solver_gets_a_hint_whose_remedy_works():
+def test_an_iterative_solver_gets_a_hint_whose_fix_works():
     rng = np.random.default_rng(0)
     root, b = rng.normal(size=(30, 30)), rng.normal(size=30)
     matrix = root @ root.T + 30 * np.eye(30)
@@ -196,7 +196,7 @@ def test_a_mark_excuses_no_other_output():
     assert "taken of output[1]:" in report.notes[0]
 
 
-def test_a_backward_pass_may_use_up_what_it_has_saved():
+def test_a_backward_pass_may_overwrite_its_saved_tensors():
     class Exp(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

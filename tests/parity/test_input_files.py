@@ -10,7 +10,7 @@ import parity
 from parity._core import input_files
 
 
-def test_nests_values_and_dtypes_come_back(tmp_path):
+def test_pytrees_values_and_dtypes_come_back(tmp_path):
     path = tmp_path / "case"
     half = np.array([1.5, -2], ml_dtypes.bfloat16)
     record = namedtuple("Pair", "first second")(None, "text")

@@ -181,7 +181,7 @@ def test_two_pitfalls_at_once_are_both_named():
     assert "epsilon=1e-05" in hint
 
 
-def test_a_pitfall_that_is_present_but_innocent_is_not_blamed():
+def test_a_pitfall_that_is_present_but_harmless_is_not_blamed():
     report = parity.compare(
         lambda x: functional.gelu(functional.layer_norm(x, (16,))),
         lambda x: jax.nn.gelu(jax.nn.standardize(x), approximate=False) + 0.01 * x,
@@ -200,7 +200,7 @@ def test_a_pitfall_that_is_present_but_innocent_is_not_blamed():
         (jax.lax.stop_gradient, "stop_gradient"),
     ],
 )
-def test_the_shape_of_an_error_gives_a_hint(port, words):
+def test_the_pattern_of_an_error_gives_a_hint(port, words):
     assert words in parity.compare(lambda x: x, port, X).hints[0]
 
 

@@ -1,4 +1,4 @@
-"""Models in any two frameworks, and the habits of real ones: ties, frozen weights, dropout."""
+"""Models in any two frameworks, with tied weights, frozen weights and dropout."""
 
 import jax
 import jax.numpy as jnp

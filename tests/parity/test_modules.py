@@ -123,7 +123,7 @@ def test_a_right_port_agrees_on_every_parameters_gradient(port):
 
 @both_apis
 @pytest.mark.parametrize(
-    ("fault", "place", "kind", "hint"),
+    ("fault", "submodule", "kind", "hint"),
     [
         ("epsilon", "blocks.1.norm", "output", "epsilon=1e-05"),
         ("gelu", "blocks.1.act", "output", "approximate=False"),
@@ -132,11 +132,11 @@ def test_a_right_port_agrees_on_every_parameters_gradient(port):
         ("frozen", "blocks.1", "gradient", "stop_gradient"),
     ],
 )
-def test_the_first_divergence_is_named(port, fault, place, kind, hint):
+def test_the_first_divergence_is_named(port, fault, submodule, kind, hint):
     report = parity.compare_modules(TorchNet(), port(fault), X)
     assert (report.verdict, report.first_divergence, report.findings[0].kind) == (
         "differ",
-        place,
+        submodule,
         kind,
     )
     assert hint in report.findings[0].hint
@@ -293,7 +293,7 @@ def test_a_port_that_jits_its_blocks_is_traced_into_them():
     assert parity.compare_modules(TorchNet(), port, X).first_divergence == "blocks.1.norm"
 
 
-def test_a_table_worked_out_in_float32_is_a_narrowing():
+def test_a_table_computed_in_float32_is_a_narrowing():
     class Rotary(nn.Module):
         def __init__(self):
             super().__init__()

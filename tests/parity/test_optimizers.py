@@ -43,13 +43,13 @@ def test_a_schedule_that_is_one_step_late_is_caught_at_that_step():
     assert "2 times torch's" in report.hints[0]
 
 
-def test_a_rate_that_is_off_by_1e_8_is_caught():
+def test_a_learning_rate_that_is_off_by_1e_8_is_caught():
     assert not parity.compare_optimizers(
         lambda p: optim.Adam(p, 1e-3), optax.adam(1e-3 * (1 + 1e-8))
     ).ok
 
 
-def test_the_users_parameters_keep_their_nest_for_masks_and_are_not_moved():
+def test_the_users_parameters_keep_their_pytree_for_masks_and_are_not_moved():
     model = torch.nn.Linear(3, 2)
     before = model.weight.detach().clone()
     report = parity.compare_optimizers(
@@ -145,7 +145,7 @@ def test_optimizers_that_need_a_closure_minimise_the_same_loss():
 
 
 @pytest.mark.parametrize("late", [0, 1])
-def test_a_long_schedule_is_sampled_and_its_bends_are_not_missed(late):
+def test_a_long_schedule_is_sampled_and_its_corners_are_not_missed(late):
     taken = []
 
     def original(params):
@@ -175,7 +175,7 @@ def test_a_long_schedule_is_sampled_and_its_bends_are_not_missed(late):
         (optim.Adam, optax.adabelief(1e-3), None),
     ],
 )
-def test_a_hint_names_the_setting_that_accounts_for_the_gap_or_is_absent(original, port, words):
+def test_a_hint_names_the_setting_that_explains_the_difference_or_is_absent(original, port, words):
     hints = parity.compare_optimizers(original, port, steps=20).hints
     assert words in hints[0] if words else not hints
 
@@ -187,7 +187,7 @@ def test_a_parameter_can_be_ignored():
     assert (report.ok, report.notes) == (True, accept.notes())
 
 
-def test_the_bends_of_an_optax_schedule_are_not_missed():
+def test_the_corners_of_an_optax_schedule_are_not_missed():
     first, second = (
         optax.sgd(optax.piecewise_constant_schedule(0.1, {at: 0.1})) for at in (31_234, 31_235)
     )

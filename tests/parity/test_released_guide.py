@@ -34,7 +34,7 @@ class Port(nnx.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fixes", "place", "hint"),
+    ("fixes", "submodule", "hint"),
     [
         ({}, "stem", "padding=[(1, 1), (1, 1)]"),
         ({"padding": 1}, "", "approximate=False"),
@@ -42,8 +42,8 @@ class Port(nnx.Module):
         ({"padding": 1, "approximate": False, "epsilon": 1e-5}, None, ""),
     ],
 )
-def test_each_step_of_it_gives_the_same_place_and_hint(fixes, place, hint):
+def test_each_step_of_it_gives_the_same_submodule_and_hint(fixes, submodule, hint):
     images = normal(2, 3, 8, 8).astype("float32")
     report = parity.compare_modules(Original(), Port(**fixes), images, rename={"fc": "classifier"})
-    assert (report.ok, report.first_divergence) == (place is None, place)
+    assert (report.ok, report.first_divergence) == (submodule is None, submodule)
     assert hint in "".join(report.hints[:1])

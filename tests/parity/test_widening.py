@@ -87,7 +87,7 @@ def test_a_stray_cast_is_named_and_can_be_accepted(side, dtype):
     assert parity.compare(ours, theirs, X.astype(dtype), accept=BFLOAT16).ok
 
 
-def test_casts_are_widened_inside_jit_scan_and_a_written_backward_pass():
+def test_casts_are_widened_inside_jit_scan_and_a_custom_backward_pass():
     class Scale(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
