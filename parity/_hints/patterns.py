@@ -53,9 +53,7 @@ def _scale(ours: Array, theirs: Array, kind: str) -> Hint:
     factor = common_factor(ours, theirs)
     if not factor:
         return NO_HINT
-    cause = (
-        "a wrong sign" if np.isclose(factor, -1) else "a missing scale, or a sum instead of a mean"
-    )
+    cause = "a sign" if np.isclose(factor, -1) else "a missing scale, or a sum instead of a mean"
     return Hint(
         f"$theirs's {kind} is {format_factor(factor)} times $ours's throughout: likely {cause}."
     )
@@ -75,7 +73,7 @@ def _offset(ours: Array, theirs: Array, kind: str) -> Hint:
     offset = (theirs - ours).mean()
     if ours.size < 3 or not _explains(ours + offset, ours, theirs):
         return NO_HINT
-    return Hint(f"$theirs's {kind} is $ours's {offset:+.6g} throughout: likely a constant offset.")
+    return Hint(f"$theirs's {kind} is $ours's {offset:+.6g} throughout: likely a constant term.")
 
 
 _PATTERNS: tuple[Callable[[Array, Array, str], Hint], ...] = (

@@ -121,7 +121,7 @@ def test_a_shared_submodule_and_a_tied_head_get_the_summed_gradient(cut):
 @pytest.mark.parametrize(
     ("share", "verdict", "note"),
     [
-        (0, "agree", "jax holds it still"),
+        (0, "agree", "its gradient is 0 in jax"),
         (1, "agree", "neither side"),
         (0.5, "differ", "neither side"),
     ],
