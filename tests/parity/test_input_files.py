@@ -54,7 +54,7 @@ def other_archive(path):
         (lambda path: np.savez(path, np.array([{}])), "need pickle"),
         (lambda path: np.savez(path, words=np.array(["a"])), "words has dtype"),
         (lambda path: path.write_text("1,2,3"), "not an .npz or .npy"),
-        (lambda path: np.savez_compressed(path, np.zeros(10_000)), "past the limit"),
+        (lambda path: np.savez_compressed(path, np.zeros(10_000)), "exceeds the limit"),
         (lambda path: np.savez(path, __gradtwin__=json.dumps({"format_version": 9})), "version 9"),
         (lambda path: np.savez(path, __gradtwin__="[" * 5000), "is damaged"),
         (truncated, "cannot be read"),
