@@ -52,7 +52,7 @@ class Converter:
             )
         if unknown := [name for name in arrays if name not in port.arrays]:
             raise ValueError(
-                f"the converter returned {some(unknown, 6)}, which the port does not have; "
+                f"the converter returned {some(unknown, 6)}, which the port lacks; "
                 f"its arrays are {some(list(port.arrays), 6)}"
             )
         for name, array in arrays.items():
