@@ -78,11 +78,12 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
     if low_precision := [
         name for name, precision in rounded.items() if is_coarser(precision, FLOAT32)
     ]:
+        first = low_precision[0]
         found.findings.append(
             Finding(
                 kind="precision",
-                where=low_precision[0],
-                message=f"{theirs} holds {some(low_precision, 4)} rounded to {rounded[low_precision[0]]}",
+                where=first,
+                message=f"{theirs} holds {some(low_precision, 4)} rounded to {rounded[first]}",
                 hint="The mathematics was compared with the weights as they were before that.",
             )
         )

@@ -66,9 +66,8 @@ def reconcile(left: Model, right: Model, named: NamePairing, executed: Execution
     _report_unpaired(left, right, named, executed, pairing)
     uncertain = [k.right_name for k in guessed if k.right_name not in executed.unreached]
     if uncertain := list(dict.fromkeys(uncertain)):
-        pairing.doubt = (
-            f"The values diverge before {some(uncertain, 4)}, so order and shape alone paired them."
-        )
+        listed = some(uncertain, 4)
+        pairing.doubt = f"The values diverge before {listed}, so order and shape alone paired them."
         if executed.is_ambiguous:
             pairing.advice = (
                 "The first may be paired wrongly. If the port is right up to there, pass "
