@@ -18,7 +18,7 @@ from parity._backends.torch_widening import (
     Widening,
     is_built_in,
     is_narrower,
-    memory_of,
+    storage_address,
     tensors_in,
 )
 from parity._core.arrays import Array, Precision, is_coarser, precision_named, to_numpy
@@ -48,7 +48,7 @@ class Inspector(Widening):
         mark = FunctionCtx.mark_non_differentiable
 
         def record_and_mark(ctx: FunctionCtx, *outputs: Tensor) -> None:
-            self._marked.update(filter(None, map(memory_of, outputs)))
+            self._marked.update(filter(None, map(storage_address, outputs)))
             mark(ctx, *outputs)
 
         # After the call, a marked output looks the same as one that was detached by mistake.
@@ -67,7 +67,7 @@ class Inspector(Widening):
             and not leaf.requires_grad
         )
         self.found.non_differentiable = frozenset(
-            path for path in self.found.detached if memory_of(results[path]) in self._marked
+            path for path in self.found.detached if storage_address(results[path]) in self._marked
         )
         return super().finish(results)
 
@@ -78,7 +78,11 @@ class Inspector(Widening):
         is_tensor = isinstance(constant, Tensor)
         if isinstance(constant, float) and math.frexp(constant)[0] * 2**24 % 1:
             return  # it has more digits than float32
-        key = (memory_of(constant), constant.shape) if isinstance(constant, Tensor) else constant
+        key = (
+            (storage_address(constant), constant.shape)
+            if isinstance(constant, Tensor)
+            else constant
+        )
         if key in self._seen and not self._is_import:
             return
         self._seen.add(key)
@@ -110,14 +114,14 @@ class Inspector(Widening):
                     self._record_rounding(op.overloadpacket.__name__, tensor, before, operands)
         if not is_built_in(op):
             self.found.opaque = self.found.opaque or f"{op}{_location()}"
-            for tensor in filter(memory_of, results):
+            for tensor in filter(storage_address, results):
                 self._record_opaque_result(_values(tensor), f"{op}{_location()}")
         return result
 
     def _propagate_marks(self, operands: list[Tensor], results: list[Tensor]) -> None:
         """A result that is computed only from non-differentiable tensors is marked as one too."""
-        sources = {memory_of(t) for t in operands if t.is_floating_point() or t.is_complex()}
-        addresses = set(filter(None, map(memory_of, results)))
+        sources = {storage_address(t) for t in operands if t.is_floating_point() or t.is_complex()}
+        addresses = set(filter(None, map(storage_address, results)))
         if sources and sources <= self._marked:
             self._marked |= addresses
         else:
@@ -127,7 +131,7 @@ class Inspector(Widening):
         return [tensor for tensor in tensors if is_narrower(tensor.dtype, self._precision)]
 
     def _is_suspect(self, tensor: Tensor) -> bool:
-        is_new = tensor.dtype not in self._seen and bool(memory_of(tensor))
+        is_new = tensor.dtype not in self._seen and bool(storage_address(tensor))
         return is_new and is_narrower(tensor.dtype, self._precision)
 
     def _record_rounding(

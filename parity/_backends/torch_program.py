@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from parity._backends.sources import HARNESS, extend_source
 from parity._backends.torch_operators import Layout, Replay, intermediates, kind_of, whole_storage
-from parity._backends.torch_widening import Widening, memory_of, tensors_in, written_by
+from parity._backends.torch_widening import Widening, mutated_arguments, storage_address, tensors_in
 from parity._core.arrays import to_numpy
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
 from parity._core.side import Mode
@@ -85,7 +85,7 @@ class Tracer(Widening):
             return result
         if name == "set_" or name.startswith("resize_"):
             raise UntraceableError(f"it calls {name}, which changes a tensor's storage")
-        written = written_by(op, args, kwargs)
+        written = mutated_arguments(op, args, kwargs)
         if name == "native_batch_norm" and args[5]:  # its schema does not say so
             written += tensors_in(args[3:5])
         if name.endswith("_") and name[:-1] in ("t", "transpose", "squeeze", "unsqueeze", "detach"):
@@ -104,8 +104,10 @@ class Tracer(Widening):
             for index, x in enumerate(operands)
         ]
         result = op(*args, **kwargs)
-        results, old = tensors_in([result]), set(map(memory_of, operands))
-        replay.kept = [i for i, x in enumerate(results) if x.numel() and memory_of(x) not in old]
+        results, old = tensors_in([result]), set(map(storage_address, operands))
+        replay.kept = [
+            i for i, x in enumerate(results) if x.numel() and storage_address(x) not in old
+        ]
         changed = [operands[i] for i in replay.written] + [results[i] for i in replay.kept]
         if changed:
             shapes = [whole_storage(x).shape for x in changed]
@@ -114,7 +116,7 @@ class Tracer(Widening):
         return result
 
     def _storage(self, tensor: Tensor) -> Node:
-        if tensor.numel() and not memory_of(tensor):
+        if tensor.numel() and not storage_address(tensor):
             raise UntraceableError(f"it uses a {type(tensor).__name__} without plain storage")
         storage = tensor.untyped_storage()
         if storage not in self._nodes:
@@ -122,7 +124,7 @@ class Tracer(Widening):
         return self._nodes[storage]
 
     def _record_views(self, name: str, base: Tensor, results: list[Tensor]) -> None:
-        if memory_of(base) and name != "detach":
+        if storage_address(base) and name != "detach":
             known = self._views.setdefault(base.untyped_storage(), {})
             chain = [*known.get(Layout.of(base), ()), (name, self._source())][-_VIEWS_KEPT:]
             known.update(dict.fromkeys({*map(Layout.of, results)} - {Layout.of(base)}, chain))

@@ -31,7 +31,7 @@ def is_narrower(dtype: torch.dtype, precision: Precision) -> bool:
     return is_inexact and torch.finfo(dtype).eps > epsilon(precision)
 
 
-def memory_of(tensor: Tensor) -> int:
+def storage_address(tensor: Tensor) -> int:
     """The address of a plain tensor's storage. It is 0 for any other kind, which is left alone."""
     if type(tensor) not in _PLAIN:
         return 0
@@ -60,7 +60,7 @@ class Widening(TorchDispatchMode):
 
     @contextmanager
     def active(self, given: Iterable[Tensor]) -> Iterator[None]:
-        self._computed.update(map(memory_of, given))
+        self._computed.update(map(storage_address, given))
         # Under a dispatch mode `torch.compile` would skip a function, and go on skipping it.
         with torch.compiler.set_stance("force_eager"), _FunctionHooks(self), self:
             yield
@@ -93,8 +93,8 @@ class Widening(TorchDispatchMode):
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._is_import:  # its address may be that of a freed result
-            self._computed.discard(memory_of(args[0]))
-            self._copies.pop(memory_of(args[0]), None)
+            self._computed.discard(storage_address(args[0]))
+            self._copies.pop(storage_address(args[0]), None)
         elif op is _REINTERPRET and self._mode.widen is not None:
             if args[0].is_floating_point() and args[0].dtype.itemsize != args[1].itemsize:
                 raise TypeError("it reads the bits of a float")
@@ -102,7 +102,7 @@ class Widening(TorchDispatchMode):
         options = kwargs and {name: self._replace(value) for name, value in kwargs.items()}
         result = self._run(op, [self._replace(arg) for arg in args], options)
         for tensor in tensors_in([result]):
-            self._computed.add(memory_of(tensor))
+            self._computed.add(storage_address(tensor))
         if (
             self._copies
             and self._mode.perturb is None
@@ -140,7 +140,7 @@ class Widening(TorchDispatchMode):
         dtype = tensor.dtype
         if not (dtype.is_floating_point or dtype.is_complex):
             return tensor
-        address = memory_of(tensor)
+        address = storage_address(tensor)
         if not address or tensor.is_conj():
             return tensor.to(self.wide(dtype))
         if address not in self._copies:
@@ -160,7 +160,7 @@ class Widening(TorchDispatchMode):
             )
             values = whole if perturb is None else to_torch(perturb(to_numpy(shaped))).flatten()
             self._copies[address] = whole, values.to(whole.device, self.wide(dtype), copy=True)
-            self._computed.add(memory_of(self._copies[address][1]))
+            self._computed.add(storage_address(self._copies[address][1]))
         whole, widened = self._copies[address]
         if whole.dtype != dtype:  # the same memory, viewed as another type
             return tensor.to(self.wide(dtype))
@@ -168,9 +168,9 @@ class Widening(TorchDispatchMode):
 
     def _write_back(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Copy in-place writes back to the original, for code outside torch and for the next call."""
-        changed = set(map(memory_of, written_by(op, args, kwargs)))
+        changed = set(map(storage_address, mutated_arguments(op, args, kwargs)))
         for address, (whole, widened) in self._copies.items():
-            if address in changed or memory_of(widened) in changed:
+            if address in changed or storage_address(widened) in changed:
                 whole.copy_(widened)
 
 
@@ -204,7 +204,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def mutated_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in(
         args[index] if index < len(args) else kwargs.get(argument.name)
         for index, argument in enumerate(op._schema.arguments)

@@ -9,7 +9,7 @@ from typing import Any
 from parity._core.arrays import Array, is_inexact, to_numpy, widened
 from parity._models.model import Model
 from parity._pairing.by_execution import values_of
-from parity._pairing.by_name import some
+from parity._pairing.by_name import join_names
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Converter:
 
     def load(self) -> None:
         """Give the port the converted arrays. Any that the converter omits keep their values."""
-        self.port.hold(self._run(lambda _, array: array.copy()))
+        self.port.set_arrays(self._run(lambda _, array: array.copy()))
 
     def in_float64(self, deltas: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Convert the weights in float64, after adding `deltas`. Empty if the converter raises."""
@@ -42,7 +42,9 @@ class Converter:
     def _run(self, prepare: Callable[[str, Array], Array]) -> dict[str, Any]:
         original, port = self.original, self.port
         aliases = {
-            n: first for n, first in original.aliases.items() if first not in original.derived
+            n: first
+            for n, first in original.aliases.items()
+            if first not in original.non_persistent
         }
         result = self.function({n: prepare(x, values_of(original, x)) for n, x in aliases.items()})
         arrays = {} if result is None else port.converted(result)
@@ -52,8 +54,8 @@ class Converter:
             )
         if unknown := [name for name in arrays if name not in port.arrays]:
             raise ValueError(
-                f"the converter returned {some(unknown, 6)}, which the port lacks; "
-                f"its arrays are {some(list(port.arrays), 6)}"
+                f"the converter returned {join_names(unknown, 6)}, which the port lacks; "
+                f"its arrays are {join_names(list(port.arrays), 6)}"
             )
         for name, array in arrays.items():
             if (shape := list(array.shape)) != (expected := list(port.arrays[name].shape)):

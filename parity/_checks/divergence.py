@@ -13,11 +13,11 @@ from parity._core.accuracy import find_inaccuracies
 from parity._core.arrays import Array, norm
 from parity._core.comparison import compare_sides
 from parity._core.inputs import Inputs
-from parity._core.pytrees import OUTPUT, Labelled
+from parity._core.pytrees import OUTPUT, NamedChildren
 from parity._core.runs import Quantity, Run
 from parity._core.side import Framework
 from parity._core.tolerance import distance
-from parity._models.taps import ROOT, Activation, End, ModuleCall, Recorder
+from parity._models.interceptors import ROOT, Activation, End, ModuleCall, Recorder
 from parity._pairing.arrangement import Arrangement, batch_first, channels_last, in_order
 from parity._pairing.pair import ModulePair
 from parity._report import Measurement
@@ -66,11 +66,11 @@ class LayerTrace:
     def forward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
         """Compare every activation or, with `accuracy`, each side's rounding error in it."""
 
-        def left_fn(args: Labelled, weights: Labelled) -> dict[Activation, Any]:
+        def left_fn(args: NamedChildren, weights: NamedChildren) -> dict[Activation, Any]:
             self._pair.run_left(args, weights, recorder := Recorder())
             return {activation: recorder.values[activation] for activation in self._arrangements}
 
-        def right_fn(args: Labelled, weights: Labelled) -> dict[Activation, Any]:
+        def right_fn(args: NamedChildren, weights: NamedChildren) -> dict[Activation, Any]:
             self._pair.run_right(args, weights, recorder := Recorder(self._names))
             return {
                 p: layout.to_left(recorder.values[p]) for p, layout in self._arrangements.items()
@@ -83,10 +83,14 @@ class LayerTrace:
     def backward(self, *, accuracy: bool = False) -> tuple[Divergence | None, list[Measurement]]:
         """Compare the gradient of every activation, by adding a zero to it and differentiating that."""
 
-        def left_fn(args: Labelled, weights: Labelled, shifts: dict[Activation, Any]) -> Labelled:
+        def left_fn(
+            args: NamedChildren, weights: NamedChildren, shifts: dict[Activation, Any]
+        ) -> NamedChildren:
             return self._pair.run_left(args, weights, Recorder(shifts=shifts))
 
-        def right_fn(args: Labelled, weights: Labelled, shifts: dict[Activation, Any]) -> Labelled:
+        def right_fn(
+            args: NamedChildren, weights: NamedChildren, shifts: dict[Activation, Any]
+        ) -> NamedChildren:
             shifts = {
                 activation: self._arrangements[activation].to_right(zero)
                 for activation, zero in shifts.items()
@@ -108,7 +112,7 @@ class LayerTrace:
     ) -> tuple[dict[ModuleCall, ModuleCall], dict[Activation, Array]]:
         tree: dict[ModuleCall, ModuleCall] = {}
 
-        def fn(args: Labelled, weights: Labelled) -> dict[Activation, Any]:
+        def fn(args: NamedChildren, weights: NamedChildren) -> dict[Activation, Any]:
             call(args, weights, recorder := Recorder(names))
             tree.update(recorder.parents)
             return recorder.values
@@ -216,7 +220,7 @@ def value_at(
 ) -> Callable[[], dict[Activation, Array]]:
     """A function that runs the left model as far as `activation`, in the same mode as `run`."""
 
-    def up_to_activation(args: Labelled, weights: Labelled) -> Any:
+    def up_to_activation(args: NamedChildren, weights: NamedChildren) -> Any:
         recorder = Recorder()
 
         def intercept(*call: Any) -> Any:
@@ -241,7 +245,7 @@ def _label(module_call: ModuleCall) -> str:
 
 def _arrangement(ours: Array, theirs: Array, pair: ModulePair) -> Arrangement | None:
     """The layout of the right side's values: the model's usual one, unless another fits much better."""
-    usual = channels_last(ours.ndim) if pair.moves_inputs else in_order(ours.ndim)
+    usual = channels_last(ours.ndim) if pair.is_channels_last else in_order(ours.ndim)
     orders = [usual, in_order(ours.ndim), channels_last(ours.ndim), batch_first(ours.ndim)]
 
     if pair.left.framework == pair.right.framework:

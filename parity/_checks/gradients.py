@@ -12,7 +12,7 @@ from parity._core.derivatives import Derivative, check_derivative
 from parity._core.inputs import Inputs
 from parity._core.isolation import preserve_rng
 from parity._core.projections import ForwardProjection, ReverseProjection
-from parity._core.pytrees import KeyPath, Labelled
+from parity._core.pytrees import KeyPath, NamedChildren
 from parity._core.runs import Run, SideError
 from parity._core.side import DifferentiableSide, Side, differentiable
 from parity._hints.functions import with_exception_hints, with_hint
@@ -119,7 +119,7 @@ def check_modes(modes: Modes) -> None:
 
 def _as_function(module: Any, args: tuple[Any, ...]) -> tuple[Side, Inputs]:
     model = load_model(module, train=None)
-    weights = Labelled({name: model.arrays[name] for name in model.parameters})
+    weights = NamedChildren({name: model.arrays[name] for name in model.parameters})
     inputs = Inputs.of((named_arguments(model, args), weights))
     side = make_side(
         lambda args, weights: model.run(weights, tuple(args.values()))[0], model.framework

@@ -9,13 +9,13 @@ from parity._checks.divergence import Divergence, LayerTrace, value_at
 from parity._core.accept import Accept
 from parity._core.comparison import Comparison
 from parity._core.mathematics import ValueComparison
-from parity._core.values import numbers
+from parity._core.values import real_values
 from parity._hints.functions import cause_of, from_rewrites, with_hint
 from parity._hints.patterns import from_pattern
 from parity._hints.settings import from_settings
-from parity._models.names import owner
-from parity._models.taps import Activation, ModuleCall, Scope
-from parity._origin import Placement, place
+from parity._models.interceptors import Activation, ModuleCall, Scope
+from parity._models.names import parent_name
+from parity._origin import OriginContext, locate_origin
 from parity._pairing.pair import ModulePair
 
 
@@ -24,20 +24,33 @@ def locate(pair: ModulePair, comparison: Comparison, seed: int, accept: Accept) 
     failures = [finding for finding in report.findings if finding.kind != "nan"]
     accuracy = report.verdict == "precision"
     in_gradients = bool(failures) and failures[0].kind == "gradient"
-    placement = None
+    origin_context = None
     if runs is not None:
         scope = Scope()
-        watched = replace(runs[0].side, fn=partial(pair.run_left, tap=scope)), scope.current
-        placement = place(
-            report, runs, comparison.failures, is_weight=lambda p: p.keys[0] == 1, watched=watched
+        scoped_left = (
+            replace(runs[0].side, fn=partial(pair.run_left, interceptor=scope)),
+            scope.current,
+        )
+        origin_context = locate_origin(
+            report,
+            runs,
+            comparison.failures,
+            is_weight=lambda p: p.keys[0] == 1,
+            scoped_left=scoped_left,
         )
     if compared is not None:
         compared.release()
-    module_call: ModuleCall | None = placement and placement.step and placement.step.source.scope
+    module_call: ModuleCall | None = (
+        origin_context and origin_context.step and origin_context.step.source.scope
+    )
 
     # Without matching names the pairing of submodules is a guess, so the origin is used instead.
     divergence, seen = None, {""}
-    if pair.left.shows_layers and pair.right.shows_layers and (pair.is_named or accuracy):
+    if (
+        pair.left.exposes_layers
+        and pair.right.exposes_layers
+        and (pair.is_paired_by_name or accuracy)
+    ):
         trace = LayerTrace(pair, seed, accept)
         if not in_gradients:  # otherwise the outputs agree, so the forward pass shows nothing
             divergence, report.layers = trace.forward(accuracy=accuracy)
@@ -50,7 +63,7 @@ def locate(pair: ModulePair, comparison: Comparison, seed: int, accept: Accept) 
         divergence = Divergence(module_call.name)
     elif divergence is None:  # no activation shows it: a parameter's gradient, or a statistic
         weights = {link.left_name for link in pair.links}
-        owners = [owner(finding.where) for finding in failures if finding.where in weights]
+        owners = [parent_name(finding.where) for finding in failures if finding.where in weights]
         divergence = Divergence(owners[-1 if in_gradients else 0] if owners else "")
 
     report.first_divergence = divergence.name
@@ -61,7 +74,7 @@ def locate(pair: ModulePair, comparison: Comparison, seed: int, accept: Accept) 
         and compared.failures
         and not (pair.pairing.findings or pair.audit.faults)
     ):
-        with_hint(report, _cause(pair, compared, divergence, placement, failures[0].kind))
+        with_hint(report, _cause(pair, compared, divergence, origin_context, failures[0].kind))
 
 
 def _is_hidden(pair: ModulePair, name: str, divergence: Divergence | None, seen: set[str]) -> bool:
@@ -70,7 +83,7 @@ def _is_hidden(pair: ModulePair, name: str, divergence: Divergence | None, seen:
         return seen == {""}
     nearest = name
     while nearest not in seen:
-        nearest = owner(nearest)
+        nearest = parent_name(nearest)
     # A layer without weights is often plain code in the port, which then belongs to its parent.
     has_weights = any(weight.startswith(f"{name}.") for weight in pair.left.parameters)
     return name != nearest == divergence.name and (has_weights or not divergence.detail)
@@ -80,12 +93,14 @@ def _cause(
     pair: ModulePair,
     compared: ValueComparison,
     divergence: Divergence,
-    placement: Placement | None,
+    origin_context: OriginContext | None,
     kind: str,
 ) -> str:
     left, right = compared.pair
     names = [theirs for theirs, name in pair.layer_names().items() if name == divergence.name]
-    names += [owner(k.right_name) for k in pair.links if owner(k.left_name) == divergence.name]
+    names += [
+        parent_name(k.right_name) for k in pair.links if parent_name(k.left_name) == divergence.name
+    ]
     settings = from_settings(
         pair.left.layers.get(divergence.name),
         pair.right.layers.get(names[0]) if names else None,
@@ -94,8 +109,8 @@ def _cause(
     )
     hint = " ".join(one.render(left.side, right.side) for one in settings)
     if divergence.activation is None or divergence.values is None:
-        if not hint and kind == "output" and placement:
-            hint = _cause_at_the_origin(pair, compared, placement)
+        if not hint and kind == "output" and origin_context:
+            hint = _cause_at_the_origin(pair, compared, origin_context)
         general = "" if hint and not settings else cause_of(compared)
         return general if hint in general else f"{hint} {general}".strip()
     pattern = from_pattern(*divergence.values, "gradient" if kind == "gradient" else "value")
@@ -107,20 +122,22 @@ def _cause(
     return hint or from_rewrites(left, right, evaluate, target) or by_pattern
 
 
-def _cause_at_the_origin(pair: ModulePair, compared: ValueComparison, placement: Placement) -> str:
+def _cause_at_the_origin(
+    pair: ModulePair, compared: ValueComparison, origin_context: OriginContext
+) -> str:
     """A hint from the output of the origin's submodule and the port's nearest value, both sorted."""
     left, right = compared.pair
-    module_call = placement.step and placement.step.source.scope
+    module_call = origin_context.step and origin_context.step.source.scope
     if not (module_call and module_call.name):
         return ""
     activation = Activation(module_call, "output")
     output = value_at(pair, activation, left)
 
     def evaluate() -> dict[Activation, np.ndarray]:
-        return {activation: np.sort(numbers(output()[activation]))}
+        return {activation: np.sort(real_values(output()[activation]))}
 
     try:
-        theirs = placement.right.counterpart(evaluate()[activation])
+        theirs = origin_context.right.counterpart(evaluate()[activation])
     except KeyError:  # it has no floating output
         return ""
     return "" if theirs is None else from_rewrites(left, right, evaluate, {activation: theirs})

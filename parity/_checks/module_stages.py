@@ -11,7 +11,7 @@ from parity._core.runs import SideError
 from parity._hints.functions import with_exception_hints
 from parity._pairing.by_name import model_names
 from parity._pairing.pair import ModulePair
-from parity._pairing.pairing import transposes
+from parity._pairing.pairing import transpose_notes
 from parity._report import Finding, Report
 
 
@@ -52,9 +52,9 @@ def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None
         for findings in (causes, [*audit.findings, *_untied(pair)])
     )
     report.findings = [*causes, *report.findings, *others]
-    report.notes += (transposes(pairing.links) if pair.copies else []) + pairing.notes
-    if differs and pairing.doubt and pair.copies:
-        report.notes.append(f"{pairing.doubt} {pairing.advice}".strip())
+    report.notes += (transpose_notes(pairing.links) if pair.copies else []) + pairing.notes
+    if differs and pairing.caveat and pair.copies:
+        report.notes.append(f"{pairing.caveat} {pairing.advice}".strip())
     if audit.faults and not differs:
         listed = "; ".join(f"{finding.where}: {finding.message}" for finding in audit.faults[:4])
         report.notes.append(

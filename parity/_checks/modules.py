@@ -107,7 +107,7 @@ def compare_modules(
             converter.load()
         pair = pair_models(original, port, args, layout, rename, copies=weights == "auto")
         if converter and pair.audit.unchecked and pair.right is port:
-            pair.refine(converter.in_float64())
+            pair.restore_precision(converter.in_float64())
         report = compare_pair(pair, seed, accept)
         if report.verdict != "differ":
             check_unlinked(pair, converter, report, seed, accept)
@@ -120,7 +120,7 @@ def compare_modules(
     if report.verdict == "differ" or weights == "loaded":
         return report
     if arrays := fresh_weights.randomised(original, seed):
-        original.hold(arrays)
+        original.set_arrays(arrays)
         if _outputs_differ(pair, converter, seed, accept):
             _, repeated = check()
             if repeated.verdict == "differ":
@@ -136,7 +136,7 @@ def _outputs_differ(
     if converter:
         converter.load()
         pair.unlink()
-        pair.refine(converter.in_float64() if pair.right is converter.port else {})
+        pair.restore_precision(converter.in_float64() if pair.right is converter.port else {})
     else:
         pair.reload()
     found = compare_sides(*pair.sides(), pair.inputs, seed=seed, accept=accept, gradients=False)

@@ -4,11 +4,11 @@ import numpy as np
 
 from parity._checks.converter import Converter
 from parity._core.accept import Accept, is_ignored
-from parity._core.arrays import Array, is_inexact, norm, typical, widened
+from parity._core.arrays import Array, is_inexact, norm, typical_magnitude, widened
 from parity._core.runs import Run, SideError
 from parity._pairing.by_execution import values_of
-from parity._pairing.by_name import some
-from parity._pairing.pair import OWN, ModulePair
+from parity._pairing.by_name import join_names
+from parity._pairing.pair import UNLINKED_PREFIX, ModulePair
 from parity._report import Finding, Report
 
 # The relative step through the converter is large, since a converter may round to float32.
@@ -40,7 +40,7 @@ def check_unlinked(
     if not port_deltas:
         report.conclusive = False
         report.notes.append(
-            f"No array in the port has the values of {some(names, 6)}, so those gradients were not "
+            f"No array in the port has the values of {join_names(names, 6)}, so those gradients were not "
             "compared. Pass your converter as `weights`, or list them in `Accept(ignore=...)`."
         )
         return
@@ -50,12 +50,12 @@ def check_unlinked(
     )
     if abs(found - expected) <= max(_TOLERANCE, accept.rtol or 0) * abs(expected):
         report.notes.append(
-            f"The port stores {some(names, 6)} in another form, so those gradients were compared "
+            f"The port stores {join_names(names, 6)} in another form, so those gradients were compared "
             f"along one direction, through the converter, to a relative error of {_TOLERANCE:g}."
         )
         return
     message = (
-        f"along one direction in {some(names, 6)}, which the converter transforms, the derivative is "
+        f"along one direction in {join_names(names, 6)}, which the converter transforms, the derivative is "
         f"{expected:.6g} in the original and {found:.6g} in the port"
     )
     hint = (
@@ -73,7 +73,7 @@ def _gradients(pair: ModulePair, side: int, names: list[str], seed: int) -> dict
 
 def _ascent_step(weight: Array, gradient: Array) -> Array:
     weight = widened(weight)
-    size = typical(weight) if norm(weight) else 1.0
+    size = typical_magnitude(weight) if norm(weight) else 1.0
     return np.asarray(_STEP * np.sign(gradient) * np.where(weight == 0, size, np.abs(weight)))
 
 
@@ -87,5 +87,5 @@ def _port_deltas(
         converter.in_float64(deltas),
         converter.in_float64({n: -delta for n, delta in deltas.items()}),
     )
-    names = [name for name in pair.own if name in up and name in down and is_inexact(up[name])]
-    return {OWN + name: (up[name] - down[name]) / 2 for name in names}
+    names = [name for name in pair.unlinked if name in up and name in down and is_inexact(up[name])]
+    return {UNLINKED_PREFIX + name: (up[name] - down[name]) / 2 for name in names}

@@ -13,7 +13,7 @@ from parity._core.arrays import (
     Precision,
     epsilon,
     is_inexact,
-    largest,
+    max_abs,
     narrowest,
 )
 from parity._core.inputs import Inputs
@@ -156,7 +156,7 @@ def _noise_around_zero(
     is_zero = size <= _NOISE * np.maximum(distance(ours, theirs), sensitivity)
     if run.inputs.precision != FLOAT64 or not is_zero.any():
         return np.zeros(size.shape)
-    float64_noise = largest(run.sensitivity(FLOAT64, [quantity])[quantity][is_zero])
+    float64_noise = max_abs(run.sensitivity(FLOAT64, [quantity])[quantity][is_zero])
     same_kind = [array for other, array in run.results.items() if other.kind == quantity.kind]
-    terms = max(float64_noise / epsilon(FLOAT64), *map(largest, filter(is_inexact, same_kind)))
+    terms = max(float64_noise / epsilon(FLOAT64), *map(max_abs, filter(is_inexact, same_kind)))
     return np.asarray(is_zero * _NOISE * epsilon(precision) * terms)

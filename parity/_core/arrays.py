@@ -90,18 +90,18 @@ def finite_or_zero(array: Array) -> Array:
     return np.where(np.isfinite(array), array, 0)
 
 
-def largest(array: Array) -> float:
+def max_abs(array: Array) -> float:
     """The largest finite magnitude, or 0."""
     return float(np.abs(array).max(initial=0, where=np.isfinite(array)))
 
 
 def norm(array: Array) -> float:
     """The L2 norm of the finite elements, without overflow or underflow in the squares."""
-    peak = largest(array)
+    peak = max_abs(array)
     return peak * float(np.linalg.norm(finite_or_zero(array) / peak)) if peak else 0.0
 
 
-def typical(array: Array) -> float:
+def typical_magnitude(array: Array) -> float:
     """The root mean square of the finite elements, or 1 if they are all 0."""
     return norm(array) / max(array.size, 1) ** 0.5 or 1.0
 

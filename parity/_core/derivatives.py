@@ -17,7 +17,7 @@ from parity._core.arrays import (
     is_inexact,
     narrowest,
     norm,
-    typical,
+    typical_magnitude,
     widened,
 )
 from parity._core.bisection import Trial, locate
@@ -157,7 +157,7 @@ def _uniform_direction(projection: Projection, path: KeyPath, rng: np.random.Gen
     gradient_norm = norm(projection.gradient[path])
     # The distance over which the function changes by its own size, clipped between 1 and the input's.
     length_scale = projection.size / gradient_norm if gradient_norm else np.inf
-    scale = statistics.median((length_scale, typical(point), 1.0))
+    scale = statistics.median((length_scale, typical_magnitude(point), 1.0))
     signs = rng.choice((1, -1, 1j, -1j) if point.dtype.kind == "c" else (1, -1), point.shape)
     if point.dtype.kind == "c":
         signs = signs * np.exp(0.25j * np.pi)

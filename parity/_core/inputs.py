@@ -20,7 +20,7 @@ from parity._core.arrays import (
     narrowest,
     precision_of,
     to_numpy,
-    typical,
+    typical_magnitude,
     widened,
 )
 from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
@@ -165,7 +165,9 @@ class Inputs:
 
         def shift(array: Array) -> Array:
             wide = widened(array)
-            scale = np.where(wide == 0, typical(wide), np.where(np.isfinite(wide), wide, 0))
+            scale = np.where(
+                wide == 0, typical_magnitude(wide), np.where(np.isfinite(wide), wide, 0)
+            )
             return np.asarray(wide + size * scale * rng.uniform(0.5, 1.5, wide.shape), array.dtype)
 
         movable = self.variables or [p for p, array in self.stored.items() if is_inexact(array)]

@@ -16,7 +16,7 @@ from parity._core.arrays import (
     epsilon,
     is_inexact,
     narrowest,
-    typical,
+    typical_magnitude,
 )
 from parity._core.rounding import RoundedConstant, has_own_values, perturb, values_of
 from parity._core.runs import Quantity, Results, Run, SideError, inputs_for
@@ -170,7 +170,9 @@ class ValueComparison:
                 spread = _sensitivity_to_constants(run, failures, precision, shared)
                 for quantity, sensitivity in spread.items():
                     # A table's small entries have the error of its large ones, as in sin(x).
-                    floor = np.where(sensitivity > 0, typical(sensitivity[sensitivity > 0]), 0)
+                    floor = np.where(
+                        sensitivity > 0, typical_magnitude(sensitivity[sensitivity > 0]), 0
+                    )
                     self._allow(quantity, _CONSTANT_MARGIN * (sensitivity + floor))
             if self.failures != failures:
                 self.constants += [(run, c) for run, c in unshared if c.precision == precision]

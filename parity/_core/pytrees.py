@@ -21,7 +21,7 @@ class KeyPath:
 OUTPUT = KeyPath((), "output")
 
 
-class Labelled(dict[str, Any]):
+class NamedChildren(dict[str, Any]):
     """A dict whose keys are its children's full names, such as a module's parameter names."""
 
 
@@ -56,7 +56,7 @@ def leaves(pytree: Any, path: KeyPath) -> dict[KeyPath, Any]:
 def _paths(pytree: Any, node: _Node, path: KeyPath) -> list[KeyPath]:
     if len(path.keys) >= MAX_DEPTH and node.children:
         raise ValueError(f"{path.name[:40]}... is nested more than {MAX_DEPTH} deep")
-    prefix = "" if isinstance(pytree, Labelled) else path.name
+    prefix = "" if isinstance(pytree, NamedChildren) else path.name
     named = zip(node.keys, node.suffixes, strict=True)
     return [KeyPath((*path.keys, key), prefix + suffix) for key, suffix in named]
 
@@ -77,7 +77,7 @@ def _flatten_once(value: Any) -> _Node | None:
 
 
 def _flatten_mapping(value: Mapping[Any, Any]) -> _Node:
-    keys, has_full_names = list(value), isinstance(value, Labelled)
+    keys, has_full_names = list(value), isinstance(value, NamedChildren)
     if not (type(value) is dict or has_full_names):
         registered = _flatten_registered(value)
         if registered and set(registered.keys) == set(keys):  # it keeps its class
@@ -88,7 +88,7 @@ def _flatten_mapping(value: Mapping[Any, Any]) -> _Node:
                 )
             )
     suffixes = keys if has_full_names else [f"[{key!r}]" for key in keys]
-    kind = Labelled if has_full_names else dict
+    kind = NamedChildren if has_full_names else dict
     return _Node(
         keys, suffixes, list(value.values()), lambda new: kind(zip(keys, new, strict=True))
     )

@@ -15,7 +15,7 @@ from parity._core.arrays import (
     finite_or_zero,
     is_inexact,
     smallest_normal,
-    typical,
+    typical_magnitude,
     widened,
 )
 from parity._report import Kind, Measurement
@@ -121,7 +121,9 @@ def relative_tolerance(values: Array, rtol: float) -> Array:
     """`rtol` of each element or of a typical one, since a solver bounds the error of the whole."""
     size = np.abs(finite_or_zero(widened(values) * 1.0))
     # The median keeps a huge mask value from dominating the typical size.
-    usual = min(typical(size), 16 * float(np.median(size[size > 0]))) if size.any() else 0.0
+    usual = (
+        min(typical_magnitude(size), 16 * float(np.median(size[size > 0]))) if size.any() else 0.0
+    )
     return np.asarray(rtol * np.maximum(size, usual))
 
 

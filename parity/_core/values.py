@@ -7,16 +7,16 @@ from jaxtyping import Float
 
 from parity._core.arrays import is_inexact, widened
 
-Numbers = Float[np.ndarray, " n"]
+RealValues = Float[np.ndarray, " n"]
 
 
-def numbers(value: Any) -> Numbers:
+def real_values(value: Any) -> RealValues:
     """The real numbers in a floating array. Anything else gives an empty array."""
     if not (isinstance(value, np.ndarray) and is_inexact(value)):
         return np.empty(0)
     return widened(value).ravel("K").view(np.float64)
 
 
-def fractions(values: Numbers) -> Numbers:
+def non_integers(values: RealValues) -> RealValues:
     """Drop integers, masks and infinities, which would match by chance."""
     return np.compress(np.isfinite(values) & (values != np.round(values)), values)

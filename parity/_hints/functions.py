@@ -18,7 +18,7 @@ from parity._core.tolerance import distance
 from parity._hints.hint import Hint
 from parity._hints.patterns import from_pattern
 from parity._hints.preconditions import from_preconditions
-from parity._origin import place
+from parity._origin import locate_origin
 from parity._report import Report
 
 _NON_DIFFERENTIABLE_POINT = Hint(
@@ -52,7 +52,7 @@ def explain(comparison: Comparison) -> Report:
     report, compared, runs = comparison
     with preserve_rng():
         if runs is not None:
-            place(report, runs, comparison.failures)
+            locate_origin(report, runs, comparison.failures)
         if compared is None or not compared.failures:
             return with_exception_hints(report)
         return with_hint(report, cause_of(compared))

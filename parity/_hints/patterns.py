@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from parity._core.arrays import Array, finite_or_zero, largest, norm, widened
+from parity._core.arrays import Array, finite_or_zero, max_abs, norm, widened
 from parity._hints.hint import NO_HINT, Hint
 
 
@@ -23,7 +23,7 @@ def common_factor(ours: Array, theirs: Array) -> float | None:
     """The `c` for which `theirs = c * ours`, if at least two elements support one."""
     if np.count_nonzero(ours) < 2:
         return None
-    unit = ours / largest(ours)
+    unit = ours / max_abs(ours)
     factor = float((np.vdot(unit, theirs) / np.vdot(unit, ours)).real)
     return factor if _explains(factor * ours, ours, theirs) else None
 

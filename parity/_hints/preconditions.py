@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parity._core.arrays import Array, largest, widened
+from parity._core.arrays import Array, max_abs, widened
 from parity._core.pytrees import KeyPath, map_leaves
 from parity._core.runs import Run, SideError, inputs_for
 from parity._core.side import Side
@@ -45,7 +45,7 @@ def _depends_on_strides(run: Run) -> bool:
     with suppress(SideError):
         again = contiguous.evaluate(inputs)
         return any(
-            largest(distance(array, again[quantity])) > _ROUNDING * largest(widened(array) * 1.0)
+            max_abs(distance(array, again[quantity])) > _ROUNDING * max_abs(widened(array) * 1.0)
             for quantity, array in run.results.items()
         )
     return False
@@ -79,7 +79,7 @@ def _is_symmetric(array: Array) -> bool:
     if array.ndim < 2 or not array.shape[-1] == array.shape[-2] > 1:
         return False
     wide = widened(array)
-    return largest(wide - wide.swapaxes(-1, -2).conj()) <= 1e-6 * largest(wide)
+    return max_abs(wide - wide.swapaxes(-1, -2).conj()) <= 1e-6 * max_abs(wide)
 
 
 def _solver(runs: Sequence[Run], relative_error: float) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
-from parity._backends.torch_widening import memory_of, written_by
+from parity._backends.torch_widening import mutated_arguments, storage_address
 from parity._interop.dlpack import sample
 from parity._interop.generators import generator_state, set_generator_state
 
@@ -86,11 +86,11 @@ class _WriteDetector(TorchDispatchMode):
 
     def __init__(self, shared: Mapping[int, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._storages = {index: memory_of(tensor) for index, tensor in shared.items()}
+        self._storages = {index: storage_address(tensor) for index, tensor in shared.items()}
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written = written_by(op, args, kwargs or {}) if hasattr(op, "_schema") else []
-        targets = set(map(memory_of, written))
+        written = mutated_arguments(op, args, kwargs or {}) if hasattr(op, "_schema") else []
+        targets = set(map(storage_address, written))
         if indices := {index for index, memory in self._storages.items() if memory in targets}:
             raise _WriteDetected(indices)
         return op(*args, **(kwargs or {}))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from parity._interop.dlpack import to_tensor
 from parity._interop.jax_function import wrap_function
 from parity._interop.linearizing import is_inexact, replaced
-from parity._models.pytree_models import dotted, is_numeric
+from parity._models.pytree_models import is_numeric, to_dotted_name
 
 
 def wrap_module(model: Any, *, jit: bool) -> nn.Module:
@@ -48,7 +48,7 @@ class PytreeModule(nn.Module):
         keyed, structure = jax.tree.flatten_with_path(params)
         indices = [index for index, (_, leaf) in enumerate(keyed) if is_numeric(leaf)]
         rest = replaced([leaf for _, leaf in keyed], indices, [None] * len(indices))
-        self._names = [dotted(keyed[index][0]) or "params" for index in indices]
+        self._names = [to_dotted_name(keyed[index][0]) or "params" for index in indices]
         for name, (path, array) in zip(self._names, (keyed[i] for i in indices), strict=True):
             tensor = to_tensor(jax.numpy.asarray(array)).clone()
             is_parameter = is_inexact(array) and is_trained(path)
@@ -96,9 +96,10 @@ class NnxModule(PytreeModule):
         parts: Any = nnx.split(module, nnx.RngState, ...)
         graph, streams, state = parts
         trained = {
-            dotted(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.Param))
+            to_dotted_name(path)
+            for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.Param))
         }
-        super().__init__(_run_nnx, state, jit, lambda path: dotted(path) in trained)
+        super().__init__(_run_nnx, state, jit, lambda path: to_dotted_name(path) in trained)
         self._streams = jax.tree.map(lambda leaf: leaf, streams)  # copies the variables
         self._graphs: dict[bool | None, Any] = {None: graph}
         for mode in True, False:
@@ -138,7 +139,9 @@ def _run_nnx(
     )
     module = nnx.merge(graph, streams, state, copy=True)
     output = module(*args, **kwargs)
-    before = {dotted(path): x for path, x in jax.tree.leaves_with_path(state)}
+    before = {to_dotted_name(path): x for path, x in jax.tree.leaves_with_path(state)}
     after = jax.tree.leaves_with_path(nnx.state(module, nnx.Not(nnx.Any(nnx.Param, nnx.RngState))))
-    changed = {dotted(path): x for path, x in after if x is not before.get(dotted(path), x)}
+    changed = {
+        to_dotted_name(path): x for path, x in after if x is not before.get(to_dotted_name(path), x)
+    }
     return output, jax.lax.stop_gradient(changed)

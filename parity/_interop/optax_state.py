@@ -16,7 +16,7 @@ from parity._core.arrays import FLOAT64, Array, to_numpy
 from parity._interop.optimizer_state import SUPPORTED, Position, Trial
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
-from parity._models.pytree_models import dotted, placed_like
+from parity._models.pytree_models import cast_and_shard_like, to_dotted_name
 from twinspec.optim import plain_name
 
 # These fields hold no gradient history, so the target keeps its own values.
@@ -110,9 +110,9 @@ class OptaxState:
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
         leaves = [
-            placed_like(leaf, _moment(moments[role.names[0]], role, leaf))
+            cast_and_shard_like(leaf, _moment(moments[role.names[0]], role, leaf))
             if role.kind == "moment"
-            else placed_like(leaf, _counter(role, leaf, position))
+            else cast_and_shard_like(leaf, _counter(role, leaf, position))
             for role, leaf in zip(self._roles, self._leaves, strict=True)
         ]
         if not self._is_nnx:
@@ -122,7 +122,7 @@ class OptaxState:
         for variable, leaf in zip(variables, leaves, strict=True):
             variable.set_value(leaf)
         if position.steps is not None:
-            self._given.step.set_value(placed_like(self._given.step[...], position.steps))
+            self._given.step.set_value(cast_and_shard_like(self._given.step[...], position.steps))
         return self._given
 
     def _roles_in(self, node: Any, key: str, owner: str) -> Iterator[_Role]:
@@ -138,7 +138,7 @@ class OptaxState:
         elif not jax.tree_util.all_leaves([node]):
             owner = type(node).__name__ if hasattr(node, "_fields") else owner
             for path, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
-                yield from self._roles_in(child, dotted(path), owner)
+                yield from self._roles_in(child, to_dotted_name(path), owner)
         elif key in ("count", "step") and not np.ndim(node):
             yield _Role("steps")
         else:
@@ -148,7 +148,7 @@ class OptaxState:
         """Return the model's name for each leaf. A bare array, as in `slab_adamw`, is named by `key`."""
         names = []
         for path, leaf in jax.tree.leaves_with_path(tree):
-            dotted_name = dotted(path)
+            dotted_name = to_dotted_name(path)
             dotted_name = dotted_name if dotted_name or dotted_name in self._names else key
             name = self._names.get(dotted_name, self._names.get(plain_name(dotted_name)))
             if name is None or self._model.arrays[name].shape != leaf.shape:

@@ -118,13 +118,13 @@ class _Run:
         if self._is_jax:
             import jax
 
-            from parity._models.pytree_models import placed_like
+            from parity._models.pytree_models import cast_and_shard_like
 
             learner = self._learner
             learner.optimizer_state = optimizer[1]
             balancer_state = loaded.get("balancer")
             learner.balancer_state = jax.tree.map(
-                placed_like, learner.balancer_state, balancer_state
+                cast_and_shard_like, learner.balancer_state, balancer_state
             )
 
 

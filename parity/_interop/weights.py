@@ -119,7 +119,10 @@ def plan_transfer(
     )
     if example_args:
         pairing = pair_models(original, port, example_args, layout, rename, copies=True).pairing
-        if caveats := [*map(str, pairing.findings), *filter(None, [pairing.doubt, pairing.advice])]:
+        if caveats := [
+            *map(str, pairing.findings),
+            *filter(None, [pairing.caveat, pairing.advice]),
+        ]:
             warnings.warn(" ".join([*caveats, "Run compare_modules on the two."]), stacklevel=3)
         return Transfer(original, port, pairing.links)
     left, right = (port, original) if is_reversed(original, port) else (original, port)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 from jax.extend.core import get_opaque_trace_state
 
+from parity._models.interceptors import Interceptor
 from parity._models.model import Call, InputAxis, Model, deterministic_dropout
-from parity._models.names import owner
-from parity._models.pytree_models import named_arrays, placed_like
-from parity._models.taps import Tap
+from parity._models.names import parent_name
+from parity._models.pytree_models import cast_and_shard_like, named_arrays
 
 _ATTENTIONS = (nnx.MultiHeadAttention, linen.MultiHeadDotProductAttention)
 _WEIGHT_NORMS = (nnx.WeightNorm, linen.WeightNorm)
@@ -45,7 +45,7 @@ class FlaxModel(Model):
         )
 
     def input_axis(self, name: str) -> InputAxis:
-        is_built_in = isinstance(self.layers.get(owner(name)), _INPUTS_FIRST)
+        is_built_in = isinstance(self.layers.get(parent_name(name)), _INPUTS_FIRST)
         return "first" if is_built_in and name.endswith("kernel") else None
 
     def dropout_rates(self) -> dict[str, float]:
@@ -101,19 +101,19 @@ def _dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _outside_transforms(tap: Tap | None) -> Tap:
+def _outside_transforms(interceptor: Interceptor | None) -> Interceptor:
     """Skip the calls under the module's own `jit`, `scan` or `remat`, whose tracers must not leak."""
     trace = get_opaque_trace_state()
 
     def guarded(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if tap is None or get_opaque_trace_state() != trace:
+        if interceptor is None or get_opaque_trace_state() != trace:
             return call(*args, **kwargs)
-        return tap(name, call, args, kwargs)
+        return interceptor(name, call, args, kwargs)
 
     return guarded
 
 
-_NNX_INTERCEPTOR: ContextVar[tuple[Tap, dict[int, str]]] = ContextVar("nnx_tap")
+_NNX_INTERCEPTOR: ContextVar[tuple[Interceptor, dict[int, str]]] = ContextVar("nnx_tap")
 
 
 @functools.cache
@@ -121,10 +121,10 @@ def _intercepted(layer_type: type) -> type:
     """nnx has no hooks, so each layer of the private copy becomes a subclass that intercepts calls."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        tap, names = _NNX_INTERCEPTOR.get()
+        interceptor, names = _NNX_INTERCEPTOR.get()
         own_call = functools.partial(layer_type.__call__, self)
         return (
-            tap(names[id(self)], own_call, args, kwargs)
+            interceptor(names[id(self)], own_call, args, kwargs)
             if id(self) in names
             else own_call(*args, **kwargs)
         )
@@ -160,7 +160,10 @@ class _NnxModel(FlaxModel):
         self.layers = {_dotted(path): layer for path, layer in nnx.iter_modules(module)}
 
     def run(
-        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+        self,
+        arrays: Mapping[str, Any],
+        args: tuple[Any, ...],
+        interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         module = nnx.clone(self._module)
         if self.train is not None:
@@ -182,16 +185,16 @@ class _NnxModel(FlaxModel):
             elif self.replaces_dropout and isinstance(layer, _ATTENTIONS):
                 layer.dropout_rate = 0.0
             self._drop_weight_norm_epsilon(layer)
-            if tap and path and callable(layer):
+            if interceptor and path and callable(layer):
                 names[id(layer)] = _dotted(path)
                 object.__setattr__(layer, "__class__", _intercepted(type(layer)))
-        tap = _outside_transforms(tap)
-        token = _NNX_INTERCEPTOR.set((tap, names))
+        interceptor = _outside_transforms(interceptor)
+        token = _NNX_INTERCEPTOR.set((interceptor, names))
         try:
             call_module: Any = (
                 module if self._call is None else functools.partial(self._call, module)
             )
-            output = tap("", call_module, args, {})
+            output = interceptor("", call_module, args, {})
         finally:
             _NNX_INTERCEPTOR.reset(token)
         return output, self._buffers(arrays, lambda name: variables[name].get_value())
@@ -199,7 +202,7 @@ class _NnxModel(FlaxModel):
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         variables = self._variables(self._module)
         for name, array in arrays.items():
-            variables[name].set_value(placed_like(self.arrays[name], array))
+            variables[name].set_value(cast_and_shard_like(self.arrays[name], array))
         return self._module
 
     def converted(self, result: Any) -> dict[str, Any]:
@@ -246,9 +249,12 @@ class _LinenModel(FlaxModel):
         self.layers = {}
 
     def run(
-        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+        self,
+        arrays: Mapping[str, Any],
+        args: tuple[Any, ...],
+        interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        tap = _outside_transforms(tap)
+        interceptor = _outside_transforms(interceptor)
 
         def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if context.method_name != "__call__" or context.module.scope is None:
@@ -260,11 +266,11 @@ class _LinenModel(FlaxModel):
             elif self.replaces_dropout and isinstance(context.module, _ATTENTIONS):
                 object.__setattr__(context.module, "dropout_rate", 0.0)
             self._drop_weight_norm_epsilon(context.module)
-            return tap(name, call, args, kwargs) if name else call(*args, **kwargs)
+            return interceptor(name, call, args, kwargs) if name else call(*args, **kwargs)
 
         def call_module(module: linen.Module, *args: Any) -> Any:
             plain = functools.partial(module, **self._mode_arguments(len(args)))
-            return tap(
+            return interceptor(
                 "", plain if self._call is None else functools.partial(self._call, module), args, {}
             )
 
@@ -281,7 +287,9 @@ class _LinenModel(FlaxModel):
         return output, self._buffers(arrays, lambda name: after[self._paths[name]])
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
-        plain = self._with({name: placed_like(self.arrays[name], a) for name, a in arrays.items()})
+        plain = self._with(
+            {name: cast_and_shard_like(self.arrays[name], a) for name, a in arrays.items()}
+        )
         variables = linen.meta.replace_boxed(linen.FrozenDict(self._boxed).unfreeze(), plain)
         return self._module.bind(variables) if self._bound else (self._module, variables)
 

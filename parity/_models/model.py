@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 from parity._core.side import Framework
-from parity._models.taps import Tap
+from parity._models.interceptors import Interceptor
 
 Call = Callable[..., Any] | None
 
@@ -24,18 +24,18 @@ class Model(ABC):
         parameters: The names of the parameters.
         statistics: The names of the running statistics.
         frozen: The names of the parameters that are marked as not trainable.
-        derived: The names of the buffers that the model computes itself, and checkpoints omit.
+        non_persistent: The names of the buffers that the model computes itself, and checkpoints omit.
         layers: The submodules. Those of a linen module are known once it has run.
         signature: A function with the same parameters as the model's call.
         concatenate: The framework's function for concatenating arrays.
         notes: How the copy that is run differs from the caller's model.
         matches_torch: Whether to drop the epsilon of 1e-12 that only Flax's weight norm has.
-        shows_layers: Whether the calls of its submodules can be intercepted.
+        exposes_layers: Whether the calls of its submodules can be intercepted.
         replaces_dropout: Whether to run `deterministic_dropout` for each dropout layer, and no other dropout.
     """
 
     framework: ClassVar[Framework]
-    shows_layers: ClassVar[bool] = True
+    exposes_layers: ClassVar[bool] = True
 
     arrays: dict[str, Any]
     aliases: dict[str, str]
@@ -49,13 +49,16 @@ class Model(ABC):
         """With `train=None`, each layer stays in the mode that it is in."""
         self._call, self.train = call, train
         self.frozen: list[str] = []
-        self.derived: set[str] = set()
+        self.non_persistent: set[str] = set()
         self.notes: list[str] = []
         self.replaces_dropout = self.matches_torch = False
 
     @abstractmethod
     def run(
-        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+        self,
+        arrays: Mapping[str, Any],
+        args: tuple[Any, ...],
+        interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Run with `arrays` in place of the model's own. Returns the output and the updated buffers."""
 
@@ -71,7 +74,7 @@ class Model(ABC):
     def converted(self, result: Any) -> dict[str, Any]:
         """The arrays, by name, in a converter's result for this model."""
 
-    def hold(self, arrays: Mapping[str, Any]) -> None:
+    def set_arrays(self, arrays: Mapping[str, Any]) -> None:
         """Replace the values of these arrays, in this copy only."""
         self.arrays = self.arrays | dict(arrays)
 
@@ -91,7 +94,7 @@ class Model(ABC):
         return {}
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def eval_mode(self) -> Iterator[None]:
         saved, self.train, self.replaces_dropout = (self.train, self.replaces_dropout), False, False
         try:
             yield

@@ -46,7 +46,7 @@ def join(*segments: str) -> str:
     return ".".join(filter(None, segments))
 
 
-def owner(name: str) -> str:
+def parent_name(name: str) -> str:
     return name.rpartition(".")[0]
 
 

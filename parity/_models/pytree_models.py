@@ -10,16 +10,16 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.tree_util import GetAttrKey, keystr
 
+from parity._models.interceptors import Interceptor
 from parity._models.model import Call, InputAxis, Model, deterministic_dropout
-from parity._models.names import join, owner
-from parity._models.taps import Tap
+from parity._models.names import join, parent_name
 
 
 class PytreeModel(Model):
     """`apply(params, *args)`. Every floating array in `params` counts as a parameter."""
 
     framework = "jax"
-    shows_layers = False
+    exposes_layers = False
 
     def __init__(
         self, apply: Callable[..., Any], params: Any, call: Call, train: bool | None
@@ -27,7 +27,7 @@ class PytreeModel(Model):
         super().__init__(call, train)
         self._apply, self.concatenate = apply, jnp.concatenate
         keyed, self._structure = jax.tree.flatten_with_path(params)
-        self._leaves = {dotted(path): leaf for path, leaf in keyed}
+        self._leaves = {to_dotted_name(path): leaf for path, leaf in keyed}
         if len(self._leaves) < len(keyed):
             raise ValueError("two of the port's arrays have the same dotted name; rename one key")
         self.arrays = named_arrays(params)
@@ -39,7 +39,10 @@ class PytreeModel(Model):
         self.signature = partial(call or apply, None)
 
     def run(
-        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+        self,
+        arrays: Mapping[str, Any],
+        args: tuple[Any, ...],
+        interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         model = self._callable(self._with(arrays))
         return model(*args) if self._call is None else self._call(model, *args), dict(arrays)
@@ -70,7 +73,7 @@ class PytreeModel(Model):
         )
 
     def _with_cast(self, arrays: Mapping[str, Any]) -> Any:
-        return self._with({n: placed_like(self.arrays[n], x) for n, x in arrays.items()})
+        return self._with({n: cast_and_shard_like(self.arrays[n], x) for n, x in arrays.items()})
 
 
 class EquinoxModel(PytreeModel):
@@ -90,7 +93,9 @@ class EquinoxModel(PytreeModel):
         return {name: layer.p for name, layer in layers if isinstance(layer, self._nn.Dropout)}
 
     def input_axis(self, name: str) -> InputAxis:
-        is_built_in = isinstance(self.layers.get(owner(name)), self._nn.Linear | self._nn.Conv)
+        is_built_in = isinstance(
+            self.layers.get(parent_name(name)), self._nn.Linear | self._nn.Conv
+        )
         return "last" if is_built_in and name.endswith("weight") else None
 
     def _callable(self, params: Any) -> Any:
@@ -111,10 +116,10 @@ class EquinoxModel(PytreeModel):
 
 def named_arrays(pytree: Any) -> dict[str, Any]:
     keyed = jax.tree.leaves_with_path(pytree)
-    return {dotted(path): leaf for path, leaf in keyed if is_numeric(leaf)}
+    return {to_dotted_name(path): leaf for path, leaf in keyed if is_numeric(leaf)}
 
 
-def placed_like(like: Any, values: Any) -> jax.Array:
+def cast_and_shard_like(like: Any, values: Any) -> jax.Array:
     """Convert `values` to the dtype of `like` and, if that is on a mesh, to its sharding."""
     sharding = getattr(like, "sharding", None)
     if isinstance(like, jax.Array) and isinstance(sharding, NamedSharding):
@@ -127,10 +132,10 @@ def _submodules(module: Any, name: str, kind: type) -> Iterator[tuple[str, Any]]
     children = jax.tree.leaves_with_path(module, lambda x: isinstance(x, kind) and x is not module)
     for path, node in children:
         if isinstance(node, kind):
-            yield from _submodules(node, join(name, dotted(path)), kind)
+            yield from _submodules(node, join(name, to_dotted_name(path)), kind)
 
 
-def dotted(path: tuple[Any, ...]) -> str:
+def to_dotted_name(path: tuple[Any, ...]) -> str:
     is_boxed = bool(path) and path[-1] == GetAttrKey("value")  # in an nnx.Param
     return keystr(path[:-1] if is_boxed else path, simple=True, separator=".")
 

@@ -13,9 +13,9 @@ from parity._backends.device import current_device
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import to_numpy
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
+from parity._models.interceptors import Interceptor
 from parity._models.model import Call, InputAxis, Model, deterministic_dropout
-from parity._models.names import join, owner
-from parity._models.taps import Tap
+from parity._models.names import join, parent_name
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _WITH_DROPOUT = (nn.MultiheadAttention, nn.RNNBase)
@@ -41,7 +41,7 @@ class TorchModel(Model):
         self.frozen = [name for name, tensor in parameters.items() if not tensor.requires_grad]
         self.statistics = [n for n in self.arrays if n.endswith(("running_mean", "running_var"))]
         saved = set(map(id, self.module.state_dict(keep_vars=True).values()))
-        self.derived = {
+        self.non_persistent = {
             name for name, tensor in self.module.named_buffers() if id(tensor) not in saved
         }
         first_names = {id(tensor): name for name, tensor in self.arrays.items()}
@@ -54,7 +54,7 @@ class TorchModel(Model):
         ]
         self._dropout_rates = {name: _dropout_rate(layer) for name, layer in self.layers.items()}
         self._caller = _Caller(self.module, call)
-        self._tap: Tap | None = None
+        self._interceptor: Interceptor | None = None
         for name, layer in self.layers.items() if runs else ():
             if isinstance(layer, _DROPOUTS):
                 layer.forward = partial(self._dropout, layer, layer.forward)  # type: ignore[method-assign]
@@ -68,7 +68,10 @@ class TorchModel(Model):
                 )
 
     def run(
-        self, arrays: Mapping[str, Any], args: tuple[Any, ...], tap: Tap | None = None
+        self,
+        arrays: Mapping[str, Any],
+        args: tuple[Any, ...],
+        interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         if self.train is not None:
             self.module.train(self.train)
@@ -84,13 +87,13 @@ class TorchModel(Model):
         slots = {f"module.{slot}": tensors[self.aliases[slot]] for slot in self._slots}
         call = partial(torch.func.functional_call, self._caller, slots, tie_weights=False)
         fused = torch.backends.mha.get_fastpath_enabled()
-        self._tap = tap
+        self._interceptor = interceptor
         torch.backends.mha.set_fastpath_enabled(False)  # the fast path would bypass the submodules
         try:
             output = self._call_layer("", lambda *args: call(args), *args)
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
-            self._tap = None
+            self._interceptor = None
         return self._without_caches(output), {
             name: slots[f"module.{name}"].detach() for name in arrays.keys() - self.parameters
         }
@@ -121,11 +124,11 @@ class TorchModel(Model):
         state = result.state_dict() if isinstance(result, nn.Module) else result
         return {self.aliases.get(name, name): value for name, value in state.items()}
 
-    def hold(self, arrays: Mapping[str, Any]) -> None:
-        super().hold({name: to_torch(to_numpy(array)) for name, array in arrays.items()})
+    def set_arrays(self, arrays: Mapping[str, Any]) -> None:
+        super().set_arrays({name: to_torch(to_numpy(array)) for name, array in arrays.items()})
 
     def input_axis(self, name: str) -> InputAxis:
-        layer, leaf = self.layers.get(owner(name)), name.rpartition(".")[2]
+        layer, leaf = self.layers.get(parent_name(name)), name.rpartition(".")[2]
         if "weight" not in leaf or leaf.endswith(("_g", "_v")):
             return None
         if isinstance(layer, _TRANSPOSED):
@@ -137,7 +140,7 @@ class TorchModel(Model):
         return "last" if isinstance(layer, _OUTPUTS_FIRST) else None
 
     def gates(self, name: str) -> int:
-        layer = self.layers.get(owner(name))
+        layer = self.layers.get(parent_name(name))
         is_gated = isinstance(layer, _RECURRENT) and "_hr" not in name.rpartition(".")[2]
         return len(self.arrays[name]) // layer.hidden_size if is_gated else 0  # type: ignore[union-attr]
 
@@ -154,7 +157,11 @@ class TorchModel(Model):
         return found
 
     def _call_layer(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return call(*args, **kwargs) if self._tap is None else self._tap(name, call, args, kwargs)
+        return (
+            call(*args, **kwargs)
+            if self._interceptor is None
+            else self._interceptor(name, call, args, kwargs)
+        )
 
     def _dropout(self, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Any:
         is_replaced = self.replaces_dropout and layer.training

@@ -13,7 +13,7 @@ from parity._core.pytrees import KeyPath
 from parity._core.runs import Quantity, Run, SideError
 from parity._core.side import Side, differentiable
 from parity._core.tolerance import distance
-from parity._core.values import numbers
+from parity._core.values import real_values
 from parity._origin.values import Trace
 from parity._origin.walk import Walk
 from parity._report import Origin, Report
@@ -26,21 +26,21 @@ _MAX_CHANCE_MATCHES = 30  # how many of the other side's numbers may match any o
 ScopedSide = tuple[Side, Callable[[], Any]]
 
 
-class Placement(NamedTuple):
+class OriginContext(NamedTuple):
     """The left side's first operation that differs, and the right side's trace."""
 
     step: Step | None
     right: Trace
 
 
-def place(
+def locate_origin(
     report: Report,
     pair: tuple[Run, Run],
     failures: Collection[Quantity],
     *,
     is_weight: Callable[[KeyPath], bool] = lambda _: False,
-    watched: ScopedSide | None = None,
-) -> Placement | None:
+    scoped_left: ScopedSide | None = None,
+) -> OriginContext | None:
     """Set `report.origin`, or add a note that says why there is none.
 
     Args:
@@ -48,31 +48,31 @@ def place(
         pair: The two sides' runs.
         failures: The outputs and gradients that differ.
         is_weight: Returns whether an input is a weight, which a side may transform before using it.
-        watched: A replacement for the left side, and a function that returns the module it is in.
+        scoped_left: A replacement for the left side, and a function that returns the module it is in.
     """
     if not failures or any(run.side.framework == "numpy" for run in pair):
         return None
     try:
-        report.origin, placement = _find_origin(pair, failures, is_weight, watched)
+        report.origin, origin_context = _find_origin(pair, failures, is_weight, scoped_left)
     except (UntraceableError, SideError) as error:
         report.notes.append(f"No line of source is named, since {error}.")
         return None
-    return placement
+    return origin_context
 
 
 def _find_origin(
     pair: tuple[Run, Run],
     failures: Collection[Quantity],
     is_weight: Callable[[KeyPath], bool],
-    watched: ScopedSide | None,
-) -> tuple[Origin, Placement]:
+    scoped_left: ScopedSide | None,
+) -> tuple[Origin, OriginContext]:
     outputs = [quantity for quantity in failures if quantity.kind == "output"]
     # Any one gradient that differs leads back to the fault.
     wanted = outputs or list(failures)[-1:]
     variables = [path for kind, path in wanted if kind == "gradient"]
     upstream = _cotangents(pair[0]) if variables else {}
     sides: list[ScopedSide] = [
-        watched or (pair[0].side, lambda: None),
+        scoped_left or (pair[0].side, lambda: None),
         (pair[1].side, lambda: None),
     ]
     traces = [
@@ -94,7 +94,7 @@ def _find_origin(
     if not (left.lines or right.lines):
         raise UntraceableError("neither side has a line of Python at which they diverge")
     origin = Origin(direction="backward" if variables else "forward", left=left, right=right)
-    return origin, Placement(walks[0].first, traces[1])
+    return origin, OriginContext(walks[0].first, traces[1])
 
 
 def _walks(pair: tuple[Run, Run], traces: list[Trace], ends: list[list[int]]) -> list[Walk]:
@@ -188,7 +188,9 @@ def _gradient_stops(run: Run, side: Side, scope: Callable[[], Any]) -> list[tupl
         if step.kind == "cut" and step.source.stack and not step.source.function
     }
     values = program.run(program.feed(run.inputs.array, {})) if steps else ()
-    return [(steps[node], norm(numbers(value))) for node, value in values if node in steps][::-1]
+    return [(steps[node], norm(real_values(value))) for node, value in values if node in steps][
+        ::-1
+    ]
 
 
 def _one_sided_stops(

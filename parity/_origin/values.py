@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from parity._core.arrays import Array, norm, typical
+from parity._core.arrays import Array, norm, typical_magnitude
 from parity._core.program import Node, Program
-from parity._core.values import Numbers, fractions, numbers
+from parity._core.values import RealValues, non_integers, real_values
 
 _SAMPLE_SIZE = 1 << 10
 _CHUNK_SIZE = 1 << 22  # how many of the other side's numbers are sorted at a time
@@ -34,7 +34,7 @@ class Trace:
         self.producers = {node: i for i, step in enumerate(program.steps) for node in step.outputs}
         self.results: dict[Node, Array] = {}
         self.count = 0
-        self._samples: dict[Node, Numbers] = {}
+        self._samples: dict[Node, RealValues] = {}
         self._distances: dict[Node, float] = {}
         self._with_nan: set[Node] = set()
 
@@ -50,10 +50,10 @@ class Trace:
                 self.results[node] = value
             if not (node in wanted or self._is_new(node) or self._is_part(node)):
                 continue
-            values = numbers(value)
+            values = real_values(value)
             if np.isnan(values).any():
                 self._with_nan.add(node)
-            values = fractions(values)
+            values = non_integers(values)
             if len(values) > _SAMPLE_SIZE:
                 extremes = [values.argmin(), values.argmax()]
                 values = values[[*extremes, *rng.integers(len(values), size=_SAMPLE_SIZE)]]
@@ -65,10 +65,10 @@ class Trace:
         wanted = np.concatenate([np.empty(0), *self._samples.values()])
         order = np.argsort(wanted)
         queries, nearest = wanted[order], np.full(len(wanted), np.inf)
-        pending, size = [numbers(other._given[node]()) for node in other._roots], 0
+        pending, size = [real_values(other._given[node]()) for node in other._roots], 0
 
         def flush() -> None:
-            chunk = np.sort(np.concatenate([[-np.inf, np.inf], *map(fractions, pending)]))
+            chunk = np.sort(np.concatenate([[-np.inf, np.inf], *map(non_integers, pending)]))
             above = np.searchsorted(chunk, queries)
             np.minimum(
                 nearest, np.minimum(chunk[above] - queries, queries - chunk[above - 1]), nearest
@@ -78,7 +78,7 @@ class Trace:
 
         for node, value in other.program.run(other._given):
             if other._is_new(node):
-                pending.append(numbers(value))
+                pending.append(real_values(value))
                 if (size := size + len(pending[-1])) > _CHUNK_SIZE:
                     flush()
                     size = 0
@@ -86,7 +86,7 @@ class Trace:
         errors, start = np.empty_like(nearest), 0
         errors[order] = nearest
         for node, sample in self._samples.items():
-            scale = np.abs(sample) + typical(sample)
+            scale = np.abs(sample) + typical_magnitude(sample)
             self._distances[node] = float((errors[start : start + len(sample)] / scale).max())
             start += len(sample)
         if not other._with_nan:
@@ -99,14 +99,14 @@ class Trace:
         """
         return self._distances.get(node)
 
-    def counterpart(self, values: Numbers) -> Numbers | None:
+    def counterpart(self, values: RealValues) -> RealValues | None:
         """Return this side's value that is nearest to the sorted `values`, sorted too."""
         best, least = None, math.inf
         for node, value in self.program.run(self._given):
             if (
                 node in self.live
                 and self._is_new(node)
-                and len(candidate := numbers(value)) == len(values)
+                and len(candidate := real_values(value)) == len(values)
             ):
                 candidate = np.sort(candidate)
                 if (error := norm(candidate - values)) < least:

@@ -11,7 +11,7 @@ from parity._backends import make_side
 from parity._core.arrays import FLOAT64, Array, is_array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Node, Program, UntraceableError
-from parity._core.pytrees import Labelled
+from parity._core.pytrees import NamedChildren
 from parity._core.runs import SideError
 from parity._core.side import UNCHANGED, Mode
 from parity._models.model import Model
@@ -51,14 +51,14 @@ class _Traced(NamedTuple):
 
 
 def pair_by_execution(
-    left: Model, right: Model, args: Labelled, layouts: Sequence[Prepare], named: list[Link]
+    left: Model, right: Model, args: NamedChildren, layouts: Sequence[Prepare], named: list[Link]
 ) -> ExecutionPairing:
     """Search with each input layout, with and without merged biases, and return the best result.
 
     Raises:
         UntraceableError: If a model cannot be run one operation at a time.
     """
-    real = {name: values_of(left, name) for name in left.arrays if name not in left.derived}
+    real = {name: values_of(left, name) for name in left.arrays if name not in left.non_persistent}
     real = {name: array for name, array in real.items() if _is_real(array)}
     unknown = {name: values_of(right, name) for name in (*right.parameters, *right.statistics)}
     if not all(map(_is_real, unknown.values())):
@@ -70,7 +70,7 @@ def pair_by_execution(
     }
     is_smaller = sum(x.size for x in unknown.values()) < sum(x.size for x in real.values())
     merges = [is_smaller, not is_smaller] if left.added_biases() else [False]
-    with left.evaluating(), right.evaluating():
+    with left.eval_mode(), right.eval_mode():
         ports, errors = [], []
         for prepare in layouts:
             try:
@@ -147,12 +147,14 @@ def _search(
     )
 
 
-def _traced(model: Model, args: Labelled, arrays: Mapping[str, Array], prepare: Prepare) -> _Traced:
-    def call(args: Labelled, weights: Labelled) -> Any:
+def _traced(
+    model: Model, args: NamedChildren, arrays: Mapping[str, Array], prepare: Prepare
+) -> _Traced:
+    def call(args: NamedChildren, weights: NamedChildren) -> Any:
         return model.run(weights, prepare(tuple(args.values())))[0]
 
     side = make_side(call, model.framework, device="cpu" if model.framework != "torch" else None)
-    inputs = Inputs.of((args, Labelled(arrays))).varying(()).at(FLOAT64)
+    inputs = Inputs.of((args, NamedChildren(arrays))).varying(()).at(FLOAT64)
     program = None
     with suppress(Exception):
         program = side.program(inputs, Mode(widen=FLOAT64))

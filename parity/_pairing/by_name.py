@@ -68,17 +68,17 @@ def pair_by_name(
         for link in links.values()
         if link.right_name in weights
         or link.left_name in left.parameters
-        or not (link.left_name in left.derived or link.right_name in right.derived)
+        or not (link.left_name in left.non_persistent or link.right_name in right.non_persistent)
     ]
     return NamePairing(
-        saved, [f"{what}: {some(names)}" for what, names in problems.items() if names]
+        saved, [f"{what}: {join_names(names)}" for what, names in problems.items() if names]
     )
 
 
 def model_names(left: Model, right: Model) -> tuple[str, str]:
     if left.framework == right.framework:
         return "the first", "the second"
-    return "torch", "Flax" if right.shows_layers else "JAX"
+    return "torch", "Flax" if right.exposes_layers else "JAX"
 
 
 def _counterparts(
@@ -99,6 +99,6 @@ def _counterparts(
     return [(None, alias, Arrangement(tuple(ours.shape), in_order(ours.ndim), tuple(theirs.shape)))]
 
 
-def some(names: list[str], limit: int = 30) -> str:
+def join_names(names: list[str], limit: int = 30) -> str:
     more = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {more} more" if more > 0 else "")

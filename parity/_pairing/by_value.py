@@ -8,7 +8,7 @@ import numpy as np
 from parity._core.arrays import FLOAT32, Array, epsilon, is_coarser, is_inexact, precision_of
 from parity._models.model import Model
 from parity._pairing.by_execution import values_of
-from parity._pairing.by_name import model_names, some
+from parity._pairing.by_name import join_names, model_names
 from parity._pairing.links import Link
 from parity._report import Finding
 
@@ -83,7 +83,7 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
             Finding(
                 kind="precision",
                 where=first,
-                message=f"{theirs} holds {some(low_precision, 4)} rounded to {rounded[first]}",
+                message=f"{theirs} holds {join_names(low_precision, 4)} rounded to {rounded[first]}",
                 hint="The mathematics was compared with the weights as they were before that.",
             )
         )

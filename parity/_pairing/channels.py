@@ -11,8 +11,8 @@ from parity._core.inputs import Inputs
 from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
 from parity._core.side import UNCHANGED, Mode, Side
 from parity._core.tolerance import distance
+from parity._models.interceptors import is_floating
 from parity._models.model import Model
-from parity._models.taps import is_floating
 
 _CHANNEL_LAYERS = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm", "Pool", "Upsample", "Shuffle")
 

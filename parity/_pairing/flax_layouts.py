@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from parity._models.model import Model
-from parity._models.names import NameIndex, join, owner
+from parity._models.names import NameIndex, join, parent_name
 from parity._pairing.arrangement import Arrangement, in_order
 from parity._pairing.links import Part
 
@@ -41,7 +41,10 @@ def flax_counterparts(
     found = []
     for piece in _pieces(module, name, tensor, rename):
         if flax_name := next(filter(None, map(index.find, piece.flax_names)), None):
-            layer, flax_layer = module.get_submodule(owner(name)), flax.layers.get(owner(flax_name))
+            layer, flax_layer = (
+                module.get_submodule(parent_name(name)),
+                flax.layers.get(parent_name(flax_name)),
+            )
             shape = piece.rows.shape_in(tensor.shape) if piece.rows else tuple(tensor.shape)
             shapes = shape, tuple(flax.arrays[flax_name].shape)
             found.append(
@@ -76,9 +79,9 @@ def _pieces(
         ]
     paths = [flax_path]
     if path.endswith("out_proj") and isinstance(
-        module.get_submodule(owner(path)), nn.MultiheadAttention
+        module.get_submodule(parent_name(path)), nn.MultiheadAttention
     ):
-        paths.append(join(owner(flax_path), "out"))
+        paths.append(join(parent_name(flax_path), "out"))
     leaves = (flax_leaf, *_FLAX_LEAVES.get(flax_leaf, ()))
     is_matrix = isinstance(layer, nn.Linear) and leaf == "weight"
     return [_Piece(None, [join(path, leaf) for path in paths for leaf in leaves], is_matrix)]

@@ -12,7 +12,7 @@ from parity._core.arrays import (
     Array,
     epsilon,
     is_inexact,
-    largest,
+    max_abs,
     norm,
     precision_of,
     to_numpy,
@@ -21,13 +21,13 @@ from parity._core.arrays import (
 from parity._core.inputs import Constant, Inputs, argument_names
 from parity._core.isolation import preserve_rng
 from parity._core.program import UntraceableError
-from parity._core.pytrees import OUTPUT, KeyPath, Labelled, map_leaves
+from parity._core.pytrees import OUTPUT, KeyPath, NamedChildren, map_leaves
 from parity._core.side import Side
 from parity._core.tolerance import distance
 from parity._models import Layout
+from parity._models.interceptors import Interceptor
 from parity._models.model import Model
-from parity._models.names import NameIndex, Rename, owner, renamer
-from parity._models.taps import Tap
+from parity._models.names import NameIndex, Rename, parent_name, renamer
 from parity._pairing.by_execution import pair_by_execution, values_of
 from parity._pairing.by_name import NamePairing, pair_by_name
 from parity._pairing.by_value import Audit, audit
@@ -43,7 +43,7 @@ from parity._pairing.links import Link, assemblies, invert_links
 from parity._pairing.pairing import Pairing, reconcile
 
 _OUTPUT_RTOL = 1e-5  # the relative error in the outputs that float32 explains
-OWN, _REMAINDER = "the port's ", "the rest of the port's "
+UNLINKED_PREFIX, _REMAINDER = "the port's ", "the rest of the port's "
 
 # The model whose weights both sides use. With "both", each keeps its own.
 WeightOwner = Literal["left", "right", "both"]
@@ -57,7 +57,7 @@ class ModulePair:
 
     Attributes:
         links: The links that the right side uses. Its other arrays keep their values.
-        own: The names of those other arrays, if each model keeps its weights.
+        unlinked: The names of those other arrays, if each model keeps its weights.
         audit: How the right model's weights differ from the left's, if each keeps its own.
     """
 
@@ -78,10 +78,10 @@ class ModulePair:
         self.left, self.right, self._weight_owner = left, right, weight_owner
         right.matches_torch = is_cross_framework
         self._args = named_arguments(left, args)
-        self.moves_inputs = False
+        self.is_channels_last = False
         self._moved_outputs: set[KeyPath] = set()
         self.audit = Audit()
-        self.own: list[str] = []
+        self.unlinked: list[str] = []
         self._remainders: dict[str, Array] = {}
         self._link([], weight_owner="left")
 
@@ -91,9 +91,9 @@ class ModulePair:
         self._may_move = any(options)
         with preserve_rng():
             # The links depend on the layers' settings, and a linen module has no layers until it runs.
-            if left.shows_layers and not left.layers:
+            if left.exposes_layers and not left.layers:
                 can_run(left, args)
-            if len(options) > 1 or (right.shows_layers and not right.layers):
+            if len(options) > 1 or (right.exposes_layers and not right.layers):
                 options = list(filter(self._runs_alone, options)) or options
             if left.train:
                 left.replaces_dropout = right.replaces_dropout = all(
@@ -106,38 +106,42 @@ class ModulePair:
             if weight_owner == "both":
                 self.audit = audit(left, right, self.pairing.links)
                 linked = {link.right_name for link in self.audit.links}
-                self.own = [n for n in right.arrays if n not in linked and n not in right.derived]
+                self.unlinked = [
+                    n for n in right.arrays if n not in linked and n not in right.non_persistent
+                ]
                 self._link(self.audit.links, weight_owner)
                 self._choose_layout(options)
 
     @property
-    def is_named(self) -> bool:
+    def is_paired_by_name(self) -> bool:
         return all(link.paired_by == "name" for link in self.pairing.links)
 
     def inputs_with(self, *extra: Any) -> Inputs:
         linked = {link.left_name for link in self.links} | set(self._from_right)
         varied = set(self.left.parameters) - set(self.audit.unchecked)
-        weights = Labelled()
+        weights = NamedChildren()
         for name, array in (self.left.arrays | self._from_right).items():
             if name in varied or name in linked or name in self.audit.unchecked:
                 weights[name] = array if name in varied else Constant(array)
-        weights |= {OWN + name: Constant(values_of(self.right, name)) for name in self.own}
+        weights |= {
+            UNLINKED_PREFIX + name: Constant(values_of(self.right, name)) for name in self.unlinked
+        }
         weights |= {
             _REMAINDER + name: Constant(remainder) for name, remainder in self._remainders.items()
         }
         return Inputs.of((self._args, weights, *extra))
 
-    def refine(self, wide: Mapping[str, Array]) -> None:
+    def restore_precision(self, wide: Mapping[str, Array]) -> None:
         """Restore the precision that the right model's own arrays lost by rounding to their dtype.
 
         The remainder is added as a second term, which has no effect until a run is widened.
         """
         self._remainders = {}
-        for name in wide.keys() & set(self.own):
+        for name in wide.keys() & set(self.unlinked):
             stored = values_of(self.right, name)
             if is_inexact(stored):
                 remainder = wide[name] - stored
-                is_rounding = np.abs(remainder) <= 16 * epsilon(precision_of(stored)) * largest(
+                is_rounding = np.abs(remainder) <= 16 * epsilon(precision_of(stored)) * max_abs(
                     wide[name]
                 )
                 if is_rounding.all() and remainder.any():
@@ -155,18 +159,24 @@ class ModulePair:
 
     def unlink(self) -> None:
         """Make the right model use only its own arrays."""
-        self.own = [name for name in self.right.arrays if name not in self.right.derived]
+        self.unlinked = [
+            name for name in self.right.arrays if name not in self.right.non_persistent
+        ]
         self._link([], "both")
         self.inputs = self.inputs_with()
 
-    def run_left(self, args: Labelled, weights: Labelled, tap: Tap | None = None) -> Labelled:
+    def run_left(
+        self, args: NamedChildren, weights: NamedChildren, interceptor: Interceptor | None = None
+    ) -> NamedChildren:
         arrays = {name: array for name, array in weights.items() if name in self.left.arrays}
-        output, after = self.left.run(arrays, tuple(args.values()), tap)
-        return Labelled(
+        output, after = self.left.run(arrays, tuple(args.values()), interceptor)
+        return NamedChildren(
             output=output, **{s.left_name: after[s.left_name] for s in self._statistics}
         )
 
-    def run_right(self, args: Labelled, weights: Labelled, tap: Tap | None = None) -> Labelled:
+    def run_right(
+        self, args: NamedChildren, weights: NamedChildren, interceptor: Interceptor | None = None
+    ) -> NamedChildren:
         def move_out(path: KeyPath, leaf: Any) -> Any:
             return move_axis(leaf, -1, 1) if path in self._moved_outputs else leaf
 
@@ -174,13 +184,15 @@ class ModulePair:
             name: assemble(weights, self.right.concatenate)
             for name, assemble in self._assemblies.items()
         }
-        arrays |= {name: weights[OWN + name] for name in self.own}
+        arrays |= {name: weights[UNLINKED_PREFIX + name] for name in self.unlinked}
         arrays |= {name: arrays[name] + weights[_REMAINDER + name] for name in self._remainders}
         output, after = self.right.run(
-            arrays, to_channels_last(self.moves_inputs, tuple(args.values())), tap
+            arrays, to_channels_last(self.is_channels_last, tuple(args.values())), interceptor
         )
         statistics = {s.left_name: _read_back(s, after[s.right_name]) for s in self._statistics}
-        return Labelled(map_leaves(move_out, Labelled(output=output, **statistics), OUTPUT))
+        return NamedChildren(
+            map_leaves(move_out, NamedChildren(output=output, **statistics), OUTPUT)
+        )
 
     def sides(
         self, left_fn: Callable[..., Any] | None = None, right_fn: Callable[..., Any] | None = None
@@ -200,7 +212,7 @@ class ModulePair:
         for link in (link for link in self.links if link.right_name not in weights):
             ours = link.value({link.left_name: to_numpy(self.left.arrays[link.left_name])})
             error = distance(ours, to_numpy(self.right.arrays[link.right_name]))
-            if (error > 1e-5 * largest(widened(ours) * 1.0)).any():
+            if (error > 1e-5 * max_abs(widened(ours) * 1.0)).any():
                 names.append(link.right_name)
         return names
 
@@ -212,11 +224,14 @@ class ModulePair:
     def layer_names(self) -> dict[str, str]:
         """Map each right submodule that has a counterpart on the left to that counterpart's name."""
         index = NameIndex(self.right.layers)
-        ours = [name for name in self.left.layers if name and self.is_named]
+        ours = [name for name in self.left.layers if name and self.is_paired_by_name]
         # If `rename` drops a wrapper's name, the outer module is the counterpart.
         names = {theirs: name for name in ours[::-1] if (theirs := index.find(self._rename(name)))}
         # Layers whose weights pair up one to one are counterparts too, whatever they are called.
-        owners = {(owner(link.left_name), owner(link.right_name)) for link in self.pairing.links}
+        owners = {
+            (parent_name(link.left_name), parent_name(link.right_name))
+            for link in self.pairing.links
+        }
         uses = Counter(name for name, _ in owners)
         taken = set(names.values())
         names |= {
@@ -269,9 +284,9 @@ class ModulePair:
             and link.part is None
         ]
 
-    def _runs_alone(self, moves_inputs: bool) -> bool:
-        self.moves_inputs = moves_inputs
-        side = make_side(lambda args: self.run_right(args, Labelled()), self.right.framework)
+    def _runs_alone(self, is_channels_last: bool) -> bool:
+        self.is_channels_last = is_channels_last
+        side = make_side(lambda args: self.run_right(args, NamedChildren()), self.right.framework)
         return try_outputs(side, Inputs.of((self._args,))) is not None
 
     def _choose_layout(self, options: list[bool]) -> bool:
@@ -280,8 +295,8 @@ class ModulePair:
         left, right = self.sides()
         expected = try_outputs(left, self.inputs) or {}
         trials = []
-        for moves_inputs in options:
-            self.moves_inputs = moves_inputs
+        for is_channels_last in options:
+            self.is_channels_last = is_channels_last
             results = try_outputs(right, self.inputs) or {}
             moved, error, agrees = set(), 0.0, True
             for path, target in expected.items():
@@ -290,19 +305,21 @@ class ModulePair:
                 if result.ndim >= 3 and self._may_move:
                     errors[True] = output_error(np.moveaxis(result, -1, 1), target)
                 # With a fault in the port neither fits well, and the outputs follow the inputs.
-                choice = min(errors, key=lambda m: errors[m] * (1 if m == moves_inputs else 2))
+                choice = min(errors, key=lambda m: errors[m] * (1 if m == is_channels_last else 2))
                 if choice:
                     moved.add(path)
                 error += errors[choice]
                 if path in results:
                     agrees &= errors[choice] <= _OUTPUT_RTOL * norm(widened(target) * 1.0)
-            trials.append((error * (1 if moves_inputs else 2), moves_inputs, moved, agrees))
-        _, self.moves_inputs, self._moved_outputs, agrees = min(trials, key=lambda trial: trial[0])
+            trials.append((error * (1 if is_channels_last else 2), is_channels_last, moved, agrees))
+        _, self.is_channels_last, self._moved_outputs, agrees = min(
+            trials, key=lambda trial: trial[0]
+        )
         return agrees
 
 
-def named_arguments(model: Model, args: tuple[Any, ...]) -> Labelled:
-    return Labelled(zip(argument_names(model.signature, len(args)), args, strict=True))
+def named_arguments(model: Model, args: tuple[Any, ...]) -> NamedChildren:
+    return NamedChildren(zip(argument_names(model.signature, len(args)), args, strict=True))
 
 
 def _read_back(link: Link, array: Any) -> Any:

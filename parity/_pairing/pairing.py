@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from parity._models.model import Model
 from parity._pairing.by_execution import ExecutionPairing
-from parity._pairing.by_name import NamePairing, model_names, some
+from parity._pairing.by_name import NamePairing, join_names, model_names
 from parity._pairing.links import Link
 from parity._pairing.weight_map import converter
 from parity._report import Finding
@@ -20,12 +20,12 @@ _FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
 
 @dataclass
 class Pairing:
-    """The final links. `doubt` and its `advice` are reported only if the outputs then differ."""
+    """The final links. `caveat` and its `advice` are reported only if the outputs then differ."""
 
     links: list[Link]
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubt: str = ""
+    caveat: str = ""
     advice: str = ""
 
 
@@ -66,8 +66,10 @@ def reconcile(left: Model, right: Model, named: NamePairing, executed: Execution
     _report_unpaired(left, right, named, executed, pairing)
     uncertain = [k.right_name for k in guessed if k.right_name not in executed.unreached]
     if uncertain := list(dict.fromkeys(uncertain)):
-        listed = some(uncertain, 4)
-        pairing.doubt = f"The values diverge before {listed}, so order and shape alone paired them."
+        listed = join_names(uncertain, 4)
+        pairing.caveat = (
+            f"The values diverge before {listed}, so order and shape alone paired them."
+        )
         if executed.is_ambiguous:
             pairing.advice = (
                 "The first may be paired wrongly. If the port is right up to there, pass "
@@ -89,7 +91,7 @@ def _report_unpaired(
     }
     if any(missing.values()):
         problems = [
-            f"left over in {side}: {some(names)}" for side, names in missing.items() if names
+            f"left over in {side}: {join_names(names)}" for side, names in missing.items() if names
         ]
         mismatches = [problem for problem in named.problems if problem.startswith("shapes")]
         raise ValueError(
@@ -111,20 +113,20 @@ def _report_unpaired(
     unreached = [weight.name for weight in left_over if not weight.is_reached]
     if unreached := unreached + sorted(executed.unreached):
         pairing.notes.append(
-            f"This input never reaches {some(unreached, 6)}, which went unchecked."
+            f"This input never reaches {join_names(unreached, 6)}, which went unchecked."
         )
     if executed.kept:
         pairing.notes.append(
-            f"{ours} has no array for {some(executed.kept, 6)}, which kept the port's own values."
+            f"{ours} has no array for {join_names(executed.kept, 6)}, which kept the port's own values."
         )
 
 
-def transposes(links: Sequence[Link]) -> list[str]:
+def transpose_notes(links: Sequence[Link]) -> list[str]:
     """Return a note on the transposes that no built-in layer explains, if there are any."""
     names = list(dict.fromkeys(link.right_name for link in links if link.is_searched))
     if not names:
         return []
-    return [f"Search found {some(names, 4)} to be transposed. A converter must do that too."]
+    return [f"Search found {join_names(names, 4)} to be transposed. A converter must do that too."]
 
 
 def _out_of_order(links: Sequence[Link]) -> list[str]:
@@ -138,7 +140,7 @@ def _out_of_order(links: Sequence[Link]) -> list[str]:
     if not names:
         return []
     return [
-        f"The port uses the layers of {some(names, 4)} in another order than it holds them. A "
+        f"The port uses the layers of {join_names(names, 4)} in another order than it holds them. A "
         "converter must stack them as `weight_map` says, unless the port's loop is wrong."
     ]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity._core.arrays import Array
 from parity._core.program import LOOKUPS, Node, Program, UntraceableError
-from parity._core.values import fractions, numbers
+from parity._core.values import non_integers, real_values
 from parity._models.model import InputAxis, Model
 from parity._pairing.links import Addend, Part
 
@@ -115,7 +115,7 @@ class Reference:
         parts, count = [np.empty(0)], 0
         for node, value in program.run({n: partial(np.asarray, x) for n, x in given.items()}):
             if node in live and kinds[node] != "view":
-                parts.append(fractions(numbers(value)))
+                parts.append(non_integers(real_values(value)))
                 if (count := count + len(parts[-1])) > _MAX_VALUES:
                     raise UntraceableError(
                         f"it computes more than {_MAX_VALUES:,} numbers; use a smaller input"
@@ -132,13 +132,13 @@ class Reference:
 
     def has(self, value: Array) -> bool | None:
         """Return whether the left model computed these numbers too, or None if none is distinctive."""
-        sample = numbers(value)
+        sample = real_values(value)
         sample = (
             sample[_SAMPLE_INDICES % len(sample)] if len(sample) > len(_SAMPLE_INDICES) else sample
         )
         # Backtracking meets the same values many times, so the answers are cached.
         if (key := hash(sample.tobytes())) not in self._cache:
-            self._cache[key] = self._has_all(fractions(sample))
+            self._cache[key] = self._has_all(non_integers(sample))
         return self._cache[key]
 
     def _has_all(self, sample: Array) -> bool | None:

@@ -8,7 +8,7 @@ from parity._core.arrays import is_array
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
 
 # Called in place of a submodule, with its name, the submodule's own call, and the arguments.
-Tap = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 End = Literal["input", "output"]
 
 
