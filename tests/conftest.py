@@ -18,6 +18,12 @@ def pytest_collection_finish():
     gc.freeze()  # else every full collection walks all that the frameworks' imports have made
 
 
+def pytest_runtest_logfinish():
+    """The Trainer and the harness call `gc.collect`, which JAX's growing caches would slow down."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)

@@ -270,6 +270,7 @@ class Balancer(BalancerBase):
         activations, base, active = schedule(self.terms, step, None if update else state)
         objective = make_objective(active=active, is_frozen=not update)
         raw, aux = objective.values()
+        objective.check_features_are_used()
         losses = raw / jnp.array([term.scale for term in self.terms], float)
         current = Observation(self.seed, step, self.main, jnp.array(active), base, losses)
         balanced_step = Step(

@@ -57,6 +57,32 @@ class Objective:
             raw = each.sum(axis=0)
         return self._mean(raw), aux
 
+    def check_features_are_used(self) -> None:
+        """Losses that compute the trunk themselves would be summed without any balancing."""
+        if not self.features:
+            return
+        pairs = zip(self.terms, self.active, strict=True)
+        names, inputs = [term.name for term, on in pairs if is_traced(on) or on], self._inputs
+        if self.micro_batches is not None:
+            inputs = jax.tree.map(lambda leaf: leaf[0], inputs)
+
+        def losses(features: tuple[Any, ...]) -> list[Array]:
+            found = self._call(self.params, features, inputs[1])[0]
+            return [
+                jnp.asarray(found[name], float) for name in names if found.get(name) is not None
+            ]
+
+        values, vjp = jax.vjp(losses, inputs[0])
+        backward = jax.make_jaxpr(vjp)(values).jaxpr
+        used = [*backward.outvars, *(x for equation in backward.eqns for x in equation.invars)]
+        if len(values) > 1 and not any(
+            x is cotangent for x in used for cotangent in backward.invars
+        ):
+            raise ValueError(
+                "no active loss depends on features; loss_fn must use the trunk's outputs, its second "
+                "argument, and not compute them again"
+            )
+
     def per_loss(self) -> list[Gradient]:
         """Each normalised loss's gradient; 0 for an inactive term."""
         return self._total(

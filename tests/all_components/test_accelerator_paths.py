@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from experiments.benchmarks import launches
 from parity.twins.distill.cases import ordinary
 from tests.helpers.bucket_sides import SIDES, run_reference
-from tests.helpers.vlm_problem import PLAIN, figures, make_batch, torch_learner
+from tests.helpers.vlm_problem import PLAIN, make_batch, metrics, torch_learner
 from torch_impl.balance import _geometry
 from torch_impl.devices import accelerator_paths
 from torch_impl.memory import NeuralMemory, _sweep
@@ -90,7 +90,7 @@ def test_the_optimizer_gives_the_same_weights_and_statistics(dtype):
 
 def test_a_whole_step_is_the_same_and_a_bad_gradient_is_named():
     def run():
-        return figures(torch_learner().step(make_batch(0), stats=True))
+        return metrics(torch_learner().step(make_batch(0), stats=True))
 
     assert_close(*on_both_paths(run), rtol=0, atol=1e-10)
     learner = torch_learner(balanced=False, options=PLAIN)
@@ -100,11 +100,11 @@ def test_a_whole_step_is_the_same_and_a_bad_gradient_is_named():
             learner.step(make_batch(0))
 
 
-def test_rows_too_long_for_blas_are_mixed_without_it(monkeypatch):
+def test_rows_too_long_for_blas_are_summed_without_it(monkeypatch):
     monkeypatch.setattr(_geometry, "_BLAS_ELEMENTS", 10)
     monkeypatch.delattr(torch, "mv")
     rows = torch.randn(3, 8)
-    mixed = _geometry.mix_(torch.empty(2), rows[:, :2], [1.0, 0.5, -2.0])
+    mixed = _geometry.weighted_sum_(torch.empty(2), rows[:, :2], [1.0, 0.5, -2.0])
     assert_close(mixed, torch.tensor([1, 0.5, -2]) @ rows[:, :2])
 
 

@@ -73,6 +73,22 @@ def test_gradients_at_features_may_be_too_small_or_large_to_square():
         np.testing.assert_allclose(gradient(scale) / scale, gradient(1.0), rtol=1e-5)
 
 
+@pytest.mark.parametrize("micro_batches", [None, X.reshape(4, 2, 3)])
+def test_losses_that_compute_the_trunk_again_are_refused(micro_batches):
+    def recomputing(params, _, x):
+        return heads(params, trunk(params, x), x)
+
+    balancer, args = Balancer(TERMS, combiner="pcgrad"), [X] if micro_batches is None else []
+    step = partial(balancer.grad, jax.jit(recomputing), features=trunk, micro_batches=micro_batches)
+    with pytest.raises(ValueError, match="no active loss depends on features"):
+        step(PARAMS, balancer.init(), *args, step=0)
+
+
+def test_a_combiner_that_is_given_as_a_weighting_is_named_as_one():
+    with pytest.raises(ValueError, match="which is a combiner; pass combiner='pcgrad'"):
+        Balancer(TERMS, "pcgrad")
+
+
 def test_the_trunk_is_differentiated_once():
     balancer, w = Balancer(TERMS, combiner="pcgrad"), jnp.ones((3, 2))
     step = partial(

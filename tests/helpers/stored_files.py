@@ -18,7 +18,7 @@ import jax_impl.optim
 import parity
 from tests.helpers.tiny_models import base_model, opened, with_lora
 from tests.helpers.vlm_in_jax import jax_learner
-from tests.helpers.vlm_problem import MODEL, PLAIN, TERMS, figures, torch_learner
+from tests.helpers.vlm_problem import MODEL, PLAIN, TERMS, metrics, torch_learner
 from torch_impl import balance, hf, memory, optim, training
 from twinspec.distill import TeacherTopK
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo
@@ -89,7 +89,7 @@ def checkpoint(learner, path, write):
         learner.step(BATCH)
         learner.save(path, {"seed": 0})
     assert learner.resume(path, {"seed": 0})
-    return [figures(learner.step(BATCH)) for _ in range(2)], next(iter(learner.loader))
+    return [metrics(learner.step(BATCH)) for _ in range(2)], next(iter(learner.loader))
 
 
 def torch_checkpoint(path, write):

@@ -8,7 +8,7 @@ from flax import nnx
 import parity
 from jax_impl import balance, training
 from jax_impl.models import SlabVLM
-from tests.helpers.vlm_problem import LR, METHOD, MODEL, SCHEDULE, TERMS, figures, torch_model
+from tests.helpers.vlm_problem import LR, METHOD, MODEL, SCHEDULE, TERMS, metrics, torch_model
 
 
 def jax_model(options=MODEL, kind=SlabVLM):
@@ -25,7 +25,7 @@ def jax_learner(mesh=None, balanced=True, options=MODEL, loader=None):
 
 
 def assert_same_step(in_jax, in_torch, tolerance):
-    assert figures(in_jax) == pytest.approx(figures(in_torch), rel=0, abs=tolerance)
+    assert metrics(in_jax) == pytest.approx(metrics(in_torch), rel=0, abs=tolerance)
 
 
 def assert_same_weights(model, in_torch, tolerance, options=MODEL):

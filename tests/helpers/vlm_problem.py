@@ -100,7 +100,7 @@ def torch_learner(mesh=None, balanced=True, options=MODEL, loader=None):
     )
 
 
-def figures(report):
+def metrics(report):
     """All of a step's numbers, by name."""
     found = report.metrics | {
         f"count/{name}": x for name, x in report.counts._asdict().items() if name != "normalizer"

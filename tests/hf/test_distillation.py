@@ -212,6 +212,40 @@ def test_a_prompts_length_is_counted_from_after_the_padding():
     )
 
 
+@pytest.mark.parametrize("collator", [None, transformers.default_data_collator])
+def test_left_padding_changes_nothing_with_absolute_positions(collator):
+    padded_texts = [[0] * (12 - len(x)) + x for x in TEXTS]
+    data = [{"input_ids": x, "attention_mask": [int(t > 0) for t in x]} for x in padded_texts]
+    teacher = family_model("gpt2", seed=1)
+    loss, expected = dense_step(family_model("gpt2"), teacher)
+    trainer = make(
+        family_model("gpt2"), data, teacher=teacher, k=VOCABULARY, data_collator=collator
+    )
+    batch = transformers.default_data_collator(data)
+    found, outputs = trainer.compute_loss(trainer.model, batch, return_outputs=True)
+    assert found.item() == pytest.approx(loss, rel=1e-4)
+    assert torch.equal(outputs["per_position"] != 0, batch["attention_mask"][:, :-1] == 1)
+    trainer.train()
+    assert_close(trainer.model.state_dict(), expected)
+
+
+def test_a_newcomers_mistakes_get_their_remedy():
+    model = base_model()
+    cache = cache_teacher(model, TEXTS, "cache", k=8)
+    with pytest.raises(TypeError, match="pass it as train_dataset"):
+        make(model, teacher=cache)
+    with pytest.raises(TypeError, match=r"TeacherCache\(path\)"):
+        make(model, "cache")
+    with pytest.raises(TypeError, match="pass its input_ids"):
+        make(model, transformers.BatchEncoding({"input_ids": TEXTS}), teacher=model)
+    with pytest.raises(TypeError, match="Subset"):
+        cache[:4]
+    with pytest.warns(UserWarning, match="k=5 applies only to a live teacher. All 8"):
+        make(model, cache, k=5)
+    with pytest.warns(UserWarning, match="The dataset has no token to score"):
+        make(model, cache, prompt_length=99).evaluate(cache)
+
+
 def test_a_dropped_mask_and_an_empty_step_are_reported():
     data = [{"input_ids": x, "completion_mask": [0] * len(x)} for x in TEXTS]
     flatten = transformers.DataCollatorWithFlattening()

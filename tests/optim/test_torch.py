@@ -158,12 +158,12 @@ def test_a_gradient_in_another_memory_layout_gives_the_same_step():
         nn.Parameter(torch.ones_like(grad, memory_format=f))
         for f in (torch.channels_last, torch.contiguous_format)
     ]
-    figures = []
+    metrics = []
     for weight in weights:
         weight.grad = grad
-        figures.append(SlabAdamW({"w": weight}, 0.1).step_with_stats().flatten())
+        metrics.append(SlabAdamW({"w": weight}, 0.1).step_with_stats().flatten())
     torch.testing.assert_close(*weights)
-    assert figures[0] == pytest.approx(figures[1])
+    assert metrics[0] == pytest.approx(metrics[1])
 
 
 def test_step_hooks_and_closures_run_once_and_the_optimizer_can_be_copied():

@@ -16,7 +16,7 @@ from jax_impl import training as jax_training
 from tests.helpers import interruptions
 from tests.helpers.disk import full_disk
 from tests.helpers.vlm_in_jax import jax_learner
-from tests.helpers.vlm_problem import PLAIN, figures, make_batch, torch_learner
+from tests.helpers.vlm_problem import PLAIN, make_batch, metrics, torch_learner
 from torch_impl import training
 from twinspec.training import CheckpointFolder
 
@@ -180,7 +180,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_with_its_random_state_and_dat
         )
 
     def run(learner, steps):
-        found = [figures(learner.step(next(iter(learner.loader)))) for _ in range(steps)]
+        found = [metrics(learner.step(next(iter(learner.loader)))) for _ in range(steps)]
         return found, random.random(), np.random.rand()  # noqa: NPY002
 
     whole = start()

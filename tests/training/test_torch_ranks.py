@@ -19,8 +19,8 @@ from tests.helpers.vlm_problem import (
     MODEL,
     PLAIN,
     awkward_steps,
-    figures,
     make_batch,
+    metrics,
     torch_learner,
     torch_model,
 )
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 
 def trace(learner, batches):
     return [
-        (figures(learner.step(batch, stats=True)), learner.model.gradients) for batch in batches
+        (metrics(learner.step(batch, stats=True)), learner.model.gradients) for batch in batches
     ]
 
 
@@ -109,8 +109,8 @@ def broadcast_and_refuse(rank):
     learner = torch_learner(training.Parallelism(replicate=2, shard=2).build_mesh())
     with alone():
         single = torch_learner()
-        expected = figures(single.step([make_batch(n) for n in range(4)], stats=True))
-    assert_close(figures(learner.step(make_batch(rank), stats=True)), expected, rtol=0, atol=1e-10)
+        expected = metrics(single.step([make_batch(n) for n in range(4)], stats=True))
+    assert_close(metrics(learner.step(make_batch(rank), stats=True)), expected, rtol=0, atol=1e-10)
     with pytest.raises(ValueError, match=r"hold \[1, 1, 1, 2\] micro-batches"):
         learner.step([make_batch(0)] * (1 + rank // 3))
     head = learner.model.language_model.head.weight
@@ -172,7 +172,7 @@ def clip_in_the_hook(rank, degrees):
         learner, norms = torch_learner(mesh, False), []
         model = learner.model
         model.on_after_backward = lambda: norms.append(clip(model.parameters(), 1e-3))
-        return figures(learner.step(batch, stats=True)), norms[0]
+        return metrics(learner.step(batch, stats=True)), norms[0]
 
     mesh = training.Parallelism(**degrees).build_mesh()
     share, shares = training.data_rank(mesh)

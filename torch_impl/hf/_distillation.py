@@ -21,15 +21,15 @@ from torch_impl.hf._distillation_data import (
     PromptLength,
     batch_labels,
     scored_positions,
+    without_left_padding,
 )
 from torch_impl.hf._headless import LiveTeacher, Student, head_input
 from twinspec.checks import check_integer
 from twinspec.distill import LossSettings
 
+_K = 20
 _NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
-_NOTHING_SCORED = (
-    "A step has no token to score: the labels, masks or prompt_length exclude them all."
-)
+_NOTHING_SCORED = "no token to score: the labels, masks or prompt_length exclude them all."
 
 
 class DistillationTrainer(Trainer):
@@ -49,14 +49,16 @@ class DistillationTrainer(Trainer):
         model: The student: a causal model of `transformers`, with or without peft.
         args: The `TrainingArguments`.
         data_collator: By default, examples are padded on the right. With a live teacher, any
-            collator that returns `input_ids` works.
+            collator that returns `input_ids` works. It may pad on either side, and must mark the
+            padding in `attention_mask`.
         train_dataset: A `TeacherCache`; or with `teacher`, lists of token ids or dictionaries with
             `input_ids`. A token is not scored if its `labels` entry is -100, or its
             `completion_mask` or `assistant_masks` entry is 0.
         eval_dataset: A dataset of the same kind, or a dictionary of them.
         teacher: A live teacher with the student's tokenizer. It is moved to the training device,
             unless it was loaded with a `device_map`.
-        k: How many of a live teacher's tokens are kept at each position.
+        k: How many of a live teacher's tokens are kept at each position, by default 20. A cache
+            keeps the `k` that it was made with.
         temperature: By default the cache's temperature, or 1 with a live teacher.
         divergence: "kl", "reverse_kl", "jsd", "tvd" or "ace", as in `bucket_loss`.
         ce_weight: The weight of the label's cross-entropy where there is a teacher.
@@ -105,7 +107,7 @@ class DistillationTrainer(Trainer):
         eval_dataset: Any = None,
         *,
         teacher: Any = None,
-        k: int = 20,
+        k: int | None = None,
         temperature: float | None = None,
         divergence: Divergence = "kl",
         ce_weight: float = 0.0,
@@ -117,18 +119,17 @@ class DistillationTrainer(Trainer):
         **options: Any,
     ) -> None:
         _check_options(options, data_collator, prompt_length)
-        if not (teacher is None or isinstance(teacher, torch.nn.Module)):
-            raise TypeError(
-                f"teacher is a {type(teacher).__name__}; load it with AutoModelForCausalLM"
-            )
+        checks.check_teacher_type(teacher)
+        datasets = [train_dataset]
+        datasets += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        for dataset in datasets:
+            checks.check_dataset_type(dataset)
         collator = (
             Collator(prompt_length) if data_collator is None else CheckedCollator(data_collator)
         )
         super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
         self._check_parallelism()
         self.model_accepts_loss_kwargs = True  # for transformers without `loss_is_scaled_for_ga`
-        datasets = [train_dataset]
-        datasets += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         self.temperature = checks.resolve_temperature(datasets, temperature)
         self._is_temperature_explicit = temperature is not None
         if label_smoothing is None:
@@ -151,8 +152,10 @@ class DistillationTrainer(Trainer):
         if teacher is not None:
             if not getattr(teacher, "hf_device_map", None):
                 teacher.to(self.args.device)
-            self._teacher = LiveTeacher(teacher, k, self.temperature)
-            check_integer("k", k, 1, self._teacher.vocabulary)
+            self._teacher = LiveTeacher(teacher, _K if k is None else k, self.temperature)
+            check_integer("k", self._teacher.k, 1, self._teacher.vocabulary)
+        elif k is not None:
+            checks.warn_if_k_differs(datasets, k)
         for dataset in datasets:
             self._check_dataset(dataset)
         self._eval_sums: list[Float[Tensor, "2"]] = []
@@ -167,7 +170,7 @@ class DistillationTrainer(Trainer):
         counts = (scored_positions(x, needs_teacher=self._needs_teacher).sum() for x in batches)
         count = torch.stack(list(counts)).sum().to(device)
         if not count:
-            warnings.warn(_NOTHING_SCORED, stacklevel=2)
+            warnings.warn(f"A step has {_NOTHING_SCORED}", stacklevel=2)
         if not self.args.average_tokens_across_devices:
             return batches, count.clamp(min=1)
         total = self.accelerator.gather(count).sum().clamp(min=1)
@@ -216,6 +219,8 @@ class DistillationTrainer(Trainer):
         )
         if self._eval_sums:
             total, count = torch.stack(self._eval_sums).double().sum(0)
+            if not count:
+                warnings.warn(f"The dataset has {_NOTHING_SCORED}", stacklevel=2)
             output.metrics[f"{metric_key_prefix}_loss"] = (total / count).item()
         return output
 
@@ -224,6 +229,8 @@ class DistillationTrainer(Trainer):
         if self._student.model is not self.model:  # `model_init` has made a new one
             self._student = Student(self.model)
         student, head = self._student, self._student.head
+        as_given = scored_positions(batch, needs_teacher=self._needs_teacher)
+        batch = without_left_padding(batch)
         scored = scored_positions(batch, needs_teacher=self._needs_teacher)
         inputs = {n: x for n, x in batch.items() if n not in ("labels", *LOSS_MASKS, *TEACHER_KEYS)}
         with self.accelerator.autocast():
@@ -240,7 +247,7 @@ class DistillationTrainer(Trainer):
                 **self._loss_options,
             )
         scores = output.per_position.to(scored.device)
-        return output.loss, scores.new_zeros(scored.shape).masked_scatter(scored, scores), scored
+        return output.loss, scores.new_zeros(scored.shape).masked_scatter(as_given, scores), scored
 
     def _teacher_rows(self, batch: Batch, inputs: Batch, scored: Tensor) -> TeacherTopK[Tensor]:
         if self._teacher is None:

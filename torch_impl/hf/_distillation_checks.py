@@ -1,10 +1,12 @@
 """Checks, before any training, that a dataset, a teacher and a student fit together."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from transformers import BatchEncoding
 
 from torch_impl.hf._distillation_data import example_tokens, first_examples, leaf_datasets
 from torch_impl.hf._headless import LiveTeacher
@@ -12,6 +14,30 @@ from twinspec.teacher_cache import CachedSequence, TeacherCache
 
 _MAX_VOCABULARY_PADDING = 1024  # how far two heads for one tokenizer may differ in size
 _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
+
+
+def check_teacher_type(teacher: Any) -> None:
+    if isinstance(teacher, TeacherCache):
+        raise TypeError(
+            "teacher is a TeacherCache; pass it as train_dataset, and leave teacher out"
+        )
+    if not (teacher is None or isinstance(teacher, torch.nn.Module)):
+        raise TypeError(f"teacher is a {type(teacher).__name__}; load it with AutoModelForCausalLM")
+
+
+def check_dataset_type(dataset: Any) -> None:
+    if isinstance(dataset, str | os.PathLike):
+        raise TypeError(f"a dataset is the path {dataset!r}; open a cache with TeacherCache(path)")
+    if isinstance(dataset, BatchEncoding):
+        raise TypeError("a dataset is a tokenizer's whole output; pass its input_ids, unpadded")
+
+
+def warn_if_k_differs(datasets: Iterable[Any], k: int) -> None:
+    if cached := {cache.info.k for dataset in datasets for cache in _caches_in(dataset)} - {k}:
+        warnings.warn(
+            f"k={k} applies only to a live teacher. All {max(cached)} tokens of the cache are used.",
+            stacklevel=3,
+        )
 
 
 def resolve_temperature(datasets: Iterable[Any], temperature: float | None) -> float:
@@ -36,7 +62,8 @@ def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_explic
         if cache.info.temperature != temperature:
             raise ValueError(
                 f"{cache.folder} was made at temperature {cache.info.temperature:g}, but training "
-                f"is at {temperature:g}. A cache's temperature cannot be changed; cache the teacher again"
+                f"is at {temperature:g}. A cache's temperature cannot be changed; pass "
+                f"temperature={cache.info.temperature:g}, or cache the teacher again"
             )
         if cache.info.vocab_size > vocabulary and (highest := cache.highest_id()) >= vocabulary:
             raise ValueError(

@@ -90,6 +90,20 @@ class CheckedCollator:
         return batch
 
 
+def without_left_padding(batch: Batch) -> Batch:
+    """Moves each row's leading padding to its end, since many models would count it as positions."""
+    mask = batch.get("attention_mask")
+    if mask is None or mask.ndim != 2 or "position_ids" in batch or mask[:, 0].all():
+        return batch
+    rows, columns = (torch.arange(size, device=mask.device) for size in mask.shape)
+    starts = (mask != 0).int().argmax(1, keepdim=True)
+    rotated = rows[:, None], (columns + starts) % len(columns)
+    return {
+        name: x[rotated] if isinstance(x, Tensor) and x.shape[:2] == mask.shape else x
+        for name, x in batch.items()
+    }
+
+
 def batch_labels(batch: Batch) -> Int[Tensor, "B T"]:
     labels: Tensor = batch["labels" if "labels" in batch else "input_ids"]
     return labels

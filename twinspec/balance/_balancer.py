@@ -124,7 +124,11 @@ def _checked_weighting(weighting: Any) -> Weighting:
 
 
 def _check_name(kind: str, name: object, known: tuple[str, ...]) -> None:
-    if name not in known:
-        raise ValueError(
-            f"{kind} is {name!r}; it must be one of {list(known)}{suggestion(name, known)}"
-        )
+    if name in known:
+        return
+    if name in (*WEIGHTINGS, *COMBINERS):
+        other = "combiner" if name in COMBINERS else "weighting"
+        raise ValueError(f"{kind} is {name!r}, which is a {other}; pass {other}={name!r}")
+    raise ValueError(
+        f"{kind} is {name!r}; it must be one of {list(known)}{suggestion(name, known)}"
+    )

@@ -154,6 +154,8 @@ class TeacherCache:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> CachedSequence:
+        if isinstance(index, slice):
+            raise TypeError("a cache takes no slice; use torch's Subset(cache, range(start, stop))")
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"sequence {index} is not in a cache of {len(self)}")
         index = operator.index(index) % len(self)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import parity
 from jax_impl import training as jax_training
 from tests.helpers.vlm_in_jax import jax_learner
-from tests.helpers.vlm_problem import MODEL, PLAIN, figures, make_batch, torch_learner
+from tests.helpers.vlm_problem import MODEL, PLAIN, make_batch, metrics, torch_learner
 from torch_impl import training
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -21,7 +21,7 @@ def loader(side, seed=0):
 
 def train(learner, steps):
     batches = itertools.chain.from_iterable(itertools.repeat(learner.loader))
-    return [figures(learner.step(next(batches), stats=True)) for _ in range(steps)]
+    return [metrics(learner.step(next(batches), stats=True)) for _ in range(steps)]
 
 
 @pytest.mark.slow
@@ -43,7 +43,7 @@ def test_a_frozen_part_stays_out():
     source, target = torch_learner(options=options), torch_learner(options=options)
     source.step(make_batch(0))
     assert parity.copy_run(parity.copy_run(source, jax_learner(options=options)), target).steps == 1
-    assert figures(target.step(make_batch(1), stats=True)) == figures(
+    assert metrics(target.step(make_batch(1), stats=True)) == metrics(
         source.step(make_batch(1), stats=True)
     )
 
