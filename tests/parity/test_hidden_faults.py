@@ -95,6 +95,7 @@ def test_a_stack_that_is_run_backwards_gets_a_note():
     assert "in another order" in str(parity.compare_modules(model, (apply, zeros(w=(3, 6, 6))), X))
 
 
+@pytest.mark.slow
 def test_experts_that_torch_runs_on_their_own_rows_pair_with_a_dense_stack():
     class Mixture(nn.Module):
         def __init__(self):

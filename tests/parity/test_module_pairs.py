@@ -36,6 +36,7 @@ def in_linen(eps=1e-5, rate=0.0):
     return Net().bind(Net().init(jax.random.key(0), X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second"),
     [

@@ -127,6 +127,7 @@ def test_optimizers_are_also_judged_at_the_parameters_own_dtype():
     assert "in float32" in report.findings[0].message
 
 
+@pytest.mark.slow
 def test_optimizers_that_need_a_closure_minimise_the_same_loss():
     def lbfgs(history):
         return lambda p: optim.LBFGS(p, max_iter=2, history_size=history)
@@ -144,6 +145,7 @@ def test_optimizers_that_need_a_closure_minimise_the_same_loss():
     assert parity.compare_optimizers(descent, optax.sgd(1e-4), steps=8).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_long_schedule_is_sampled_and_its_corners_are_not_missed(late):
     taken = []
@@ -163,6 +165,7 @@ def test_a_long_schedule_is_sampled_and_its_corners_are_not_missed(late):
     assert "of the 50000 steps were taken" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("original", "port", "words"),
     [

@@ -21,6 +21,7 @@ def has(site, text):
     return len(site.lines) <= 4 and any(text in line for line in site.source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "direction", "module"),
     [

@@ -76,6 +76,7 @@ FUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", FUSED.values(), ids=FUSED)
 def test_a_fused_port_is_paired_with_split_weights(split):
     ported = (lambda p, x: attend(*split(x @ p["w"] + p["b"]))), zeros(w=(8, 24), b=24)
@@ -169,12 +170,14 @@ RECURRENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("original", "ported"), RECURRENT.values(), ids=RECURRENT)
 def test_a_recurrent_layer_is_paired_with_its_biases_summed(original, ported):
     report = agrees(original(), ported(), X, torch_call=lambda m, x: m(x)[0])
     assert any(source.summed for source in report.weight_map.values())
 
 
+@pytest.mark.slow
 def test_gates_in_another_order_are_paired():
     def apply(p, x, h):
         i, g, f, o = jnp.split(x @ p[0] + h @ p[1] + p[2], 4, -1)
@@ -186,6 +189,7 @@ def test_gates_in_another_order_are_paired():
     )
 
 
+@pytest.mark.slow
 def test_the_bias_that_the_nnx_gru_lacks_is_a_finding():
     cell = nnx.GRUCell(8, 4, rngs=nnx.Rngs(0))
     report = parity.compare_modules(
@@ -355,6 +359,7 @@ def test_a_correct_layer_whose_wrapper_flattens_its_output_is_not_blamed():
     assert (report.first_divergence, report.origin.right.operation) == ("", "gelu")
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_of_another_form_is_paired_and_differs():
     ported = hk.without_apply_rng(hk.transform(lambda x, h: hk.GRU(4)(x, h)[0]))
     x, h = normal(2, 6), normal(2, 4)

@@ -12,6 +12,7 @@ import parity
 X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("original", "port", "most_elements"),
     [

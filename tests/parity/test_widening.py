@@ -47,6 +47,7 @@ def jax_block(x, w, casts=(None,) * 3, fault=None):
 some_casts = st.tuples(*3 * [st.sampled_from([None, *NARROW])])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     some_casts,

@@ -188,6 +188,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_moments_are_laid_out_as_the_weights_of_any_model_are(kind):
     make, make_port, params_of, call = KINDS[kind]
