@@ -14,6 +14,11 @@ from parity._pairing.pair import ModulePair
 from parity._pairing.pairing import transpose_notes
 from parity._report import Finding, Report
 
+_WRONG_CALL = (
+    "If the model takes other arguments than the inputs, pass a function `(module, *args)` that calls "
+    "it as `torch_call` or `jax_call` (`--torch-call` or `--jax-call` on the command line)."
+)
+
 
 def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
     sides = pair.sides()
@@ -39,7 +44,7 @@ def compare_pair(pair: ModulePair, seed: int, accept: Accept) -> Report:
             "compute them itself, it computes them wrongly."
         )
     _compare_dropout(pair, report)
-    return with_exception_hints(report)
+    return with_exception_hints(report, _WRONG_CALL)
 
 
 def _report_on_weights(pair: ModulePair, report: Report, accept: Accept) -> None:

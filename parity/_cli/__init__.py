@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 
 import tyro
@@ -17,8 +18,13 @@ from twinspec.files import write_json
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if "--version" in (sys.argv[1:] if argv is None else argv):
+        print(f"gradtwin {metadata.version('gradtwin')}")
+        return 0
     commands: dict[str, Callable[..., Run | Compare]] = {"run": Run, "compare": Compare}
-    command = tyro.extras.subcommand_cli_from_dict(commands, prog="gradtwin", args=argv)
+    command = tyro.extras.subcommand_cli_from_dict(
+        commands, prog="gradtwin", description="`gradtwin --version` prints the version.", args=argv
+    )
     try:
         if command.seed < 0:
             raise UsageError(f"--seed is {command.seed}; it must be 0 or more")

@@ -121,11 +121,13 @@ class Compare(_Command):
         weights: Any = load_object(self.weights) if ":" in self.weights else self.weights
         calls = {"torch": self.torch_call, "jax": self.jax_call}
         loaded = {framework: load_object(name) for framework, name in calls.items() if name}
-        call = loaded.get(self._frameworks(original, port)[0])
+        framework = self._frameworks(original, port)[0]
+        call = loaded.get(framework)
+        advice = f". Pass --{framework}-call with a function (module, *args) that calls it on them"
         return compare_modules(
             original,
             port,
-            *self._arguments(partial(call, None) if call else _forward_of(original)),
+            *self._arguments(partial(call, None) if call else _forward_of(original), advice),
             weights=weights,
             torch_call=loaded.get("torch"),
             jax_call=loaded.get("jax"),
@@ -156,7 +158,7 @@ class Compare(_Command):
             raise UsageError(f"--frameworks is {first} {second}, but these are {' '.join(known)}")
         return known
 
-    def _arguments(self, fn: Any) -> tuple[Any, ...]:
+    def _arguments(self, fn: Any, advice: str = "") -> tuple[Any, ...]:
         args = load_inputs(self.inputs, parameter_names(fn))
         try:
             signature = inspect.signature(fn)
@@ -166,7 +168,8 @@ class Compare(_Command):
             signature.bind(*args)
         except TypeError as error:
             raise UsageError(
-                f"{self.inputs} holds {len(args)} arguments, which {self.torch} does not accept: {error}"
+                f"{self.inputs} holds {len(args)} arguments, which {self.torch} does not accept: "
+                f"{error}{advice}"
             ) from None
         return args
 

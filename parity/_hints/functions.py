@@ -111,9 +111,12 @@ def with_hint(report: Report, hint: str) -> Report:
     return report
 
 
-def with_exception_hints(report: Report) -> Report:
+def with_exception_hints(report: Report, for_wrong_arguments: str = "") -> Report:
     def hint(message: str) -> str:
-        return next((hint for words, hint in _EXCEPTION_HINTS.items() if words in message), "")
+        # JAX also raises a TypeError for shapes that do not fit, which is no fault of the call.
+        is_wrong_call = message.startswith("TypeError") and "argument" in message
+        default = for_wrong_arguments if is_wrong_call else ""
+        return next((hint for words, hint in _EXCEPTION_HINTS.items() if words in message), default)
 
     report.findings = [
         replace(finding, hint=hint(finding.message)) if finding.kind == "exception" else finding

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from parity._hints.hint import Hint
-from parity._hints.settings import epsilon_hint, momentum_hint
+from parity._hints.settings import FLOAT32_EPSILON, epsilon_hint, momentum_hint
 
 _COMMON_EPSILONS = (1e-6, 1e-5, 0.0, 1e-3, 1e-8, 1e-12)
 
@@ -73,9 +73,8 @@ def _tanh_form_of_gelu(_: Call) -> Rewrites:
 
 def _norm_epsilon(position: int, call: Call) -> Rewrites:
     ours = call.get(position, "eps", 1e-5)
-    if ours is None:  # RMSNorm's default follows the dtype, which the harness has widened
-        ours = torch.finfo(torch.float32).eps
-    for theirs in _COMMON_EPSILONS:
+    # RMSNorm's default follows the dtype, so a port may have copied its value in float32.
+    for theirs in (*_COMMON_EPSILONS, *([FLOAT32_EPSILON] if ours is None else [])):
         if theirs != ours:
             yield epsilon_hint(ours, theirs), _setting(position, "eps", theirs)
 

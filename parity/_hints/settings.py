@@ -5,8 +5,16 @@ from typing import Any
 
 from parity._hints.hint import Hint
 
+FLOAT32_EPSILON = 2.0**-23  # what `eps=None` means in torch's RMSNorm, for float32 inputs
 
-def epsilon_hint(ours: float, theirs: float) -> Hint:
+
+def epsilon_hint(ours: float | None, theirs: float) -> Hint:
+    if ours is None:  # no value in the port alone can match it in both float32 and float64
+        return Hint(
+            f"Likely the norm's epsilon: `eps=None` in $ours follows the dtype, and $theirs has {theirs:g}.",
+            f"Set it on both sides. To keep torch's float32 value, pass `eps={FLOAT32_EPSILON:g}` to "
+            f"the torch layer and `epsilon={FLOAT32_EPSILON:g}` to the Flax layer.",
+        )
     return Hint(
         f"Likely the norm's epsilon: {ours:g} in $ours and {theirs:g} in $theirs.",
         f"Pass `epsilon={ours:g}` to the Flax layer.",
@@ -33,8 +41,8 @@ def from_settings(ours: Any, theirs: Any, kind: str, *, train: bool) -> list[Hin
             Hint(cause, "Use `jnp.where` to apply `jax.lax.stop_gradient` to lookups of that row.")
         ]
     hints = []
-    first, second = (getattr(one, "eps", getattr(one, "epsilon", None)) for one in (ours, theirs))
-    if isinstance(first, float) and isinstance(second, float) and first != second:
+    first, second = (getattr(one, "eps", getattr(one, "epsilon", "")) for one in (ours, theirs))
+    if isinstance(first, float | None) and isinstance(second, float) and first != second:
         hints.append(epsilon_hint(first, second))
     first, second = map(_weight_of_the_batch, (ours, theirs))
     if train and first is not None and second is not None and not math.isclose(first, second):

@@ -7,11 +7,17 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 
-from parity._interop.optimizer_state import OptimizerState, Position, Probe, Trial
+from parity._interop.optimizer_state import (
+    LATER_STEPS,
+    OptimizerState,
+    Position,
+    Probe,
+    Trial,
+    scheduler_advice,
+)
 
 _GRADIENT_NORM = 1e-3  # too small to be clipped, since torch clips outside the optimizer
 _ROUNDING = 1e-15  # torch's update is read as a difference of two float64 weights
-_LATER_STEPS = (10, 100, 10**3, 10**4, 10**5, 10**6)
 
 
 def check_next_steps(
@@ -36,10 +42,16 @@ def check_next_steps(
     if any(counts.values()):  # a parameter that has had no gradient yet is assumed to stay unused
         frozen[0] |= {name for name in zero_moments if counts.get(name) == 0}
     frozen_pairs = [pair for pair in pairs if pair[0] in frozen[0] or pair[1] in frozen[1]]
-    lookahead = min(state.lookahead for state in states) if positions[0].steps is not None else 0
+    lookahead = 0
+    if positions[0].steps is not None:
+        lookahead = min(state.lookahead(at) for state, at in zip(states, positions, strict=True))
     # If the next step has a learning rate of 0, only the step after it shows the hyperparameters.
     cases = [(ahead, label) for ahead in (0, 1) if ahead <= lookahead for label in probes]
-    cases += [(ahead, "zero_momentum") for ahead in _LATER_STEPS if ahead <= lookahead]
+    cases += [
+        (ahead, "zero_momentum")
+        for ahead in sorted({*LATER_STEPS, lookahead})
+        if 1 < ahead <= lookahead
+    ]
 
     def trial(side: int, ahead: int, probe: Probe) -> Trial:
         found = dict.fromkeys(states[side].moments, probe)
@@ -55,7 +67,8 @@ def check_next_steps(
     is_zero_update = all(
         abs(x[0]) <= _ROUNDING for step in ours[: len(probes)] for x in step.values()
     )
-    tolerance, later = max(state.tolerance for state in states), []
+    tolerance = max(state.tolerance for state in states)
+    later: dict[int, str] = {}  # for each later step that differs, how it does
     strict_steps = 1 if is_zero_update else 0  # up to this many steps ahead, a difference raises
     for name, other in pairs:
         failed: dict[str, tuple[float, float, bool]] = {}
@@ -70,21 +83,24 @@ def check_next_steps(
             if any(differs) and ahead <= strict_steps:
                 failed.setdefault(label, (found[0][0], found[1][0], any(differs[1:])))
             elif any(differs):
-                later.append(ahead)
+                later.setdefault(
+                    ahead, _later_difference(found[0][0], found[1][0], any(differs[1:]))
+                )
         if failed:
             raise ValueError(
                 f"{states[0].name} and {states[1].name} would take different next steps for "
-                f"{name}: {_likely_cause(failed, name, states[0].position)}. The target is unchanged"
+                f"{name}: {_likely_cause(failed, name, states)}. The target is unchanged"
             )
     if later:
         warnings.warn(
-            f"the next step is the same, but the two schedules differ {min(later)} steps later",
+            f"the next step is the same, but the two schedules differ within {min(later)} "
+            f"step{'s' * (min(later) > 1)}. By then, {later[min(later)]}",
             stacklevel=4,
         )
     elif is_zero_update and not lookahead and len(frozen_pairs) < len(pairs):
         warnings.warn(
-            "the learning rate is 0 now, so weight decay and eps could not be compared. Pass a torch "
-            "optimizer as (optimizer, scheduler)",
+            "the learning rate is 0 now, so weight decay and eps could not be compared"
+            + scheduler_advice(*states),
             stacklevel=4,
         )
 
@@ -98,8 +114,16 @@ def _probes(size: float) -> dict[str, Probe]:
     }
 
 
+def _later_difference(ours: float, theirs: float, moments_differ: bool) -> str:
+    if moments_differ:
+        return "their betas or momentum differ"
+    if not ours:
+        return "only the source's learning rate is 0"
+    return f"the target's learning rate is {abs(theirs / ours):.7g} times the source's"
+
+
 def _likely_cause(
-    failed: Mapping[str, tuple[float, float, bool]], name: str, source: Position
+    failed: Mapping[str, tuple[float, float, bool]], name: str, states: Sequence[OptimizerState]
 ) -> str:
     ours, theirs, _ = next(iter(failed.values()))
     if failed.keys() <= {"opposed_momentum", "zero_gradient"}:
@@ -110,15 +134,14 @@ def _likely_cause(
         return "their moments are updated differently; compare betas, momentum and dampening"
     if not (ours and theirs):
         return "one leaves it alone, or has a learning rate of 0"
-    count, most = source.counts.get(name, 0), max(source.counts.values(), default=0)
+    counts = states[0].position.counts
+    count, most = counts.get(name, 0), max(counts.values(), default=0)
     if count != most:
         return f"it has had {count} updates and others {most}, but optax keeps one count"
     ratios = [b / a if a else math.inf for a, b, _ in failed.values()]
     if len(ratios) > 2 and math.isclose(min(ratios), max(ratios), rel_tol=1e-3):
-        return (
-            f"the target's learning rate is {ratios[0]:.7g} times the source's. Under a schedule, "
-            "pass a torch optimizer as (optimizer, scheduler)"
-        )
+        advice = scheduler_advice(*states) or ". Compare the learning rates and their schedules"
+        return f"the target's learning rate is {ratios[0]:.7g} times the source's{advice}"
     return (
         "compare eps, and whether one has Nesterov's momentum, as NAdam does, or is another variant"
     )

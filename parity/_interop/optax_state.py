@@ -1,6 +1,5 @@
 """Reads, probes and writes the state of an optax transformation or an `nnx.Optimizer`."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -13,7 +12,7 @@ from flax import nnx
 
 from parity._backends.jax_hooks import widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
-from parity._interop.optimizer_state import SUPPORTED, Position, Trial
+from parity._interop.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
 from parity._models.pytree_models import cast_and_shard_like, to_dotted_name
@@ -34,7 +33,7 @@ class _Role(NamedTuple):
 class OptaxState:
     """The `OptimizerState` of optax. Trials run under `jit` on broadcast scalars, to save memory."""
 
-    lookahead = math.inf
+    lacks_scheduler = False
 
     def __init__(self, given: Any, model: Model, argument: str) -> None:
         self._given, self._model, self._argument = given, model, argument
@@ -67,6 +66,9 @@ class OptaxState:
         self.is_scheduled = bool(steps)
         known = steps or ([int(given.step[...])] if self._is_nnx else counts.values())
         self.position = Position(max(known, default=None), counts)
+
+    def lookahead(self, position: Position) -> int:
+        return LATER_STEPS[-1]
 
     def frozen(self, position: Position) -> set[str]:
         return set()

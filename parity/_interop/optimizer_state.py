@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from parity._core.arrays import Array
 
 SUPPORTED = "SGD with or without momentum, Adam, AdamW and slab AdamW can be moved"
+LATER_STEPS = (1, 10, 100, 10**3, 10**4, 10**5, 10**6)  # how far ahead schedules are compared
 
 
 class Position(NamedTuple):
@@ -44,15 +45,18 @@ class OptimizerState(Protocol):
         moments: For each optimized parameter, Adam's two moments, SGD's momentum, or an empty list.
             A moment that is not initialized yet is None.
         tolerance: The relative error that the precision of its hyperparameters explains.
-        lookahead: How many steps ahead its learning rate can be computed cheaply.
+        lacks_scheduler: Whether it is a torch optimizer that was passed without a scheduler.
     """
 
     name: str
     position: Position
     moments: dict[str, list[Any]]
     tolerance: float
-    lookahead: float
     is_scheduled: bool
+    lacks_scheduler: bool
+
+    def lookahead(self, position: Position) -> int:
+        """Return for how many steps after `position` its schedule is known."""
 
     def frozen(self, position: Position) -> set[str]:
         """Return the parameters that would get no gradient at `position`."""
@@ -62,3 +66,10 @@ class OptimizerState(Protocol):
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
         """Set the state, and return the optimizer in its original form. Moments may be absent."""
+
+
+def scheduler_advice(*states: OptimizerState) -> str:
+    """Return a sentence to append to a message, if a scheduler may have been left out."""
+    if any(state.lacks_scheduler for state in states):
+        return ". Under a schedule, pass a torch optimizer as (optimizer, scheduler)"
+    return ""

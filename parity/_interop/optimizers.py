@@ -11,7 +11,7 @@ import numpy as np
 
 from parity._core.arrays import Array, to_numpy
 from parity._interop.next_steps import check_next_steps
-from parity._interop.optimizer_state import OptimizerState, Position
+from parity._interop.optimizer_state import OptimizerState, Position, scheduler_advice
 from parity._interop.weights import Transfer, plan_transfer
 from parity._models import Layout
 from parity._models.model import Model
@@ -38,8 +38,12 @@ def copy_optimizer_state(
     are not copied, so call that too, with the same inputs and options.
 
     The target keeps its own hyperparameters. Before it is changed, both optimizers take trial steps
-    in float64, and the copy is refused if their next updates would differ. If their schedules are
-    found to differ only at a later step, there is a warning.
+    in float64, and the copy is refused if their next updates would differ.
+
+    The schedules are also compared 1, 10, 100 and so on steps ahead, and a difference there gives a
+    warning. This reaches a million steps ahead for optax and `LambdaLR`. For another torch scheduler
+    it reaches 10,000 steps, or the end of its cosine or cycle if that is sooner; but only one step
+    if the scheduler has taken fewer steps than its optimizer, as when it is stepped once an epoch.
 
     Args:
         source_optimizer: A torch `Optimizer`, alone or as `(optimizer, scheduler)`; an
@@ -137,8 +141,8 @@ def plan_optimizer_copy(
     }
     if position.steps is None and target.is_scheduled:
         warnings.warn(
-            f"{source.name} does not count its steps, so the target's schedule stays where it is. "
-            "Pass a torch optimizer as (optimizer, scheduler)",
+            f"{source.name} does not count its steps, so the target's schedule stays where it is"
+            + scheduler_advice(source),
             stacklevel=3,
         )
     return lambda: target.write(position, moments)

@@ -1,21 +1,31 @@
 """Reads, probes and writes the state of a torch optimizer and its scheduler."""
 
 import copy
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import (
+    ChainedScheduler,
+    CosineAnnealingLR,
+    LambdaLR,
+    LRScheduler,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
 
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import Array
-from parity._interop.optimizer_state import SUPPORTED, Position, Trial
+from parity._interop.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 from parity._models.model import Model
+
+_MAX_SCHEDULER_STEPS = 10**4  # bounds the time to look ahead in a scheduler that must be stepped
 
 # Maps the keys of a parameter's state to the keys of its moments.
 _MOMENTS: dict[frozenset[str], tuple[str, ...]] = {
@@ -55,12 +65,29 @@ class TorchState:
         self.moments = {n: [state.get(key) for key in self._keys[n]] for n, state in states.items()}
         counts = {n: int(x.get("step", 0)) for n, x in states.items() if len(self._keys[n]) == 2}
         # A scheduler may be behind, if it is stepped once in an epoch or was created during the run.
-        scheduled = getattr(scheduler, "last_epoch", None)
+        scheduled = _last_epoch(scheduler)
         known = [*counts.values(), *([] if scheduled is None else [scheduled])]
         steps = optimizer.param_groups[0].get("step", max(known, default=None))
         self.position = Position(steps, counts)
-        self.is_scheduled = scheduler is not None
-        self.lookahead = math.inf if type(scheduler) is LambdaLR else 1 if scheduler else 0
+        self.is_scheduled, self.lacks_scheduler = scheduler is not None, scheduler is None
+
+    def lookahead(self, position: Position) -> int:
+        _, scheduler, _ = self._scalar_copy()
+        if scheduler is None:
+            return 0
+        self._advance(scheduler, position)
+        stops: Sequence[int] = LATER_STEPS
+        if type(scheduler) is not LambdaLR:
+            # One that is behind may be stepped once in an epoch, so its later steps are unknown.
+            is_behind = _last_epoch(self._scheduler) != self.position.steps
+            limit = 1 if is_behind else min(_steps_left(scheduler), _MAX_SCHEDULER_STEPS)
+            stops = range(1, limit + 1)
+        reached = 0
+        with suppress(Exception):  # a scheduler may raise after its last step
+            for stop in stops:
+                _step(scheduler, stop - reached)
+                reached = stop
+        return reached
 
     def frozen(self, position: Position) -> set[str]:
         optimizer, _, params = self._scalar_copy()
@@ -142,18 +169,41 @@ class TorchState:
         if scheduler is None or position.steps in (None, self.position.steps):
             return
         ahead = int(position.steps or 0) - (self.position.steps or 0)
-        if type(scheduler) is LambdaLR:  # its learning rate depends on the step alone
-            scheduler.last_epoch, ahead = max(scheduler.last_epoch + ahead, 0) - 1, 1
-        elif ahead < 0:
+        if ahead < 0 and type(scheduler) is not LambdaLR:
             raise ValueError(
                 f"the target's {type(scheduler).__name__} is at step {self.position.steps}, and "
                 f"cannot go back to {position.steps}; build a new one"
             )
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # torch warns that the optimizer has not stepped
-            for _ in range(ahead):
-                scheduler.step()
+        _step(scheduler, ahead)
+
+
+def _step(scheduler: LRScheduler, steps: int) -> None:
+    if type(scheduler) is LambdaLR:  # its learning rate depends on the step alone
+        scheduler.last_epoch, steps = max(scheduler.last_epoch + steps, 0) - 1, 1
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped
+        for _ in range(steps):
+            scheduler.step()
+
+
+def _last_epoch(scheduler: LRScheduler | None) -> int | None:
+    if isinstance(scheduler, ChainedScheduler):  # it keeps no count of its own
+        return _last_epoch(scheduler._schedulers[0])
+    return getattr(scheduler, "last_epoch", None)
+
+
+def _steps_left(scheduler: LRScheduler) -> int:
+    """Return the steps until a schedule ends. After that, torch's cosine rises and optax's is flat."""
+    if isinstance(scheduler, ChainedScheduler):
+        return min(map(_steps_left, scheduler._schedulers))
+    if isinstance(scheduler, SequentialLR):
+        last = scheduler._schedulers[-1]  # its `last_epoch` is -1 until the step of its milestone
+        waiting = max([0, *(step - 1 - scheduler.last_epoch for step in scheduler._milestones)])
+        return waiting + _steps_left(last)
+    if isinstance(scheduler, OneCycleLR):
+        return scheduler.total_steps - 1 - scheduler.last_epoch
+    if isinstance(scheduler, CosineAnnealingLR) and scheduler.last_epoch <= scheduler.T_max:
+        return scheduler.T_max - scheduler.last_epoch
+    return _MAX_SCHEDULER_STEPS
 
 
 def _laid_out_like(param: Tensor, values: Tensor) -> Tensor:

@@ -109,13 +109,25 @@ def _fingerprint(array: Array) -> tuple[int, bytes]:
     return array.size, values[:: array.size // 64 + 1].tobytes()
 
 
+def _flipped(link: Link, array: Array) -> Array:
+    """Reverse the spatial axes of an array in the right model's layout. A matrix has none."""
+    layout = link.arrangement
+    return np.asarray(layout._replace(flipped=not layout.flipped).to_right(layout.to_left(array)))
+
+
 def _fault(
     link: Link, expected: Array, actual: Array, known: dict[tuple[int, bytes], str], ours: str
 ) -> Finding:
     source = f"{ours}'s {link.left_name}"
     fingerprint = _fingerprint(expected.astype(actual.dtype))
     is_constant = _is_constant(actual)
-    if _fingerprint(actual) == fingerprint:
+    if _fingerprint(actual) == fingerprint and _matches(actual, _flipped(link, expected)):
+        message = f"it holds the values of {source}, but in reverse order along its spatial axes"
+        hint = (
+            "Likely a flip of the kernel's spatial axes that the converter has left out or added. "
+            "Flax's `ConvTranspose` needs one, unless it has `transpose_kernel=True`."
+        )
+    elif _fingerprint(actual) == fingerprint:
         is_transposed = (
             actual.ndim == 2 and actual.shape[0] == actual.shape[1] and _matches(actual.T, expected)
         )

@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +205,15 @@ def test_a_name_stays_text_on_any_terminal_and_the_files_are_written(monkeypatch
     sys.stdout.flush()
     assert shown.getvalue().count(rb"\u4e2d\x1b[2J") == 2
     assert json.loads(Path("r.json").read_text())["checks"][0]["title"] == "\u4e2d\x1b[2J"
+
+
+def test_a_model_that_does_not_take_the_inputs_is_told_of_the_call_flag(capsys):
+    Path("attention.py").write_text("import torch\nmodel = torch.nn.MultiheadAttention(2, 1)")
+    np.save("x.npy", np.ones((3, 2)))
+    assert main(["compare", "attention.py:model", "attention.py:model", "--inputs", "x.npy"]) == 2
+    assert "--torch-call" in capsys.readouterr().err
+
+
+def test_the_version_is_printed(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"gradtwin {metadata.version('gradtwin')}\n"

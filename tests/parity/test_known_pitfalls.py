@@ -260,3 +260,15 @@ def test_an_optimizers_hint_never_asks_for_what_is_already_set(original, port, r
 def test_a_cube_of_wrong_outputs_is_still_read_as_channels_last(seed):
     torch.manual_seed(seed)
     assert "padding" in strided_convolution(fixed=False).hints[0]
+
+
+@pytest.mark.slow
+def test_the_advice_for_rms_norms_default_epsilon_works():
+    advice = "`eps=1.19209e-07` to the torch layer and `epsilon=1.19209e-07` to the Flax layer"
+    for epsilon in 1e-6, 1.19209e-07:
+        port = nnx.RMSNorm(16, epsilon=epsilon, rngs=rngs())
+        assert str(parity.compare_modules(nn.RMSNorm(16), port, X)).count(advice) == 1
+    assert advice in str(
+        parity.compare(lambda x: functional.rms_norm(x, [16]), lambda x: port(x), X)
+    )
+    assert parity.compare_modules(nn.RMSNorm(16, eps=1.19209e-07), port, X).ok

@@ -386,3 +386,17 @@ def test_the_callers_modules_are_left_as_they_were(jax_call):
 def test_a_wrong_call_is_refused(port, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         parity.compare_modules(nn.Linear(8, 4), port(), X, **options)
+
+
+def test_a_model_that_needs_other_arguments_gets_a_hint_to_pass_a_call():
+    port = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+    report = parity.compare_modules(nn.MultiheadAttention(8, 2), port, X)
+    assert report.verdict == "differ"
+    assert "`torch_call` or `jax_call`" in report.hints[0]
+
+
+def test_a_kernel_that_was_not_flipped_is_not_called_transposed():
+    original = nn.ConvTranspose1d(5, 3, 3, stride=2, bias=False)
+    port = nnx.ConvTranspose(5, 3, (3,), (2,), padding="VALID", use_bias=False, rngs=nnx.Rngs(0))
+    port.kernel[...] = jnp.array(original.weight.detach().numpy().transpose(2, 0, 1))
+    assert "Likely a flip" in parity.compare_modules(original, port, X, weights="loaded").hints[0]

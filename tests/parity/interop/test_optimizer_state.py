@@ -9,6 +9,7 @@ import pytest
 import torch
 from flax import linen, nnx
 from torch import nn, optim
+from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import parity
@@ -305,7 +306,7 @@ def test_what_the_next_step_cannot_show_is_probed_later_or_warned_of():
         to_optax(warming, model, optax.adamw(optax.linear_schedule(0, 0.01, 20)))
     with pytest.warns(UserWarning, match="learning rate is 0 now"):
         to_optax(adamw, model, optax.adamw(optax.linear_schedule(0, 0.01, 20)))
-    with pytest.warns(UserWarning, match="schedules differ 100 steps later"):
+    with pytest.warns(UserWarning, match="schedules differ within 100 steps.* 2 times"):
         to_optax(warming, model, optax.adamw(optax.linear_schedule(0, 0.02, 40), weight_decay=0.01))
     with pytest.warns(UserWarning, match="SGD does not count its steps"):
         to_optax(optim.SGD(model.parameters(), 0.01), model, optax.sgd(halving))
@@ -328,3 +329,84 @@ def test_an_uninitialized_momentum_stays_uninitialized():
     for pair in zip(models, optimizers, strict=True):
         train_in_torch(*pair, 1)
     assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+def with_scheduler(build, steps=2):
+    model = nn.Linear(4, 2, bias=False).double()
+    optimizer = optim.SGD(model.parameters(), 0.01)
+    train_in_torch(model, pair := (optimizer, build(optimizer)), steps)
+    return pair, model
+
+
+def optax_sgd(schedule):
+    other = nnx.Linear(4, 2, use_bias=False, param_dtype=float, rngs=nnx.Rngs(0))
+    return nnx.Optimizer(other, optax.sgd(schedule), wrt=nnx.Param), other
+
+
+def move(source, target):
+    parity.copy_optimizer_state(source[0], target[0], source[1], target[1])
+
+
+def warmup_cosine(optimizer):
+    parts = (
+        lr_scheduler.LinearLR(optimizer, 0.1, 1, 5),
+        lr_scheduler.CosineAnnealingLR(optimizer, 25),
+    )
+    return lr_scheduler.SequentialLR(optimizer, list(parts), [5])
+
+
+def optax_warmup_cosine(steps):
+    return optax.warmup_cosine_decay_schedule(0.001, 0.01, 5, steps)
+
+
+def chained(optimizer):
+    return lr_scheduler.ChainedScheduler([lr_scheduler.CosineAnnealingLR(optimizer, 30)])
+
+
+@pytest.mark.parametrize(
+    ("build", "schedule", "message"),
+    [
+        (lambda o: lr_scheduler.StepLR(o, 5, 0.1), 0.01, "within 10 steps.* is 100 times"),
+        (lambda o: lr_scheduler.StepLR(o, 9000, 0.5), 0.01, "within 10000 steps.* is 2 times"),
+        (warmup_cosine, optax_warmup_cosine(25), "within 10 steps"),
+    ],
+)
+def test_any_scheduler_is_compared_at_later_steps(build, schedule, message):
+    with pytest.warns(UserWarning, match=message):
+        move(with_scheduler(build), optax_sgd(schedule))
+
+
+@pytest.mark.parametrize(
+    ("build", "schedule"),
+    [
+        (warmup_cosine, optax_warmup_cosine(30)),
+        (chained, optax.cosine_decay_schedule(0.01, 30)),
+        (lambda o: lr_scheduler.ExponentialLR(o, 0.999), optax.exponential_decay(0.01, 1, 0.999)),
+        (lambda o: lr_scheduler.LambdaLR(o, ([1.0] * 30).__getitem__), lambda _: 0.01),
+    ],
+)
+@pytest.mark.parametrize("steps", [2, 7])
+def test_equal_schedules_give_no_warning_whatever_follows_their_end(build, schedule, steps):
+    move(with_scheduler(build, steps), in_jax := optax_sgd(schedule))
+    move(in_jax, with_scheduler(build, 0))
+
+
+@pytest.mark.parametrize("steps", [2, 30])
+def test_a_one_cycle_scheduler_is_not_stepped_past_its_end(steps):
+    def build(optimizer):
+        return lr_scheduler.OneCycleLR(optimizer, 0.01, 30, cycle_momentum=False)
+
+    move(with_scheduler(build, steps), with_scheduler(build, 0))
+
+
+def test_only_a_missing_scheduler_is_asked_for():
+    pair, model = with_scheduler(warmup_cosine, 7)
+    with pytest.raises(ValueError, match="Compare the learning rates and their schedules"):
+        move((pair, model), optax_sgd(optax_warmup_cosine(25)))
+    with pytest.raises(ValueError, match=r"as \(optimizer, scheduler\)"):
+        move((pair[0], model), optax_sgd(0.01))
+
+
+def test_a_run_can_be_moved_at_the_end_of_its_cosine():
+    source = with_scheduler(lambda o: lr_scheduler.CosineAnnealingLR(o, 30, 0.001), 30)
+    move(source, optax_sgd(optax.cosine_decay_schedule(0.01, 30, 0.1)))
