@@ -33,7 +33,7 @@ test-slow: $(INSTALLED) $(FLAX_MODELS)
 test-all: test test-slow
 
 docs: $(INSTALLED)
-	$(BIN)/mkdocs build --quiet
+	$(BIN)/mkdocs build
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

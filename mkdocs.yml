@@ -1,6 +1,7 @@
 site_name: gradtwin
 theme: readthedocs
 strict: true
+validation: {anchors: warn, omitted_files: warn}
 site_dir: build/site
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
 plugins:
@@ -12,9 +13,9 @@ plugins:
             preload_modules: [twinspec]
             show_root_heading: true
             show_source: false
-            show_if_no_docstring: true
-            filters: ["!^_"]
-            inherited_members: false
+            show_if_no_docstring: false
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list

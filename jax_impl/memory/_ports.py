@@ -194,6 +194,7 @@ class PortMemory(nnx.Module):
         return WriteReadOutput(loss, *metrics, count, state, after)
 
     __call__ = write_read_loss
+    """Calling the module is the same as calling `write_read_loss`."""
 
     def _select_pairs(
         self, name: str, features: Float[Array, "B N D"], observed: Bool[Array, "B N"], limit: int

@@ -36,7 +36,7 @@ def copy_run(
         source_learner: A `Learner` of `torch_impl.training` or `jax_impl.training`.
         target_learner: The `Learner` to write, of either package.
         *example_args: Inputs to run both models on, if names alone do not pair their weights. The
-        models must then be unsharded.
+            models must then be unsharded.
         rename: Maps torch's names to JAX's, as in `copy_weights`.
         layout: Where inputs and outputs have their channels, as in `copy_weights`.
         torch_call: Runs a torch model as `torch_call(module, *args)`.

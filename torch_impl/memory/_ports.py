@@ -195,6 +195,7 @@ class PortMemory(nn.Module):
         )
 
     forward = write_read_loss
+    """Calling the module is the same as calling `write_read_loss`."""
 
     def _projections(self, port: str) -> "_Projections":
         return self.projections[port]  # type: ignore[return-value]
