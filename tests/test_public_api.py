@@ -18,7 +18,7 @@ def test_the_public_names_signatures_and_flags_are_as_recorded():
 
 
 def parse(listing):
-    """Each name's positional arguments in order, and the default of each of its arguments."""
+    """Each name's positional arguments in order, each argument's default, and any `**options`."""
     for line in listing:
         name, bracket, rest = re.sub("<.*?>", "...", line).partition("(")
         arguments = ast.parse(f"def f({rest if bracket else ')'}: ...").body[0].args
@@ -28,7 +28,7 @@ def parse(listing):
         defaults = [
             x and ast.unparse(x) for x in missing + arguments.defaults + arguments.kw_defaults
         ]
-        yield name, (positional, dict(zip(names, defaults, strict=True)))
+        yield name, (positional, dict(zip(names, defaults, strict=True)), arguments.kwarg)
 
 
 @pytest.mark.parametrize(
@@ -36,13 +36,14 @@ def parse(listing):
 )
 def test_every_call_that_a_release_took_is_still_taken(release):
     present = dict(parse(SNAPSHOT.read_text().splitlines()))
-    for name, (positional, defaults) in parse(release.read_text().splitlines()):
-        new_positional, new_defaults = present[name]
+    for name, (positional, defaults, options) in parse(release.read_text().splitlines()):
+        new_positional, new_defaults, _ = present[name]
         assert new_positional[: len(positional)] == positional, name
         assert new_defaults.keys() >= defaults.keys(), name
-        assert {x for x, default in new_defaults.items() if default is None} <= {
-            x for x, default in defaults.items() if default is None
-        }, name
+        for argument, default in new_defaults.items():
+            # One that was among `**options` may always have been required.
+            was_optional = defaults.get(argument, not options)
+            assert default or not was_optional, (name, argument)
 
 
 @pytest.mark.parametrize("component", COMPONENTS)

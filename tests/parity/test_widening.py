@@ -67,6 +67,7 @@ def test_no_cast_makes_a_wrong_port_agree(ours, theirs, fault, dtype, accept):
     assert (report.verdict, report.judged_at) == ("differ", "float64")
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(some_casts, some_casts)
 def test_no_cast_makes_a_right_port_differ(ours, theirs):
@@ -245,6 +246,7 @@ def test_code_that_reads_a_floats_bits_is_run_as_written():
     assert (report.verdict, report.judged_at) == ("agree", "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lack", [("_MODULE", "jax._src.no_such_module"), ("_HOOKS", ("renamed",))])
 def test_without_jaxs_hook_the_report_says_so_and_passes_nothing_wrong(monkeypatch, lack):
     monkeypatch.setattr(jax_hooks, *lack)
