@@ -17,10 +17,12 @@ both_sides = pytest.mark.parametrize("run", SIDES.values(), ids=SIDES)
 
 
 def check_case(check):
-    """Quick are every case of one divergence and the ordinary case of each."""
+    """Quick are the ordinary case of each divergence, and the fullest case of one."""
     words = set(str(check).split("/"))
-    marks = [] if {"kl", "ordinary"} & words else [pytest.mark.slow]
-    marks += [pytest.mark.optimized] if "every option, in chunks" in words else []
+    is_fullest = "every option, in chunks" in words
+    marks = [pytest.mark.optimized] if is_fullest else []
+    if not ("ordinary" in words or (is_fullest and "kl" in words)):
+        marks.append(pytest.mark.slow)
     return pytest.param(check, marks=marks)
 
 

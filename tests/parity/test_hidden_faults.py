@@ -41,6 +41,7 @@ def check(apply, weights, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_new", [True, False])
 @pytest.mark.parametrize("cut", [False, True])
 def test_the_gradient_of_a_weight_that_the_converter_transforms_is_compared(is_new, cut):

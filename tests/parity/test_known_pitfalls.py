@@ -162,10 +162,12 @@ def test_a_pitfall_gets_its_own_hint_alone_and_agrees_once_corrected(pitfall):
     pitfall(fixed=True).raise_if_failed()
 
 
+@pytest.mark.slow
 def test_the_ignored_label_is_named_where_optax_gives_nan():
     assert "labels == -100" in ignored_label(False, classes=10).hints[0]
 
 
+@pytest.mark.slow
 def test_two_pitfalls_at_once_are_both_named():
     both_of_batch_norm = parity.compare_modules(
         nn.BatchNorm2d(3), nnx.BatchNorm(3, rngs=rngs()), IMAGES, train=True
@@ -225,6 +227,7 @@ def test_common_exceptions_get_a_hint():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("original", "port", "right", "wrong"),
     [

@@ -140,6 +140,7 @@ def test_a_frozen_parameters_gradient_may_be_the_true_one_or_0(share, verdict, n
     assert note in report.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("port", [in_torch, in_nnx, in_linen])
 def test_dropout_rates_are_read_from_the_layers(port):
     def check(rate, train):

@@ -121,6 +121,7 @@ def test_a_right_port_agrees_on_every_parameters_gradient(port):
     ]
 
 
+@pytest.mark.slow
 @both_apis
 @pytest.mark.parametrize(
     ("fault", "submodule", "kind", "hint"),

@@ -99,6 +99,7 @@ def test_any_two_optimizers_are_compared(first, second, wrong):
 MUON = {"weight_decay": 0.1, "nesterov": False, "eps": 0.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "hint"),
     [

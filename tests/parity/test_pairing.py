@@ -207,6 +207,7 @@ def test_a_weight_normalised_layer_is_paired():
     agrees(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), bound(Port(), X), X)
 
 
+@pytest.mark.slow
 def test_a_convolutional_net_with_automatic_names_is_paired_in_its_own_layout():
     class Port(linen.Module):
         @linen.compact
@@ -225,6 +226,7 @@ def test_a_convolutional_net_with_automatic_names_is_paired_in_its_own_layout():
     assert report.weight_map["BatchNorm_1.var"].sources == ("4.running_var",)
 
 
+@pytest.mark.slow
 def test_equinox_and_haiku_are_taken_as_they_are():
     original = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))
     in_haiku = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([8, 3])(x)))
@@ -303,6 +305,7 @@ def test_a_weight_that_the_input_never_reaches_gets_a_note():
     assert "never reaches spare, unused" in str(report)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_paired_is_named_with_a_converter_to_start_from():
     ported = (lambda p, x: mlp(p, x) * p["e"].sum()), MLP[1] | zeros(e=5)
     with pytest.raises(

@@ -51,6 +51,7 @@ def test_a_right_port_survives(original, port, args):
     assert report.counterexample is None
 
 
+@pytest.mark.slow
 def test_shared_axes_shrink_together():
     report = parity.search(lambda x, w: (x @ w).abs(), lambda x, w: abs(x @ w), X, X.T[:, :3])
     assert [array.shape for array in report.counterexample] == [(1, 1), (1, 1)]
@@ -72,6 +73,7 @@ def test_labels_stay_valid_while_their_axis_shrinks(labels):
     assert labels.max() < logits.shape[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e3, 1e8])
 def test_rounding_noise_around_0_is_not_called_unstable(scale):
     """The softmax is saturated, so q and k have a gradient of 0. A fused kernel gives noise there."""

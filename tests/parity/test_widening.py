@@ -89,6 +89,7 @@ def test_a_stray_cast_is_named_and_can_be_accepted(side, dtype):
     assert parity.compare(ours, theirs, X.astype(dtype), accept=BFLOAT16).ok
 
 
+@pytest.mark.slow
 def test_casts_are_widened_inside_jit_scan_and_a_custom_backward_pass():
     class Scale(torch.autograd.Function):
         @staticmethod
@@ -155,6 +156,7 @@ def test_a_custom_operator_written_in_torch_is_widened_inside(eps, verdict):
     assert (report.verdict, report.judged_at) == (verdict, "float64")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["torch", "jax", "jit"])
 def test_a_float32_table_is_allowed_for_downstream_of_it_alone(holder):
     short = TABLE.astype(np.float32)

@@ -120,6 +120,7 @@ def test_the_residuals_are_freed_with_the_graph(jit):
     assert (unused(), count()) == (None, 0)
 
 
+@pytest.mark.slow
 def test_higher_derivatives_forward_mode_and_torch_func(x64):
     def compute(xp, x, w):
         return xp.tanh(x @ w) ** 2, w.sum() ** 2
