@@ -26,6 +26,7 @@ def on_both_paths(run):
     return found, run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", SIDES)
 def test_float16_gradients_keep_their_digits_whatever_the_weights(side, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

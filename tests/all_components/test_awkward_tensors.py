@@ -135,6 +135,7 @@ def test_broadcast_tensors(call):
     assert_close(found, run("torch", call, draw=equal_rows), 1e-12)
 
 
+@pytest.mark.slow
 @each_call
 @pytest.mark.parametrize(
     "sizes", [SIZES | {"B": 0}, dict.fromkeys(SIZES, 1)], ids=["empty", "size 1"]
@@ -143,6 +144,7 @@ def test_the_sides_agree_on_the_smallest_sizes(call, sizes):
     assert_close(run("jax", call, sizes=sizes), run("torch", call, sizes=sizes), 1e-9)
 
 
+@pytest.mark.slow
 @each_call
 @pytest.mark.parametrize(
     ("name", "dtype"), [("torch", "float16"), ("torch", "bfloat16"), ("jax", "bfloat16")]
@@ -151,6 +153,7 @@ def test_half_precision(name, call, dtype):
     assert_close(run(name, call, dtype), plain(call), 8 * float(jnp.finfo(dtype).eps))
 
 
+@pytest.mark.slow
 @each_call
 @each_side
 def test_tensors_without_values(name, call):

@@ -59,6 +59,7 @@ MASKED = {
 }
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("call", MASKED.values(), ids=MASKED)
 def test_a_mask_of_segment_ids_or_an_additive_one_is_refused(side, call):

@@ -144,6 +144,7 @@ def test_torchjd_agrees_on_pcgrad_given_the_same_orders(make, monkeypatch):
         np.testing.assert_allclose(side.step(grads, step=step)[0], peer, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combiner", COMBINERS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-3)])
 def test_scaling_all_gradients_scales_the_result(make, combiner, dtype, tolerance):
@@ -184,6 +185,7 @@ def test_the_cases_that_an_absolute_epsilon_gets_wrong(make, grads, protected, p
         np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weighting", "combiner"), [*zip(WEIGHTINGS, itertools.cycle(COMBINERS))])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_degenerate_gradients_and_losses_stay_finite(make, weighting, combiner, dtype):

@@ -41,6 +41,7 @@ def test_only_the_evenly_spaced_pairs_are_written(side):
     assert_same(out, write_read(side, memory=memory, pairs=4))
 
 
+@pytest.mark.slow
 @both_sides
 def test_an_example_without_pairs_is_left_out_of_the_mean(side):
     memory = side.make("PortMemory", {"text": Port(12)}, 8)

@@ -31,6 +31,7 @@ def kinds(report):
     return {finding.kind for finding in report.findings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
 def test_a_right_port_agrees_and_a_wrong_epsilon_differs_at_any_dtype(dtype):
     x = normal(4, 16, dtype=dtype)

@@ -63,6 +63,7 @@ def test_a_flax_original_gives_the_weights_and_the_layout():
     assert parity.compare_modules(original, port, images).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "agree"), (1.001, "differ")])
 def test_a_module_is_compared_with_its_compiled_self(factor, verdict):
     def backend(graph, _):
@@ -75,6 +76,7 @@ def test_a_module_is_compared_with_its_compiled_self(factor, verdict):
     )
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_truly_0_is_no_loss_of_precision():
     class Attention(nn.Module):
         def __init__(self):

@@ -143,6 +143,7 @@ def test_the_first_divergence_is_named(port, fault, submodule, kind, hint):
     assert hint in report.findings[0].hint
 
 
+@pytest.mark.slow
 def test_a_wrong_backward_is_traced_to_its_own_layer_by_the_backward_pass_alone(monkeypatch):
     class Leaky(nnx.Linear):
         def __call__(self, x):

@@ -100,6 +100,7 @@ MUON = {"weight_decay": 0.1, "nesterov": False, "eps": 0.0}
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "hint"),
     [

@@ -84,6 +84,7 @@ def test_a_fused_port_is_paired_with_split_weights(split):
     assert sources == ("query.weight", "key.weight", "value.weight")
 
 
+@pytest.mark.slow
 def test_weights_by_head_are_paired():
     def apply(p, x):
         return attend(*(jnp.einsum("bti,hid->bthd", x, w) + b for w, b in p))
@@ -198,6 +199,7 @@ def test_the_bias_that_the_nnx_gru_lacks_is_a_finding():
     assert (report.verdict, report.findings[0].where) == ("differ", "bias_hh")
 
 
+@pytest.mark.slow
 def test_a_weight_normalised_layer_is_paired():
     class Port(linen.Module):
         @linen.compact
