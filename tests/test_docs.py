@@ -38,7 +38,9 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
             for command, status in re.findall(
                 r"^gradtwin ([^#\n]*)(?:# exits (\d))?", code, re.MULTILINE
             ):
-                assert main(shlex.split(command)) == int(status or 0), command
+                with pytest.raises(SystemExit) as stop:  # `--help` exits by itself
+                    sys.exit(main(shlex.split(command)))
+                assert stop.value.code == int(status or 0), command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -28,6 +28,7 @@ def loss(hidden, case, **options):
     ids=["jit of grad", "grad of jit", "checkpoint", "scan"],
 )
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.slow
 def test_transformations_keep_the_gradient(transform, reduction):
     def loss(hidden, case):
         return jnp.sin(call(bucket_loss, case | {"hidden": hidden}, reduction=reduction).loss).sum()

@@ -115,6 +115,7 @@ def test_in_the_interpreter_they_pass_the_twin_checks(monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "grad_dtype"), [("fp32", "bf16"), ("fp32", "fp32"), ("fp64", "fp64")]
 )
+@pytest.mark.slow
 def test_they_compile_for_sm_90_with_64_bit_offsets(dtype, grad_dtype, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 

@@ -72,6 +72,7 @@ def test_a_step_between_the_two_passes_makes_backward_raise():
 
 
 @pytest.mark.parametrize("shape", [(20_000, 1024), (301, 50_257)])
+@pytest.mark.slow
 def test_norms_of_long_tensors_are_right_to_1e_5(shape):
     param = torch.nn.Parameter(torch.full(shape, 0.1))
     param.grad = torch.full(shape, 0.3)

@@ -52,6 +52,7 @@ def test_a_right_derivative_passes_and_a_fault_of_1e_6_does_not(fn, x):
 @pytest.mark.parametrize(
     "fn", [torch.tanh, lambda x: x.sin().sum(), torch.relu], ids=["map", "sum", "relu"]
 )
+@pytest.mark.slow
 def test_a_million_inputs_pass_in_fewer_than_50_evaluations(fn):
     fn = counted(fn)
     assert parity.check_gradients(fn, normal(1_000_000)).ok

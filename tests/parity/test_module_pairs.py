@@ -160,6 +160,7 @@ def test_dropout_in_another_place_differs_in_training():
     assert not parity.compare_modules(in_torch(rate=0.1), port, X, train=True).ok
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_is_judged_in_float64():
     assert parity.compare_modules(in_torch().bfloat16(), in_nnx(), X.astype(jnp.bfloat16)).ok
     assert not parity.compare_modules(

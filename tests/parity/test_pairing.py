@@ -32,6 +32,7 @@ def agrees(*models, **options):
     return report
 
 
+@pytest.mark.slow
 def test_a_scanned_stack_with_split_qkv_is_paired_and_its_map_is_a_converter():
     original = Gpt()
     report = agrees(original, (port(), blank_params()), TOKENS)

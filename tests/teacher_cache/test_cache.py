@@ -75,6 +75,7 @@ def test_an_exception_loses_nothing_and_the_same_loop_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("rename", range(1, 6))
+@pytest.mark.slow
 def test_a_writer_killed_at_any_rename_resumes(tmp_path, pytestconfig, rename):
     script = f"""
 import itertools, os, signal, sys

@@ -18,6 +18,7 @@ def side(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_on_both_sides_with_or_without_workers():
     prints = {
         side.fingerprint(*side.SeededLoader(NoisyExamples(), 4, seed=3, workers=workers))

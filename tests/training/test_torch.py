@@ -218,6 +218,7 @@ def test_a_leftover_gradient_is_dropped_and_one_that_a_hook_spoils_is_refused():
     assert learner.balancer.state_dict() == clean.balancer.state_dict()
 
 
+@pytest.mark.slow
 def test_the_model_is_compiled_in_place_and_not_wrapped():
     model, graphs = Own(), []
     with pytest.raises(TypeError, match=r"model\.compile"):
