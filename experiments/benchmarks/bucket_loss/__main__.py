@@ -55,6 +55,7 @@ def _ratios(seconds: Seconds, peaks: dict[str, int]) -> dict[str, float]:
     ratios = {
         "time / fastest floor": ratio(seconds, "bucket", fastest(seconds, "floor")),
         "dense time / fastest floor": ratio(seconds, "dense", fastest(seconds, "floor")),
+        "time / dense": ratio(seconds, "bucket", "dense"),
         "memory / dense": peaks["bucket"] / peaks["dense"],
         "time at ten times the positions": ratio(seconds, "ten times", "bucket"),
         "time with half masked": ratio(seconds, "half masked", "bucket"),
