@@ -1,6 +1,7 @@
 """Checks that two implementations agree, in PyTorch, JAX or NumPy, and that derivatives are right."""
 
 from parity._backends.device import current_device, on_device
+from parity._bridges.bridges import as_jax, as_torch
 from parity._checks.functions import compare
 from parity._checks.gradients import check_gradients
 from parity._checks.modules import compare_modules
@@ -10,11 +11,10 @@ from parity._checks.twin import Check, Twin, pytest_cases
 from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
 from parity._core.inputs import Constant
-from parity._interop.bridges import as_jax, as_torch
-from parity._interop.optimizers import copy_optimizer_state
-from parity._interop.runs import copy_run
-from parity._interop.weights import copy_weights
 from parity._report import Finding, Measurement, Origin, Report, Site, WeightSource
+from parity._transfer.optimizers import copy_optimizer_state
+from parity._transfer.runs import copy_run
+from parity._transfer.weights import copy_weights
 
 __all__ = [
     "Accept",

@@ -12,10 +12,10 @@ from flax import nnx
 
 from parity._backends.jax_hooks import widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
-from parity._interop.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
 from parity._models.pytree_models import cast_and_shard_like, to_dotted_name
+from parity._transfer.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 from twinspec.optim import plain_name
 
 # These fields hold no gradient history, so the target keeps its own values.

@@ -52,12 +52,12 @@ def as_torch(jax_fn: Any, *, jit: bool = False) -> Any:
         (torch.Size([3, 2]), tensor([4., 4.]))
     """
     if framework_of(jax_fn) == "jax":
-        from parity._interop.jax_module import wrap_module
+        from parity._bridges.jax_module import wrap_module
 
         return wrap_module(jax_fn, jit=jit)
     if framework_of(jax_fn) == "torch" or not callable(jax_fn):
         raise TypeError(f"jax_fn is a {type(jax_fn).__name__}; pass a JAX function or module")
-    from parity._interop.jax_function import wrap_function
+    from parity._bridges.jax_function import wrap_function
 
     return wrap_function(jax_fn, jit=jit)
 
@@ -111,11 +111,11 @@ def as_jax(torch_fn: Any, *, result_shapes: Any = None) -> Any:
         ((2, 3), [4.0, 4.0])
     """
     if framework_of(torch_fn) == "torch":
-        from parity._interop.torch_module import wrap_module
+        from parity._bridges.torch_module import wrap_module
 
         return wrap_module(torch_fn, result_shapes)
     if framework_of(torch_fn) == "jax" or not callable(torch_fn):
         raise TypeError(f"torch_fn is a {type(torch_fn).__name__}; pass a torch function or module")
-    from parity._interop.torch_function import wrap_function
+    from parity._bridges.torch_function import wrap_function
 
     return wrap_function(torch_fn, result_shapes)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from parity._core.arrays import Array, to_numpy
-from parity._interop.next_steps import check_next_steps
-from parity._interop.optimizer_state import OptimizerState, Position, scheduler_advice
-from parity._interop.weights import Transfer, plan_transfer
 from parity._models import Layout
 from parity._models.model import Model
 from parity._models.names import Rename
+from parity._transfer.next_steps import check_next_steps
+from parity._transfer.optimizer_state import OptimizerState, Position, scheduler_advice
+from parity._transfer.weights import Transfer, plan_transfer
 
 _MOMENT_KINDS = ("no moments", "a momentum", "Adam's two moments")
 
@@ -152,11 +152,11 @@ def _state_of(given: Any, model: Model, argument: str) -> OptimizerState:
     is_pair = isinstance(given, tuple | list) and len(given) == 2 and not hasattr(given, "init")
     first = given[0] if is_pair else given
     if hasattr(first, "param_groups") and model.framework == "torch":
-        from parity._interop.torch_state import TorchState
+        from parity._transfer.torch_state import TorchState
 
         return TorchState(given, model, argument)
     if hasattr(first, "init" if is_pair else "opt_state") and model.framework == "jax":
-        from parity._interop.optax_state import OptaxState
+        from parity._transfer.optax_state import OptaxState
 
         return OptaxState(given, model, argument)
     kinds = {"torch": "a torch Optimizer", "jax": "an nnx.Optimizer, or optax's (tx, state)"}

@@ -11,11 +11,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from torch import Tensor
 
-from parity._interop.callbacks import Work, is_staging, is_traced, run_eagerly, staged, varying_like
-from parity._interop.dlpack import has_x64, x64_error
-from parity._interop.linearizing import FlatFunction, is_inexact, replaced
-from parity._interop.placeholders import run_on_placeholders
-from parity._interop.torch_call import RESIDUAL, TorchCall
+from parity._bridges.callbacks import Work, is_staging, is_traced, run_eagerly, staged, varying_like
+from parity._bridges.dlpack import has_x64, x64_error
+from parity._bridges.linearizing import FlatFunction, is_inexact, replaced
+from parity._bridges.placeholders import run_on_placeholders
+from parity._bridges.torch_call import RESIDUAL, TorchCall
 
 _MAX_SIGNATURES = 32  # the size of the cache of result shapes and compiled callbacks
 

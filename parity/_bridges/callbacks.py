@@ -11,7 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from parity._interop.dlpack import to_jax, to_tensor
+from parity._bridges.dlpack import to_jax, to_tensor
 
 Work = Callable[[list[Tensor]], list[Tensor]]
 

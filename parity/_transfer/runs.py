@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from parity._interop.optimizers import plan_optimizer_copy
-from parity._interop.weights import plan_transfer
 from parity._models import Layout, framework_of
 from parity._models.names import Rename
+from parity._transfer.optimizers import plan_optimizer_copy
+from parity._transfer.weights import plan_transfer
 from twinspec.training import check_same_run, describe_run
 
 _PARTS = ("balancer", "loader")

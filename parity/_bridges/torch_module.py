@@ -10,8 +10,8 @@ import jax
 import torch
 from torch import Tensor, nn
 
-from parity._interop.dlpack import to_jax
-from parity._interop.torch_function import wrap_function
+from parity._bridges.dlpack import to_jax
+from parity._bridges.torch_function import wrap_function
 from twinspec.optim import suggestion
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from parity._backends.torch_tensors import to_torch
-from parity._interop.dlpack import (
+from parity._bridges.dlpack import (
     PLAIN_VALUES,
     conjugate,
     has_x64,
@@ -22,7 +22,7 @@ from parity._interop.dlpack import (
     to_tensor,
     x64_error,
 )
-from parity._interop.linearizing import (
+from parity._bridges.linearizing import (
     Compiled,
     FlatFunction,
     Pullback,

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from parity._backends.torch_tensors import writable
-from parity._core.arrays import to_numpy
-from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
-from parity._interop.borrowing import Borrower, is_large
-from parity._interop.dlpack import (
+from parity._bridges.borrowing import Borrower, is_large
+from parity._bridges.dlpack import (
     PLAIN_VALUES,
     conjugate,
     in_jax_dtype,
@@ -24,8 +22,10 @@ from parity._interop.dlpack import (
     numpy_dtype,
     sample,
 )
-from parity._interop.generators import STATE_BYTES, generator_state, replaying_rng
-from parity._interop.linearizing import replaced
+from parity._bridges.generators import STATE_BYTES, generator_state, replaying_rng
+from parity._bridges.linearizing import replaced
+from parity._core.arrays import to_numpy
+from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
 
 # The residual that the forward pass hands to the backward pass: its graph's id and two checksums of
 # its results, as three float64 values, and then the generator's state.

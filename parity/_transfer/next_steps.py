@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 
-from parity._interop.optimizer_state import (
+from parity._transfer.optimizer_state import (
     LATER_STEPS,
     OptimizerState,
     Position,

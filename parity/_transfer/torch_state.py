@@ -22,8 +22,8 @@ from torch.optim.lr_scheduler import (
 
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import Array
-from parity._interop.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 from parity._models.model import Model
+from parity._transfer.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 
 _MAX_SCHEDULER_STEPS = 10**4  # bounds the time to look ahead in a scheduler that must be stepped
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
+from parity._bridges.dlpack import torch_dtype
+from parity._bridges.generators import generator_state
 from parity._core.isolation import preserve_rng
-from parity._interop.dlpack import torch_dtype
-from parity._interop.generators import generator_state
 
 _ADVICE = (
     "as_jax ran the function on zeros, to learn its results' shapes. If the zeros are at fault, "

@@ -9,9 +9,9 @@ import torch
 from flax import linen, nnx
 from torch import Tensor, nn
 
-from parity._interop.dlpack import to_tensor
-from parity._interop.jax_function import wrap_function
-from parity._interop.linearizing import is_inexact, replaced
+from parity._bridges.dlpack import to_tensor
+from parity._bridges.jax_function import wrap_function
+from parity._bridges.linearizing import is_inexact, replaced
 from parity._models.pytree_models import is_numeric, to_dotted_name
 
 

@@ -1,1 +1,0 @@
-"""Carries gradients, weights, optimizer states and training runs between the frameworks."""

@@ -1,0 +1,1 @@
+"""Copies weights, optimizer states and training runs between two paired models."""
