@@ -12,6 +12,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from parity._backends.jax_primitives import kind_of, numpy_function, on_host
 from parity._backends.sources import extend_source
 from parity._core.program import Frame, Node, Program, Source
+from parity._frameworks.jax_internals import frames_of
 
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
@@ -115,12 +116,9 @@ class Unroller:
         return known[wanted]
 
     def _frames(self, equation: Any) -> list[Frame]:
-        """The frames inside the equation's own jaxpr, since a cached jaxpr keeps its first caller's."""
         if id(equation) not in self._equations:
-            frames = getattr(equation.source_info.traceback, "frames", ())
-            inside = itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, frames)
-            found = [Frame(f.file_name, f.line_num, f.function_name) for f in inside]
-            self._equations[id(equation)] = equation, found[::-1]
+            frames = [Frame(f.file_name, f.line_num, f.function_name) for f in frames_of(equation)]
+            self._equations[id(equation)] = equation, frames
         return self._equations[id(equation)][1]
 
 

@@ -1,16 +1,18 @@
-"""Runs a JAX function for the harness."""
+"""Runs a JAX function for the harness: traced once for each precision, or else eagerly."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from parity._backends.jax_hooks import casts_are_widened, lines_of_backward_rules, widening
+from parity._backends.jax_compiling import Traced
 from parity._backends.jax_program import Unroller
-from parity._backends.jaxprs import call_with_constants, inspect_jaxpr
+from parity._backends.jaxprs import inspect_jaxpr
+from parity._backends.sources import is_user_code
 from parity._core.arrays import FLOAT64, Array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Program, Source
@@ -23,52 +25,66 @@ from parity._core.side import (
     Inspection,
     Mode,
     export_outputs,
+    is_layer,
     stack_passes,
 )
+from parity._frameworks import jax_internals
 
 Arrays = Mapping[KeyPath, jax.Array]
 Pullback = Callable[[Mapping[KeyPath, Any]], dict[KeyPath, jax.Array]]
 
+# The gradients of fewer variables are taken from a function that computes more, unless the rest have
+# so many elements that computing them costs more than a compilation.
+_MAX_SPARE_GRADIENTS = 1 << 24
 
+
+@dataclass
 class JaxSide(DifferentiableSide):
+    """A JAX function. What it has traced and compiled is freed with it.
+
+    Attributes:
+        is_pure: False if it keeps state or draws noise, which a trace would freeze.
+        traces: For each kind of call, its traces by their variables. None if it cannot be traced.
+    """
+
     framework = "jax"
+
+    is_pure: bool = True
+    traces: dict[Hashable, dict[tuple[KeyPath, ...], Traced | None]] = field(default_factory=dict)
+
+    def warm_up(self, inputs: Inputs) -> None:
+        with _settings(inputs, UNCHANGED):
+            first, second = (self._trace(inputs.varying(()), {}, is_warm_up=True) for _ in range(2))
+        if first and second:
+            self.is_pure = first.is_same_as(second)
+        else:
+            self._evaluate_eagerly(inputs.varying(()), None, UNCHANGED)
 
     def evaluate(
         self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
     ) -> Evaluation:
         inputs = inputs if cotangents else inputs.varying(())
         with _settings(inputs, mode):
-            results, pullback = self._linearize(inputs, _to_jax(inputs), mode)
-            outputs = export_outputs(results)
-            if cotangents is None or not inputs.variables:
-                return Evaluation(outputs, {})
-            passes = [
-                {path: to_numpy(grad, copy=False) for path, grad in pullback(cotangent).items()}
-                for cotangent in self._draw(outputs, cotangents)
-            ]
-        return Evaluation(outputs, stack_passes(passes))
+            forward = self._traced(inputs.varying(()), mode)
+            # Only the user's own call shows how XLA rounds what they compile, or an accelerator does.
+            is_as_written = mode is UNCHANGED and inputs.cast_to is None
+            if forward and not (is_as_written and (forward.has_own_jit or self.may_use_tf32())):
+                with suppress(Exception):  # the eager call gives a clearer error
+                    return self._evaluate_compiled(inputs, cotangents, mode)
+        return self._evaluate_eagerly(inputs, cotangents, mode)
 
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         inputs = inputs if cotangents else inputs.varying(())
-        floating = [path for path, array in inputs.stored.items() if is_inexact(array)]
-        fixed = {path: inputs.array(path) for path in inputs.stored if path not in floating}
-
-        def both_passes(*values: jax.Array) -> list[Any]:
-            results, pullback = self._linearize(
-                inputs, arrays | dict(zip(floating, values, strict=True))
-            )
-            return [*results.values(), *(pullback(results).values() if inputs.variables else ())]
-
         with _settings(inputs, mode):
-            arrays = {path: jnp.asarray(array) for path, array in fixed.items()}
-            shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in map(inputs.array, floating)]
-            try:
-                found = inspect_jaxpr(jax.make_jaxpr(both_passes)(*shapes), inputs.precision)
-            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-                found = self._inspect_backward(inputs)
+            traced = self._traced(inputs, mode)
+            found = (
+                inspect_jaxpr(traced.closed, inputs.precision)
+                if traced
+                else self._inspect_backward(inputs)
+            )
             if mode.widen is None:
                 found.widening_error = ""
-            elif not casts_are_widened():
+            elif not jax_internals.casts_are_widened():
                 found.widening_error = f"JAX {jax.__version__} lacks the hook that widens casts"
                 found.lacks_hook = True
         return found
@@ -96,10 +112,8 @@ class JaxSide(DifferentiableSide):
         program.cotangents = {path: program.node(x.shape) for path, x in seeds.items()}
         given = program.feed(inputs.array, seeds)
         with _settings(inputs, mode):
-            shapes = [
-                jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(inputs.array, inputs.stored)
-            ]
-            with lines_of_backward_rules() if seeds else nullcontext():
+            shapes = [_type_of(inputs, path) for path in inputs.stored]
+            with jax_internals.lines_of_backward_rules(is_user_code) if seeds else nullcontext():
                 closed = jax.make_jaxpr(passes)(shapes, list(seeds.values()))
             nodes = Unroller(program, given).call(closed, list(given), Source())
         program.outputs = dict(zip(paths, nodes, strict=False))
@@ -120,7 +134,8 @@ class JaxSide(DifferentiableSide):
         paths: list[KeyPath] = []
 
         def flat(*values: jax.Array) -> list[jax.Array]:
-            results = self._call(inputs, arrays | dict(zip(tangents, values, strict=True)))
+            given = arrays | dict(zip(tangents, values, strict=True))
+            results = self._results(self.fn, inputs, given)
             paths.extend(path for path, leaf in results.items() if _is_floating(leaf))
             return [results[path] for path in paths]
 
@@ -140,37 +155,104 @@ class JaxSide(DifferentiableSide):
         found.is_narrow, found.opaque = True, "code that cannot be traced"
         return found
 
-    def _call(self, inputs: Inputs, arrays: Arrays) -> dict[KeyPath, Any]:
-        return self._outputs(self.fn(*inputs.arguments(arrays)))
+    def _evaluate_compiled(
+        self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode
+    ) -> Evaluation:
+        traced = self._traced(inputs, mode)
+        assert traced is not None
+        arrays = [jax.device_put(inputs.array(path)) for path in traced.arguments]
+        types = traced.cotangents
+        zeros = {path: np.broadcast_to(np.zeros((), x.dtype), x.shape) for path, x in types.items()}
+        passes = []
+        for cotangent in cotangents(zeros) if cotangents and inputs.variables else [{}]:
+            seeds = [np.asarray(cotangent[path], x.dtype) for path, x in types.items()]
+            results = traced([*arrays, *seeds], mode.perturb)
+            gradients = dict(zip(traced.variables, results[len(traced.outputs) :], strict=True))
+            passes.append({p: to_numpy(gradients[p], copy=False) for p in inputs.variables})
+        outputs = export_outputs(dict(zip(traced.outputs, results, strict=False)))
+        return Evaluation(outputs, stack_passes(passes))
+
+    def _evaluate_eagerly(
+        self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode
+    ) -> Evaluation:
+        with _settings(inputs, mode):
+            results, pullback = self._linearize(inputs, _to_jax(inputs), layers=True)
+            outputs = export_outputs(results)
+            if cotangents is None or not inputs.variables:
+                return Evaluation(outputs, {})
+            passes = [
+                {path: to_numpy(grad, copy=False) for path, grad in pullback(cotangent).items()}
+                for cotangent in self._draw(outputs, cotangents)
+            ]
+        return Evaluation(outputs, stack_passes(passes))
+
+    def _traced(self, inputs: Inputs, mode: Mode) -> Traced | None:
+        """The trace for these inputs' types, which is made at its first use."""
+        types = [(path, x.shape, inputs.dtype(path)) for path, x in inputs.stored.items()]
+        # Copies of a side share its traces. A dtype goes by name, since float64 equals None.
+        call = _Identity(self.fn), tuple(self.ignore), self.non_differentiable, str(mode.widen)
+        known = self.traces.setdefault((*call, str(inputs.precision), *types), {})
+        for variables, traced in known.items():
+            spare = sum(inputs.stored[path].size for path in {*variables} - {*inputs.variables})
+            has_more = inputs.variables and {*inputs.variables} <= {*variables}
+            suits = variables == inputs.variables or (has_more and spare < _MAX_SPARE_GRADIENTS)
+            if suits and (traced is None or traced.has_constants(inputs)):
+                return traced
+        forward = self._traced(inputs.varying(()), mode) if inputs.variables else None
+        cotangents = {
+            path: x
+            for path, x in (forward.outputs if forward else {}).items()
+            if jnp.issubdtype(x.dtype, jnp.inexact)
+            and not (is_layer(path) or path in self.non_differentiable)
+        }
+        is_traceable = self.is_pure and (forward or not inputs.variables)
+        known[inputs.variables] = self._trace(inputs, cotangents) if is_traceable else None
+        return known[inputs.variables]
+
+    def _trace(
+        self, inputs: Inputs, cotangents: dict[KeyPath, Any], *, is_warm_up: bool = False
+    ) -> Traced | None:
+        """Trace both passes. Code that reads its integer inputs gets them as constants."""
+        paths: list[KeyPath] = []
+
+        def passes(given: list[jax.Array], seeds: list[jax.Array]) -> list[Any]:
+            if is_warm_up:  # or a table that the code caches would hold a tracer
+                jax_internals.evaluate_constants()
+            results, pullback = self._linearize(
+                inputs, constants | dict(zip(arguments, given, strict=True)), layers=True
+            )
+            paths[:] = results
+            upstream = dict(zip(cotangents, seeds, strict=True))
+            return [*results.values(), *(pullback(upstream).values() if inputs.variables else ())]
+
+        integers = {path: x for path, x in inputs.stored.items() if not is_inexact(x)}
+        for fixed in [{}, integers] if integers else [{}]:
+            constants = {path: jax.device_put(x) for path, x in fixed.items()}
+            arguments = [path for path in inputs.stored if path not in fixed]
+            types = [_type_of(inputs, path) for path in arguments]
+            with suppress(Exception):
+                closed = jax.make_jaxpr(lambda *args: passes(*args))(types, [*cotangents.values()])
+                results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in closed.out_avals]
+                outputs = dict(zip(paths, results, strict=False))
+                return Traced(closed, arguments, fixed, cotangents, outputs, inputs.variables)
+        return None
 
     def _linearize(
-        self, inputs: Inputs, arrays: Arrays, mode: Mode = UNCHANGED
+        self, inputs: Inputs, arrays: Arrays, *, layers: bool = False
     ) -> tuple[dict[KeyPath, Any], Pullback]:
         paths: list[KeyPath] = []
         differentiable: list[KeyPath] = []
-        floating = [path for path, array in arrays.items() if _is_floating(array)]
 
-        def forward(*values: jax.Array) -> Any:
-            given = {**arrays, **dict(zip(floating, values, strict=True))}
-
-            def flat(*variables: jax.Array) -> tuple[list[jax.Array], list[Any]]:
-                results = self._call(
-                    inputs, given | dict(zip(inputs.variables, variables, strict=True))
-                )
-                paths.extend(results)
-                differentiable.extend(
-                    path
-                    for path, leaf in results.items()
-                    if _is_floating(leaf) and path not in self.non_differentiable
-                )
-                return [results[path] for path in differentiable], list(results.values())
-
-            if not inputs.variables:
-                return [], None, flat()[1]
-            return jax.vjp(flat, *(given[path] for path in inputs.variables), has_aux=True)
-
-        call: Any = partial(call_with_constants, mode.perturb) if mode.perturb else _call_plainly
-        primals, vjp, results = call(forward, *(arrays[path] for path in floating))
+        def flat(*variables: jax.Array) -> tuple[list[jax.Array], list[Any]]:
+            given = {**arrays, **dict(zip(inputs.variables, variables, strict=True))}
+            results = self._results(self.fn, inputs, given, layers=layers)
+            paths.extend(results)
+            differentiable.extend(
+                path
+                for path, leaf in results.items()
+                if _is_floating(leaf) and path not in self.non_differentiable
+            )
+            return [results[path] for path in differentiable], list(results.values())
 
         def pullback(cotangent: Mapping[KeyPath, Any]) -> dict[KeyPath, jax.Array]:
             # JAX's complex gradient is the conjugate of torch's, on the way in and out.
@@ -178,14 +260,30 @@ class JaxSide(DifferentiableSide):
                 _conjugate(_as_dtype(cotangent[path], primal.dtype))
                 for path, primal in zip(differentiable, primals, strict=True)
             ]
-            gradients = call(lambda vjp, seeds: vjp(seeds), vjp, seeds)
-            return dict(zip(inputs.variables, map(_conjugate, gradients), strict=True))
+            return dict(zip(inputs.variables, map(_conjugate, vjp(seeds)), strict=True))
 
+        if inputs.variables:
+            primals, vjp, results = jax.vjp(flat, *map(arrays.get, inputs.variables), has_aux=True)
+        else:
+            primals, results = flat()
         return dict(zip(paths, results, strict=True)), pullback
 
 
-def _call_plainly(fn: Callable[..., Any], *args: Any) -> Any:
-    return fn(*args)
+class _Identity:
+    """A key for any object, by its identity."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: Any) -> bool:
+        return self._value is other._value
+
+
+def _type_of(inputs: Inputs, path: KeyPath) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(inputs.stored[path].shape, inputs.dtype(path))
 
 
 def _to_jax(inputs: Inputs) -> dict[KeyPath, jax.Array]:
@@ -211,5 +309,9 @@ def _is_floating(leaf: Any) -> bool:
 def _settings(inputs: Inputs, mode: Mode) -> Iterator[None]:
     x64 = inputs.precision == FLOAT64 or FLOAT64 in inputs.precisions
     # By default an accelerator multiplies float32 matrices at a lower precision than torch does.
-    with jax.enable_x64(x64), jax.default_matmul_precision("highest"), widening(mode.widen):
+    with (
+        jax.enable_x64(x64),
+        jax.default_matmul_precision("highest"),
+        jax_internals.widening(mode.widen),
+    ):
         yield

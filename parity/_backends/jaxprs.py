@@ -1,5 +1,6 @@
-"""Inspects a jaxpr for roundings and constants, and runs it with modified constants."""
+"""Inspects a jaxpr for roundings and constants, and modifies those constants."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from parity._core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, Precision, is_coarser
 from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
@@ -28,7 +29,7 @@ def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) 
     """Find what a closed jaxpr computes in a lower precision than that of its inputs, `precision`."""
     found = Inspection()
     roundings: dict[Precision, Rounding] = {}
-    for equation in _equations(closed.jaxpr):
+    for equation in equations(closed.jaxpr):
         name = equation.primitive.name
         used = _precisions([*equation.invars, *equation.outvars])
         found.is_narrow |= any(is_coarser(one, precision) for one in used)
@@ -44,30 +45,38 @@ def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) 
             found.widening_error = f"it reads the bits of a float{_location(equation)}"
     found.roundings = list(roundings.values())
 
-    def record_constant(value: Array) -> Array:
+    for value in constants_in(closed.jaxpr, closed.consts) if constants else ():
         # A cast of a scalar leaves only the rounded scalar in the jaxpr, so widening may matter.
         found.is_narrow |= value.size == 1 and rounded_to(value, computed=True) is not None
         if (rounded := rounded_to(value)) is not None and is_coarser(rounded, precision):
             name = f"a table of shape {list(value.shape)}" if value.ndim else f"{value.item():.9g}"
             found.constants.append(RoundedConstant(rounded, value, name))
             found.is_narrow = True
-        return value
-
-    if constants:
-        _map_constants(closed, record_constant)
     return found
 
 
-def call_with_constants(
-    change: Callable[[Array], Array], fn: Callable[..., Any], *args: Any
-) -> Any:
-    """`fn(*args)`, with `change` applied to every floating constant in its trace."""
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    results = jaxpr_as_fun(_map_constants(closed, change))(*jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+def constants_in(jaxpr: Any, consts: Iterable[Any] = (), *, floating: bool = True) -> list[Array]:
+    """The values of a jaxpr's literals and constants at any depth. By default only floating ones."""
+    values, variables = list(consts), list(jaxpr.outvars)
+    for equation in equations(jaxpr):
+        variables += equation.invars
+        for parameter in equation.params.values():
+            for body in parameter if type(parameter) is tuple else [parameter]:
+                values += getattr(body, "consts", ())
+        variables += [v for body in jaxprs_in_params(equation.params) for v in body.outvars]
+    values += [variable.val for variable in variables if isinstance(variable, Literal)]
+    return [
+        np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+        for x in values
+        if not isinstance(x, jax.core.Tracer) and (_is_inexact(jax.typeof(x)) or not floating)
+    ]
 
 
-def _map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
+def _is_key(value: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(value, "dtype", bool), jax.dtypes.prng_key))
+
+
+def map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
     """A jaxpr, open or closed, with other values in its literals and constants at any depth."""
 
     def constant(value: Any) -> Any:
@@ -86,7 +95,7 @@ def _map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
     def parameter(value: Any) -> Any:
         if type(value) is tuple:
             return _keep(value, tuple(map(parameter, value)))
-        return _map_constants(value, change) if hasattr(value, "eqns") else value
+        return map_constants(value, change) if hasattr(value, "eqns") else value
 
     def equation(old: Any) -> Any:
         invars = _keep(old.invars, [*map(atom, old.invars)])
@@ -108,15 +117,15 @@ def _map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
 
 
 def _keep(old: Any, new: Any) -> Any:
-    """Return `old` if no item changed, so that JAX reuses what it has compiled for it."""
+    """Return `old` if no item changed, so that what was compiled for it is reused."""
     return old if all(a is b for a, b in zip(old, new, strict=True)) else new
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
         for body in jaxprs_in_params(equation.params):
-            yield from _equations(body)
+            yield from equations(body)
 
 
 def _inputs(jaxpr: Any) -> list[Any]:
@@ -143,11 +152,17 @@ def _splits_a_float(equation: Any) -> bool:
 
 
 def _precisions(variables: Iterable[Any]) -> list[Precision]:
-    return [jnp.finfo(v.aval.dtype).dtype for v in variables if _is_inexact(v.aval)]
+    found = (_precision(getattr(variable.aval, "dtype", bool)) for variable in variables)
+    return [precision for precision in found if precision is not None]
+
+
+@functools.cache
+def _precision(dtype: Any) -> Precision | None:
+    return jnp.finfo(dtype).dtype if jnp.issubdtype(dtype, jnp.inexact) else None
 
 
 def _is_inexact(aval: Any) -> bool:
-    return bool(jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact))
+    return _precision(getattr(aval, "dtype", bool)) is not None
 
 
 def _location(equation: Any) -> str:

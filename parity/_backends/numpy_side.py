@@ -18,8 +18,7 @@ class NumpySide(Side):
     def evaluate(
         self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
     ) -> Evaluation:
-        result = self.fn(*inputs.arguments(inputs.arrays()))
-        return Evaluation(export_outputs(self._outputs(result)), {})
+        return Evaluation(export_outputs(self._results(self.fn, inputs, inputs.arrays())), {})
 
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         return Inspection(opaque="NumPy code")

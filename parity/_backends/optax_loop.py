@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
-from parity._backends.jax_hooks import widening
 from parity._core.arrays import FLOAT64, widened
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
 from parity._core.training_loop import Plan, objective
+from parity._frameworks.jax_internals import widening
 
 
 def needs_objective(transformation: Any, params: Any) -> bool:

@@ -25,9 +25,9 @@ from parity._core.arrays import Array, Precision, is_coarser, precision_named, t
 from parity._core.pytrees import KeyPath
 from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
 from parity._core.side import Inspection, Mode
+from parity._frameworks.torch_internals import ITEM, is_under_compile
 
 _LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
-_ITEM = torch.ops.aten._local_scalar_dense.default
 _MIN_LOOP_CONDITIONS = 3
 _CASTS = ("_to_copy", "copy_", "to", "type_as")
 
@@ -35,8 +35,8 @@ _CASTS = ("_to_copy", "copy_", "to", "type_as")
 class Inspector(Widening):
     """Runs the code in `mode`, and records in `found` whatever is less precise than `precision`."""
 
-    def __init__(self, mode: Mode, precision: Precision) -> None:
-        super().__init__(mode)
+    def __init__(self, mode: Mode, precision: Precision, *, default_float64: bool) -> None:
+        super().__init__(mode, default_float64=default_float64)
         self.found = Inspection()
         self._precision = precision
         self._seen: set[Any] = set()
@@ -96,10 +96,10 @@ class Inspector(Widening):
             self.found.is_narrow |= is_tensor
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is _ITEM and args[0].dtype == torch.bool and not self.found.iterates:
+        if op is ITEM and args[0].dtype == torch.bool and not self.found.iterates:
             self._conditions.append(where := _location())
             self.found.iterates = self._conditions[-16:].count(where) >= _MIN_LOOP_CONDITIONS
-        self.found.is_compiled = self.found.is_compiled or _is_under_compile()
+        self.found.is_compiled = self.found.is_compiled or is_under_compile()
         operands = tensors_in(args)
         narrow = self._narrow(operands)
         before = [tensor.clone() for tensor in narrow if self._is_suspect(tensor)]
@@ -171,13 +171,6 @@ def _values(tensor: Tensor) -> Array:
     return to_numpy(
         tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
     )
-
-
-def _is_under_compile() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in ("compile_wrapper", "_evaluate"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "compile_wrapper"
 
 
 def _location() -> str:

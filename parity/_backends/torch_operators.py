@@ -57,7 +57,7 @@ class Replay:
     """
 
     def __init__(self, op: Call, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:
-        self._op, self._default_dtype = op, torch.get_default_dtype()
+        self._op = op
         self.operands: list[Tensor] = []
         self._args = self._with_placeholders(args)
         self._kwargs = {name: self._with_placeholders(value) for name, value in kwargs.items()}
@@ -73,13 +73,8 @@ class Replay:
                 tensors.append(layout.within(storages[-1]))
             else:
                 tensors.append(_from_numpy_strided(array).to(device))
-        previous = torch.get_default_dtype()
-        torch.set_default_dtype(self._default_dtype)
-        try:
-            options = {name: _with_tensors(value, tensors) for name, value in self._kwargs.items()}
-            results = tensors_in([self._op(*_with_tensors(self._args, tensors), **options)])
-        finally:
-            torch.set_default_dtype(previous)
+        options = {name: _with_tensors(value, tensors) for name, value in self._kwargs.items()}
+        results = tensors_in([self._op(*_with_tensors(self._args, tensors), **options)])
         storages += [whole_storage(results[index]) for index in self.kept]
         if "empty" in str(self._op):
             storages[0].zero_()

@@ -28,8 +28,10 @@ _ENTRIES = ("TorchSide._call", "_gradients")
 class Tracer(Widening):
     """Runs the code in `mode`, and adds each operator to `program`."""
 
-    def __init__(self, mode: Mode, scope: Callable[[], Any], *, has_backward: bool) -> None:
-        super().__init__(mode)
+    def __init__(
+        self, mode: Mode, scope: Callable[[], Any], *, has_backward: bool, default_float64: bool
+    ) -> None:
+        super().__init__(mode, default_float64=default_float64)
         self._has_backward = has_backward
         self.program = Program()
         self._scope = scope

@@ -1,11 +1,11 @@
 """Runs a torch function for the harness."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,24 +31,51 @@ from parity._core.side import (
     export_outputs,
     stack_passes,
 )
+from parity._frameworks import jax_in_float64
+from parity._isolation.streams import running_checked_code
 
 Tensors = Mapping[KeyPath, Tensor]
 
 
+class Pass(NamedTuple):
+    """The forward and backward pass that is running. `cleanup` closes when both have ended."""
+
+    is_float64: bool
+    cleanup: ExitStack
+
+
+CURRENT_PASS: ContextVar[Pass] = ContextVar("pass")
+
+
 @dataclass
 class TorchSide(DifferentiableSide):
+    """A torch function.
+
+    Attributes:
+        uses_default: Whether it makes tensors of the default dtype, or None until it is inspected.
+            If it does not, it can run in float64 without the cost of a dispatch mode.
+    """
+
     framework = "torch"
 
     device: str = "cpu"
+    uses_default: bool | None = None
+
+    def warm_up(self, inputs: Inputs) -> None:
+        with running_checked_code(watches=True):
+            super().warm_up(inputs)
 
     def evaluate(
         self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
     ) -> Evaluation:
-        return self._evaluate(inputs, cotangents, None if mode is UNCHANGED else Widening(mode))
+        return self._evaluate(inputs, cotangents, self._widening(inputs, mode))
 
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
-        inspector = Inspector(mode, inputs.precision)
+        inspector = Inspector(mode, inputs.precision, default_float64=self._is_float64(inputs))
         inspector.found.evaluation = self._evaluate(inputs, cotangents, inspector)
+        self.uses_default = self.uses_default or inspector.uses_default
+        # Compiled code that makes float32 tensors by default is judged like one that casts.
+        inspector.found.is_narrow |= inspector.uses_default and inspector.found.is_compiled
         if not inputs.variables:  # then no output has a gradient
             inspector.found.detached = inspector.found.non_differentiable = frozenset()
         return inspector.found
@@ -60,9 +87,11 @@ class TorchSide(DifferentiableSide):
         cotangents: Mapping[KeyPath, Array] | None = None,
         scope: Callable[[], Any] = lambda: None,
     ) -> Program:
-        tracer = Tracer(mode, scope, has_backward=bool(cotangents))
+        tracer = Tracer(
+            mode, scope, has_backward=bool(cotangents), default_float64=self._is_float64(inputs)
+        )
         program, seeds = tracer.program, cotangents or {}
-        with _defaults_for(inputs, self.device):
+        with self._running(inputs):
             tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
             upstream = {path: self._tensor(array.copy()) for path, array in seeds.items()}
             program.inputs = {path: tracer.add_input(x) for path, x in tensors.items()}
@@ -81,9 +110,9 @@ class TorchSide(DifferentiableSide):
         return self.device != "cpu"
 
     def eager(self) -> "TorchSide":
-        def fn(*args: Any) -> Any:
+        def fn(*args: Any, **options: Any) -> Any:
             with torch.compiler.set_stance("force_eager"):
-                return self._private_fn()(*args)
+                return self._private_fn()(*args, **options)
 
         return replace(self, fn=fn, name=f"{self.name} run eagerly")
 
@@ -99,7 +128,7 @@ class TorchSide(DifferentiableSide):
     def pushforward(
         self, inputs: Inputs, tangents: Mapping[KeyPath, Array], mode: Mode
     ) -> dict[KeyPath, Array]:
-        with _defaults_for(inputs, self.device), forward_ad.dual_level():
+        with self._running(inputs), forward_ad.dual_level():
             tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
             seeds = {
                 path: self._tensor(array.copy()).to(tensors[path])
@@ -108,8 +137,7 @@ class TorchSide(DifferentiableSide):
             duals = {
                 path: forward_ad.make_dual(tensors[path], seed) for path, seed in seeds.items()
             }
-            widening = None if mode is UNCHANGED else Widening(mode)
-            results = self._call(inputs, tensors | duals, widening)
+            results = self._call(inputs, tensors | duals, self._widening(inputs, mode))
             output_tangents = {
                 path: forward_ad.unpack_dual(leaf).tangent
                 for path, leaf in results.items()
@@ -121,17 +149,35 @@ class TorchSide(DifferentiableSide):
                 if tangent is not None
             }
 
+    def _is_float64(self, inputs: Inputs) -> bool:
+        return self.may_widen and inputs.precision == FLOAT64
+
+    def _widening(self, inputs: Inputs, mode: Mode) -> Widening | None:
+        is_float64 = self._is_float64(inputs)
+        is_needed = mode is not UNCHANGED or (is_float64 and self.uses_default is not False)
+        return Widening(mode, default_float64=is_float64) if is_needed else None
+
+    @contextmanager
+    def _running(self, inputs: Inputs) -> Iterator[None]:
+        is_float64 = inputs.precision == FLOAT64
+        on_device = nullcontext() if self.device == "cpu" else torch.device(self.device)
+        x64 = jax_in_float64() if is_float64 else nullcontext()  # for a function behind `as_torch`
+        with on_device, x64, torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+            stack.enter_context(running_checked_code())
+            stack.callback(CURRENT_PASS.reset, CURRENT_PASS.set(Pass(is_float64, stack)))
+            yield
+
     def _evaluate(
         self, inputs: Inputs, cotangents: Cotangents | None, widening: Widening | None
     ) -> Evaluation:
-        with _defaults_for(inputs, self.device):
+        with self._running(inputs):
             inputs, variables, results = self._forward(inputs, widening)
             outputs = export_outputs(results)
             if cotangents is None or not variables:
                 return Evaluation(outputs, {})
             passes = []
             drawn = self._draw(outputs, cotangents)
-            is_single_use = len(drawn) > 1 and _has_custom_backward(results)
+            is_single_use = len(drawn) > 1 and bool(_custom_backwards(results))
             for number, cotangent in enumerate(drawn, 1):
                 if is_single_use and number > 1:
                     _, variables, results = self._forward(inputs, widening)
@@ -152,7 +198,7 @@ class TorchSide(DifferentiableSide):
         tensors = {path: self._input(inputs, path) for path in inputs.stored}
         variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
         try:
-            results = self._call(inputs, tensors | _writable(variables), widening)
+            results = self._call(inputs, tensors | _writable(variables), widening, layers=True)
         except RuntimeError:
             # A NumPy array's strides say nothing about the tensors that the code gets in real use.
             kept = {path: strides for path, strides in inputs.strides.items() if strides.from_torch}
@@ -176,11 +222,11 @@ class TorchSide(DifferentiableSide):
         return copy.deepcopy(self.fn).to(self.device) if is_module else self.fn  # type: ignore[attr-defined]
 
     def _call(
-        self, inputs: Inputs, tensors: Tensors, widening: Widening | None
+        self, inputs: Inputs, tensors: Tensors, widening: Widening | None, *, layers: bool = False
     ) -> dict[KeyPath, Any]:
         fn = self._private_fn()
         with _under_mode(widening, tensors):
-            results = self._outputs(fn(*inputs.arguments(tensors)))
+            results = self._results(fn, inputs, tensors, layers=layers)
             return results if widening is None else widening.finish(results)
 
 
@@ -188,18 +234,16 @@ def _writable(variables: Tensors) -> dict[KeyPath, Tensor]:
     return {path: writable(tensor) for path, tensor in variables.items()}
 
 
-def _has_custom_backward(results: Mapping[KeyPath, Any]) -> bool:
-    """A custom backward pass may overwrite its saved tensors, as fused kernels do to save memory."""
+def _custom_backwards(results: Mapping[KeyPath, Any]) -> set[str]:
+    """Their names. One may overwrite its saved tensors, as fused kernels do to save memory."""
     pending = [getattr(leaf, "grad_fn", None) for leaf in results.values()]
     seen = set()
     while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        if isinstance(node, BackwardCFunction) and type(node).__name__ != "_WritableBackward":
-            return True
-        seen.add(node)
-        pending += [parent for parent, _ in node.next_functions]
-    return False
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    names = {type(node).__name__ for node in seen if isinstance(node, BackwardCFunction)}
+    return names - {"_WritableBackward"}
 
 
 def _under_mode(widening: Widening | None, given: Tensors) -> AbstractContextManager[None]:
@@ -211,13 +255,19 @@ def _gradients(
 ) -> dict[KeyPath, Tensor]:
     differentiable = [path for path in seeds if getattr(results[path], "requires_grad", False)]
     gradients: Any = [None] * len(variables)
-    if differentiable:
-        # Given edges and no tensors, `grad` leaves a function mode on for the backward pass.
-        edges: Any = [get_gradient_edge(results[path]) for path in differentiable]
+    # Given edges and no tensors, autograd leaves a function mode on for the backward pass.
+    edges: Any = [get_gradient_edge(results[path]) for path in differentiable]
+    upstream = [seeds[path].to(results[path]) for path in differentiable]
+    if "CheckpointFunctionBackward" in _custom_backwards(results) and not create_graph:
+        # A reentrant checkpoint gives its gradients only through `.grad`.
+        torch.autograd.backward(edges, upstream, retain_graph=True)
+        gradients = [tensor.grad for tensor in variables.values()]
+    elif differentiable:
+        sources: Any = [get_gradient_edge(tensor) for tensor in variables.values()]
         gradients = torch.autograd.grad(
             edges,
-            [get_gradient_edge(tensor) for tensor in variables.values()],
-            [seeds[path].to(results[path]) for path in differentiable],
+            sources,
+            upstream,
             retain_graph=True,
             create_graph=create_graph,
             allow_unused=True,
@@ -226,17 +276,3 @@ def _gradients(
         path: torch.zeros_like(tensor) if gradient is None else gradient
         for (path, tensor), gradient in zip(variables.items(), gradients, strict=True)
     }
-
-
-@contextmanager
-def _defaults_for(inputs: Inputs, device: str) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64 if inputs.precision == FLOAT64 else torch.float32)
-    try:
-        on_device = nullcontext() if device == "cpu" else torch.device(device)
-        jax = sys.modules.get("jax")  # for a JAX function behind `as_torch`
-        x64 = jax.enable_x64(True) if jax and inputs.precision == FLOAT64 else nullcontext()
-        with on_device, x64, torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        torch.set_default_dtype(previous)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
 from parity._backends.torch_tensors import to_torch
-from parity._core.arrays import Precision, epsilon, to_numpy
+from parity._core.arrays import FLOAT64, Precision, epsilon, to_numpy
 from parity._core.pytrees import KeyPath
 from parity._core.side import Mode
+from parity._frameworks.torch_internals import CAST, TorchDispatchMode, pytree, schema_of
 
 # These round their data before any operator is dispatched.
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
@@ -46,13 +46,21 @@ class Widening(TorchDispatchMode):
 
     A tensor that the code captures, such as a buffer, gets a widened copy of its whole storage. Its
     views therefore still alias each other, and in-place writes keep every digit.
+
+    With `default_float64`, it acts as if that were torch's default dtype. Setting the real default would
+    change it for every thread.
+
+    Attributes:
+        uses_default: Whether that has changed the dtype of any result.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, mode: Mode) -> None:
+    def __init__(self, mode: Mode, *, default_float64: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode = mode
+        self.default_float64 = default_float64 and torch.get_default_dtype() != torch.float64
+        self.uses_default = False
         self._is_import = False
         self.in_operator = False  # calls made inside an operator are not the code under test
         self._computed: set[int] = set()  # the storages of the inputs and of all results
@@ -100,17 +108,48 @@ class Widening(TorchDispatchMode):
                 raise TypeError("it reads the bits of a float")
             return op(*args)
         options = kwargs and {name: self._replace(value) for name, value in kwargs.items()}
-        result = self._run(op, [self._replace(arg) for arg in args], options)
+        args = [self._replace(arg) for arg in args]
+        if self.default_float64 and is_built_in(op):
+            args, options = self._with_float64_default(op, args, options)
+        result = self._run(op, args, options)
         for tensor in tensors_in([result]):
             self._computed.add(storage_address(tensor))
         if (
             self._copies
             and self._mode.perturb is None
-            and hasattr(op, "_schema")
-            and op._schema.is_mutable
+            and getattr(schema_of(op), "is_mutable", False)
         ):
-            self._write_back(op, args, kwargs)
+            self._write_back(op, args, options)
         return result
+
+    def _with_float64_default(
+        self, op: Any, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Ask for float64 where an operator makes floats out of nothing, or out of integers."""
+        operands = tensors_in(args)
+        has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
+        if has_dtype or any(x.is_floating_point() or x.is_complex() for x in operands):
+            return args, kwargs
+        if op.is_view or schema_of(op).is_mutable or op.namespace != "aten":
+            return args, kwargs
+        if torch.Tag.nondeterministic_seeded in op.tags:  # a trial would draw from the generator
+            is_integer = "randint" in str(op) or "randperm" in str(op) or operands
+            made = [] if is_integer else [torch.get_default_dtype()]
+        else:
+            made = [x.dtype for x in tensors_in([op(*args, **kwargs)])]
+        if not any(is_narrower(dtype, FLOAT64) for dtype in made):
+            return args, kwargs
+        self.uses_default = True
+        if not operands:
+            wide = torch.complex128 if made[0].is_complex else torch.float64
+            return args, kwargs | {"dtype": wide}
+
+        def cast(x: Tensor) -> Any:
+            result = self._run(CAST, [x], {"dtype": torch.float64})
+            self._computed.add(storage_address(result))
+            return result
+
+        return [cast(x) if isinstance(x, Tensor) else x for x in args], kwargs
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_built_in(op) or not (kernel := _kernel_of(op, args)):
@@ -186,6 +225,12 @@ class _FunctionHooks(TorchFunctionMode):
             self._widening.on_export(fn.__name__)
         elif fn in _CONSTRUCTORS and kwargs.get("dtype") is not None:
             kwargs = kwargs | {"dtype": self._widening.wide(kwargs["dtype"])}
+        elif fn in _CONSTRUCTORS - {Tensor.new_tensor} and self._widening.default_float64:
+            data = args[0] if args else next(kwargs[k] for k in ("data", "obj") if k in kwargs)
+            kinds = {type(x) for x in pytree.tree_leaves(data)}
+            if kinds <= {bool, int, float, complex} and kinds & {float, complex}:
+                self._widening.uses_default = True
+                kwargs = kwargs | {"dtype": torch.complex128 if complex in kinds else torch.float64}
         return fn(*args, **kwargs)
 
 
@@ -207,7 +252,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 def mutated_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in(
         args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(op._schema.arguments)
+        for index, argument in enumerate(schema_of(op).arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     )
 

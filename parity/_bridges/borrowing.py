@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
 from parity._backends.torch_widening import mutated_arguments, storage_address
 from parity._bridges.dlpack import sample
 from parity._bridges.generators import generator_state, set_generator_state
+from parity._frameworks.torch_internals import TorchDispatchMode
 
 ResultT = TypeVar("ResultT")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from parity._bridges.dlpack import to_jax, to_tensor
+from parity._frameworks.torch_internals import use_count
 
 Work = Callable[[list[Tensor]], list[Tensor]]
 
@@ -80,5 +81,5 @@ def staged(
 def _is_safe_to_share(tensor: Tensor, shared: set[int]) -> bool:
     """Return whether no later write in torch, as to a returned parameter, can reach its memory."""
     storage = tensor.untyped_storage()
-    # No public function counts a storage's references. The two expected are `tensor` and `storage`.
-    return storage.data_ptr() in shared or torch._C._storage_Use_Count(storage._cdata) <= 2
+    # The two references to expect are `tensor` and `storage`.
+    return storage.data_ptr() in shared or use_count(storage) <= 2

@@ -33,6 +33,7 @@ from parity._bridges.linearizing import (
     replaced,
     with_static_values,
 )
+from parity._frameworks.torch_internals import is_under_functorch
 
 
 def wrap_function(fn: Callable[..., Any], *, jit: bool) -> Callable[..., Any]:
@@ -69,7 +70,7 @@ def _call_jax(
 
 def _is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Detect `torch.func` and forward mode, which differentiate without `requires_grad`."""
-    return torch._C._are_functorch_transforms_active() or any(
+    return is_under_functorch() or any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     )
 

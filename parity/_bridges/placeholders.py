@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode  # its documented import path
 
 from parity._bridges.dlpack import torch_dtype
 from parity._bridges.generators import generator_state
-from parity._core.isolation import preserve_rng
+from parity._frameworks.torch_internals import TorchDispatchMode
+from parity._isolation import silenced
+from parity._isolation.streams import restored_streams
 
 _ADVICE = (
     "as_jax ran the function on zeros, to learn its results' shapes. If the zeros are at fault, "
@@ -30,7 +31,8 @@ def run_on_placeholders(
     def zeros(device: str) -> list[Tensor]:
         return [torch.zeros(x.shape, dtype=torch_dtype(x.dtype), device=device) for x in types]
 
-    with preserve_rng(), jax.core.eval_context():  # the function may call JAX in turn
+    # The function may call JAX in turn.
+    with silenced(), restored_streams(), jax.core.eval_context():
         tensors = zeros("cuda" if jax.default_backend() == "gpu" else "cpu")
         before = generator_state(tensors)
         try:

@@ -9,6 +9,7 @@ from parity._core.comparison import compare_sides
 from parity._core.inputs import Inputs
 from parity._core.side import Framework
 from parity._hints.functions import explain
+from parity._isolation import isolated
 from parity._report import Report
 from twinspec.checks import check_integer
 
@@ -67,4 +68,5 @@ def compare(
     """
     check_integer("seed", seed)
     sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)
-    return explain(compare_sides(*sides, inputs, seed=seed, accept=checked_accept(accept)))
+    with isolated(torch_fn, jax_fn, args):
+        return explain(compare_sides(*sides, inputs, seed=seed, accept=checked_accept(accept)))

@@ -3,22 +3,26 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from parity._backends import make_side
+from parity._checks import generic
 from parity._core.accept import Accept, checked_accept
 from parity._core.comparison import start_runs
 from parity._core.derivatives import Derivative, check_derivative
-from parity._core.inputs import Inputs
-from parity._core.isolation import preserve_rng
+from parity._core.inputs import Constant, Inputs
 from parity._core.projections import ForwardProjection, ReverseProjection
 from parity._core.pytrees import KeyPath, NamedChildren
 from parity._core.runs import Run, SideError
 from parity._core.side import DifferentiableSide, Side, differentiable
 from parity._hints.functions import with_exception_hints, with_hint
+from parity._hints.hint import NO_HINT, Hint
 from parity._hints.preconditions import from_preconditions
-from parity._models import framework_of, load_model
-from parity._pairing.pair import named_arguments
+from parity._isolation import isolated
+from parity._models import captures_of, framework_of, load_model
+from parity._models.model import Model
+from parity._pairing.wiring import is_weight
 from parity._report import Report
 from twinspec.checks import check_integer
 
@@ -54,7 +58,7 @@ def check_gradients(
     Args:
         fn: A function that receives `args` as arrays of its framework and returns a pytree of arrays.
             It may also be any model that `compare_modules` accepts, and then the gradients of its
-            trainable parameters are checked too.
+            trainable parameters are checked too, on its own weights and on random ones.
         *args: NumPy, torch or JAX arrays, or pytrees of them. The gradient of every floating array is
             checked, unless it is wrapped in `Constant`. Other values are passed on unchanged.
         framework: The function's framework, "torch" or "jax". A model's is inferred from its type.
@@ -85,31 +89,35 @@ def check_gradients(
         raise ValueError(f"framework is {framework!r}; choose 'torch' or 'jax'")
     if order not in (1, 2) or (order == 2 and "reverse" not in modes):
         raise ValueError(f'order is {order!r}; choose 1, or 2 if modes includes "reverse"')
-    allowed = checked_accept(accept)
-    side, inputs = (
-        _as_function(fn, args)
-        if framework_of(fn)
-        else (make_side(fn, framework), Inputs.of(args, fn))
-    )
+    check = partial(_check, order=order, modes=modes, accept=checked_accept(accept), seed=seed)
+    if not framework_of(fn):
+        with isolated(fn, args):
+            return check(make_side(fn, framework), Inputs.of(args, fn))[0]
+    with isolated(*captures_of(fn)):
+        return _check_model(load_model(fn, train=None), args, check, seed)
+
+
+def _check(
+    side: Side, inputs: Inputs, order: int, modes: Modes, accept: Accept, seed: int
+) -> tuple[Report, list[Run]]:
     if not any(inputs.stored[path].size for path in inputs.variables):
         message = "no argument holds a floating array, so there is no gradient to check."
         raise ValueError(" ".join([message, *inputs.notes]))
     side.has_backward = "reverse" in modes
     report = Report(title=f"{side.name} against finite differences")
-    with preserve_rng():
-        runs, inputs = start_runs([side], inputs, report, seed=seed, accept=allowed)
-        if not inputs.variables:
-            raise ValueError("accept ignores every gradient, so there is none to check")
-        try:
-            for run in runs:
-                for mode in modes:
-                    _check_and_explain(run, _DERIVATIVES[mode], report, allowed)
-                if order == 2 and report.ok:
-                    _check_second_order(run, report, allowed)
-        except SideError as error:
-            report.findings.append(error.finding)
+    runs, inputs = start_runs([side], inputs, report, seed=seed, accept=accept)
+    if not inputs.variables:
+        raise ValueError("accept ignores every gradient, so there is none to check")
+    try:
+        for run in runs:
+            for mode in modes:
+                _check_and_explain(run, _DERIVATIVES[mode], report, accept)
+            if order == 2 and report.ok:
+                _check_second_order(run, report, accept)
+    except SideError as error:
+        report.findings.append(error.finding)
     report.notes = list(dict.fromkeys(report.notes))
-    return with_exception_hints(report)
+    return with_exception_hints(report), runs
 
 
 def check_modes(modes: Modes) -> None:
@@ -117,20 +125,39 @@ def check_modes(modes: Modes) -> None:
         raise ValueError(f"modes is {modes!r}; pass a tuple of 'reverse', 'forward' or both")
 
 
-def _as_function(module: Any, args: tuple[Any, ...]) -> tuple[Side, Inputs]:
-    model = load_model(module, train=None)
-    weights = NamedChildren({name: model.arrays[name] for name in model.parameters})
-    inputs = Inputs.of((named_arguments(model, args), weights))
+def _check_model(
+    model: Model, args: tuple[Any, ...], check: Callable[..., tuple[Report, list[Run]]], seed: int
+) -> Report:
+    """Check the model on its own weights and then, since those may hide a fault, on generic ones."""
+    trained = set(model.parameters) - set(model.frozen)
+    saved = {name: x for name, x in model.arrays.items() if name not in model.non_persistent}
+    weights = NamedChildren({n: x if n in trained else Constant(x) for n, x in saved.items()})
+    inputs = replace(Inputs.of((model.named_arguments(args), weights)), has_weights=True)
     side = make_side(
         lambda args, weights: model.run(weights, tuple(args.values()))[0], model.framework
     )
-    notes = [*inputs.notes, *model.notes]
+    report, runs = check(side, inputs)
+    if report.ok:
+        learned = {*model.parameters, *model.statistics}
+        fixed = saved.keys() - trained - {*model.statistics}
+        constant = {name for name in fixed if generic.is_constant(model.values(name))}
+        masks, was_finite = generic.masks_among(constant, runs, inputs), generic.is_finite(runs[0])
+        paths = {path.name: path for path in inputs.stored if is_weight(path)}
+        notes = []
+        for arrays, note in generic.generic_weights(model, learned | constant, masks, seed):
+            found, runs = check(side, inputs.updated({paths[n]: x for n, x in arrays.items()}))
+            is_usable = runs and generic.stays_finite(runs[0], was_finite) and found.conclusive
+            notes = [] if is_usable else [generic.UNUSABLE]
+            if is_usable:
+                report, notes = (report, []) if found.ok else (found, [note])
+                break
+        report.notes[:0] = notes
+    report.notes += model.notes
     if model.frozen:
-        notes.append(
+        report.notes.append(
             f"These parameters are frozen, and were not checked: {', '.join(model.frozen)}."
         )
-    trained = [path for path in inputs.variables if path.name not in model.frozen]
-    return side, replace(inputs.varying(trained), notes=tuple(notes))
+    return report
 
 
 def _check_and_explain(run: Run, derivative: Derivative, report: Report, accept: Accept) -> None:
@@ -145,13 +172,14 @@ def _check_and_explain(run: Run, derivative: Derivative, report: Report, accept:
         with_hint(report, _detached_hint(run) or from_preconditions([run], passes, error))
 
 
-def _detached_hint(run: Run) -> str:
+def _detached_hint(run: Run) -> Hint:
     names = sorted(path.name for path in run.inspection.detached - run.side.non_differentiable)
     if not names:
-        return ""
-    return (
+        return NO_HINT
+    return Hint(
+        "stopped_gradient",
         f"No gradient flows from {', '.join(names)}. If that is intended, pass "
-        f"`accept=parity.Accept(ignore={names})`."
+        f"`accept=parity.Accept(ignore={names})`.",
     )
 
 

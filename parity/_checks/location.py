@@ -1,143 +1,165 @@
-"""Adds the source lines, the submodule and the likely cause of two models' mismatch to the report."""
+"""Adds the source lines, the submodule and the likely cause of two models' mismatch to the report.
 
+The lines come from matching values, which needs no names. The submodule is the one that was running
+there, unless the recorded activations show that its input already differed.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from parity._checks.divergence import Divergence, LayerTrace, value_at
-from parity._core.accept import Accept
+from parity._backends import make_side
+from parity._checks.layers import ENDS, Divergence, Layers
+from parity._core.arrays import Array
 from parity._core.comparison import Comparison
 from parity._core.mathematics import ValueComparison
+from parity._core.pytrees import OUTPUT, NamedChildren
+from parity._core.runs import Run
 from parity._core.values import real_values
 from parity._hints.functions import cause_of, from_rewrites, with_hint
+from parity._hints.hint import NO_HINT, Hint, rendered
 from parity._hints.patterns import from_pattern
 from parity._hints.settings import from_settings
-from parity._models.interceptors import Activation, ModuleCall, Scope
+from parity._models.interceptors import Activation, ModuleCall, Recorder, Scope
 from parity._models.names import parent_name
 from parity._origin import OriginContext, locate_origin
-from parity._pairing.pair import ModulePair
+from parity._pairing.pair import Pair
+from parity._pairing.wiring import is_weight
 
 
-def locate(pair: ModulePair, comparison: Comparison, seed: int, accept: Accept) -> None:
+def locate(pair: Pair, comparison: Comparison) -> None:
     report, compared, runs = comparison
+    assert runs is not None
     failures = [finding for finding in report.findings if finding.kind != "nan"]
     accuracy = report.verdict == "precision"
-    in_gradients = bool(failures) and failures[0].kind == "gradient"
-    origin_context = None
-    if runs is not None:
-        scope = Scope()
-        scoped_left = (
-            replace(runs[0].side, fn=partial(pair.run_left, interceptor=scope)),
-            scope.current,
-        )
-        origin_context = locate_origin(
-            report,
-            runs,
-            comparison.failures,
-            is_weight=lambda p: p.keys[0] == 1,
-            scoped_left=scoped_left,
-        )
-    if compared is not None:
-        compared.release()
-    module_call: ModuleCall | None = (
-        origin_context and origin_context.step and origin_context.step.source.scope
+    backward = bool(failures) and failures[0].kind == "gradient"
+    scope = Scope()
+    scoped = replace(runs[0].side, fn=partial(pair.wiring.run_left, interceptor=scope))
+    context = locate_origin(
+        report,
+        runs,
+        comparison.failures,
+        is_weight=is_weight,
+        scoped_left=(scoped, lambda: scope.current),
     )
+    running: ModuleCall | None = context and context.step and context.step.source.scope
 
-    # Without matching names the pairing of submodules is a guess, so the origin is used instead.
-    divergence, seen = None, {""}
-    if (
-        pair.left.exposes_layers
-        and pair.right.exposes_layers
-        and (pair.is_paired_by_name or accuracy)
-    ):
-        trace = LayerTrace(pair, seed, accept)
-        if not in_gradients:  # otherwise the outputs agree, so the forward pass shows nothing
-            divergence, report.layers = trace.forward(accuracy=accuracy)
-        if failures and (in_gradients or (accuracy and divergence is None)):
-            divergence, report.layers = trace.backward(accuracy=accuracy)
-        seen = trace.seen
+    divergence = None
+    # Without matching names the pairing of submodules is a guess. Only rounding errors, which have
+    # no origin, are then placed by it.
+    if runs[0].side.records and (pair.is_paired_by_name or accuracy) and pair.outputs.runs:
+        layers = Layers(pair, pair.outputs.runs)
+        divergence, report.layers = layers.compare(backward=backward, accuracy=accuracy)
+        if accuracy and divergence is None:
+            divergence, report.layers = layers.compare(backward=True, accuracy=True)
+        if divergence and running:
+            divergence = _refined(pair, layers, divergence, running, backward)
+        running = running if len(layers.paired) == 1 else None
     if not failures:
         return
-    if module_call and _is_hidden(pair, module_call.name, divergence, seen):
-        divergence = Divergence(module_call.name)
-    elif divergence is None:  # no activation shows it: a parameter's gradient, or a statistic
-        weights = {link.left_name for link in pair.links}
-        owners = [parent_name(finding.where) for finding in failures if finding.where in weights]
-        divergence = Divergence(owners[-1 if in_gradients else 0] if owners else "")
-
+    if divergence is None:  # no activation shows it: a parameter's gradient, or a buffer
+        owners = [parent_name(f.where) for f in failures if f.where in pair.left.arrays] or [""]
+        divergence = Divergence(running.name if running else owners[-1 if backward else 0])
     report.first_divergence = divergence.name
     if divergence.detail:
         report.notes.append(f"{divergence.name or 'The top module'} diverges {divergence.detail}.")
-    if (
-        compared is not None
-        and compared.failures
-        and not (pair.pairing.findings or pair.audit.faults)
-    ):
-        with_hint(report, _cause(pair, compared, divergence, origin_context, failures[0].kind))
+    if compared and compared.failures and not (pair.pairing.findings or pair.audit.faults):
+        with_hint(report, _cause(pair, compared, divergence, context, failures[0].kind))
 
 
-def _is_hidden(pair: ModulePair, name: str, divergence: Divergence | None, seen: set[str]) -> bool:
-    """Whether the origin's submodule is nested deeper than the port's layers could be recorded."""
-    if divergence is None:
-        return seen == {""}
-    nearest = name
-    while nearest not in seen:
-        nearest = parent_name(nearest)
+def _refined(
+    pair: Pair, layers: Layers, divergence: Divergence, running: ModuleCall, backward: bool
+) -> Divergence:
+    """The submodule at the origin, if it lies inside the divergent one and the port does not show it."""
+    if running in layers.paired or layers.paired_parent(running).name != divergence.name:
+        return divergence
+    result = layers.left.get(Activation(running, ENDS[backward][1]))
+    if divergence.activation and np.array_equal(result, layers.left[divergence.activation]):  # type: ignore[arg-type]
+        return divergence._replace(name=running.name, detail="")
     # A layer without weights is often plain code in the port, which then belongs to its parent.
-    has_weights = any(weight.startswith(f"{name}.") for weight in pair.left.parameters)
-    return name != nearest == divergence.name and (has_weights or not divergence.detail)
+    has_weights = any(weight.startswith(f"{running.name}.") for weight in pair.left.parameters)
+    return Divergence(running.name) if has_weights or not divergence.detail else divergence
 
 
 def _cause(
-    pair: ModulePair,
+    pair: Pair,
     compared: ValueComparison,
     divergence: Divergence,
-    origin_context: OriginContext | None,
+    context: OriginContext | None,
     kind: str,
-) -> str:
+) -> Hint:
     left, right = compared.pair
-    names = [theirs for theirs, name in pair.layer_names().items() if name == divergence.name]
-    names += [
-        parent_name(k.right_name) for k in pair.links if parent_name(k.left_name) == divergence.name
-    ]
-    settings = from_settings(
-        pair.left.layers.get(divergence.name),
-        pair.right.layers.get(names[0]) if names else None,
-        kind,
-        train=bool(pair.left.train),
+    name, activation, values, _ = divergence
+    theirs = [theirs for theirs, ours in pair.layer_names().items() if ours == name]
+    theirs += [parent_name(k.right_name) for k in pair.links if parent_name(k.left_name) == name]
+    layers = pair.left.layers.get(name), pair.right.layers.get(theirs[0]) if theirs else None
+    hint = rendered(
+        from_settings(*layers, kind, train=bool(pair.left.train)), left.side, right.side
     )
-    hint = " ".join(one.render(left.side, right.side) for one in settings)
-    if divergence.activation is None or divergence.values is None:
-        if not hint and kind == "output" and origin_context:
-            hint = _cause_at_the_origin(pair, compared, origin_context)
-        general = "" if hint and not settings else cause_of(compared)
-        return general if hint in general else f"{hint} {general}".strip()
-    pattern = from_pattern(*divergence.values, "gradient" if kind == "gradient" else "value")
-    by_pattern = pattern.render(left.side, right.side)
+    if activation is None or values is None:
+        if (
+            not hint
+            and kind == "output"
+            and (found := _cause_at_the_origin(pair, compared, context))
+        ):
+            return found
+        general = cause_of(compared)
+        return (
+            general
+            if hint.text in general.text
+            else rendered([hint, general], left.side, right.side)
+        )
+    pattern = from_pattern(*values, "gradient" if kind == "gradient" else "value")
+    by_pattern = rendered([pattern], left.side, right.side)
     if kind == "gradient":
         return hint or by_pattern or cause_of(compared)
-    evaluate = value_at(pair, divergence.activation, left)
-    target = {divergence.activation: divergence.values[1]}
-    return hint or from_rewrites(left, right, evaluate, target) or by_pattern
+    value = _value_at(pair, activation, left)
+    return hint or from_rewrites(left, right, lambda: {0: value()}, {0: values[1]}) or by_pattern
 
 
 def _cause_at_the_origin(
-    pair: ModulePair, compared: ValueComparison, origin_context: OriginContext
-) -> str:
+    pair: Pair, compared: ValueComparison, context: OriginContext | None
+) -> Hint:
     """A hint from the output of the origin's submodule and the port's nearest value, both sorted."""
     left, right = compared.pair
-    module_call = origin_context.step and origin_context.step.source.scope
-    if not (module_call and module_call.name):
-        return ""
-    activation = Activation(module_call, "output")
-    output = value_at(pair, activation, left)
+    running = context and context.step and context.step.source.scope
+    if not (context and running and running.name):
+        return NO_HINT
+    value = _value_at(pair, Activation(running, "output"), left)
 
-    def evaluate() -> dict[Activation, np.ndarray]:
-        return {activation: np.sort(real_values(output()[activation]))}
+    def evaluate() -> dict[int, Array]:
+        return {0: np.sort(real_values(value()))}
 
     try:
-        theirs = origin_context.right.counterpart(evaluate()[activation])
+        theirs = context.right.counterpart(evaluate()[0])
     except KeyError:  # it has no floating output
-        return ""
-    return "" if theirs is None else from_rewrites(left, right, evaluate, {activation: theirs})
+        return NO_HINT
+    return NO_HINT if theirs is None else from_rewrites(left, right, evaluate, {0: theirs})
+
+
+class _ReachedError(Exception):
+    """Stops a run once the requested activation has been computed."""
+
+
+def _value_at(pair: Pair, wanted: Activation, run: Run) -> Callable[[], Array]:
+    """A function that runs the left model as far as an activation, in the same mode as `run`."""
+
+    class Stopper(Recorder):
+        def visit(self, activation: Activation, pytree: Any) -> Any:
+            if activation == wanted:
+                super().visit(activation, pytree)
+                raise _ReachedError
+            return pytree
+
+    def up_to_activation(args: NamedChildren, weights: NamedChildren) -> Any:
+        with suppress(_ReachedError):
+            pair.wiring.run_left(args, weights, stopper := Stopper())
+        return stopper.values[wanted]
+
+    side = make_side(up_to_activation, run.side.framework)
+    inputs = run.inputs.varying(())
+    return lambda: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]

@@ -1,23 +1,29 @@
 """Compares two models, and finds the first layer that differs."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
-from parity._checks import fresh_weights
-from parity._checks.converter import Converter
-from parity._checks.module_stages import compare_pair
-from parity._checks.unlinked import check_unlinked
+from parity._checks.judging import judge
+from parity._checks.location import locate
+from parity._checks.structure import report_on_buffers, report_on_dropout, report_on_weights
 from parity._core.accept import Accept, checked_accept
-from parity._core.comparison import compare_sides
-from parity._models import Layout, framework_of
+from parity._core.runs import SideError
+from parity._hints.functions import with_exception_hints
+from parity._hints.hint import Hint
+from parity._isolation import isolated
+from parity._models import Layout, captures_of, framework_of
 from parity._models.names import Rename
-from parity._pairing.direction import load_models, pair_models
-from parity._pairing.pair import ModulePair
+from parity._pairing.matching import Weights, load_models, pair_models
+from parity._pairing.pair import Pair
 from parity._pairing.weight_map import weight_map
 from parity._report import Report
 from twinspec.checks import check_integer
 
-Weights = Literal["auto", "loaded"] | Callable[[dict[str, Any]], Any]
+_WRONG_CALL = Hint(
+    "wrong_call",
+    "If the model takes other arguments than the inputs, pass a function `(module, *args)` that calls "
+    "it as `torch_call` or `jax_call` (`--torch-call` or `--jax-call` on the command line).",
+)
 
 
 def compare_modules(
@@ -38,7 +44,8 @@ def compare_modules(
 
     By default a copy of the port gets the original's weights. They are paired by name or, where names
     are not enough, by running both models. The outputs are then compared as in `compare`. If they
-    agree, so are the gradients of the inputs and the parameters. Neither model is modified.
+    agree, so are the gradients of the inputs and the parameters. Both are then compared again on
+    random weights, since those of a new model hide faults. Neither model is modified.
 
     Args:
         torch_module: The original. It can be a torch, nnx or Equinox module; a linen module that is
@@ -56,10 +63,10 @@ def compare_modules(
         rename: Maps the torch model's names to the JAX model's or, within one framework, the
             original's to the port's. A dict replaces whole dotted segments, and a function receives
             each full name.
-        train: Whether to run in training mode. The updated running statistics are then compared too.
+        train: Whether to run in training mode. The updated buffers are then compared too.
         variables: The variables of a linen module that is given without them.
         accept: Differences to allow.
-        seed: The seed for the random cotangents and perturbations.
+        seed: The seed for the random cotangents, perturbations and weights.
         weights: "auto" pairs the weights and copies them. "loaded" uses those that the port already
             holds. A function is a converter: it receives the original's state dict as NumPy arrays,
             and returns the port's params, a module that holds them, or a dict keyed by the names in
@@ -99,48 +106,25 @@ def compare_modules(
     first, second = torch_module, flax_module
     if variables is not None:
         first, second = _with_variables([first, second], variables)
-    original, port = load_models([first, second], torch_call, jax_call, train)
-    converter = Converter(original, port, weights) if callable(weights) else None
-
-    def check() -> tuple[ModulePair, Report]:
-        if converter:
-            converter.load()
-        pair = pair_models(original, port, args, layout, rename, copies=weights == "auto")
-        if converter and pair.audit.unchecked and pair.right is port:
-            pair.restore_precision(converter.in_float64())
-        report = compare_pair(pair, seed, accept)
-        if report.verdict != "differ":
-            check_unlinked(pair, converter, report, seed, accept)
-        report.weight_map = weight_map(
-            pair.right, pair.pairing.links, is_reversed=pair.left is port
-        )
-        return pair, report
-
-    pair, report = check()
-    if report.verdict == "differ" or weights == "loaded":
-        return report
-    if arrays := fresh_weights.randomised(original, seed):
-        original.set_arrays(arrays)
-        if _outputs_differ(pair, converter, seed, accept):
-            _, repeated = check()
-            if repeated.verdict == "differ":
-                repeated.notes.insert(0, fresh_weights.NOTE)
-                return repeated
-    return report
+    with isolated(torch_call, jax_call, *captures_of(first, second)):
+        original, port = load_models([first, second], torch_call, jax_call, train)
+        return _report(pair_models(original, port, args, layout, rename, weights, seed, accept))
 
 
-def _outputs_differ(
-    pair: ModulePair, converter: Converter | None, seed: int, accept: Accept
-) -> bool:
-    """Whether the outputs differ, now that the original's weights have changed."""
-    if converter:
-        converter.load()
-        pair.unlink()
-        pair.restore_precision(converter.in_float64() if pair.right is converter.port else {})
-    else:
-        pair.reload()
-    found = compare_sides(*pair.sides(), pair.inputs, seed=seed, accept=accept, gradients=False)
-    return found.report.verdict == "differ"
+def _report(given: Pair) -> Report:
+    pair, comparison = judge(given)
+    report = comparison.report
+    if comparison.runs and not any(finding.kind == "exception" for finding in report.findings):
+        try:
+            locate(pair, comparison)
+        except SideError as error:
+            report.notes.append(f"The layers' activations could not be compared: {error}")
+    report_on_weights(pair, report)
+    report.notes += pair.left.notes + pair.right.notes
+    report_on_buffers(given, report)
+    report_on_dropout(pair, report)
+    report.weight_map = weight_map(pair.right, pair.pairing.links, is_reversed=pair.is_reversed)
+    return with_exception_hints(report, _WRONG_CALL)
 
 
 def _with_variables(models: list[Any], variables: Mapping[str, Any]) -> list[Any]:

@@ -13,12 +13,12 @@ from parity._core.accept import Accept, check_ignored, checked_accept, is_ignore
 from parity._core.arrays import Array, is_array, is_inexact, to_numpy
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Inputs
-from parity._core.isolation import preserve_rng
 from parity._core.pytrees import KeyPath, leaves, map_leaves
 from parity._core.side import Framework
 from parity._core.training_loop import MAX_STEPS_TAKEN, Plan, sample_steps
 from parity._hints.functions import with_exception_hints, with_hint
 from parity._hints.optimizers import Mismatch, from_steps
+from parity._isolation import isolated
 from parity._report import Report
 from twinspec.checks import check_integer
 
@@ -93,7 +93,7 @@ def compare_optimizers(
         allowed, ignore=[f"output[{i}]" for i in range(len(start)) if i not in names]
     )
 
-    with preserve_rng():
+    with isolated(torch_optimizer, jax_optimizer):
         plan = _plan(optimizers, pytree, steps, missing_grads)
         first, second = (optimizer.loop(pytree, plan) for optimizer in optimizers)
         sides = make_sides(first, second, [optimizer.framework for optimizer in optimizers])

@@ -12,8 +12,9 @@ from parity._core.arrays import Array, is_inexact, widened
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import KeyPath
-from parity._core.side import Framework
+from parity._core.side import Framework, Side
 from parity._hints.functions import explain, with_exception_hints
+from parity._isolation import isolated
 from parity._report import Report
 from twinspec.checks import check_integer
 
@@ -92,9 +93,15 @@ def search(
     check_integer("trials", trials, 1)
     check_integer("seed", seed)
     sides = make_sides(torch_fn, jax_fn, frameworks)
-    allowed = checked_accept(accept)
-    example = Inputs.of(example_args, torch_fn)
+    with isolated(torch_fn, jax_fn, example_args):
+        return _search(
+            sides, Inputs.of(example_args, torch_fn), checked_accept(accept), trials, seed
+        )
 
+
+def _search(
+    sides: tuple[Side, Side], example: Inputs, allowed: Accept, trials: int, seed: int
+) -> Report:
     def attempt(inputs: Inputs) -> Comparison:
         return compare_sides(*sides, inputs, seed=seed, accept=allowed)
 

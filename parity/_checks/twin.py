@@ -11,9 +11,9 @@ from parity._checks.gradients import Modes, check_gradients, check_modes
 from parity._core.accept import Accept, checked_accept
 from parity._core.comparison import compare_runs, start_runs
 from parity._core.inputs import Inputs
-from parity._core.isolation import preserve_rng
 from parity._core.side import Framework
 from parity._hints.functions import explain, with_exception_hints
+from parity._isolation import isolated
 from parity._report import Report, merge_reports
 
 Case = Any  # a tuple of arguments, one lone argument, or a function that returns either
@@ -128,7 +128,7 @@ class Twin:
     def _run_case(self, name: str, case: Case, seed: int) -> Report:
         built = case() if callable(case) else case
         args = built if type(built) is tuple else (built,)
-        with preserve_rng():
+        with isolated(self.torch_fn, self.jax_fn, self.reference, args):
             reports = [*self._comparisons(args, seed), *self._gradient_checks(args, seed)]
         return merge_reports(name, reports)
 

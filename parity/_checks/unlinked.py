@@ -2,37 +2,34 @@
 
 import numpy as np
 
-from parity._checks.converter import Converter
-from parity._core.accept import Accept, is_ignored
+from parity._core.accept import is_ignored
 from parity._core.arrays import Array, is_inexact, norm, typical_magnitude, widened
 from parity._core.runs import Run, SideError
-from parity._pairing.by_execution import values_of
 from parity._pairing.by_name import join_names
-from parity._pairing.pair import UNLINKED_PREFIX, ModulePair
+from parity._pairing.pair import Pair
+from parity._pairing.wiring import UNLINKED, is_weight
 from parity._report import Finding, Report
 
 # The relative step through the converter is large, since a converter may round to float32.
 _STEP, _TOLERANCE = 2**-7, 1e-3
 
 
-def check_unlinked(
-    pair: ModulePair, converter: Converter | None, report: Report, seed: int, accept: Accept
-) -> None:
+def check_unlinked(pair: Pair, report: Report) -> None:
     """Compare them along one direction, mapped through the converter. Without one, add a note."""
-    skipped = pair.frozen()
+    skipped, accept = pair.frozen(), pair.accept
     names = [n for n in pair.audit.unchecked if not (n in skipped or is_ignored(n, accept.ignore))]
     if not names:
         return
     try:
-        ours = _gradients(pair, 0, names, seed)
+        ours = _gradients(pair, 0, names)
         names = [name for name in names if ours[name].any()]
         # Step along the gradient, scaled so that no weight's error cancels or is hidden by another's.
-        deltas = {name: _ascent_step(values_of(pair.left, name), ours[name]) for name in names}
+        deltas = {name: _ascent_step(pair.left.values(name), ours[name]) for name in names}
         gains = {name: float(np.vdot(ours[name], delta)) for name, delta in deltas.items()}
         least = max(min(gains.values(), default=0), 1e-2 * max(gains.values(), default=0))
         deltas = {name: delta * min(1, least / gains[name]) for name, delta in deltas.items()}
-        port_deltas = _port_deltas(pair, converter, deltas)
-        theirs = _gradients(pair, 1, [*deltas, *port_deltas], seed) if port_deltas else {}
+        port_deltas = _port_deltas(pair, deltas)
+        theirs = _gradients(pair, 1, [*deltas, *port_deltas]) if port_deltas else {}
     except SideError:
         port_deltas = {}
     if not names:
@@ -61,13 +58,17 @@ def check_unlinked(
     hint = (
         "Likely the port leaves one of these weights unused, uses it twice, or stops its gradient."
     )
-    report.findings.append(Finding(kind="gradient", where=names[0], message=message, hint=hint))
+    report.findings.append(
+        Finding(
+            kind="gradient", where=names[0], message=message, hint=hint, cause="stopped_gradient"
+        )
+    )
 
 
-def _gradients(pair: ModulePair, side: int, names: list[str], seed: int) -> dict[str, Array]:
+def _gradients(pair: Pair, side: int, names: list[str]) -> dict[str, Array]:
     """One side's gradients of the named weights, under the comparison's first cotangent."""
-    paths = [path for path in pair.inputs.stored if path.keys[0] == 1 and path.name in names]
-    results = Run(pair.sides()[side], pair.inputs.varying(paths), seed).results
+    paths = [path for path in pair.inputs.stored if is_weight(path) and path.name in names]
+    results = Run(pair.wiring.sides[side], pair.inputs.varying(paths), pair.seed).results
     return {path.name: value[0] for (kind, path), value in results.items() if kind == "gradient"}
 
 
@@ -77,15 +78,13 @@ def _ascent_step(weight: Array, gradient: Array) -> Array:
     return np.asarray(_STEP * np.sign(gradient) * np.where(weight == 0, size, np.abs(weight)))
 
 
-def _port_deltas(
-    pair: ModulePair, converter: Converter | None, deltas: dict[str, Array]
-) -> dict[str, Array]:
+def _port_deltas(pair: Pair, deltas: dict[str, Array]) -> dict[str, Array]:
     """The change in the port's arrays for these changes in the original's, by a central difference."""
-    if converter is None or converter.original is not pair.left or not deltas:
+    if (converter := pair.converter) is None or pair.is_reversed or not deltas:
         return {}
     up, down = (
         converter.in_float64(deltas),
         converter.in_float64({n: -delta for n, delta in deltas.items()}),
     )
     names = [name for name in pair.unlinked if name in up and name in down and is_inexact(up[name])]
-    return {UNLINKED_PREFIX + name: (up[name] - down[name]) / 2 for name in names}
+    return {UNLINKED + name: (up[name] - down[name]) / 2 for name in names}

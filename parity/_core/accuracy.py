@@ -1,6 +1,8 @@
 """Checks whether each side is accurate enough when it runs unchanged, in the inputs' dtype."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +18,10 @@ from parity._core.arrays import (
     max_abs,
     narrowest,
 )
+from parity._core.findings import rounding_residual_findings
 from parity._core.inputs import Inputs
-from parity._core.runs import Quantity, Run, coarsest, inputs_for
+from parity._core.mathematics import ValueComparison
+from parity._core.runs import Quantity, Results, Run, SideError, coarsest, inputs_for
 from parity._core.side import UNCHANGED
 from parity._core.tolerance import (
     Tolerance,
@@ -27,7 +31,7 @@ from parity._core.tolerance import (
     strict_comparison,
     worst_element,
 )
-from parity._report import Finding
+from parity._report import Finding, Report
 
 _TOLERANCE_FACTOR = 8
 _OTHER_SIDE_FACTOR = 16
@@ -45,14 +49,48 @@ class _Requirement(NamedTuple):
     rtol: float
 
 
+def check_accuracy(
+    compared: ValueComparison, inputs: Inputs, report: Report, accept: Accept
+) -> None:
+    """Run both sides as they are written, and report one that raises or loses far more digits."""
+    ran_as_given = inputs.precision == compared.precision and accept.precision is None
+    inaccuracies = dict(compared.unstable) if ran_as_given else {}
+    try:
+        report.findings += rounding_residual_findings(compared)
+        found, inputs = find_inaccuracies(compared.pair, inputs, compared.worst_elements, accept)
+        inaccuracies |= found
+    except SideError as error:
+        if error.lacks_operator:
+            side = error.finding.where
+            report.notes.append(
+                f"Accuracy at {inputs.precision} was not checked, because {side} raised {error.summary}"
+            )
+        else:
+            hint = f"It raises in {inputs.precision}, although it agrees at {report.judged_at}."
+            report.findings.append(replace(error.finding, hint=hint, cause="own_dtype"))
+    report.findings += _findings(inaccuracies, inputs)
+
+
 def find_inaccuracies(
     pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], accept: Accept
-) -> Inaccuracies:
-    """Find each quantity in which one side, run unchanged, is far from its own run in `pair`.
+) -> tuple[Inaccuracies, Inputs]:
+    """Each quantity in which one side, as written, is far from its own run, and the inputs used.
 
     Raises:
         SideError: If a side cannot run in the inputs' dtype.
     """
+    errors = []
+    for meant in inputs.as_meant():
+        try:
+            return _confirmed_inaccuracies(pair, meant, quantities, accept), meant
+        except SideError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _confirmed_inaccuracies(
+    pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], accept: Accept
+) -> Inaccuracies:
     if not any(run.is_widened or run.inputs.precision != inputs.precision for run in pair):
         return {}
     # No more than float32's accuracy is required, even for float64 inputs.
@@ -64,7 +102,7 @@ def find_inaccuracies(
     # Rounding can push one side across a non-differentiable point, but not at nearby inputs too.
     rng = np.random.default_rng(pair[0].seed)
     nearby = inputs_for(inputs, inaccuracies).jittered(4 * epsilon(precision), rng)
-    left, right = (Run(run.side, nearby, run.seed, run.inputs.precision) for run in pair)
+    left, right = (run.at(nearby) for run in pair)
     repeated = _inaccuracies_at((left, right), nearby, inaccuracies, required)
     return {
         quantity: (run, worst)
@@ -73,7 +111,7 @@ def find_inaccuracies(
     }
 
 
-def precision_findings(inaccuracies: Inaccuracies, inputs: Inputs) -> list[Finding]:
+def _findings(inaccuracies: Inaccuracies, inputs: Inputs) -> list[Finding]:
     runs = dict.fromkeys(run for run, _ in inaccuracies.values())
     hints = {run: _hint(run, inputs) for run in runs}
     return [
@@ -85,20 +123,22 @@ def precision_findings(inaccuracies: Inaccuracies, inputs: Inputs) -> list[Findi
             error=worst.error,
             tolerance=worst.tolerance,
             index=quantity.element(worst.at),
-            hint=hints[run],
+            hint=hints[run][1],
+            cause=hints[run][0],
         )
         for quantity, (run, worst) in inaccuracies.items()
     ]
 
 
-def _hint(run: Run, inputs: Inputs) -> str:
+def _hint(run: Run, inputs: Inputs) -> tuple[str, str]:
+    """The cause, and its description."""
     roundings = run.inspect(inputs, UNCHANGED).roundings
     if cast := coarsest(roundings, narrowest(inputs.precision, FLOAT32)):
-        return (
+        return "cast", (
             f"The mathematics agrees, but {run.name} narrows to {cast.precision} ({cast.operation}). "
             f'If that is intended, pass `accept=parity.Accept(precision="{cast.precision}")`.'
         )
-    return (
+    return "unstable_formula", (
         f"The mathematics agrees, so {run.name} likely uses a numerically unstable formula. "
         "Common ones are a variance computed as E[x^2] - E[x]^2 (in Flax's norms, pass "
         "`use_fast_variance=False`), log(1 + x) instead of log1p, exp without subtracting the "
@@ -130,21 +170,35 @@ def _inaccuracies_at(
             suspects[quantity] = worse, results[worse]
 
     inaccuracies: Inaccuracies = {}
+    of_run = {run: [q for q, (worse, _) in suspects.items() if worse is run] for run in pair}
+    sensitivities = {run: _sensitivity(run, precision, own) for run, own in of_run.items() if own}
+    noise = functools.cache(lambda run: _sensitivity(run, FLOAT64, of_run[run]))
     for quantity, (run, result) in suspects.items():
-        exact = run.results[quantity]
-        sensitivity = run.sensitivity(precision, suspects)[quantity]
+        exact, sensitivity = run.results[quantity], sensitivities[run][quantity]
         allowed = _TOLERANCE_FACTOR * Tolerance(exact, precision, [sensitivity]).array()
         allowed = allowed + relative_tolerance(exact, required.rtol)
         error = distance(result, exact)
         if (error > allowed).any():
-            allowed = allowed + _noise_around_zero(pair, run, quantity, sensitivity, precision)
+            allowed = allowed + _noise_around_zero(
+                pair, run, quantity, sensitivity, precision, noise
+            )
         if (worst := worst_element(error, allowed)).exceeded:
             inaccuracies[quantity] = run, worst
     return inaccuracies
 
 
+def _sensitivity(run: Run, precision: Precision, quantities: Collection[Quantity]) -> Results:
+    *_, spread = run.sensitivities(precision, quantities)
+    return spread
+
+
 def _noise_around_zero(
-    pair: tuple[Run, Run], run: Run, quantity: Quantity, sensitivity: Array, precision: Precision
+    pair: tuple[Run, Run],
+    run: Run,
+    quantity: Quantity,
+    sensitivity: Array,
+    precision: Precision,
+    noise: Callable[[Run], Results],
 ) -> Array:
     """The rounding noise to expect where the true value is 0, so that relative error is meaningless.
 
@@ -156,7 +210,7 @@ def _noise_around_zero(
     is_zero = size <= _NOISE * np.maximum(distance(ours, theirs), sensitivity)
     if run.inputs.precision != FLOAT64 or not is_zero.any():
         return np.zeros(size.shape)
-    float64_noise = max_abs(run.sensitivity(FLOAT64, [quantity])[quantity][is_zero])
+    float64_noise = max_abs(noise(run)[quantity][is_zero])
     same_kind = [array for other, array in run.results.items() if other.kind == quantity.kind]
     terms = max(float64_noise / epsilon(FLOAT64), *map(max_abs, filter(is_inexact, same_kind)))
     return np.asarray(is_zero * _NOISE * epsilon(precision) * terms)

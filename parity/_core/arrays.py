@@ -1,14 +1,14 @@
 """Helpers for arrays and precisions. The harness compares all results as NumPy arrays."""
 
 import functools
-import importlib
-import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from jaxtyping import Shaped
+
+from parity._frameworks import on_host
 
 Array: TypeAlias = Shaped[np.ndarray, "..."]
 Precision: TypeAlias = np.dtype[Any]
@@ -26,21 +26,8 @@ def is_array(value: Any) -> bool:
 
 
 def to_numpy(value: Any, *, copy: bool = True) -> Array:
-    """Convert any array or number to NumPy. With `copy=False` the result may share its memory.
-
-    A sharded array is gathered, so every process must make the call.
-    """
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        tensor = value.detach()
-        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
-        if tensor.dtype == torch.bfloat16:
-            return np.array(tensor.float().numpy(force=True), dtype=BFLOAT16)
-        value = tensor.numpy(force=True)
-    elif not getattr(value, "is_fully_addressable", True):
-        gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
-        value = gather(value, tiled=True)
-    array = np.array(value, copy=copy or None)
+    """Convert any array or number to NumPy. With `copy=False` the result may share its memory."""
+    array = np.array(on_host(value), copy=copy or None)
     return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
 
 

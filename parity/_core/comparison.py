@@ -1,13 +1,14 @@
 """Compares two sides: first their structure, then their values in float64, then their accuracy."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
 from parity._core.accept import NOTHING, Accept, check_ignored, is_ignored
-from parity._core.accuracy import find_inaccuracies, precision_findings
+from parity._core.accuracy import check_accuracy
 from parity._core.arrays import (
     narrowest,
     precision_named,
@@ -15,21 +16,19 @@ from parity._core.arrays import (
 )
 from parity._core.findings import (
     mismatch_findings,
-    rounding_residual_findings,
     shared_nan_findings,
     structure_findings,
 )
 from parity._core.heap import trim_heap
 from parity._core.inputs import Inputs
-from parity._core.isolation import preserve_rng
 from parity._core.limits import how_to_accept, report_precision
 from parity._core.mathematics import ValueComparison
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, SideError
+from parity._core.runs import Quantity, Run, Setup, SideError
 from parity._core.side import Side
 from parity._report import Report
 
-_GROUP_SIZE = 1 << 24
+_GROUP_SIZE = 1 << 27  # gradient elements compared at a time, which take some 5 GB
 _TF32_NOTE = (
     "float32 products were run at full precision. On an accelerator, convolutions in both frameworks "
     "and matrix products in JAX default to TF32 or lower, so your own runs may differ by about 1e-3."
@@ -51,7 +50,12 @@ class Comparison(NamedTuple):
         if self.runs is None:
             return []
         ours, theirs = (run.results for run in self.runs)
-        return [q for q in ours if q in theirs and ours[q].shape != theirs[q].shape]
+        shared = [q for q in ours if q in theirs and q.kind != "layer"]
+        return [q for q in shared if ours[q].shape != theirs[q].shape]
+
+    @property
+    def setups(self) -> list[Setup]:
+        return [run.setup for run in self.runs or ()]
 
 
 def compare_sides(
@@ -64,6 +68,7 @@ def compare_sides(
     accuracy: bool = True,
     gradients: bool = True,
     frozen: Collection[str] = (),
+    setups: Sequence[Setup] = (),
 ) -> Comparison:
     """Run both sides and compare them. The mismatches in the report have no hints yet.
 
@@ -71,14 +76,15 @@ def compare_sides(
         accuracy: Whether to also check each side's accuracy in the inputs' dtype.
         gradients: Whether to compare gradients. If not, accuracy is not checked either.
         frozen: The variables whose gradient either side may give as 0.
+        setups: How the sides ran in an earlier comparison.
     """
 
     def compare_group(group: Collection[KeyPath]) -> Comparison:
-        if sum(array.size for array in inputs.stored.values()) > _GROUP_SIZE:
+        if inputs.size > _GROUP_SIZE / 8:
             trim_heap()
         report = Report(title=f"{left.name} against {right.name}")
         runs, varied = start_runs(
-            [left, right], inputs, report, seed=seed, accept=accept, only=group
+            [left, right], inputs, report, seed=seed, accept=accept, only=group, setups=setups
         )
         if not runs:
             return Comparison(report)
@@ -89,18 +95,17 @@ def compare_sides(
 
     *earlier, last = _variable_groups(inputs) if gradients else [[]]
     reports = []
-    with preserve_rng():
-        for group in earlier:
-            comparison = compare_group(group)
-            if comparison.report.verdict == "differ":
-                comparison.report.notes.append(
-                    "The gradients were compared in groups, starting with the last. The comparison "
-                    "stopped at the first group that differs."
-                )
-                return comparison
-            reports.append(comparison.report)
-            del comparison
-        comparison = compare_group(last)
+    for group in earlier:
+        comparison = compare_group(group)
+        if comparison.report.verdict == "differ":
+            comparison.report.notes.append(
+                "The gradients were compared in groups, starting with the last. The comparison "
+                "stopped at the first group that differs."
+            )
+            return comparison
+        reports.append(comparison.report)
+        del comparison
+    comparison = compare_group(last)
     return comparison._replace(report=_merge_groups(comparison.report, reports[::-1]))
 
 
@@ -140,6 +145,7 @@ def start_runs(
     seed: int,
     accept: Accept,
     only: Collection[KeyPath] | None = None,
+    setups: Sequence[Setup] = (),
 ) -> tuple[list[Run], Inputs]:
     """Run each side once. If any cannot be used, add a finding to `report` and return no runs.
 
@@ -152,7 +158,7 @@ def start_runs(
     Raises:
         ValueError: If `accept` ignores a name that does not exist.
     """
-    names = [path.name for path in inputs.variables]
+    names = [path.name for path in (inputs.stored if inputs.has_weights else inputs.variables)]
     report.notes += [*inputs.notes, *accept.notes()]
     if any(side.may_use_tf32() for side in sides):
         report.notes.append(_TF32_NOTE)
@@ -165,10 +171,10 @@ def start_runs(
     if only is not None:
         inputs = inputs.varying(filter(set(only).__contains__, inputs.variables))
     runs = []
-    for side in sides:
+    for side, setup in zip_longest(sides, setups):
         side.ignore = accept.ignore
         try:
-            runs.append(Run(side, inputs, seed))
+            runs.append(Run(side, inputs, seed, setup))
         except SideError as error:
             report.findings.append(error.finding)
     if len(runs) < len(sides):
@@ -235,7 +241,9 @@ def compare_runs(
         return Comparison(report, runs=(left, right))
 
     skipped = _zero_frozen_gradients((left, right), frozen, report)
-    quantities = [q for q in left.results if q in right.results and q not in skipped]
+    quantities = [
+        q for q in left.results if q in right.results and q not in skipped and q.kind != "layer"
+    ]
     compared = ValueComparison(left, right, quantities, accept)
     report.measurements += [
         worst.measurement(quantity.kind, quantity.path.name)
@@ -248,7 +256,9 @@ def compare_runs(
     if compared.failures:
         report.findings += mismatch_findings(compared)
     elif accuracy and report.conclusive:
-        _check_accuracy(compared, inputs, report, accept)
+        if inputs.is_large:
+            compared.forget_tolerances()
+        check_accuracy(compared, inputs, report, accept)
     report.findings += shared_nan_findings(compared)
     return Comparison(report, compared, (left, right))
 
@@ -267,19 +277,3 @@ def _zero_frozen_gradients(
             outcome = "neither side's code stops its gradient, so the optimizer must skip it"
         report.notes.append(f"{path.name} is frozen (requires_grad=False), and {outcome}.")
     return zero
-
-
-def _check_accuracy(
-    compared: ValueComparison, inputs: Inputs, report: Report, accept: Accept
-) -> None:
-    ran_at_input_precision = inputs.precision == compared.precision and accept.precision is None
-    inaccuracies = dict(compared.unstable) if ran_at_input_precision else {}
-    try:
-        report.findings += rounding_residual_findings(compared)
-        inaccuracies |= find_inaccuracies(compared.pair, inputs, compared.worst_elements, accept)
-    except SideError as error:
-        side = error.finding.where
-        report.notes.append(
-            f"Accuracy at {inputs.precision} was not checked, because {side} raised {error.summary}"
-        )
-    report.findings += precision_findings(inaccuracies, inputs)

@@ -52,7 +52,7 @@ def mismatch_findings(compared: ValueComparison) -> Iterator[Finding]:
                 )
         index = quantity.element(at)
         yield Finding(
-            kind=quantity.kind,
+            kind="gradient" if quantity.kind == "gradient" else "output",
             where=quantity.path.name,
             message=at_element(index) + message,
             error=float(error),

@@ -3,7 +3,7 @@
 import inspect
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType, ModuleType
@@ -12,6 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._core.arrays import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
     Array,
     Precision,
     at_precision,
@@ -26,6 +30,7 @@ from parity._core.arrays import (
 from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
 
 _MAX_COPIED_SIZE = 1 << 18  # a larger array is not copied until a side is given it
+_LARGE = 1 << 23  # with more elements, a run takes seconds and a gradient's memory counts
 
 
 class Constant:
@@ -73,6 +78,7 @@ class Inputs:
     arguments_by_path: Mapping[KeyPath, Any]
     strides: Mapping[KeyPath, Strides] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    has_weights: bool = False  # then a float64 argument is meant for a model of the weights' dtype
     cast_to: Precision | None = None
     changes: tuple[Callable[[KeyPath, Array], Array], ...] = ()
 
@@ -131,6 +137,18 @@ class Inputs:
                 array = change(path, array)
         return array.copy() if array is stored else array
 
+    def dtype(self, path: KeyPath) -> np.dtype[Any]:
+        empty = np.empty(0, self.stored[path].dtype)
+        return (empty if self.cast_to is None else at_precision(empty, self.cast_to)).dtype
+
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.stored.values())
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LARGE
+
     def arrays(self) -> dict[KeyPath, Array]:
         return {path: self.array(path) for path in self.stored}
 
@@ -145,14 +163,29 @@ class Inputs:
         return narrowest(*self.precisions)
 
     def at(self, precision: Precision) -> "Inputs":
+        if self.precisions == {precision}:
+            return self
         changed = self._changed(lambda _, array: at_precision(array, precision))
         return replace(changed, cast_to=precision)
+
+    def as_meant(self) -> Iterator["Inputs"]:
+        """These inputs, and their likely meanings if some are in float64 only because NumPy's are."""
+        is_for_narrower = self.has_weights and len(self.precisions) > 1
+        if not (is_for_narrower and FLOAT64 in self.precisions):
+            yield self
+        wide = [p for p, x in self.stored.items() if is_inexact(x) and precision_of(x) == FLOAT64]
+        narrower = [self.precision] if len(self.precisions) > 1 else [FLOAT32, BFLOAT16, FLOAT16]
+        for precision in narrower if wide else ():
+            yield self.updated({path: at_precision(self.stored[path], precision) for path in wide})
+        if is_for_narrower and wide:
+            yield self
 
     def varying(self, variables: Iterable[KeyPath]) -> "Inputs":
         return replace(self, variables=tuple(variables))
 
     def updated(self, arrays: Mapping[KeyPath, Array]) -> "Inputs":
-        stored = {p: arrays[p] if p in arrays else self.array(p) for p in self.stored}
+        current = self.array if self.changes else self.stored.__getitem__
+        stored = {path: arrays[path] if path in arrays else current(path) for path in self.stored}
         return replace(self, stored=stored, changes=())
 
     def jittered(self, size: float, rng: np.random.Generator) -> "Inputs":

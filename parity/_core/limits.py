@@ -36,6 +36,7 @@ def report_precision(compared: ValueComparison, report: Report, accept: Accept) 
                 Finding(
                     kind="precision",
                     where=name,
+                    cause="rounded_constant",
                     message=f"{run.name} holds this constant rounded to {constant.precision}",
                     hint="Keep the constant in float32, so that smaller differences can be detected.",
                 )

@@ -1,6 +1,7 @@
 """Checks whether two sides compute the same function, up to rounding."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,7 +10,6 @@ import numpy as np
 
 from parity._core.accept import Accept, accepted_precision
 from parity._core.arrays import (
-    FLOAT32,
     FLOAT64,
     Array,
     Precision,
@@ -55,7 +55,7 @@ class ValueComparison:
         self.unstable: dict[Quantity, tuple[Run, WorstElement]] = {}
         self.constants: list[tuple[Run, RoundedConstant]] = []
         self._extra: Results = {}
-        self._probed: tuple[Run, ...] = ()
+        self._sensitivities: dict[Quantity, dict[Run, Array]] = defaultdict(dict)
         self._tolerances: dict[Quantity, Tolerance] = {}
         for quantity in quantities:
             if accept.rtol:
@@ -90,17 +90,22 @@ class ValueComparison:
         return self._tolerances[quantity].array()
 
     def release(self) -> None:
-        """Free all but the results that failed. A large model's gradients take gigabytes."""
+        """Free the gradients that passed. Those of a large model take gigabytes."""
+        failures = set(self.failures)
         for run in self.pair:
-            run.keep_only(self.failures)
+            run.results = {
+                q: x for q, x in run.results.items() if q.kind != "gradient" or q in failures
+            }
+        self.forget_tolerances()
+
+    def forget_tolerances(self) -> None:
         self._extra.clear()
+        self._sensitivities.clear()
         self._tolerances.clear()
 
     def _compare(self, quantity: Quantity) -> None:
         values = self.values(quantity)
-        sensitivity = [
-            run.sensitivity(self.precision, [quantity])[quantity] for run in self._probed
-        ]
+        sensitivity = list(self._sensitivities[quantity].values())
         tolerance = Tolerance(values[0], self.precision, sensitivity, self._extra.get(quantity))
         self._tolerances[quantity] = tolerance
         self.worst_elements[quantity] = tolerance.worst_element(*values)
@@ -110,20 +115,27 @@ class ValueComparison:
         self._compare(quantity)
 
     def _allow_for_conditioning(self) -> None:
-        for count in (1, 2):
-            self._probed = self.pair[:count]
-            self._probed[-1].sensitivity(self.precision, self.failures)  # one set of probes for all
-            for quantity in self.failures:
-                self._compare(quantity)
+        for run in self._cheaper_first:
+            for spread in run.sensitivities(self.precision, self.failures) if self.failures else ():
+                for quantity in self.failures:
+                    self._sensitivities[quantity][run] = spread[quantity]
+                    self._compare(quantity)
+                if not self.failures:
+                    return
+
+    @property
+    def _cheaper_first(self) -> list[Run]:
+        """A compiled function repeats in a millisecond. A large one needs more memory than torch."""
+        return sorted(
+            self.pair, key=lambda run: (run.side.framework == "jax") == run.inputs.is_large
+        )
 
     def _allow_for_cancellation(self) -> None:
         """Allow for the digits that a formula such as `log(1 + x)` loses. No perturbation reveals those.
 
         They are measured from the side's float32 run, since float64 loses as many digits as it does.
         """
-        float32_results = [
-            run.evaluate(inputs_for(run.inputs, self.failures).at(FLOAT32)) for run in self.pair
-        ]
+        float32_results = [run.evaluate(run.in_float32(self.failures)) for run in self.pair]
         for quantity in self.failures:
             values = [run.results[quantity] for run in self.pair]
             narrow = [results.pop(quantity, np.empty(0)) for results in float32_results]
@@ -161,21 +173,28 @@ class ValueComparison:
         ]
         for precision in sorted({constant.precision for _, constant in unshared}, key=epsilon):
             failures = self.failures
-            for run in self.pair:
+            for run in self._cheaper_first:
                 side_constants = [
                     c for holder, c in unshared if holder is run and c.precision == precision
                 ]
-                if not (failures and side_constants):
-                    continue
-                spread = _sensitivity_to_constants(run, failures, precision, shared)
-                for quantity, sensitivity in spread.items():
-                    # A table's small entries have the error of its large ones, as in sin(x).
-                    floor = np.where(
-                        sensitivity > 0, typical_magnitude(sensitivity[sensitivity > 0]), 0
-                    )
-                    self._allow(quantity, _CONSTANT_MARGIN * (sensitivity + floor))
+                if self.failures and side_constants:
+                    self._allow_for_constants_of(run, precision, shared)
             if self.failures != failures:
                 self.constants += [(run, c) for run, c in unshared if c.precision == precision]
+
+    def _allow_for_constants_of(self, run: Run, precision: Precision, shared: Array) -> None:
+        before = dict(self._extra)
+        for spread in _sensitivities_to_constants(run, self.failures, precision, shared):
+            for quantity in self.failures:
+                change = spread[quantity]
+                # A table's small entries have the error of its large ones, as in sin(x).
+                floor = np.where(change > 0, typical_magnitude(change[change > 0]), 0)
+                self._extra[quantity] = before.get(quantity, 0) + _CONSTANT_MARGIN * (
+                    change + floor
+                )
+                self._compare(quantity)
+            if not self.failures:
+                return
 
 
 def _cancellation_errors(wide: list[Array], narrow: list[Array], elements: Any) -> list[Array]:
@@ -184,9 +203,9 @@ def _cancellation_errors(wide: list[Array], narrow: list[Array], elements: Any) 
     return [_CANCELLATION_MARGIN * cancellation(w[elements], n[elements]) for w, n in pairs]
 
 
-def _sensitivity_to_constants(
+def _sensitivities_to_constants(
     run: Run, quantities: Collection[Quantity], precision: Precision, shared: Array
-) -> Results:
+) -> Iterator[Results]:
     """How much each element changes when the constants of `precision` are rounded differently."""
     inputs = inputs_for(run.inputs, quantities)
 
@@ -194,7 +213,7 @@ def _sensitivity_to_constants(
         return run.evaluate(inputs, mode=run.mode(inputs)._replace(perturb=change))
 
     # The baseline takes the same code path as the probes, so an unaffected element shows exactly 0.
-    return run.spread(
+    return run.spreads(
         quantities,
         lambda: evaluate(partial(np.asarray)),
         lambda seed: evaluate(partial(perturb, precision=precision, shared=shared, seed=seed)),

@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from parity._frameworks import flatten_registered
 
 MAX_DEPTH = 100
 
@@ -19,6 +20,7 @@ class KeyPath:
 
 
 OUTPUT = KeyPath((), "output")
+LAYERS = "(layers)"  # the key of the activations that a model's run returns beside its results
 
 
 class NamedChildren(dict[str, Any]):
@@ -107,28 +109,8 @@ def _flatten_dataclass(value: Any) -> _Node:
 
 
 def _flatten_registered(value: Any) -> _Node | None:
-    """Flatten a class that is registered with JAX, torch or optree, if that library is imported."""
-
-    def is_child(node: Any) -> bool:
-        return node is not value
-
-    if jax := sys.modules.get("jax"):
-        keyed, jax_spec = jax.tree.flatten_with_path(value, is_child)
-        if not keyed or keyed[0][0]:
-            keys = [_plain_key(path[0]) for path, _ in keyed]
-            return _keyed_node(keys, [child for _, child in keyed], jax_spec.unflatten)
-    for library in filter(None, map(sys.modules.get, ("torch.utils._pytree", "optree"))):
-        children, spec = library.tree_flatten(value, is_child)
-        if not spec.is_leaf():
-            return _keyed_node(range(len(children)), children, spec.unflatten)
-    return None
-
-
-def _keyed_node(keys: Sequence[Hashable], children: Sequence[Any], rebuild: Any) -> _Node:
+    if (flattened := flatten_registered(value)) is None:
+        return None
+    keys, children, rebuild = flattened
     suffixes = [f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in keys]
     return _Node(keys, suffixes, children, rebuild)
-
-
-def _plain_key(entry: Any) -> Any:
-    """The name or index in one of JAX's key entries."""
-    return next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)

@@ -20,6 +20,7 @@ from parity._core.arrays import (
     precision_of,
     widened,
 )
+from parity._core.conventions import error_of_sines
 
 _SAMPLE_SIZE = 4096
 _EXACT_BITS = 4  # numbers such as 0.5 and 0.875 are exact, not rounded
@@ -103,16 +104,10 @@ def perturb(constant: Array, precision: Precision, shared: Array, seed: int) -> 
 
 
 def _error_scale(constant: Array, parts: Array) -> Array:
-    """The scale of each value's rounding error, which is usually the value itself.
-
-    A table of sines and cosines by position is recognised by its first row. Its error comes from its
-    angles, and so grows with the row.
-    """
+    """The scale of each value's rounding error, which is usually the value itself."""
     shape = constant.squeeze().shape
-    rows = parts.reshape(shape[0] if len(shape) > 1 else 1, -1)
-    if len(rows) == 1 or np.abs(rows).max() > 1 or not np.isin(rows[0], (0, 1)).all():
-        return np.asarray(np.abs(parts))
-    return np.repeat(np.maximum(np.arange(len(rows)) / 4, 1), rows.shape[1])
+    known = error_of_sines(parts.reshape(shape[0] if len(shape) > 1 else 1, -1))
+    return np.asarray(np.abs(parts)) if known is None else known
 
 
 def _is_rounded(values: Array, shared: Array) -> Array:

@@ -1,5 +1,6 @@
 """One side's run on one set of inputs: its results, and their sensitivity to rounding errors."""
 
+import copy
 import traceback
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -19,22 +20,22 @@ from parity._core.arrays import (
     narrowest,
     widened,
 )
+from parity._core.conventions import MISSING_OPERATOR
 from parity._core.inputs import Inputs, jitter, rng_for
 from parity._core.pytrees import KeyPath
 from parity._core.rounding import Rounding, rounded_to
-from parity._core.side import UNCHANGED, Cotangents, Evaluation, Inspection, Mode, Side
+from parity._core.side import UNCHANGED, Cotangents, Evaluation, Inspection, Mode, Side, is_layer
 from parity._core.tolerance import strict_comparison, update_max_distance
 from parity._report import Finding
 
 _DRAWS = (0, 1, 2)
-_LARGE_INPUT = 1 << 23  # input elements; each cotangent adds one gradient of that size to every run
-_PROBES = 3
+_PROBES = 3  # one probe may leave an element unmoved by chance, and three seldom do
 
 
 class Quantity(NamedTuple):
-    """An output, or the gradients of an input."""
+    """An output, the gradients of an input, or an activation that was recorded on the way."""
 
-    kind: Literal["output", "gradient"]
+    kind: Literal["output", "gradient", "layer"]
     path: KeyPath
 
     def element(self, at: tuple[int, ...]) -> tuple[int, ...]:
@@ -51,6 +52,10 @@ class SideError(Exception):
     def __init__(self, side: Side, error: Exception) -> None:
         super().__init__("".join(traceback.format_exception_only(error)).strip())
         self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
+        # Code that raises such an error by itself does so at a `raise` statement of its own.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        is_own = (frame.line or "").startswith(("raise", "assert")) and "/jax" not in frame.filename
+        self.lacks_operator = bool(MISSING_OPERATOR.search(str(error))) and not is_own
 
     @property
     def summary(self) -> str:
@@ -63,6 +68,15 @@ def raising_side_errors(side: Side) -> Iterator[None]:
         yield
     except Exception as error:
         raise SideError(side, error) from error
+
+
+class Setup(NamedTuple):
+    """How a side turned out to run best. A later run on other values starts from it."""
+
+    precision: Precision
+    is_widened: bool
+    casts: list[Rounding]
+    float64_error: str
 
 
 class Run:
@@ -79,23 +93,44 @@ class Run:
         SideError: If it raises at every precision.
     """
 
-    def __init__(self, side: Side, inputs: Inputs, seed: int, widest: Precision = FLOAT64) -> None:
+    def __init__(self, side: Side, inputs: Inputs, seed: int, setup: Setup | None = None) -> None:
         self.side, self.seed = side, seed
         self.inputs = self._original_inputs = inputs
         self.float64_error = ""
+        self.casts: list[Rounding] = []
         self.results: Results = {}
         self._is_repeatable = False
-        self._sensitivities: dict[Precision, Results] = {}
-        first = None if side.has_run else self._warm_up(inputs)
-        attempts = [inputs.at(p) for p in (FLOAT64, FLOAT32) if not is_coarser(widest, p)]
-        for self.inputs in (*attempts, inputs):
+        self._rearrange: Callable[[Results], Results] = dict
+        if not side.has_run:
+            side.has_run = True
+            with suppress(Exception):
+                side.warm_up(inputs)
+        if setup and self._resume(setup):
+            return None
+        attempts = [inputs.at(FLOAT64), inputs.at(FLOAT32)]
+        attempts += [] if any(attempt is inputs for attempt in attempts) else [inputs]
+        errors = {}
+        for self.inputs in attempts:
             try:
-                self._start(first)
-                break
+                return self._start()
             except SideError as error:
-                first, self.float64_error = None, self.float64_error or error.summary
-                if self.inputs is inputs:
-                    raise
+                errors[self.inputs is inputs] = error
+                self.float64_error = self.float64_error or error.summary
+        raise errors[True]
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.inputs.precision, self.is_widened, self.casts, self.float64_error)
+
+    def at(self, inputs: Inputs) -> "Run":
+        """A run of the same side, in the same way, on other inputs."""
+        return Run(self.side, inputs, self.seed, self.setup).rearranged(self._rearrange)
+
+    def rearranged(self, rearrange: Callable[[Results], Results]) -> "Run":
+        """The same run, with `rearrange` applied to these results and to all later ones."""
+        run = copy.copy(self)
+        run.results, run._rearrange = rearrange(self.results), rearrange
+        return run
 
     @property
     def name(self) -> str:
@@ -106,7 +141,21 @@ class Run:
         return {path: array for (kind, path), array in self.results.items() if kind == "output"}
 
     def mode(self, inputs: Inputs) -> Mode:
-        return Mode(widen=inputs.precision) if self.is_widened else UNCHANGED
+        """Widened to the inputs' precision, unless the code is written for that one."""
+        is_written_for = self._original_inputs.precisions == {inputs.precision} != {FLOAT64}
+        is_needless = (
+            is_written_for
+            and self.inputs.precision == FLOAT64
+            and not coarsest(self.casts, inputs.precision)
+        )
+        return Mode(widen=inputs.precision) if self.is_widened and not is_needless else UNCHANGED
+
+    def in_float32(self, quantities: Iterable[Quantity]) -> Inputs:
+        """The inputs for these quantities in float32. If those were given, no cast is made."""
+        given = self._original_inputs
+        return inputs_for(given if given.precisions == {FLOAT32} else self.inputs, quantities).at(
+            FLOAT32
+        )
 
     def evaluate(
         self,
@@ -121,13 +170,13 @@ class Run:
             drawn = (
                 (cotangents or self.cotangents) if gradients and self.side.has_backward else None
             )
-            return _as_results(self.side.evaluate(inputs, drawn, mode or self.mode(inputs)))
+            evaluation = self.side.evaluate(inputs, drawn, mode or self.mode(inputs))
+        return self._rearrange(_as_results(evaluation))
 
     def cotangents(self, outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
-        large = sum(array.size for array in self.inputs.stored.values()) > _LARGE_INPUT
         return [
             {path: _cotangent(self.seed, draw, path, array) for path, array in outputs.items()}
-            for draw in (_DRAWS[-1:] if large else _DRAWS)
+            for draw in (_DRAWS[-1:] if self.inputs.is_large else _DRAWS)
         ]
 
     def inspect(self, inputs: Inputs, mode: Mode) -> Inspection:
@@ -138,43 +187,47 @@ class Run:
         except Exception:  # a plain run then shows whether the function itself raises
             return Inspection(is_narrow=True, opaque="code that cannot be traced", failed=True)
 
-    def sensitivity(self, precision: Precision, quantities: Collection[Quantity]) -> Results:
+    def sensitivities(
+        self, precision: Precision, quantities: Collection[Quantity]
+    ) -> Iterator[Results]:
         """How much each element changes when the inputs change by a rounding error of `precision`."""
-        known = self._sensitivities.setdefault(precision, {})
-        if missing := [quantity for quantity in quantities if quantity not in known]:
-            eps = epsilon(precision)
-            # Measured slightly away from the inputs, since a jump at a tie is not ill-conditioning.
-            centre = inputs_for(self.inputs, missing).jittered(min(256 * eps, 2**-6), self._rng)
+        eps = epsilon(precision)
+        # Measured slightly away from the inputs, since a jump at a tie is not ill-conditioning.
+        centre = inputs_for(self.inputs, quantities).jittered(min(256 * eps, 2**-6), self._rng)
 
-            def cotangents(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
-                drawn = self.cotangents(outputs)
-                return [{p: jitter(a, 2 * eps, self._rng) for p, a in d.items()} for d in drawn]
+        def cotangents(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
+            drawn = self.cotangents(outputs)
+            return [{p: jitter(a, 2 * eps, self._rng) for p, a in d.items()} for d in drawn]
 
-            known |= self.spread(
-                missing,
-                lambda: self.evaluate(centre),
-                lambda _: self.evaluate(centre.jittered(2 * eps, self._rng), cotangents=cotangents),
-            )
-        return known
+        return self.spreads(
+            quantities,
+            lambda: self.evaluate(centre),
+            lambda _: self.evaluate(centre.jittered(2 * eps, self._rng), cotangents=cotangents),
+        )
 
-    def spread(
+    def spreads(
         self,
         quantities: Collection[Quantity],
         centre: Callable[[], Results],
         probe: Callable[[int], Results],
-    ) -> Results:
-        """Each element's largest distance from the centre's result, over a few probes."""
+    ) -> Iterator[Results]:
+        """Each element's largest distance from the centre's result, after each of a few probes.
+
+        It only grows, so a caller may stop as soon as it explains a difference.
+        """
         spread = {quantity: np.zeros(self.results[quantity].shape) for quantity in quantities}
-        with suppress(SideError):  # inputs on the edge of the function's domain
-            start = centre()
+        try:
+            start = {q: array for q, array in centre().items() if q in spread}
             for number in range(_PROBES):
                 probed = probe(number)
                 for quantity, max_change in spread.items():
-                    ends = [results.get(quantity, np.empty(0)) for results in (start, probed)]
+                    ends = start.get(quantity, np.empty(0)), probed.pop(quantity, np.empty(0))
                     if ends[0].shape == ends[1].shape == max_change.shape:
                         update_max_distance(max_change, *ends)
-                del probed, ends
-        return spread
+                del probed
+                yield spread
+        except SideError:  # inputs on the edge of the function's domain
+            yield spread
 
     @cached_property
     def limit(self) -> Rounding | None:
@@ -200,7 +253,7 @@ class Run:
         if self._is_repeatable:
             return None
         again = self.evaluate(self.inputs)
-        for quantity, first in self.results.items():
+        for quantity, first in (item for item in self.results.items() if item[0].kind != "layer"):
             error, allowed = np.inf, 0.0
             if quantity in again and again[quantity].shape == first.shape:
                 if np.array_equal(first, again[quantity]):
@@ -214,41 +267,43 @@ class Run:
                     f"give different {quantity.kind}s",
                     error=error,
                     tolerance=allowed,
+                    cause="randomness",
                     hint="Likely dropout or other randomness, or state that is kept between calls. "
                     "Call `.eval()`, or pass the random numbers in as an input.",
                 )
         self._is_repeatable = True
         return None
 
-    def keep_only(self, quantities: Collection[Quantity]) -> None:
-        self.results = {quantity: self.results[quantity] for quantity in quantities}
-        self._sensitivities.clear()
-
-    def _warm_up(self, inputs: Inputs) -> Results | None:
-        """Let the function fill any cache in its usual dtypes. Returns the results if reusable."""
-        self.side.has_run, is_float64 = True, inputs.precision == FLOAT64
+    def _resume(self, setup: Setup) -> bool:
+        """Evaluate as an earlier run did. Returns False if that does not suit these inputs."""
+        _, self.is_widened, self.casts, self.float64_error = setup
+        self.inputs = self._original_inputs.at(setup.precision)
+        found = self.inspection = self.inspect(self.inputs, self.mode(self.inputs))
+        inspected = _take_results(found)
+        if found.failed or found.widening_error or (found.is_narrow and not self.is_widened):
+            return False
         with suppress(SideError):
-            results = self.evaluate(inputs, gradients=is_float64, mode=UNCHANGED)
-            return results if is_float64 and results else None
-        return None
+            is_usable = inspected and (self.is_widened or not found.is_compiled)
+            self.results = (is_usable and inspected) or self.evaluate(self.inputs)
+            # A large model has shown that it repeats itself, and a second run would cost seconds.
+            self._is_repeatable = self.inputs.is_large
+        return bool(self.results)
 
-    def _start(self, unchanged: Results | None) -> None:
+    def _start(self) -> None:
         """Evaluate at `self.inputs`, widened if the code uses a lower precision and still runs."""
         self.is_widened = False
-        self.casts: list[Rounding] = []
+        self.casts = []
         self.inspection = self.inspect(self.inputs, UNCHANGED)
         inspected = _take_results(self.inspection)
-        # An inspection that repeats the results saves a run.
-        self._is_repeatable = _equal(unchanged, inspected)
-        if self.inspection.failed and unchanged is None:
+        if self.inspection.failed:
             self._require_that_it_runs()
         can_widen = self.side.may_widen and not is_coarser(self.inputs.precision, FLOAT32)
         if self.inspection.is_narrow and can_widen:
             inspected = None
             self._widen()
         if not self.is_widened:
-            self.results = unchanged or self.evaluate(self.inputs)
-            self._is_repeatable |= _equal(self.results, inspected)
+            self.results = self.evaluate(self.inputs)
+            self._is_repeatable = _equal(self.results, inspected)
 
     def _require_that_it_runs(self) -> None:
         """Raise if the unchanged code never runs. Widening would hide a mismatch of dtypes."""
@@ -301,9 +356,9 @@ def inputs_for(inputs: Inputs, quantities: Iterable[Quantity]) -> Inputs:
 
 
 def _as_results(evaluation: Evaluation) -> Results:
-    return {Quantity("output", path): a for path, a in evaluation.outputs.items()} | {
-        Quantity("gradient", path): a for path, a in evaluation.gradients.items()
-    }
+    outputs, gradients = evaluation
+    results = {Quantity("layer" if is_layer(p) else "output", p): a for p, a in outputs.items()}
+    return results | {Quantity("gradient", path): a for path, a in gradients.items()}
 
 
 def _take_results(inspection: Inspection) -> Results | None:

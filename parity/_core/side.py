@@ -11,7 +11,7 @@ from parity._core.accept import is_ignored
 from parity._core.arrays import Array, Precision, is_array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Program, UntraceableError
-from parity._core.pytrees import OUTPUT, KeyPath, leaves
+from parity._core.pytrees import LAYERS, OUTPUT, KeyPath, leaves
 from parity._core.rounding import RoundedConstant, Rounding
 
 Framework = Literal["torch", "jax", "numpy"]
@@ -27,7 +27,7 @@ class Mode(NamedTuple):
     perturb: Callable[[Array], Array] | None = None  # applied to each constant
 
 
-UNCHANGED = Mode()
+UNCHANGED = Mode()  # test for it with `is`, since NumPy's float64 equals None
 
 
 class Evaluation(NamedTuple):
@@ -85,6 +85,7 @@ class Side(ABC):
         may_widen: If False, the code always runs as it is written.
         has_backward: If False, no backward pass is run.
         has_run: Whether the function has run in its usual dtypes, which fills any cache in it.
+        records: Whether `fn(..., records=True)` returns its layers' activations too, under `LAYERS`.
         output_names: The names of all outputs so far, including the dropped ones.
     """
 
@@ -99,6 +100,7 @@ class Side(ABC):
     may_widen: bool = True
     has_backward: bool = True
     has_run: bool = False
+    records: bool = False
     output_names: dict[str, None] = field(default_factory=dict)
 
     @abstractmethod
@@ -110,6 +112,10 @@ class Side(ABC):
     @abstractmethod
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         """Inspect every operation that `evaluate` would run with these arguments."""
+
+    def warm_up(self, inputs: Inputs) -> None:
+        """Let the function fill any cache in its usual dtypes. It raises if the function does."""
+        self.evaluate(inputs.varying(()))
 
     def program(
         self,
@@ -132,9 +138,18 @@ class Side(ABC):
         """The same side, with compiled code run eagerly."""
         return self
 
-    def _outputs(self, result: Any) -> dict[KeyPath, Any]:
-        found = leaves(result, OUTPUT)
-        self.output_names.update(dict.fromkeys(path.name for path in found))
+    def _results(
+        self,
+        fn: Callable[..., Any],
+        inputs: Inputs,
+        arrays: Mapping[KeyPath, Any],
+        *,
+        layers: bool = False,
+    ) -> dict[KeyPath, Any]:
+        """Call `fn` on `arrays`. With `layers`, a pass without gradients records the activations."""
+        options = {"records": True} if layers and self.records and not inputs.variables else {}
+        found = leaves(fn(*inputs.arguments(arrays), **options), OUTPUT)
+        self.output_names.update(dict.fromkeys(p.name for p in found if not is_layer(p)))
         return {
             path: leaf for path, leaf in found.items() if not is_ignored(path.name, self.ignore)
         }
@@ -157,6 +172,10 @@ class DifferentiableSide(Side):
         self, outputs: Mapping[KeyPath, Array], cotangents: Cotangents
     ) -> list[dict[KeyPath, Array]]:
         return cotangents(differentiable(outputs, self))
+
+
+def is_layer(path: KeyPath) -> bool:
+    return path.keys[:1] == (LAYERS,)
 
 
 def differentiable(outputs: Mapping[KeyPath, Array], side: Side) -> dict[KeyPath, Array]:

@@ -14,6 +14,7 @@ from parity._core.arrays import (
     epsilon,
     finite_or_zero,
     is_inexact,
+    norm,
     smallest_normal,
     typical_magnitude,
     widened,
@@ -50,7 +51,8 @@ class WorstElement(NamedTuple):
         """A sort key. Failures rank by their error, and the rest by error over tolerance."""
         return self.exceeded, self.error if self.exceeded else self.error / (self.tolerance or 1)
 
-    def measurement(self, kind: Kind, where: str) -> Measurement:
+    def measurement(self, of: str, where: str) -> Measurement:
+        kind: Kind = "gradient" if of == "gradient" else "output"
         return Measurement(kind=kind, where=where, error=self.error, tolerance=self.tolerance)
 
 
@@ -178,6 +180,13 @@ def distance(left: Array, right: Array) -> Array:
         same = (left == right) | (np.isnan(left) & np.isnan(right))
         difference = np.where(undefined, np.where(same, 0, np.inf), difference)
     return difference
+
+
+def relative_error(result: Array, target: Array) -> float:
+    """The norm of the error over that of `target`. It is 1 if shapes or NaNs make them incomparable."""
+    if result.shape != target.shape or np.isinf(errors := distance(result, target)).any():
+        return 1.0
+    return norm(errors) / (norm(widened(target) * 1.0) or norm(errors) or 1.0)
 
 
 def worst_element(error: Array, allowed: Array) -> WorstElement:

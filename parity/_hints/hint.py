@@ -1,5 +1,6 @@
-"""A hint, with placeholders for the names of the two sides."""
+"""A likely cause: its name for programs, and its description for people."""
 
+from collections.abc import Iterable
 from string import Template
 from typing import NamedTuple
 
@@ -7,18 +8,25 @@ from parity._core.side import Side
 
 
 class Hint(NamedTuple):
-    """`cause` calls the sides `$ours` and `$theirs`. `fix` is shown only for torch against JAX."""
+    """`text` calls the sides `$ours` and `$theirs`. `fix` is shown only for torch against JAX."""
 
     cause: str
+    text: str
     fix: str = ""
 
-    def render(self, ours: Side, theirs: Side) -> str:
-        names = {"jax": "JAX", "numpy": "NumPy"}
-        cause = Template(self.cause).safe_substitute(
-            ours=names.get(ours.name, ours.name), theirs=names.get(theirs.name, theirs.name)
-        )
-        is_port = (ours.framework, theirs.framework) == ("torch", "jax")
-        return f"{cause} {self.fix}".strip() if is_port else cause
+    def __bool__(self) -> bool:
+        return bool(self.text)
 
 
-NO_HINT = Hint("")
+NO_HINT = Hint("", "")
+
+
+def rendered(hints: Iterable[Hint], ours: Side, theirs: Side) -> Hint:
+    """One hint with the first one's cause and the text of all, in which the sides have their names."""
+    spelling = {"jax": "JAX", "numpy": "NumPy"}
+    ours_name, theirs_name = (spelling.get(side.name, side.name) for side in (ours, theirs))
+    is_port = (ours.framework, theirs.framework) == ("torch", "jax")
+    hints = list(filter(None, hints))
+    text = " ".join(f"{hint.text} {hint.fix * is_port}".strip() for hint in hints)
+    text = Template(text).safe_substitute(ours=ours_name, theirs=theirs_name)
+    return Hint(hints[0].cause, text) if hints else NO_HINT

@@ -9,7 +9,7 @@ from parity._core.arrays import Array, norm
 from parity._core.runs import Run
 from parity._core.training_loop import EPS_IN_ROOT, LR_FACTOR, Plan
 from parity._hints.functions import from_rewrites
-from parity._hints.hint import NO_HINT, Hint
+from parity._hints.hint import NO_HINT, Hint, rendered
 from parity._hints.patterns import format_factor
 
 _OPTAX_NAMES = {("betas", 0): "b1", ("betas", 1): "b2", ("alpha", None): "decay"}
@@ -41,17 +41,14 @@ class Mismatch(NamedTuple):
     group: Mapping[str, Any]
 
 
-def from_steps(mismatch: Mismatch) -> str:
+def from_steps(mismatch: Mismatch) -> Hint:
     ours, theirs = mismatch.first
-
-    def render(*hints: Hint) -> str:
-        return " ".join(hint.render(ours.side, theirs.side) for hint in hints)
-
+    sides = ours.side, theirs.side
     return (
-        render(_missing_gradient(mismatch))
-        or render(*_fitted_settings(mismatch))
+        rendered([_missing_gradient(mismatch)], *sides)
+        or rendered(_fitted_settings(mismatch), *sides)
         or from_rewrites(ours, theirs, lambda: ours.evaluate(ours.inputs), theirs.results)
-        or render(_step_size(mismatch))
+        or rendered([_step_size(mismatch)], *sides)
     )
 
 
@@ -66,6 +63,7 @@ def _missing_gradient(mismatch: Mismatch) -> Hint:
     if not mismatch.plan.absent[row, leaf] or _updates(mismatch.first[0], leaf)[row].any():
         return NO_HINT
     return Hint(
+        "missing_gradient",
         "Likely a parameter without a gradient: $ours skips it, while $theirs still updates it.",
         "optax treats zeros as a gradient, and applies decay and momentum. Either give torch zeros "
         "too, with `zero_grad(set_to_none=False)`, or keep that leaf's old value and state in JAX.",
@@ -86,10 +84,11 @@ def _fitted_settings(mismatch: Mismatch) -> list[Hint]:
 def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: Any) -> Hint:
     group = mismatch.group
     if key == LR_FACTOR:
-        cause = f"Likely the learning rate: $theirs acts as if it were {theirs:.9g} times $ours's."
-        return Hint(cause)
+        text = f"Likely the learning rate: $theirs acts as if it were {theirs:.9g} times $ours's."
+        return Hint("learning_rate", text)
     if key == EPS_IN_ROOT:
         return Hint(
+            "epsilon",
             f"Likely epsilon: $ours adds {group['eps']:g} outside the square root, and $theirs adds "
             f"{theirs:g} inside it.",
             "Pass `eps_in_sqrt=False`." if "alpha" in group else "",
@@ -97,14 +96,16 @@ def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: An
     if key == "decoupled_weight_decay":
         coupled, decoupled = ("$ours", "$theirs") if theirs else ("$theirs", "$ours")
         return Hint(
+            "weight_decay",
             f"Likely the kind of weight decay: {coupled} adds it to the gradient, and {decoupled} "
             "subtracts it from the weights (decoupled decay).",
             _decay_fix(mismatch) if theirs else "Use `optax.adamw`.",
         )
     if key == "momentum_decay" and theirs > 1e3:
         return Hint(
+            "momentum",
             "Likely NAdam's momentum schedule: $ours raises its momentum from half of beta1 according "
-            "to `momentum_decay`, and $theirs keeps it at beta1."
+            "to `momentum_decay`, and $theirs keeps it at beta1.",
         )
     ours = group[key] if position is None else group[key][position]
     name = f"`{key}`" if position is None else f"`{key}[{position}]`"
@@ -113,6 +114,7 @@ def _setting_hint(mismatch: Mismatch, key: str, position: int | None, theirs: An
     in_optax = "beta" if (mismatch.kind, key) == ("Muon", "momentum") else in_optax
     fix = f"Pass `{in_optax}={ours}` to optax." if in_optax else ""
     return Hint(
+        {"eps": "epsilon"}.get(key, key),
         f"Likely {name}: it is {ours} in $ours, and $theirs acts as if it were {theirs}.",
         _decay_fix(mismatch) if key == "weight_decay" else fix,
     )
@@ -143,7 +145,8 @@ def _step_size(mismatch: Mismatch) -> Hint:
     if mismatch.passing and abs(factors[0] - 1) > 1e-3:  # a learning rate would show in every run
         return NO_HINT
     return Hint(
+        "learning_rate",
         f"$theirs's update at step {mismatch.plan.steps[row] + 1} is {format_factor(factors[0])} times "
         "$ours's, in the same direction. Likely the learning rate differs, for instance because a "
-        "schedule has another shape or is off by one step."
+        "schedule has another shape or is off by one step.",
     )

@@ -16,7 +16,7 @@ def from_pattern(ours: Array, theirs: Array, kind: str) -> Hint:
     if np.array_equal(ours, theirs):
         return NO_HINT
     hints = (pattern(ours, theirs, kind) for pattern in _PATTERNS)
-    return next((hint for hint in hints if hint.cause), NO_HINT)
+    return next(filter(None, hints), NO_HINT)
 
 
 def common_factor(ours: Array, theirs: Array) -> float | None:
@@ -45,7 +45,8 @@ def _zero_gradient(ours: Array, theirs: Array, kind: str) -> Hint:
         return NO_HINT
     side = "$theirs" if ours.any() else "$ours"
     return Hint(
-        f"The gradient is 0 only in {side}: likely a `detach` or `stop_gradient` there, or an unused input."
+        "stopped_gradient",
+        f"The gradient is 0 only in {side}: likely a `detach` or `stop_gradient` there, or an unused input.",
     )
 
 
@@ -55,7 +56,8 @@ def _scale(ours: Array, theirs: Array, kind: str) -> Hint:
         return NO_HINT
     cause = "a sign" if np.isclose(factor, -1) else "a missing scale, or a sum instead of a mean"
     return Hint(
-        f"$theirs's {kind} is {format_factor(factor)} times $ours's throughout: likely {cause}."
+        "scale",
+        f"$theirs's {kind} is {format_factor(factor)} times $ours's throughout: likely {cause}.",
     )
 
 
@@ -63,6 +65,7 @@ def _permutation(ours: Array, theirs: Array, _: str) -> Hint:
     if norm(np.sort(ours) - np.sort(theirs)) > 1e-4 * norm(ours - theirs):
         return NO_HINT
     return Hint(
+        "permutation",
         "The same values appear in another order: likely a transposed axis, or feature maps flattened "
         "channels-last.",
         "Move the channels first with `jnp.moveaxis(x, -1, 1)` before flattening.",
@@ -73,7 +76,9 @@ def _offset(ours: Array, theirs: Array, kind: str) -> Hint:
     offset = (theirs - ours).mean()
     if ours.size < 3 or not _explains(ours + offset, ours, theirs):
         return NO_HINT
-    return Hint(f"$theirs's {kind} is $ours's {offset:+.6g} throughout: likely a constant term.")
+    return Hint(
+        "offset", f"$theirs's {kind} is $ours's {offset:+.6g} throughout: likely a constant term."
+    )
 
 
 _PATTERNS: tuple[Callable[[Array, Array, str], Hint], ...] = (

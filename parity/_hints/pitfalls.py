@@ -43,6 +43,7 @@ def _setting(position: int, name: str, value: Any) -> Callable[[Call], Call]:
 def _gelu_hint(exact: bool) -> Hint:
     ours, theirs = ("exact", "tanh") if exact else ("tanh", "exact")
     return Hint(
+        "gelu",
         f"Likely GELU: $ours uses the {ours} form and $theirs the {theirs} form.",
         f"Call `jax.nn.gelu(x, approximate={not exact})`.",
     )
@@ -84,7 +85,8 @@ def _added_constant(call: Call) -> Rewrites:
     if isinstance(ours, float) and 0 < ours <= 1e-3:
         for theirs in _COMMON_EPSILONS:
             hint = Hint(
-                f"Likely an epsilon: $ours adds {ours:g} where $theirs adds about {theirs:g}."
+                "epsilon",
+                f"Likely an epsilon: $ours adds {ours:g} where $theirs adds about {theirs:g}.",
             )
             if ours == 1e-6 and theirs <= 1e-12:
                 hint = hint._replace(
@@ -106,6 +108,7 @@ def _variance(call: Call) -> Rewrites:
     ours, theirs = ("n - 1", "n") if unbiased else ("n", "n - 1")
     yield (
         Hint(
+            "variance",
             f"Likely the variance: $ours divides by {ours} and $theirs by {theirs}.",
             f"Pass `ddof={int(unbiased)}` to `jnp.var` or `jnp.std`.",
         ),
@@ -123,6 +126,7 @@ def _batch_norm(call: Call) -> Rewrites:
 
     yield (
         Hint(
+            "running_variance",
             "Likely BatchNorm's running variance: $ours tracks the unbiased one and $theirs the biased one.",
             "After each update add `(1 - momentum) * batch_variance / (n - 1)` to Flax's `var`, "
             "where n is the number of values in a channel.",
@@ -172,6 +176,7 @@ def _same_padding(
 
     yield (
         Hint(
+            "padding",
             'Likely the padding: with a stride, "SAME" pads the end more than the start, while '
             "$ours pads both equally.",
             f"Pass `padding={[(pad, pad) for pad in pads]}` in JAX.",
@@ -199,6 +204,7 @@ def _ignored_label(call: Call) -> Rewrites:
 
     yield (
         Hint(
+            "ignored_label",
             f"Likely the label {ignored}: $ours ignores it, while $theirs treats it as a negative index.",
             f"Mask the losses with `jnp.where(labels == {ignored}, 0, losses)`, and divide by the "
             "number of remaining labels.",

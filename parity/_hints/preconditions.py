@@ -13,6 +13,7 @@ from parity._core.pytrees import KeyPath, map_leaves
 from parity._core.runs import Run, SideError, inputs_for
 from parity._core.side import Side
 from parity._core.tolerance import distance
+from parity._hints.hint import NO_HINT, Hint
 
 _MAX_SOLVER_ERROR = 1e-2
 _ROUNDING = 1e-9
@@ -21,18 +22,19 @@ _ROUNDING = 1e-9
 Passes = Callable[[list[Side]], bool]
 
 
-def from_preconditions(runs: Sequence[Run], passes: Passes, relative_error: float) -> str:
+def from_preconditions(runs: Sequence[Run], passes: Passes, relative_error: float) -> Hint:
     return _strides(runs, passes) or _symmetry(runs, passes) or _solver(runs, relative_error)
 
 
-def _strides(runs: Sequence[Run], passes: Passes) -> str:
+def _strides(runs: Sequence[Run], passes: Passes) -> Hint:
     contiguous = [replace(run.side, contiguous=True) for run in runs]
     if not (any(map(_depends_on_strides, runs)) and passes(contiguous)):
-        return ""
-    return (
+        return NO_HINT
+    return Hint(
+        "strides",
         "It passes when every tensor is contiguous, so the torch code likely assumes that an input "
         "or the upstream gradient is contiguous. The upstream gradient is not after `cat`, `transpose` "
-        "or `sum`. Call `.contiguous()` before a kernel or a `view` reads it."
+        "or `sum`. Call `.contiguous()` before a kernel or a `view` reads it.",
     )
 
 
@@ -51,7 +53,7 @@ def _depends_on_strides(run: Run) -> bool:
     return False
 
 
-def _symmetry(runs: Sequence[Run], passes: Passes) -> str:
+def _symmetry(runs: Sequence[Run], passes: Passes) -> Hint:
     inputs = runs[0].inputs
     symmetric = [path for path in inputs.variables if _is_symmetric(inputs.stored[path])]
 
@@ -59,19 +61,20 @@ def _symmetry(runs: Sequence[Run], passes: Passes) -> str:
         return (leaf + leaf.swapaxes(-1, -2).conj()) / 2 if path in symmetric else leaf
 
     def on_symmetric(side: Side) -> Side:
-        def fn(*args: Any) -> Any:
+        def fn(*args: Any, **options: Any) -> Any:
             rooted = zip(args, inputs.arguments_by_path, strict=True)
-            return side.fn(*(map_leaves(symmetrise, arg, root) for arg, root in rooted))
+            return side.fn(*(map_leaves(symmetrise, arg, root) for arg, root in rooted), **options)
 
         return replace(side, fn=fn)
 
     if not (symmetric and passes([on_symmetric(run.side) for run in runs])):
-        return ""
+        return NO_HINT
     name = symmetric[0].name
-    return (
+    return Hint(
+        "symmetry",
         f"It passes once {name} is symmetrised, so the function likely reads one triangle of that "
         "symmetric matrix, as `eigh` and `cholesky` do. Its derivative is then valid only for symmetric "
-        "perturbations. Check `lambda a: fn((a + a.mT) / 2)` instead."
+        "perturbations. Check `lambda a: fn((a + a.mT) / 2)` instead.",
     )
 
 
@@ -82,13 +85,14 @@ def _is_symmetric(array: Array) -> bool:
     return max_abs(wide - wide.swapaxes(-1, -2).conj()) <= 1e-6 * max_abs(wide)
 
 
-def _solver(runs: Sequence[Run], relative_error: float) -> str:
+def _solver(runs: Sequence[Run], relative_error: float) -> Hint:
     iterating = [run.name for run in runs if run.inspection.iterates]
     if not (iterating and 0 < relative_error < _MAX_SOLVER_ERROR):
-        return ""
+        return NO_HINT
     rtol = 10 ** np.ceil(np.log10(3 * relative_error))
-    return (
+    return Hint(
+        "solver",
         f"{iterating[0]} loops until a condition on its values is met, and the relative error is "
         f"{relative_error:.0e}: likely an iterative solver's tolerance. Tighten that tolerance for "
-        f"the check, or pass `accept=parity.Accept(rtol={rtol:g})`."
+        f"the check, or pass `accept=parity.Accept(rtol={rtol:g})`.",
     )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.overrides import TorchFunctionMode
 
-from parity._core.arrays import Array, norm, widened
-from parity._core.tolerance import distance
+from parity._core.arrays import Array
+from parity._core.tolerance import relative_error
 from parity._hints.hint import Hint
 from parity._hints.pitfalls import PITFALLS, Call
 
@@ -48,7 +48,7 @@ def find_pitfalls(
         try:
             with rewriter:
                 results = run()
-            return sum(_relative_error(results[key], array) for key, array in target.items())
+            return sum(relative_error(results[key], array) for key, array in target.items())
         except Exception:  # a rewrite that does not fit the function explains nothing
             return np.inf
 
@@ -77,12 +77,3 @@ def find_pitfalls(
         if error < trusted_error / _IMPROVEMENT:
             trusted, trusted_error = len(chosen), error
     return list(dict.fromkeys(choice.hint for choice in chosen[:trusted]))
-
-
-def _relative_error(result: Array, target: Array) -> float:
-    if result.shape != target.shape:
-        return 1.0
-    difference = distance(result, target)
-    if np.isinf(difference).any():  # NaN on one side only
-        return 1.0
-    return norm(difference) / (norm(widened(target)) or 1.0)

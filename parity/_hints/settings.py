@@ -11,11 +11,13 @@ FLOAT32_EPSILON = 2.0**-23  # what `eps=None` means in torch's RMSNorm, for floa
 def epsilon_hint(ours: float | None, theirs: float) -> Hint:
     if ours is None:  # no value in the port alone can match it in both float32 and float64
         return Hint(
+            "epsilon",
             f"Likely the norm's epsilon: `eps=None` in $ours follows the dtype, and $theirs has {theirs:g}.",
             f"Set it on both sides. To keep torch's float32 value, pass `eps={FLOAT32_EPSILON:g}` to "
             f"the torch layer and `epsilon={FLOAT32_EPSILON:g}` to the Flax layer.",
         )
     return Hint(
+        "epsilon",
         f"Likely the norm's epsilon: {ours:g} in $ours and {theirs:g} in $theirs.",
         f"Pass `epsilon={ours:g}` to the Flax layer.",
     )
@@ -24,6 +26,7 @@ def epsilon_hint(ours: float | None, theirs: float) -> Hint:
 def momentum_hint(ours: float, theirs: float) -> Hint:
     """`ours` is in torch's convention, and `theirs` in Flax's."""
     return Hint(
+        "momentum",
         f"Likely BatchNorm's momentum: $ours gives the new batch a weight of {ours:g}, and $theirs "
         f"gives it {1 - theirs:g}.",
         f"Flax's momentum is the weight of the old average, so pass `momentum={1 - ours:g}`.",
@@ -36,9 +39,13 @@ def from_settings(ours: Any, theirs: Any, kind: str, *, train: bool) -> list[Hin
         index = getattr(ours, "padding_idx", None)
         if index is None or index == getattr(theirs, "padding_idx", None):
             return []
-        cause = f"Likely `padding_idx={index}`: $ours gives that row no gradient."
+        text = f"Likely `padding_idx={index}`: $ours gives that row no gradient."
         return [
-            Hint(cause, "Use `jnp.where` to apply `jax.lax.stop_gradient` to lookups of that row.")
+            Hint(
+                "padding_idx",
+                text,
+                "Use `jnp.where` to apply `jax.lax.stop_gradient` to lookups of that row.",
+            )
         ]
     hints = []
     first, second = (getattr(one, "eps", getattr(one, "epsilon", "")) for one in (ours, theirs))

@@ -14,6 +14,11 @@ def framework_of(model: Any) -> Framework | None:
     return None if kind is None else "torch" if kind == "torch" else "jax"
 
 
+def captures_of(*models: Any) -> list[Any]:
+    """The functions of `(apply, params)` pairs, which may close over state. A module is copied."""
+    return [model[0] for model in models if _kind_of(model) == "function"]
+
+
 def load_model(
     model: Any, call: Call = None, train: bool | None = False, *, runs: bool = True
 ) -> Model:

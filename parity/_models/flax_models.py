@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -58,17 +58,13 @@ class FlaxModel(Model):
     def _drop_weight_norm_epsilon(self, layer: Any) -> None:
         if self.matches_torch and isinstance(layer, _WEIGHT_NORMS) and layer.epsilon == 1e-12:
             object.__setattr__(layer, "epsilon", 0.0)
-            note = (
+            self.add_note(
                 "Flax's WeightNorm adds 1e-12 under its square root, and torch's does not. "
                 "That epsilon was set to 0 for the comparison."
             )
-            self.notes = list(dict.fromkeys([*self.notes, note]))
 
-    def _buffers(self, names: Iterable[str], value: Callable[[str], Any]) -> dict[str, Any]:
-        parameters = set(self.parameters)
-        return {
-            name: jax.lax.stop_gradient(value(name)) for name in names if name not in parameters
-        }
+    def _buffers(self, value: Callable[[str], Any]) -> dict[str, Any]:
+        return {name: jax.lax.stop_gradient(value(name)) for name in self.buffers if self.train}
 
 
 def load_flax(module: Any, call: Call = None, train: bool | None = False) -> FlaxModel:
@@ -197,7 +193,7 @@ class _NnxModel(FlaxModel):
             output = interceptor("", call_module, args, {})
         finally:
             _NNX_INTERCEPTOR.reset(token)
-        return output, self._buffers(arrays, lambda name: variables[name].get_value())
+        return output, self._buffers(lambda name: variables[name].get_value())
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         variables = self._variables(self._module)
@@ -284,7 +280,7 @@ class _LinenModel(FlaxModel):
                 rngs=jax.random.key(next(self._runs)),
             )
         after = traverse_util.flatten_dict(variables | dict(changed))
-        return output, self._buffers(arrays, lambda name: after[self._paths[name]])
+        return output, self._buffers(lambda name: after[self._paths[name]])
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         plain = self._with(

@@ -1,7 +1,8 @@
-"""Records the input and output of each submodule, in the same way for both frameworks."""
+"""Follows the calls of a model's submodules, in the same way for both frameworks."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from parity._core.arrays import is_array
@@ -12,11 +13,13 @@ Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]
 End = Literal["input", "output"]
 
 
-class ModuleCall(NamedTuple):
+@dataclass(frozen=True)
+class ModuleCall:
     """One call of a submodule. The call of the whole model is `ROOT`."""
 
     name: str
     occurrence: int
+    parent: "ModuleCall | None" = field(default=None, compare=False, repr=False)
 
 
 class Activation(NamedTuple):
@@ -29,45 +32,61 @@ class Activation(NamedTuple):
 ROOT = ModuleCall("", 0)
 
 
-class Recorder:
+class Scope:
+    """An interceptor that tracks which submodule is running.
+
+    Args:
+        names: Maps the model's own names to the other model's. Other submodules are then skipped.
+    """
+
+    def __init__(self, names: Mapping[str, str] | None = None) -> None:
+        self.current, self._names = ROOT, names
+        self._counts: Counter[str] = Counter()
+
+    def __call__(
+        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._names is not None and name not in self._names:
+            return call(*args, **kwargs)
+        name = self._names[name] if self._names else name
+        if not name:
+            self._counts.clear()
+        outer = self.current
+        self.current = ModuleCall(name, self._counts[name], outer if name else None)
+        self._counts[name] += 1
+        try:
+            args, kwargs = self.visit(Activation(self.current, "input"), (args, kwargs))
+            return self.visit(Activation(self.current, "output"), call(*args, **kwargs))
+        finally:
+            self.current = outer
+
+    def visit(self, activation: Activation, pytree: Any) -> Any:
+        return pytree
+
+
+class Recorder(Scope):
     """An interceptor that records the activations of one run.
 
     Args:
-        names: Maps the side's own names to torch's. Other submodules are skipped.
         shifts: Zeros to add to some activations. Their gradients are those of the activations.
     """
 
     def __init__(
         self, names: Mapping[str, str] | None = None, shifts: Mapping[Activation, Any] | None = None
     ) -> None:
+        super().__init__(names)
         self.values: dict[Activation, Any] = {}
-        self.parents: dict[ModuleCall, ModuleCall] = {}  # in the order of calling
-        self._names, self._shifts = names, shifts or {}
-        self._counts: Counter[str] = Counter()
-        self._stack: list[ModuleCall] = []
+        self._shifts = shifts or {}
 
-    def __call__(
-        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if self._names is not None:
-            if name not in self._names:
-                return call(*args, **kwargs)
-            name = self._names[name]
-        module_call = ModuleCall(name, self._counts[name])
-        self._counts[name] += 1
-        if self._stack:
-            self.parents[module_call] = self._stack[-1]
-        args, kwargs = self._record(Activation(module_call, "input"), (args, kwargs))
-        self._stack.append(module_call)
-        output = call(*args, **kwargs)
-        self._stack.pop()
-        return self._record(Activation(module_call, "output"), output)
-
-    def _record(self, activation: Activation, pytree: Any) -> Any:
-        first = next(filter(is_floating, leaves(pytree, OUTPUT).values()), None)
-        if first is None:
+    def visit(self, activation: Activation, pytree: Any) -> Any:
+        try:
+            first = next(filter(is_floating, leaves(pytree, OUTPUT).values()))
+        except (StopIteration, ValueError):  # it has none, or it contains itself
             return pytree
-        self.values[activation] = first * 1  # a copy, since torch code may later modify it in place
+        # torch code may later modify it in place.
+        self.values[activation] = (
+            first.clone() if hasattr(first, "clone") and not hasattr(first, "aval") else first
+        )
         if activation not in self._shifts:
             return pytree
         shifted = first + self._shifts[activation]
@@ -75,28 +94,6 @@ class Recorder:
         return map_leaves(lambda _, leaf: shifted if leaf is first else leaf, pytree, OUTPUT)
 
 
-class Scope:
-    """An interceptor that only tracks which submodule is running."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._stack = [ROOT]
-
-    def __call__(
-        self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if not name:
-            self._counts.clear()
-        self._stack.append(ModuleCall(name, self._counts[name]))
-        self._counts[name] += 1
-        try:
-            return call(*args, **kwargs)
-        finally:
-            self._stack.pop()
-
-    def current(self) -> ModuleCall:
-        return self._stack[-1]
-
-
 def is_floating(leaf: Any) -> bool:
-    return (is_array(leaf) or hasattr(leaf, "aval")) and "float" in str(leaf.dtype)
+    is_dense = (is_array(leaf) or hasattr(leaf, "aval")) and not getattr(leaf, "is_nested", False)
+    return is_dense and str(leaf.dtype).endswith(("float16", "float32", "float64"))

@@ -1,10 +1,16 @@
 """The interface that the harness needs from a model."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
+
+from parity._core.arrays import Array, is_array, to_numpy
+from parity._core.inputs import argument_names
+from parity._core.pytrees import NamedChildren
 from parity._core.side import Framework
 from parity._models.interceptors import Interceptor
 
@@ -31,11 +37,13 @@ class Model(ABC):
         notes: How the copy that is run differs from the caller's model.
         matches_torch: Whether to drop the epsilon of 1e-12 that only Flax's weight norm has.
         exposes_layers: Whether the calls of its submodules can be intercepted.
+        marks_buffers: Whether it tells its parameters from its other floating arrays.
         replaces_dropout: Whether to run `deterministic_dropout` for each dropout layer, and no other dropout.
     """
 
     framework: ClassVar[Framework]
     exposes_layers: ClassVar[bool] = True
+    marks_buffers: ClassVar[bool] = True
 
     arrays: dict[str, Any]
     aliases: dict[str, str]
@@ -74,9 +82,34 @@ class Model(ABC):
     def converted(self, result: Any) -> dict[str, Any]:
         """The arrays, by name, in a converter's result for this model."""
 
-    def set_arrays(self, arrays: Mapping[str, Any]) -> None:
-        """Replace the values of these arrays, in this copy only."""
-        self.arrays = self.arrays | dict(arrays)
+    def with_arrays(self, arrays: Mapping[str, Any]) -> Self:
+        """The same model with other values in these arrays."""
+        model = copy.copy(self)
+        model.arrays = self.arrays | dict(arrays)
+        return model
+
+    @property
+    def buffers(self) -> list[str]:
+        parameters = set(self.parameters)
+        return [name for name in self.arrays if name not in parameters]
+
+    def values(self, name: str) -> Array:
+        """An array in NumPy, or zeros if the model is abstract, as from `nnx.eval_shape`."""
+        array = self.arrays[name]
+        if is_array(array):
+            return to_numpy(array, copy=False)
+        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+    def named_arguments(self, args: tuple[Any, ...]) -> NamedChildren:
+        return NamedChildren(zip(argument_names(self.signature, len(args)), args, strict=True))
+
+    def add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def padding_row(self, name: str) -> int | None:
+        """The row of an embedding table that is never trained."""
+        return None
 
     def parameter_trees(self) -> list[Any]:
         """The pytree structures in which its parameters are commonly passed to optax."""

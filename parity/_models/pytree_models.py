@@ -19,7 +19,7 @@ class PytreeModel(Model):
     """`apply(params, *args)`. Every floating array in `params` counts as a parameter."""
 
     framework = "jax"
-    exposes_layers = False
+    exposes_layers = marks_buffers = False
 
     def __init__(
         self, apply: Callable[..., Any], params: Any, call: Call, train: bool | None
@@ -45,7 +45,7 @@ class PytreeModel(Model):
         interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         model = self._callable(self._with(arrays))
-        return model(*args) if self._call is None else self._call(model, *args), dict(arrays)
+        return model(*args) if self._call is None else self._call(model, *args), {}
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         return self._apply, self._with_cast(arrays)

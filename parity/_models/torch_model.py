@@ -1,18 +1,22 @@
 """A private copy of a torch module, as a function of its weights."""
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from parity._backends.device import current_device
+from parity._backends.torch_side import CURRENT_PASS
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import to_numpy
+from parity._core.conventions import INPUTS_FIRST_LAYERS, KV_CACHE, RUNNING_STATISTICS
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
+from parity._frameworks.torch_internals import is_compiled_in_place, is_under_functorch, swapped
 from parity._models.interceptors import Interceptor
 from parity._models.model import Call, InputAxis, Model, deterministic_dropout
 from parity._models.names import join, parent_name
@@ -39,7 +43,7 @@ class TorchModel(Model):
         self.arrays = parameters | dict(self.module.named_buffers())
         self.parameters = list(parameters)
         self.frozen = [name for name, tensor in parameters.items() if not tensor.requires_grad]
-        self.statistics = [n for n in self.arrays if n.endswith(("running_mean", "running_var"))]
+        self.statistics = [n for n in self.arrays if n.endswith(RUNNING_STATISTICS)]
         saved = set(map(id, self.module.state_dict(keep_vars=True).values()))
         self.non_persistent = {
             name for name, tensor in self.module.named_buffers() if id(tensor) not in saved
@@ -53,14 +57,13 @@ class TorchModel(Model):
             for name, _ in _named_tensors(layer, recurse=False)
         ]
         self._dropout_rates = {name: _dropout_rate(layer) for name, layer in self.layers.items()}
-        self._caller = _Caller(self.module, call)
-        self._interceptor: Interceptor | None = None
+        self._hooks = hooks = _Hooks()
         for name, layer in self.layers.items() if runs else ():
             if isinstance(layer, _DROPOUTS):
-                layer.forward = partial(self._dropout, layer, layer.forward)  # type: ignore[method-assign]
+                layer.forward = partial(hooks.dropout, layer, layer.forward)  # type: ignore[method-assign]
             if name and not isinstance(layer, torch.jit.ScriptModule):
-                layer.forward = partial(self._call_layer, name, layer.forward)
-            if getattr(module.get_submodule(name), "_compiled_call_impl", None) is not None:
+                layer.forward = partial(hooks.call, name, layer.forward)
+            if is_compiled_in_place(module.get_submodule(name)):
                 layer.compile()  # a deep copy is no longer compiled
                 self.notes.append(
                     f"{name or 'The top module'} was compiled in place, so its copy was compiled "
@@ -75,7 +78,7 @@ class TorchModel(Model):
     ) -> tuple[Any, dict[str, Any]]:
         if self.train is not None:
             self.module.train(self.train)
-        is_float64 = torch.get_default_dtype() == torch.float64
+        is_float64, cleanup = CURRENT_PASS.get()
         tensors = dict(arrays)
         for name, own in self.arrays.items():
             if name not in tensors:
@@ -84,30 +87,33 @@ class TorchModel(Model):
         for name, layer in self.layers.items():
             if isinstance(layer, _WITH_DROPOUT):
                 layer.dropout = 0.0 if self.replaces_dropout else self._dropout_rates[name] or 0.0
-        slots = {f"module.{slot}": tensors[self.aliases[slot]] for slot in self._slots}
-        call = partial(torch.func.functional_call, self._caller, slots, tie_weights=False)
-        fused = torch.backends.mha.get_fastpath_enabled()
-        self._interceptor = interceptor
+        # They stay in place for the backward pass, in which a checkpoint runs its layers again.
+        slots = {slot: tensors[self.aliases[slot]] for slot in self._slots}
+        cleanup.enter_context(swapped(self.module, slots))
+        cleanup.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
         torch.backends.mha.set_fastpath_enabled(False)  # the fast path would bypass the submodules
+        self._hooks.interceptor, self._hooks.replaces_dropout = interceptor, self.replaces_dropout
         try:
-            output = self._call_layer("", lambda *args: call(args), *args)
+            call = self.module if self._call is None else partial(self._call, self.module)
+            output = self._hooks.call("", call, *args)
         finally:
-            torch.backends.mha.set_fastpath_enabled(fused)
-            self._interceptor = None
+            self._hooks.interceptor = None
+        after = {name: attrgetter(name)(self.module) for name in self.buffers if self.train}
         return self._without_caches(output), {
-            name: slots[f"module.{name}"].detach() for name in arrays.keys() - self.parameters
+            n: x if x is None else x.detach() for n, x in after.items()
         }
 
     def _without_caches(self, output: Any) -> Any:
-        """A transformers model returns its KV cache by default, as an object that is not a pytree."""
-        module = sys.modules.get("transformers.cache_utils")
         caches = [
-            at for at, x in leaves(output, OUTPUT).items() if module and isinstance(x, module.Cache)
+            path
+            for path, leaf in leaves(output, OUTPUT).items()
+            if any((kind.__module__, kind.__name__) == KV_CACHE for kind in type(leaf).__mro__)
         ]
         if not caches:
             return output
-        note = f"{caches[0].name} is a transformers KV cache, and was not compared."
-        self.notes = list(dict.fromkeys([*self.notes, note]))
+        self.add_note(f"{caches[0].name} is a transformers KV cache, and was not compared.")
         return map_leaves(lambda path, leaf: None if path in caches else leaf, output, OUTPUT)
 
     def dropout_rates(self) -> dict[str, float]:
@@ -124,8 +130,17 @@ class TorchModel(Model):
         state = result.state_dict() if isinstance(result, nn.Module) else result
         return {self.aliases.get(name, name): value for name, value in state.items()}
 
-    def set_arrays(self, arrays: Mapping[str, Any]) -> None:
-        super().set_arrays({name: to_torch(to_numpy(array)) for name, array in arrays.items()})
+    def with_arrays(self, arrays: Mapping[str, Any]) -> Self:
+        return super().with_arrays(
+            {n: to_torch(to_numpy(x, copy=False)) for n, x in arrays.items()}
+        )
+
+    def padding_row(self, name: str) -> int | None:
+        owners = (parent_name(alias) for alias, first in self.aliases.items() if first == name)
+        tables = (
+            x for x in map(self.layers.get, owners) if isinstance(x, nn.Embedding | nn.EmbeddingBag)
+        )
+        return next((table.padding_idx for table in tables if name.endswith("weight")), None)
 
     def input_axis(self, name: str) -> InputAxis:
         layer, leaf = self.layers.get(parent_name(name)), name.rpartition(".")[2]
@@ -133,9 +148,7 @@ class TorchModel(Model):
             return None
         if isinstance(layer, _TRANSPOSED):
             return "transposed"
-        if (
-            type(layer).__name__ == "Conv1D"
-        ):  # transformers' linear layer for GPT-2 and similar models
+        if type(layer).__name__ in INPUTS_FIRST_LAYERS:
             return "first"
         return "last" if isinstance(layer, _OUTPUTS_FIRST) else None
 
@@ -156,31 +169,26 @@ class TorchModel(Model):
                 )
         return found
 
-    def _call_layer(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return (
-            call(*args, **kwargs)
-            if self._interceptor is None
-            else self._interceptor(name, call, args, kwargs)
-        )
 
-    def _dropout(self, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Any:
-        is_replaced = self.replaces_dropout and layer.training
-        return (
-            deterministic_dropout(input, layer.p, shares_mask=not isinstance(layer, nn.Dropout))
-            if is_replaced
-            else forward(input)
-        )
+@dataclass
+class _Hooks:
+    """What the layers of the private copy call in place of their own `forward`."""
 
+    interceptor: Interceptor | None = None
+    replaces_dropout: bool = False
 
-class _Caller(nn.Module):
-    """Puts the user's calling convention inside `functional_call`."""
+    def call(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The tensors inside a compiled or transformed function must not leak out of it.
+        if self.interceptor is None or torch.compiler.is_compiling() or is_under_functorch():
+            return forward(*args, **kwargs)
+        return self.interceptor(name, forward, args, kwargs)
 
-    def __init__(self, module: nn.Module, call: Call) -> None:
-        super().__init__()
-        self.module, self._call = module, call
-
-    def forward(self, *args: Any) -> Any:
-        return self.module(*args) if self._call is None else self._call(self.module, *args)
+    def dropout(self, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Any:
+        if not (self.replaces_dropout and layer.training):
+            return forward(input)
+        shares_mask = not isinstance(layer, nn.Dropout)
+        dropped = deterministic_dropout(input.clone(), layer.p, shares_mask=shares_mask)
+        return input.copy_(dropped) if layer.inplace else dropped
 
 
 def _named_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, Tensor]]:

@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._core.arrays import FLOAT32, FLOAT64, Array, epsilon, norm, widened
+from parity._core.arrays import FLOAT32, FLOAT64, Array, epsilon, norm
 from parity._core.inputs import rng_for
 from parity._core.program import Step, UntraceableError
 from parity._core.pytrees import KeyPath
 from parity._core.runs import Quantity, Run, SideError
 from parity._core.side import Side, differentiable
-from parity._core.tolerance import distance
-from parity._core.values import real_values
+from parity._core.tolerance import relative_error
+from parity._core.values import ROUNDED_RTOL, real_values
 from parity._origin.values import Trace
 from parity._origin.walk import Walk
 from parity._report import Origin, Report
 
 # The tolerance for a match is this fraction of the results' relative error, clipped to these bounds.
 _ERROR_FRACTION, _MIN_RTOL, _MAX_RTOL = 1e-3, 1e-13, 1e-9
-_ROUNDED_RTOL = 8 * epsilon(FLOAT32)  # the tolerance after a float32 table or kernel
-_MAX_CHANCE_MATCHES = 30  # how many of the other side's numbers may match any one number by chance
+_MAX_CHANCE_MATCHES = 60  # how many of the other side's numbers may match any one number by chance
 
 ScopedSide = tuple[Side, Callable[[], Any]]
 
@@ -102,7 +101,7 @@ def _walks(pair: tuple[Run, Run], traces: list[Trace], ends: list[list[int]]) ->
         return [Walk(trace, nodes, tolerance) for trace, nodes in zip(traces, ends, strict=True)]
 
     error = max(
-        _relative_error(traces[0].results[ours], traces[1].results[theirs])
+        relative_error(traces[1].results[theirs], traces[0].results[ours])
         for ours, theirs in zip(*ends, strict=True)
     )
     walks = within(min(max(_ERROR_FRACTION * error, _MIN_RTOL), _MAX_RTOL))
@@ -110,10 +109,10 @@ def _walks(pair: tuple[Run, Run], traces: list[Trace], ends: list[list[int]]) ->
     if coarsest > epsilon(FLOAT32):
         raise UntraceableError("a side computes in 16 bits, where values match by chance")
     is_rounded = coarsest > epsilon(FLOAT64) or any(run.inspection.constants for run in pair)
-    if is_rounded and any(walk.unmatched and walk.distance < _ROUNDED_RTOL for walk in walks):
-        if _ROUNDED_RTOL * max(trace.count for trace in traces) > _MAX_CHANCE_MATCHES:
+    if is_rounded and any(walk.unmatched and walk.distance < ROUNDED_RTOL for walk in walks):
+        if ROUNDED_RTOL * max(trace.count for trace in traces) > _MAX_CHANCE_MATCHES:
             raise UntraceableError("so many float32 values match by chance; use a smaller input")
-        walks = within(_ROUNDED_RTOL)
+        walks = within(ROUNDED_RTOL)
         if not any(walk.unmatched for walk in walks):
             raise UntraceableError("the error is as small as the float32 roundings before it")
     is_distinctive = all(
@@ -154,7 +153,7 @@ def _trace(
     for quantity in replayed.keys() & untraced.keys():
         value = np.asarray(trace.results[replayed[quantity]])
         if (
-            _relative_error(value, untraced[quantity].reshape(value.shape))
+            relative_error(value, untraced[quantity].reshape(value.shape))
             > epsilon(run.precision) ** 0.5
         ):
             raise UntraceableError(
@@ -170,13 +169,6 @@ def _cotangents(run: Run) -> dict[KeyPath, Array]:
         path: np.asarray(rng_for(path, run.seed).normal(size=x.shape), x.dtype)
         for path, x in differentiable(run.outputs, run.side).items()
     }
-
-
-def _relative_error(ours: Array, theirs: Array) -> float:
-    if ours.shape != theirs.shape:
-        return 1.0
-    errors = distance(ours, theirs)
-    return 1.0 if np.isinf(errors).any() else norm(errors) / (norm(widened(ours) * 1.0) or 1.0)
 
 
 def _gradient_stops(run: Run, side: Side, scope: Callable[[], Any]) -> list[tuple[Step, float]]:

@@ -1,7 +1,4 @@
-"""Finds which values of one program occur anywhere in another, whatever their layout.
-
-In float64 nearly every intermediate number is unique, so a sample of a tensor identifies it.
-"""
+"""Measures how far each value of one program is from the numbers that another computes."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -11,9 +8,8 @@ import numpy as np
 
 from parity._core.arrays import Array, norm, typical_magnitude
 from parity._core.program import Node, Program
-from parity._core.values import RealValues, non_integers, real_values
+from parity._core.values import RealValues, ValueIndex, non_integers, real_values, sample_of
 
-_SAMPLE_SIZE = 1 << 10
 _CHUNK_SIZE = 1 << 22  # how many of the other side's numbers are sorted at a time
 
 
@@ -39,7 +35,7 @@ class Trace:
         self._with_nan: set[Node] = set()
 
     def sample(self) -> None:
-        program, rng = self.program, np.random.default_rng(0)
+        program = self.program
         wanted = {*program.outputs.values(), *program.gradients.values()}
         self.results = {node: self._given[node]() for node in wanted if node in self._given}
         self.results |= {
@@ -53,12 +49,8 @@ class Trace:
             values = real_values(value)
             if np.isnan(values).any():
                 self._with_nan.add(node)
-            values = non_integers(values)
-            if len(values) > _SAMPLE_SIZE:
-                extremes = [values.argmin(), values.argmax()]
-                values = values[[*extremes, *rng.integers(len(values), size=_SAMPLE_SIZE)]]
-            if len(values):
-                self._samples[node] = values
+            if len(values := non_integers(values)):
+                self._samples[node] = np.append(sample_of(values), [values.min(), values.max()])
 
     def search(self, other: "Trace") -> None:
         """Run the other program again, and look for this one's samples among all its numbers."""
@@ -68,12 +60,9 @@ class Trace:
         pending, size = [real_values(other._given[node]()) for node in other._roots], 0
 
         def flush() -> None:
-            chunk = np.sort(np.concatenate([[-np.inf, np.inf], *map(non_integers, pending)]))
-            above = np.searchsorted(chunk, queries)
-            np.minimum(
-                nearest, np.minimum(chunk[above] - queries, queries - chunk[above - 1]), nearest
-            )
-            other.count += len(chunk)
+            index = ValueIndex(list(map(non_integers, pending)))
+            np.minimum(nearest, index.gaps(queries), nearest)
+            other.count += int(index.sizes.sum())
             pending.clear()
 
         for node, value in other.program.run(other._given):

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._backends import make_side
-from parity._core.arrays import FLOAT64, Array, is_array, is_inexact, to_numpy
+from parity._core.arrays import FLOAT64, Array, is_inexact
 from parity._core.inputs import Inputs
 from parity._core.program import Node, Program, UntraceableError
 from parity._core.pytrees import NamedChildren
 from parity._core.runs import SideError
 from parity._core.side import UNCHANGED, Mode
 from parity._models.model import Model
+from parity._pairing.by_name import NamePairing
 from parity._pairing.execution import Execution
 from parity._pairing.links import Link
 from parity._pairing.reference import Reference, Weight, random_weights
 from parity._pairing.search import Search
+from parity._pairing.wiring import is_weight
 
 Prepare = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
@@ -51,21 +53,21 @@ class _Traced(NamedTuple):
 
 
 def pair_by_execution(
-    left: Model, right: Model, args: NamedChildren, layouts: Sequence[Prepare], named: list[Link]
+    left: Model, right: Model, args: NamedChildren, layouts: Sequence[Prepare], named: NamePairing
 ) -> ExecutionPairing:
     """Search with each input layout, with and without merged biases, and return the best result.
 
     Raises:
         UntraceableError: If a model cannot be run one operation at a time.
     """
-    real = {name: values_of(left, name) for name in left.arrays if name not in left.non_persistent}
+    real = {name: left.values(name) for name in left.arrays if name not in left.non_persistent}
     real = {name: array for name, array in real.items() if _is_real(array)}
-    unknown = {name: values_of(right, name) for name in (*right.parameters, *right.statistics)}
+    unknown = {name: right.values(name) for name in (*right.parameters, *right.statistics)}
     if not all(map(_is_real, unknown.values())):
         raise UntraceableError("it has weights that are not real numbers")
     buffers = {
-        link.right_name: link.value({link.left_name: values_of(left, link.left_name)})
-        for link in named
+        link.right_name: link.value({link.left_name: left.values(link.left_name)})
+        for link in named.links
         if link.right_name not in unknown and link.arrangement.fits
     }
     is_smaller = sum(x.size for x in unknown.values()) < sum(x.size for x in real.values())
@@ -98,20 +100,12 @@ def pair_by_execution(
     return max(attempts, key=lambda attempt: attempt.progress)
 
 
-def values_of(model: Model, name: str) -> Array:
-    """Return an array in NumPy, or zeros if the model is abstract, as from `nnx.eval_shape`."""
-    array = model.arrays[name]
-    if is_array(array):
-        return to_numpy(array, copy=False)
-    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
-
-
 def _search(
     reference: Reference,
     port: _Traced,
     right: Model,
     buffers: Mapping[str, Array],
-    named: list[Link],
+    named: NamePairing,
     groups: list[int],
 ) -> ExecutionPairing:
     known = {
@@ -128,11 +122,11 @@ def _search(
         execution,
         reference.weights,
         right,
-        {link.right_name: link for link in named},
+        {link.right_name: link for link in named.links},
         [size for size in groups if 1 < size <= 128],
-        lambda name: values_of(right, name),
+        right.values,
     )
-    search.run()
+    search.run(trusts_names=not named.problems)
     left_over = [replace(weight) for weight in taken if weight.free]
     for weight, before in taken.items():
         weight.taken = before
@@ -165,8 +159,8 @@ def _traced(
     nodes = program.inputs.items()
     return _Traced(
         program,
-        {node: inputs.array(path) for path, node in nodes if path.keys[0] == 0},
-        {node: path.name for path, node in nodes if path.keys[0] == 1},
+        {node: inputs.array(path) for path, node in nodes if not is_weight(path)},
+        {node: path.name for path, node in nodes if is_weight(path)},
     )
 
 

@@ -1,40 +1,81 @@
-"""Moves the channel axis between torch's position and JAX's, and tests which layout a model takes."""
+"""Moves the channel axis between torch's position and JAX's, and finds which layout a model takes."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity._backends import make_side
-from parity._core.arrays import FLOAT64, Array, norm
-from parity._core.inputs import Inputs
+from parity._core.arrays import FLOAT64, Array, is_array, norm, to_numpy
+from parity._core.conventions import CHANNEL_LAYERS
+from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
-from parity._core.side import UNCHANGED, Mode, Side
+from parity._core.side import UNCHANGED, Mode, Side, is_layer
 from parity._core.tolerance import distance
 from parity._models.interceptors import is_floating
 from parity._models.model import Model
 
-_CHANNEL_LAYERS = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm", "Pool", "Upsample", "Shuffle")
+
+class Channels(NamedTuple):
+    """Whether the right model takes its inputs with the channels last, and which outputs it gives so."""
+
+    are_last: bool = False
+    moved_outputs: frozenset[KeyPath] = frozenset()
+
+    def moved(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return map_leaves(lambda _, x: _move(x, 1, -1), args, OUTPUT) if self.are_last else args
 
 
 def has_channels(model: Model) -> bool:
     kinds = {kind for layer in model.layers.values() for kind in type(layer).__mro__}
     names = [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.")]
-    return any(word in name for name in names for word in _CHANNEL_LAYERS)
+    return any(word in name for name in names for word in CHANNEL_LAYERS)
 
 
-def move_channels(leaf: Any, source: int, target: int) -> Any:
-    """Move an axis of a floating array with three or more axes, and leave any other leaf as it is."""
-    return move_axis(leaf, source, target) if is_floating(leaf) and leaf.ndim >= 3 else leaf
+def to_channels_first(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def move(path: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Constant):
+            return Constant(map_leaves(move, leaf.value, path))
+        return _move(to_numpy(leaf), -1, 1) if is_array(leaf) else leaf
+
+    return tuple(map_leaves(move, args, OUTPUT))
 
 
-def can_run(model: Model, args: tuple[Any, ...]) -> bool:
-    side = make_side(lambda *args: model.run({}, args)[0], model.framework)
-    return try_outputs(side, Inputs.of(args)) is not None
+def can_run(model: Model, args: tuple[Any, ...], *, channels_last: bool = False) -> bool:
+    """Whether a model takes these inputs. A JAX model is only traced."""
+    side = make_side(
+        lambda args, weights: model.run(weights, Channels(channels_last).moved(args))[0],
+        model.framework,
+    )
+    inputs = Inputs.of((args, {name: model.values(name) for name in model.parameters}))
+    for meant in inputs.as_meant():
+        with suppress(Exception):
+            side.warm_up(meant)
+            return True
+    return False
 
 
-def to_channels_last(enabled: bool, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return map_leaves(lambda _, leaf: move_channels(leaf, 1, -1), args, OUTPUT) if enabled else args
+def choose_channels(
+    options: Sequence[bool], sides_for: Callable[[Channels], tuple[Side, Side]], inputs: Inputs
+) -> Channels:
+    """Choose among the options for `are_last` by shape, and then by a clearly lower error."""
+    expected = _outputs(sides_for(Channels())[0], inputs)
+    errors: dict[Channels, float] = {}
+    for are_last in options:
+        results = _outputs(sides_for(Channels(are_last))[1], inputs)
+        moved, total = set(), 0.0
+        for path, target in expected.items():
+            result = results.get(path, np.empty(0))
+            by_move = {False: _error(result, target)}
+            if result.ndim >= 3:
+                by_move[True] = _error(np.moveaxis(result, -1, 1), target)
+            # With a fault in the port neither fits well, and the outputs follow the inputs.
+            if is_moved := min(by_move, key=lambda m: by_move[m] * (1 if m == are_last else 2)):
+                moved.add(path)
+            total += by_move[is_moved]
+        errors[Channels(are_last, frozenset(moved))] = total * (1 if are_last else 2)
+    return min(errors, key=errors.__getitem__)
 
 
 def move_axis(array: Any, source: int, target: int) -> Any:
@@ -43,17 +84,20 @@ def move_axis(array: Any, source: int, target: int) -> Any:
     return array.transpose(axes)
 
 
-def try_outputs(side: Side, inputs: Inputs) -> dict[KeyPath, Array] | None:
-    """Return the outputs at the given dtype or else in float64, or None if both raise.
+def _move(leaf: Any, source: int, target: int) -> Any:
+    return move_axis(leaf, source, target) if is_floating(leaf) and leaf.ndim >= 3 else leaf
 
-    The comparison itself reports the exception later.
-    """
-    attempts = [(inputs, UNCHANGED), (inputs.at(FLOAT64), Mode(widen=FLOAT64))]
-    for given, mode in attempts:
+
+def _outputs(side: Side, inputs: Inputs) -> dict[KeyPath, Array]:
+    """The outputs at the given dtype or else in float64. The comparison reports any exception."""
+    with suppress(Exception):
+        side.warm_up(inputs)
+    for given, mode in (inputs, UNCHANGED), (inputs.at(FLOAT64), Mode(widen=FLOAT64)):
         with suppress(Exception):
-            return side.evaluate(given.varying(()), None, mode).outputs
-    return None
+            outputs = side.evaluate(given.varying(()), None, mode).outputs
+            return {path: array for path, array in outputs.items() if not is_layer(path)}
+    return {}
 
 
-def output_error(result: Array, target: Array) -> float:
+def _error(result: Array, target: Array) -> float:
     return norm(distance(result, target)) if result.shape == target.shape else np.inf

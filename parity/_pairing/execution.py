@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._core.arrays import Array
+from parity._core.conventions import PRODUCTS
 from parity._core.program import LOOKUPS, Node, Program, Step
 
 _CONCATENATIONS = ("concatenate", "cat", "stack")
-_PRODUCTS = ("dot_general", "mul", "mm")
-# A trial ends at the first of these limits.
+# A trial ends at the first of these limits. Each is about one layer's worth: a right weight leads to a
+# match within its own layer, and running further only costs time.
 _LOOK_AHEAD = 24  # compared values
-_PATIENCE = 10  # compared values in a row without a match
-_MAX_STEPS = 400  # operations of any kind
+_PATIENCE = 10  # compared values in a row without a match, as in a norm that is written differently
+_MAX_STEPS = 400  # operations of any kind, most of which are views
 
 
 class Slot(NamedTuple):
@@ -40,7 +41,7 @@ class Write(NamedTuple):
     values: Array
 
 
-class Outcome(NamedTuple):
+class Trial(NamedTuple):
     """The result of a trial.
 
     Attributes:
@@ -172,7 +173,7 @@ class Execution:
             self._write(self._writes.pop(), erase=True)
         self.matched, self._waiting = mark.matched, set(mark.waiting)
 
-    def trial(self, writes: Iterable[Write]) -> Outcome:
+    def trial(self, writes: Iterable[Write]) -> Trial:
         """Run a few steps ahead with these weights, and then erase them."""
         writes = list(writes)
         self.trials += 1
@@ -183,7 +184,7 @@ class Execution:
             for write in writes:
                 self._write(write, erase=True)
 
-    def _look_ahead(self, touched: set[Node]) -> Outcome:
+    def _look_ahead(self, touched: set[Node]) -> Trial:
         queue, new = sorted(set(self._users_of(touched))), dict[Node, Any]()
         seen, blockers = set(queue), []
         matched = tried = misses = count = 0
@@ -211,7 +212,7 @@ class Execution:
             for user in set(self._users_of(step.outputs)) - seen:
                 seen.add(user)
                 heapq.heappush(queue, user)
-        return Outcome(matched, tried, is_direct, blockers)
+        return Trial(matched, tried, is_direct, blockers)
 
     def _advance(self, indices: Iterable[int]) -> None:
         queue = sorted(seen := set(indices))
@@ -240,8 +241,7 @@ class Execution:
                 return results
         if is_ready and not any(map(self._has_unknowns, step.inputs)):
             return step.compute(*inputs)
-        # A recurrent layer's initial state of zeros hides its weights until the second time step.
-        if step.name in _PRODUCTS and any(x is not None and not np.any(x) for x in inputs):
+        if step.name in PRODUCTS and any(x is not None and not np.any(x) for x in inputs):
             return [np.zeros(self.program.shapes[step.outputs[0]])]
         if is_ready and not self._reached.isdisjoint(step.outputs):
             self._waiting.add(index)

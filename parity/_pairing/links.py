@@ -89,6 +89,11 @@ class Link(NamedTuple):
         return math.prod(self.arrangement.right_shape)
 
     @property
+    def placement(self) -> tuple[Any, ...]:
+        """Which elements it puts where, however it was found."""
+        return self.left_name, self.right_name, self.arrangement, self.part, self.region
+
+    @property
     def sources(self) -> list[str]:
         return [self.left_name, self.addend.name] if self.addend else [self.left_name]
 

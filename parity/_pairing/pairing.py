@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from parity._core.conventions import attention_role
 from parity._models.model import Model
 from parity._pairing.by_execution import ExecutionPairing
 from parity._pairing.by_name import NamePairing, join_names, model_names
@@ -12,21 +13,15 @@ from parity._pairing.links import Link
 from parity._pairing.weight_map import converter
 from parity._report import Finding
 
-_ROLE = re.compile(
-    r"(?:^|[._/])(?:w_?|b_?|to_)?(q|k|v)(?:uery|ey|alue)?(?:_?proj|_w|_b)?(?=$|[._/])", re.I
-)
-_FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
 
-
-@dataclass
+@dataclass(frozen=True)
 class Pairing:
-    """The final links. `caveat` and its `advice` are reported only if the outputs then differ."""
+    """The final links. `caveat` is reported only if the outputs then differ."""
 
     links: list[Link]
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     caveat: str = ""
-    advice: str = ""
 
 
 def reconcile(left: Model, right: Model, named: NamePairing, executed: ExecutionPairing) -> Pairing:
@@ -60,27 +55,28 @@ def reconcile(left: Model, right: Model, named: NamePairing, executed: Execution
     weights = {*right.parameters, *right.statistics}
     buffers = [k for k in named.links if k.right_name not in weights and k.arrangement.fits]
     unpaired = executed.left_over[1]
-    pairing = Pairing(
-        [k for k in links if k.right_name not in unpaired] + buffers, swaps, _out_of_order(links)
+    links, notes = (
+        [k for k in links if k.right_name not in unpaired] + buffers,
+        _out_of_order(links),
     )
-    _report_unpaired(left, right, named, executed, pairing)
+    findings, unchecked = _unpaired(left, right, named, executed, links)
     uncertain = [k.right_name for k in guessed if k.right_name not in executed.unreached]
+    caveat = ""
     if uncertain := list(dict.fromkeys(uncertain)):
         listed = join_names(uncertain, 4)
-        pairing.caveat = (
-            f"The values diverge before {listed}, so order and shape alone paired them."
-        )
+        caveat = f"The values diverge before {listed}, so order and shape alone paired them."
         if executed.is_ambiguous:
-            pairing.advice = (
-                "The first may be paired wrongly. If the port is right up to there, pass "
-                f"`weights=convert`, starting from:\n{converter(left, right, pairing.links, uncertain)}"
+            caveat += (
+                " The first may be paired wrongly. If the port is right up to there, pass "
+                f"`weights=convert`, starting from:\n{converter(left, right, links, uncertain)}"
             )
-    return pairing
+    return Pairing(links, swaps + findings, notes + unchecked, caveat)
 
 
-def _report_unpaired(
-    left: Model, right: Model, named: NamePairing, executed: ExecutionPairing, pairing: Pairing
-) -> None:
+def _unpaired(
+    left: Model, right: Model, named: NamePairing, executed: ExecutionPairing, links: list[Link]
+) -> tuple[list[Finding], list[str]]:
+    """The findings and the notes on the weights that are left over."""
     ours, theirs = model_names(left, right)
     by_name = {weight.name: weight for weight in executed.left_over[0]}
     left_over = [by_name[name] for name in (*left.parameters, *left.statistics) if name in by_name]
@@ -97,12 +93,13 @@ def _report_unpaired(
         raise ValueError(
             f"the models' weights do not pair up; {'; '.join(problems + mismatches)}. Compare the layers' "
             "sizes and options, such as use_bias. If the port holds its weights in another form, "
-            f"pass weights=convert, starting from:\n{converter(left, right, pairing.links, missing[theirs])}"
+            f"pass weights=convert, starting from:\n{converter(left, right, links, missing[theirs])}"
         )
-    pairing.findings += [
+    findings = [
         Finding(
             kind="structure",
             where=weight.name,
+            cause="missing_weight",
             message=f"{weight.free} of its {weight.values.size} elements have no counterpart in {theirs}",
             hint="Likely a GRU without the bias that the reset gate multiplies. `nnx.GRUCell` has none."
             if weight.gates == 3 and weight.values.ndim == 1
@@ -110,15 +107,15 @@ def _report_unpaired(
         )
         for weight in gates
     ]
+    notes = []
     unreached = [weight.name for weight in left_over if not weight.is_reached]
     if unreached := unreached + sorted(executed.unreached):
-        pairing.notes.append(
-            f"This input never reaches {join_names(unreached, 6)}, which went unchecked."
-        )
+        notes.append(f"This input never reaches {join_names(unreached, 6)}, which went unchecked.")
     if executed.kept:
-        pairing.notes.append(
+        notes.append(
             f"{ours} has no array for {join_names(executed.kept, 6)}, which kept the port's own values."
         )
+    return findings, notes
 
 
 def transpose_notes(links: Sequence[Link]) -> list[str]:
@@ -164,6 +161,7 @@ def _swaps(
             findings[link.right_name] = Finding(
                 kind="structure",
                 where=link.right_name,
+                cause="swapped_weights",
                 message=f"{theirs} uses it as {ours} uses {link.left_name}{rows}, "
                 "though the names say otherwise",
                 hint="Likely two weights that are swapped where the port uses them, such as q and k.",
@@ -172,12 +170,11 @@ def _swaps(
 
 
 def _role(name: str) -> str:
-    roles = {role.lower() for role in _ROLE.findall(name)}
-    return "" if _FUSED.search(name) or len(roles) != 1 else roles.pop()
+    return attention_role(name).replace("qkv", "")
 
 
 def _source_role(link: Link, left: Model) -> str:
-    if link.part is None or not _FUSED.search(link.left_name):
+    if link.part is None or attention_role(link.left_name) != "qkv":
         return "" if link.part else _role(link.left_name)
     axis, start, stop, groups = link.part
     length = left.arrays[link.left_name].shape[axis] // groups

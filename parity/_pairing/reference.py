@@ -7,19 +7,23 @@ from functools import partial
 import numpy as np
 
 from parity._core.arrays import Array
+from parity._core.conventions import USED_FIRST
 from parity._core.program import LOOKUPS, Node, Program, UntraceableError
-from parity._core.values import non_integers, real_values
+from parity._core.values import (
+    EXACT_RTOL,
+    ROUNDED_RTOL,
+    ValueIndex,
+    non_integers,
+    real_values,
+    sample_of,
+)
 from parity._models.model import InputAxis, Model
 from parity._pairing.links import Addend, Part
 
 _MAX_VALUES = 50_000_000
-_EXACT_RTOL = 1e-10
-_ROUNDED_RTOL = 2e-6  # for values that depend on a float32 table
-_MAX_DISTINCTIVE_SIZE = (
-    200_000  # a larger tensor matches nearly any number to within `_ROUNDED_RTOL`
-)
+_MAX_DISTINCTIVE_SIZE = 200_000  # a larger tensor has nearly any number, to within `ROUNDED_RTOL`
 _MATCH_FRACTION = 0.9  # the fraction of a sample that must match
-_SAMPLE_INDICES = np.random.default_rng(0).integers(1 << 40, size=256)
+_SAMPLE_SIZE = 256
 _COMPARED_VALUES = 24  # only the largest values of a sample are compared
 
 
@@ -120,11 +124,7 @@ class Reference:
                     raise UntraceableError(
                         f"it computes more than {_MAX_VALUES:,} numbers; use a smaller input"
                     )
-        self._sizes = np.array(list(map(len, parts)))
-        values = np.concatenate(parts)
-        order = np.argsort(values)
-        self._values = values[order]
-        self._tensors = np.repeat(np.arange(len(parts), dtype=np.int32), self._sizes)[order]
+        self._index = ValueIndex(parts)
         # A bias added to zeros would match in any slot, so the biases' own values are ignored.
         vectors = [w.values.ravel() for w in self.weights if w.values.squeeze().ndim < 2]
         self._biases = np.sort(np.concatenate([[np.inf], *vectors]))
@@ -132,10 +132,7 @@ class Reference:
 
     def has(self, value: Array) -> bool | None:
         """Return whether the left model computed these numbers too, or None if none is distinctive."""
-        sample = real_values(value)
-        sample = (
-            sample[_SAMPLE_INDICES % len(sample)] if len(sample) > len(_SAMPLE_INDICES) else sample
-        )
+        sample = sample_of(real_values(value), _SAMPLE_SIZE)
         # Backtracking meets the same values many times, so the answers are cached.
         if (key := hash(sample.tobytes())) not in self._cache:
             self._cache[key] = self._has_all(non_integers(sample))
@@ -146,22 +143,11 @@ class Reference:
         sample = sample[np.argsort(np.abs(sample))[-_COMPARED_VALUES:]]
         if not len(sample):
             return None
-        starts, stops = self._within(sample, _EXACT_RTOL)
-        if np.mean(starts < stops) >= _MATCH_FRACTION:
+        if np.mean(self._index.gaps(sample) <= EXACT_RTOL * np.abs(sample)) >= _MATCH_FRACTION:
             return True
         # With a looser tolerance, chance is ruled out by requiring matches within one tensor.
-        spans = zip(*self._within(sample, _ROUNDED_RTOL), strict=True)
-        hits = [
-            tensor for start, stop in spans for tensor in set(self._tensors[start:stop].tolist())
-        ]
-        tensors, counts = np.unique(np.array(hits, int), return_counts=True)
-        enough = max(_MATCH_FRACTION * len(sample), 4)
-        return bool((counts[self._sizes[tensors] < _MAX_DISTINCTIVE_SIZE] >= enough).any())
-
-    def _within(self, sample: Array, tolerance: float) -> tuple[Array, Array]:
-        radius = tolerance * np.abs(sample)
-        starts = np.searchsorted(self._values, sample - radius)
-        return starts, np.searchsorted(self._values, sample + radius, "right")
+        counts = self._index.counts(sample, ROUNDED_RTOL)[self._index.sizes < _MAX_DISTINCTIVE_SIZE]
+        return bool((counts >= max(_MATCH_FRACTION * len(sample), 4)).any())
 
 
 def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight, tuple[int, ...]]:
@@ -176,9 +162,8 @@ def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight
             if step.kind in ("view", "cut"):
                 views |= dict.fromkeys(step.outputs, weight)
                 continue
-            # A fused norm takes its running statistics last, and uses them first.
-            is_statistic = step.name == "native_batch_norm" and position > 2
-            order.setdefault(weight, (index, not is_statistic, position))
+            is_early = position in USED_FIRST.get(step.name, ())
+            order.setdefault(weight, (index, not is_early, position))
             weight.is_table |= step.name in LOOKUPS and position == 0
             if step.name in ("mm", "addmm", "dot_general"):
                 multiplied.add(weight)

@@ -14,10 +14,15 @@ from parity._pairing.execution import Execution, Mark, Slot, Write
 from parity._pairing.links import Link
 from parity._pairing.reference import Weight
 
-_NEAR, _FAR = 10, 32  # how many weights are tried for a slot, in order of use
-_BEHIND = 6  # the candidates start this many weights before the last one paired
-_SLOTS_TRIED = 16
-_MAX_DEPTH = 16  # the choices that one dead end may undo
+# How many weights are tried for a slot, in order of use: first about one attention layer's, since a port
+# reorders weights within a layer, and then two or three blocks'.
+_NEAR, _FAR = 10, 32
+_BEHIND = (
+    6  # they start this far before the last one paired, to take in a skipped q, k and v with biases
+)
+_SLOTS_TRIED = 16  # the waiting slots that are looked at, which are a block's worth
+# The choices that one dead end may undo: those of one block or, if names pair all, of one attention.
+_MAX_DEPTH, _NEAR_DEPTH = 16, 6
 _MAX_TRIALS = 16_000  # the trials that it may make; correct ports have needed up to 3,200
 
 Option = tuple[Fill, ...]
@@ -75,9 +80,10 @@ class Search:
     def links(self) -> list[Link]:
         return [fill.link for choice in self._choices for fill in choice.taken]
 
-    def run(self) -> None:
+    def run(self, *, trusts_names: bool) -> None:
+        """With `trusts_names`, only the weights just before a mismatch are in doubt, and none after it."""
         while True:
-            if self._extend(everywhere=not self._has_diverged):
+            if self._extend(everywhere=not (self._has_diverged or trusts_names)):
                 self._has_diverged = False
                 continue
             first = next(iter(self._execution.waiting()), None)
@@ -85,8 +91,12 @@ class Search:
                 break
             if first and self._keep_port_values(first[1][0]):
                 continue
-            if not self._has_diverged and self._backtrack():
+            if not self._has_diverged and self._backtrack(
+                _NEAR_DEPTH if trusts_names else _MAX_DEPTH
+            ):
                 continue
+            if trusts_names:
+                return
             if first is None:
                 break
             if not self._has_diverged and self._execution.follows_matches(first[0]):
@@ -137,9 +147,9 @@ class Search:
         self._last_tried.clear()
         return choice
 
-    def _backtrack(self) -> bool:
+    def _backtrack(self, depth: int) -> bool:
         """Return whether other choices get further. If not, keep those with the most matches."""
-        final, matched = max(self._final, len(self._choices) - _MAX_DEPTH), self._execution.matched
+        final, matched = max(self._final, len(self._choices) - depth), self._execution.matched
         best, most, limit = self._choices[final:], matched, self._execution.trials + _MAX_TRIALS
 
         def size() -> int:
@@ -174,10 +184,10 @@ class Search:
             return
         named = self._named_fills(slot)
         yield from self._confirmed([(fill,) for fill in named])
-        links = [fill.link[:5] for fill in named]
+        placements = [fill.link.placement for fill in named]
 
         def unnamed(fills: list[Fill]) -> list[Option]:
-            return [(fill,) for fill in fills if fill.link[:5] not in links]
+            return [(fill,) for fill in fills if fill.link.placement not in placements]
 
         # Whole weights come first, since any layer's weight also matches in a part of its
         # neighbour's. Chance matches come last: any key bias matches after the softmax, and a fused
@@ -197,7 +207,10 @@ class Search:
             yield from self._confirmed([(fill,) for fill in fills])
 
     def _has_effect(self, slot: Slot, *, may_skip: bool) -> bool:
-        """Return whether filling the slot yields values; with `may_skip`, another number than before."""
+        """Return whether filling the slot leads to values that can be compared.
+
+        With `may_skip`, a slot is passed over if it leads to as many as when it was last tried in vain.
+        """
         tried = self._execution.trial([dummy_write(slot)]).tried
         is_new = not may_skip or self._last_tried.get(slot.key) != tried
         self._last_tried[slot.key] = tried

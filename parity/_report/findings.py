@@ -28,6 +28,8 @@ class Finding:
         tolerance: The largest difference that rounding explains at that element.
         index: The index of that element, if there is one.
         hint: The likely cause and its fix, or "" if there is no evidence for one.
+        cause: A name for that cause which a program can test, such as "gelu" or "epsilon", or "".
+            The manual lists the names.
 
     Examples:
         >>> import numpy as np, torch
@@ -47,6 +49,7 @@ class Finding:
     tolerance: float = 0.0
     index: tuple[int, ...] | None = None
     hint: str = ""
+    cause: str = ""
 
     def __str__(self) -> str:
         path = self.where if self.where.startswith(self.kind) else f"{self.kind} at {self.where}"

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from parity._backends.jax_hooks import widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
+from parity._frameworks.jax_internals import widening
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
 from parity._models.pytree_models import cast_and_shard_like, to_dotted_name

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from parity._core.arrays import Array
-from parity._models import Layout
+from parity._isolation import isolated
+from parity._models import Layout, captures_of
 from parity._models.model import Call, Model
 from parity._models.names import Rename, renamer
-from parity._pairing.by_execution import values_of
 from parity._pairing.by_name import pair_by_name
-from parity._pairing.direction import is_reversed, load_models, pair_models
 from parity._pairing.links import Link, assemblies, invert_links
+from parity._pairing.matching import is_reversed, load_models, pair_models
 
 
 def copy_weights(
@@ -83,9 +83,7 @@ class Transfer(NamedTuple):
         return [pair[::-1] for pair in names] if is_reversed(self.source, self.target) else names
 
     def weights(self) -> dict[str, Array]:
-        return self.convert(
-            lambda name: values_of(self.source, name), lambda name: values_of(self.target, name)
-        )
+        return self.convert(self.source.values, self.target.values)
 
     def convert(
         self, source_values: Callable[[str], Array], target_values: Callable[[str], Array]
@@ -118,11 +116,9 @@ def plan_transfer(
         [source, target], torch_call, jax_call, False, runs=bool(example_args)
     )
     if example_args:
-        pairing = pair_models(original, port, example_args, layout, rename, copies=True).pairing
-        if caveats := [
-            *map(str, pairing.findings),
-            *filter(None, [pairing.caveat, pairing.advice]),
-        ]:
+        with isolated(torch_call, jax_call, *captures_of(source, target)):
+            pairing = pair_models(original, port, example_args, layout, rename).pairing
+        if caveats := [*map(str, pairing.findings), *filter(None, [pairing.caveat])]:
             warnings.warn(" ".join([*caveats, "Run compare_modules on the two."]), stacklevel=3)
         return Transfer(original, port, pairing.links)
     left, right = (port, original) if is_reversed(original, port) else (original, port)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import parity
-from parity._backends import jax_hooks
+from parity._frameworks import jax_internals
 
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 W = np.random.default_rng(1).normal(size=(8, 8)).astype(np.float32)
@@ -251,8 +251,8 @@ def test_code_that_reads_a_floats_bits_is_run_as_written():
 @pytest.mark.slow
 @pytest.mark.parametrize("lack", [("_MODULE", "jax._src.no_such_module"), ("_HOOKS", ("renamed",))])
 def test_without_jaxs_hook_the_report_says_so_and_passes_nothing_wrong(monkeypatch, lack):
-    monkeypatch.setattr(jax_hooks, *lack)
-    monkeypatch.setattr(jax_hooks, "_TARGET", jax.make_user_context(None))  # no earlier traces
+    monkeypatch.setattr(jax_internals, *lack)
+    monkeypatch.setattr(jax_internals, "_TARGET", jax.make_user_context(None))  # no earlier traces
     assert parity.compare(torch_block, jax_block, X, W).ok
     for cast, fault in [("bfloat16", "gelu"), ("float32", "scale")]:
         port = functools.partial(jax_block, casts=(cast, None, None), fault=fault)
@@ -264,7 +264,7 @@ def test_without_jaxs_hook_the_report_says_so_and_passes_nothing_wrong(monkeypat
 
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
 def test_after_a_check_the_functions_give_their_usual_dtypes(error):
-    hooks = {name: getattr(jax._src.dtypes, name) for name in jax_hooks._HOOKS}
+    hooks = {name: getattr(jax._src.dtypes, name) for name in jax_internals._HOOKS}
     table = functools.cache(lambda: jnp.arange(8, dtype=jnp.float32))
     mask = functools.cache(lambda: torch.arange(8, dtype=torch.float32))
     inner = jax.jit(lambda x: (x * table()).astype(jnp.bfloat16))

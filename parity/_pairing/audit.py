@@ -7,7 +7,6 @@ import numpy as np
 
 from parity._core.arrays import FLOAT32, Array, epsilon, is_coarser, is_inexact, precision_of
 from parity._models.model import Model
-from parity._pairing.by_execution import values_of
 from parity._pairing.by_name import join_names, model_names
 from parity._pairing.links import Link
 from parity._report import Finding
@@ -35,10 +34,10 @@ class Audit:
 
 def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
     ours, theirs = model_names(left, right)
-    weights = {name: values_of(left, name) for name in left.arrays}
+    weights = {name: left.values(name) for name in left.arrays}
     found, rounded, wrong = Audit(), {}, []
     for link in links:
-        expected, actual = link.value(weights), link.extract(values_of(right, link.right_name))
+        expected, actual = link.value(weights), link.extract(right.values(link.right_name))
         if not _matches(actual, expected, is_sum=bool(link.addend)):
             wrong.append((link, expected, actual))
         elif (
@@ -56,9 +55,15 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
         whole = {_fingerprint(array) for array in weights.values() if is_inexact(array)}
         message = f"it has no counterpart by value in {ours}"
         faults |= {
-            name: Finding(kind="structure", where=name, message=message, hint=_UNFILLED)
+            name: Finding(
+                kind="structure",
+                where=name,
+                message=message,
+                hint=_UNFILLED,
+                cause="unfilled_weight",
+            )
             for name in unpaired
-            if _fingerprint(values_of(right, name)) not in whole
+            if _fingerprint(right.values(name)) not in whole
         }
     # If an array was paired by order alone, trust its values over that pairing.
     guessed = {link.right_name for link in links if link.paired_by == "order"}
@@ -83,6 +88,7 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
             Finding(
                 kind="precision",
                 where=first,
+                cause="rounded_weight",
                 message=f"{theirs} holds {join_names(low_precision, 4)} rounded to {rounded[first]}",
                 hint="The mathematics was compared with the weights as they were before that.",
             )
@@ -120,7 +126,7 @@ def _fault(
 ) -> Finding:
     source = f"{ours}'s {link.left_name}"
     fingerprint = _fingerprint(expected.astype(actual.dtype))
-    is_constant = _is_constant(actual)
+    is_constant, cause = _is_constant(actual), "weight_layout"
     if _fingerprint(actual) == fingerprint and _matches(actual, _flipped(link, expected)):
         message = f"it holds the values of {source}, but in reverse order along its spatial axes"
         hint = (
@@ -140,11 +146,12 @@ def _fault(
         hint = "Likely a transpose that the converter, or the port where it uses this array, has wrong."
     elif not is_constant and (other := known.get(_fingerprint(actual))):
         message = f"it holds {ours}'s {other}, but is used as {link.left_name} is"
+        cause = "swapped_weights"
         hint = "Likely two weights that are swapped, by the converter or where the port uses them."
     else:
         content = (
             f"is {float(actual.flat[0].real):g} throughout" if is_constant else "holds other values"
         )
         message = f"it has no counterpart by value: it is used as {source} is, but {content}"
-        hint = _UNFILLED
-    return Finding(kind="structure", where=link.right_name, message=message, hint=hint)
+        cause, hint = "unfilled_weight", _UNFILLED
+    return Finding(kind="structure", where=link.right_name, message=message, hint=hint, cause=cause)

@@ -1,14 +1,15 @@
 """Runs the user's weight converter, and validates its result."""
 
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from parity._core.arrays import Array, is_inexact, to_numpy, widened
+import numpy as np
+
+from parity._core.arrays import Array, epsilon, is_inexact, max_abs, precision_of, to_numpy, widened
+from parity._frameworks import jax_in_float64
+from parity._isolation.streams import running_checked_code
 from parity._models.model import Model
-from parity._pairing.by_execution import values_of
 from parity._pairing.by_name import join_names
 
 
@@ -20,9 +21,21 @@ class Converter:
     port: Model
     function: Callable[[dict[str, Any]], Any]
 
-    def load(self) -> None:
-        """Give the port the converted arrays. Any that the converter omits keep their values."""
-        self.port.set_arrays(self._run(lambda _, array: array.copy()))
+    def filled_port(self) -> Model:
+        """The port with the converted arrays. Any that the converter omits keep their values."""
+        return self.port.with_arrays(self._run(lambda _, array: array.copy()))
+
+    def remainders(self, stored: Mapping[str, Array]) -> dict[str, Array]:
+        """What these converted arrays lost by rounding to their dtype. A widened run adds it back."""
+        remainders = {}
+        for name, wide in self.in_float64().items():
+            if name in stored and is_inexact(stored[name]):
+                rest, dtype = wide - stored[name], stored[name].dtype
+                if rest.any() and max_abs(rest) <= 16 * epsilon(
+                    precision_of(stored[name])
+                ) * max_abs(wide):
+                    remainders[name] = np.asarray(rest, dtype)
+        return remainders
 
     def in_float64(self, deltas: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Convert the weights in float64, after adding `deltas`. Empty if the converter raises."""
@@ -32,9 +45,8 @@ class Converter:
                 widened(array) + (deltas or {}).get(name, 0) if is_inexact(array) else array.copy()
             )
 
-        jax = sys.modules.get("jax")
         try:
-            with jax.enable_x64(True) if jax else nullcontext():
+            with jax_in_float64():
                 return {name: widened(to_numpy(x)) for name, x in self._run(widen).items()}
         except Exception:
             return {}
@@ -46,7 +58,9 @@ class Converter:
             for n, first in original.aliases.items()
             if first not in original.non_persistent
         }
-        result = self.function({n: prepare(x, values_of(original, x)) for n, x in aliases.items()})
+        state = {name: prepare(first, original.values(first)) for name, first in aliases.items()}
+        with running_checked_code(watches=True):  # it may build a module, with random weights
+            result = self.function(state)
         arrays = {} if result is None else port.converted(result)
         if not arrays:
             raise ValueError(

@@ -1,0 +1,121 @@
+"""Judges a pair of models: outputs and gradients on their own weights, and then on generic ones."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from parity._checks import generic
+from parity._checks.unlinked import check_unlinked
+from parity._core.arrays import is_coarser, precision_named
+from parity._core.comparison import Comparison, compare_sides
+from parity._models.model import Model
+from parity._pairing.matching import with_links
+from parity._pairing.pair import Pair
+
+_SEVERITY = ("agree", "inconclusive", "precision", "differ")
+
+
+class Judgement(NamedTuple):
+    """The comparison to report, and the pair with the weights that it was made on."""
+
+    pair: Pair
+    comparison: Comparison
+
+
+def judge(pair: Pair) -> Judgement:
+    # Gradients are meaningless if the outputs differ, and for a large model they are most of the work.
+    if _differs(pair.outputs):
+        return Judgement(pair, pair.outputs)
+    given = _gradients(pair, pair.outputs, accuracy=True)
+    if given.runs is None:
+        return Judgement(pair, given)
+    was_finite = generic.is_finite(given.runs[pair.is_reversed])
+    _release(given)
+    is_tried = False
+    for arrays, note in generic.generic_weights(*_randomised(pair), pair.seed):
+        is_tried = True
+        try:
+            other = pair.with_weights(arrays)
+        except Exception:  # the converter rejects such values
+            continue
+        # A fault that shows only in the gradients so far may lie in the forward pass all the same.
+        found = other.outputs if _differs(given) else _gradients(other, given)
+        if not _is_usable(other, found, was_finite):
+            continue
+        _release(found)
+        if _differs(found):
+            # Equal weights may also have hidden that the names pair them wrongly.
+            if other.is_paired_by_name and (relinked := with_links(other)).pairing != other.pairing:
+                if not _differs(relinked.outputs) and not relinked.pairing.findings:
+                    return judge(replace(pair, pairing=relinked.pairing))
+                other = relinked
+            found = other.outputs if _differs(other.outputs) else found
+        elif _SEVERITY.index(found.report.verdict) <= _SEVERITY.index(given.report.verdict):
+            return Judgement(pair, _with_limits_of(found, given))
+        found.report.notes.insert(0, note)
+        return Judgement(other, found)
+    given.report.notes += [generic.UNUSABLE] * is_tried
+    return Judgement(pair, given)
+
+
+def _gradients(pair: Pair, earlier: Comparison, *, accuracy: bool = False) -> Comparison:
+    # The backward pass may have casts of its own, which only a new inspection would name.
+    is_large = pair.inputs.is_large
+    comparison = compare_sides(
+        *pair.wiring.sides,
+        pair.inputs,
+        seed=pair.seed,
+        accept=pair.accept,
+        accuracy=accuracy,
+        frozen=pair.frozen(),
+        setups=earlier.setups if is_large or not accuracy else (),
+    )
+    if not _differs(comparison):
+        check_unlinked(pair, comparison.report)
+    return comparison
+
+
+def _randomised(pair: Pair) -> tuple[Model, set[str], set[str]]:
+    """The model to randomise, the arrays of it that training could change, and the masks among them."""
+    is_right = bool(pair.converter and pair.is_reversed)
+    model = pair.right if is_right else pair.left
+    # The model's name and the left one's, for each array that both sides hold.
+    shared = (
+        {k.right_name: k.left_name for k in pair.links}
+        if is_right
+        else {name: name for link in pair.links for name in link.sources}
+    )
+    learned = {*model.parameters, *model.statistics}
+    if pair.converter:  # which may leave out a fixed table, since the port builds its own
+        learned -= set(model.frozen)
+    else:
+        learned &= set(shared)
+    fixed = (set(model.arrays) - learned) | set(model.frozen)
+    constant = {name for name in fixed & set(shared) if generic.is_constant(model.values(name))}
+    assert pair.outputs.runs is not None
+    masks = generic.masks_among({shared[name] for name in constant}, pair.outputs.runs, pair.inputs)
+    return model, learned | constant, {name for name in constant if shared[name] in masks}
+
+
+def _is_usable(pair: Pair, found: Comparison, was_finite: dict[object, bool]) -> bool:
+    """Whether the original runs on these weights, with finite results wherever it had them before."""
+    if found.runs is None:
+        original = pair.wiring.sides[pair.is_reversed].name
+        return not any(finding.where == original for finding in found.report.findings)
+    return generic.stays_finite(found.runs[pair.is_reversed], was_finite)
+
+
+def _with_limits_of(other: Comparison, comparison: Comparison) -> Comparison:
+    report = comparison.report
+    if is_coarser(*map(precision_named, (other.report.judged_at, report.judged_at))):
+        report.judged_at = other.report.judged_at
+        report.notes = list(dict.fromkeys([*report.notes, *other.report.notes]))
+    return comparison
+
+
+def _differs(comparison: Comparison) -> bool:
+    return comparison.report.verdict == "differ"
+
+
+def _release(comparison: Comparison) -> None:
+    if comparison.compared is not None:
+        comparison.compared.release()

@@ -1,0 +1,52 @@
+"""What the harness knows about particular layers and models. All other code is generic."""
+
+import re
+
+import numpy as np
+
+from parity._core.arrays import Array
+
+# A torch layer whose class name has one of these takes its channels on axis 1, and Flax's on the last.
+CHANNEL_LAYERS = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm", "Pool", "Upsample", "Shuffle")
+
+# torch's names for the buffers that a norm estimates in training.
+RUNNING_STATISTICS = ("running_mean", "running_var")
+
+# Layers, by class name, that store a matrix as [in, out]: transformers' linear layer for GPT-2.
+INPUTS_FIRST_LAYERS = ("Conv1D",)
+
+# The module and class of the cache that a transformers model returns, which is not a pytree.
+KV_CACHE = ("transformers.cache_utils", "Cache")
+
+# The operands that a fused operator takes last but uses first: a norm's running statistics.
+USED_FIRST = {"native_batch_norm": (3, 4)}
+
+# Operations whose result is 0 if an operand is. A recurrent layer's initial state of zeros hides its
+# weights in this way until the second time step.
+PRODUCTS = ("dot_general", "mul", "mm")
+
+# How the frameworks say that they have no kernel for a dtype on this device.
+MISSING_OPERATOR = re.compile(
+    r"not implemented for '|[Uu]nsupported (input )?dtype|dtypes not supported|support tensors? of type"
+)
+
+_ROLE = re.compile(
+    r"(?:^|[._/])(?:w_?|b_?|to_)?(q|k|v)(?:uery|ey|alue)?(?:_?proj|_w|_b)?(?=$|[._/])", re.I
+)
+_FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
+
+
+def attention_role(name: str) -> str:
+    """Which projection a weight's name says that it is: "q", "k", "v", "qkv" or ""."""
+    roles = {role.lower() for role in _ROLE.findall(name)}
+    return "qkv" if _FUSED.search(name) else roles.pop() if len(roles) == 1 else ""
+
+
+def error_of_sines(rows: Array) -> Array | None:
+    """For a table of sines and cosines by position, each value's error in units of rounding.
+
+    Such a table is recognised by its first row. Its error comes from its angles, and grows with them.
+    """
+    if len(rows) == 1 or np.abs(rows).max() > 1 or not np.isin(rows[0], (0, 1)).all():
+        return None
+    return np.repeat(np.maximum(np.arange(len(rows)) / 4, 1), rows.shape[1])

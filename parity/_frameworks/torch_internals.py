@@ -1,0 +1,47 @@
+"""Every private API of torch that gradtwin's harness and bridges use. Each has a test of its own."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
+
+ITEM = torch.ops.aten._local_scalar_dense.default
+CAST = torch.ops.aten._to_copy.default
+
+
+def schema_of(op: Any) -> Any:
+    """An operator's schema. A higher-order operator has None."""
+    return getattr(op, "_schema", None)
+
+
+def swapped(module: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+    """Let the module hold other tensors. Unlike `functional_call`, it can span a backward pass."""
+    return _reparametrize_module(module, dict(tensors))
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def is_under_compile() -> bool:
+    """Whether a compiled function is on the stack, although it may be running eagerly."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in ("compile_wrapper", "_evaluate"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "compile_wrapper"
+
+
+def is_under_functorch() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
