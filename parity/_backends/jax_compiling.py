@@ -18,8 +18,8 @@ from parity._core.inputs import Inputs
 from parity._core.pytrees import KeyPath
 from parity._frameworks.jax_internals import compiler_options, without_dead_code
 
-# Below this many computed elements, optimising the machine code takes longer than it saves.
-_SMALL = 1 << 22
+# Optimising an operation takes about as long as running it unoptimised on this many elements, a few times.
+_WORTH_OPTIMISING = 1 << 16
 
 
 @dataclass
@@ -30,6 +30,7 @@ class Traced:
         arguments: The inputs that it takes.
         fixed: The other inputs, which were constants while it was traced.
         cotangents: The type of each cotangent that it takes after those, by output.
+        simplifies: Whether XLA may rearrange it. That saves a large model from copying its weights.
     """
 
     closed: Any
@@ -38,6 +39,7 @@ class Traced:
     cotangents: dict[KeyPath, jax.ShapeDtypeStruct]
     outputs: dict[KeyPath, jax.ShapeDtypeStruct]
     variables: tuple[KeyPath, ...]
+    simplifies: bool
     _executables: dict[bytes, Any] = field(default_factory=dict)
 
     def __call__(
@@ -49,10 +51,10 @@ class Traced:
         key = b"".join(x.tobytes() for x in constants_in(closed.jaxpr)) if is_changed else b""
         if key not in self._executables:
             run = jax.jit(lambda consts, args: jax.core.eval_jaxpr(closed.jaxpr, consts, *args))
-            size = sum(
-                getattr(v.aval, "size", 0) for e in equations(closed.jaxpr) for v in e.outvars
-            )
-            options = compiler_options(is_small=size < _SMALL)
+            sizes = [getattr(v.aval, "size", 0) for e in equations(closed.jaxpr) for v in e.outvars]
+            # The upper quartile passes over the weights, whose products are library calls in any case.
+            optimises = bool(np.quantile([0, *sizes], 0.75) > _WORTH_OPTIMISING)
+            options = compiler_options(optimises=optimises, simplifies=self.simplifies)
             self._executables[key] = run.lower(closed.consts, args).compile(options)
         return list(self._executables[key](closed.consts, args))
 

@@ -13,7 +13,7 @@ from parity._backends.jax_compiling import Traced
 from parity._backends.jax_program import Unroller
 from parity._backends.jaxprs import inspect_jaxpr
 from parity._backends.sources import is_user_code
-from parity._core.arrays import FLOAT64, Array, is_inexact, to_numpy
+from parity._core.arrays import FLOAT32, FLOAT64, Array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Program, Source
 from parity._core.pytrees import KeyPath
@@ -64,6 +64,9 @@ class JaxSide(DifferentiableSide):
         self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
     ) -> Evaluation:
         inputs = inputs if cotangents else inputs.varying(())
+        is_float32 = mode.widen is not None and mode.widen == FLOAT32 and not mode.perturb
+        if is_float32 and self._is_float32_throughout(inputs):
+            mode = UNCHANGED  # which is compiled anyway
         with _settings(inputs, mode):
             forward = self._traced(inputs.varying(()), mode)
             # Only the user's own call shows how XLA rounds what they compile, or an accelerator does.
@@ -155,6 +158,11 @@ class JaxSide(DifferentiableSide):
         found.is_narrow, found.opaque = True, "code that cannot be traced"
         return found
 
+    def _is_float32_throughout(self, inputs: Inputs) -> bool:
+        with _settings(inputs, UNCHANGED):
+            traced = self._traced(inputs, UNCHANGED)
+        return bool(traced and not inspect_jaxpr(traced.closed, FLOAT32).is_narrow)
+
     def _evaluate_compiled(
         self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode
     ) -> Evaluation:
@@ -234,7 +242,12 @@ class JaxSide(DifferentiableSide):
                 closed = jax.make_jaxpr(lambda *args: passes(*args))(types, [*cotangents.values()])
                 results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in closed.out_avals]
                 outputs = dict(zip(paths, results, strict=False))
-                return Traced(closed, arguments, fixed, cotangents, outputs, inputs.variables)
+                simplifies = (
+                    inputs.is_large and inputs.cast_to is not None and inputs.precision == FLOAT64
+                )
+                return Traced(
+                    closed, arguments, fixed, cotangents, outputs, inputs.variables, simplifies
+                )
         return None
 
     def _linearize(

@@ -58,16 +58,14 @@ def judge(pair: Pair) -> Judgement:
 
 
 def _gradients(pair: Pair, earlier: Comparison, *, accuracy: bool = False) -> Comparison:
-    # The backward pass may have casts of its own, which only a new inspection would name.
-    is_large = pair.inputs.is_large
     comparison = compare_sides(
-        *pair.wiring.sides,
+        *pair.sides,
         pair.inputs,
         seed=pair.seed,
         accept=pair.accept,
         accuracy=accuracy,
         frozen=pair.frozen(),
-        setups=earlier.setups if is_large or not accuracy else (),
+        setups=earlier.setups,
     )
     if not _differs(comparison):
         check_unlinked(pair, comparison.report)
@@ -99,7 +97,7 @@ def _randomised(pair: Pair) -> tuple[Model, set[str], set[str]]:
 def _is_usable(pair: Pair, found: Comparison, was_finite: dict[object, bool]) -> bool:
     """Whether the original runs on these weights, with finite results wherever it had them before."""
     if found.runs is None:
-        original = pair.wiring.sides[pair.is_reversed].name
+        original = pair.sides[pair.is_reversed].name
         return not any(finding.where == original for finding in found.report.findings)
     return generic.stays_finite(found.runs[pair.is_reversed], was_finite)
 

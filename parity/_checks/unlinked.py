@@ -68,7 +68,7 @@ def check_unlinked(pair: Pair, report: Report) -> None:
 def _gradients(pair: Pair, side: int, names: list[str]) -> dict[str, Array]:
     """One side's gradients of the named weights, under the comparison's first cotangent."""
     paths = [path for path in pair.inputs.stored if is_weight(path) and path.name in names]
-    results = Run(pair.wiring.sides[side], pair.inputs.varying(paths), pair.seed).results
+    results = Run(pair.sides[side], pair.inputs.varying(paths), pair.seed).results
     return {path.name: value[0] for (kind, path), value in results.items() if kind == "gradient"}
 
 

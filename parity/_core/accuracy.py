@@ -150,7 +150,7 @@ def _inaccuracies_at(
     pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], required: _Requirement
 ) -> Inaccuracies:
     precision = required.precision
-    actual = {run: run.evaluate(inputs, mode=UNCHANGED) for run in pair}
+    actual = {run: run.evaluate(inputs, mode=UNCHANGED) for run in pair[::-1]}
     suspects: dict[Quantity, tuple[Run, Array]] = {}
     for quantity in quantities:
         exact = pair[0].results[quantity]

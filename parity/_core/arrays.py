@@ -74,7 +74,8 @@ def widened(array: Array) -> Array:
 
 
 def finite_or_zero(array: Array) -> Array:
-    return np.where(np.isfinite(array), array, 0)
+    is_finite = np.isfinite(array)
+    return np.asarray(array) if is_finite.all() else np.where(is_finite, array, 0)
 
 
 def max_abs(array: Array) -> float:

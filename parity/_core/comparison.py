@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -170,15 +169,18 @@ def start_runs(
         only = only if len(sides) - len(numpy_sides) > 1 else ()
     if only is not None:
         inputs = inputs.varying(filter(set(only).__contains__, inputs.variables))
-    runs = []
-    for side, setup in zip_longest(sides, setups):
+    started, errors = {}, {}
+    # XLA needs the most memory, so it runs while no other side's results are held.
+    for index, side in sorted(enumerate(sides), key=lambda item: item[1].framework != "jax"):
         side.ignore = accept.ignore
         try:
-            runs.append(Run(side, inputs, seed, setup))
+            started[index] = Run(side, inputs, seed, setups[index] if setups else None)
         except SideError as error:
-            report.findings.append(error.finding)
-    if len(runs) < len(sides):
+            errors[index] = error.finding
+    if errors:
+        report.findings += [errors[index] for index in sorted(errors)]
         return [], inputs
+    runs = [started[index] for index in sorted(started)]
     check_ignored(accept, [*{n: None for side in sides for n in side.output_names}, *names])
 
     marked = frozenset(path for run in runs for path in run.inspection.non_differentiable)

@@ -10,6 +10,7 @@ import numpy as np
 
 from parity._core.accept import Accept, accepted_precision
 from parity._core.arrays import (
+    FLOAT32,
     FLOAT64,
     Array,
     Precision,
@@ -31,13 +32,14 @@ from parity._core.tolerance import (
 _CANCELLATION_MARGIN = 64
 _CONSTANT_MARGIN = 3
 _INSTABILITY_RATIO = 32
+_FAR = 16  # past this multiple of the tolerance, a rounded constant is likelier than conditioning
 
 
 class ValueComparison:
     """Compares every quantity of two runs.
 
     The tolerance starts at plain rounding error. While failures remain, it is extended for
-    conditioning, cancellation, rounded constants and code that could not be widened, in that order.
+    conditioning, cancellation, rounded constants and code that could not be widened.
 
     Attributes:
         worst_elements: The worst element of each quantity.
@@ -62,11 +64,20 @@ class ValueComparison:
                 self._extra[quantity] = relative_tolerance(self.values(quantity)[0], accept.rtol)
             self._compare(quantity)
 
-        self._allow_for_conditioning()
+        # A compiled function repeats in a millisecond, but a large one needs more memory than torch.
+        self._order = sorted(
+            self.pair, key=lambda run: (run.side.framework == "jax") == run.inputs.is_large
+        )
+        self._allow_for_conditioning(self._order[:1])
+        is_far = any(worst.error > _FAR * worst.tolerance for worst in self.worst_elements.values())
+        if is_far:
+            self._allow_for_constants()
+        self._allow_for_conditioning(self._order[1:])
         if self.failures and self.precision == FLOAT64:
             with suppress(SideError):
                 self._allow_for_cancellation()
-        self._allow_for_constants()
+        if not is_far:
+            self._allow_for_constants()
         if self.failures:
             # Opaque code is assumed to round to the precision that the user accepts.
             is_opaque = left.inspection.opaque or right.inspection.opaque
@@ -74,7 +85,7 @@ class ValueComparison:
             limit = narrowest(left.precision, right.precision, accepted)
             if limit != self.precision:
                 self.precision = limit
-                self._allow_for_conditioning()
+                self._allow_for_conditioning(self._order)
 
     @property
     def failures(self) -> list[Quantity]:
@@ -114,8 +125,8 @@ class ValueComparison:
         self._extra[quantity] = extra + self._extra.get(quantity, 0)
         self._compare(quantity)
 
-    def _allow_for_conditioning(self) -> None:
-        for run in self._cheaper_first:
+    def _allow_for_conditioning(self, runs: list[Run]) -> None:
+        for run in runs:
             for spread in run.sensitivities(self.precision, self.failures) if self.failures else ():
                 for quantity in self.failures:
                     self._sensitivities[quantity][run] = spread[quantity]
@@ -123,19 +134,14 @@ class ValueComparison:
                 if not self.failures:
                     return
 
-    @property
-    def _cheaper_first(self) -> list[Run]:
-        """A compiled function repeats in a millisecond. A large one needs more memory than torch."""
-        return sorted(
-            self.pair, key=lambda run: (run.side.framework == "jax") == run.inputs.is_large
-        )
-
     def _allow_for_cancellation(self) -> None:
         """Allow for the digits that a formula such as `log(1 + x)` loses. No perturbation reveals those.
 
         They are measured from the side's float32 run, since float64 loses as many digits as it does.
         """
-        float32_results = [run.evaluate(run.in_float32(self.failures)) for run in self.pair]
+        float32_results = [
+            run.evaluate(inputs_for(run.inputs, self.failures).at(FLOAT32)) for run in self.pair
+        ]
         for quantity in self.failures:
             values = [run.results[quantity] for run in self.pair]
             narrow = [results.pop(quantity, np.empty(0)) for results in float32_results]
@@ -173,7 +179,7 @@ class ValueComparison:
         ]
         for precision in sorted({constant.precision for _, constant in unshared}, key=epsilon):
             failures = self.failures
-            for run in self._cheaper_first:
+            for run in self._order:
                 side_constants = [
                     c for holder, c in unshared if holder is run and c.precision == precision
                 ]

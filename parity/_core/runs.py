@@ -141,21 +141,7 @@ class Run:
         return {path: array for (kind, path), array in self.results.items() if kind == "output"}
 
     def mode(self, inputs: Inputs) -> Mode:
-        """Widened to the inputs' precision, unless the code is written for that one."""
-        is_written_for = self._original_inputs.precisions == {inputs.precision} != {FLOAT64}
-        is_needless = (
-            is_written_for
-            and self.inputs.precision == FLOAT64
-            and not coarsest(self.casts, inputs.precision)
-        )
-        return Mode(widen=inputs.precision) if self.is_widened and not is_needless else UNCHANGED
-
-    def in_float32(self, quantities: Iterable[Quantity]) -> Inputs:
-        """The inputs for these quantities in float32. If those were given, no cast is made."""
-        given = self._original_inputs
-        return inputs_for(given if given.precisions == {FLOAT32} else self.inputs, quantities).at(
-            FLOAT32
-        )
+        return Mode(widen=inputs.precision) if self.is_widened else UNCHANGED
 
     def evaluate(
         self,

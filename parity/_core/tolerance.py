@@ -78,8 +78,8 @@ class Tolerance:
         self._values = values.ravel()
         self._sensitivities = [sensitivity.ravel() for sensitivity in sensitivities]
         self._extra = None if extra is None else extra.ravel()
-        errors = (sum(self._errors(span)) for span in _spans(values.size))
-        peak = max((float(np.max(error)) for error in errors), default=0.0)
+        errors = (np.add(*self._errors(span)).max() for span in _spans(values.size))
+        peak = float(max(errors, default=0.0))
         usual = 0.0
         if sensitivities and values.size:
             rounding, change = self._errors(
@@ -104,14 +104,14 @@ class Tolerance:
     def _errors(self, span: slice) -> tuple[Array, Array]:
         rounding = _rounding(self._values[span], self._precision)
         change = [sensitivity[span] for sensitivity in self._sensitivities]
-        return rounding, functools.reduce(np.maximum, change, np.zeros(1))
+        return rounding, functools.reduce(np.maximum, change, np.zeros(()))
 
     def _allowed(self, span: slice) -> Array:
         rounding, change = self._errors(span)
         if not is_inexact(self._values):
             return np.zeros_like(rounding)
         margins = _margins(self._precision)
-        allowed = margins.magnitude * rounding + margins.sensitivity * change + self._shared
+        allowed = margins.magnitude * rounding + (margins.sensitivity * change + self._shared)
         return np.asarray(allowed if self._extra is None else allowed + self._extra[span])
 
 

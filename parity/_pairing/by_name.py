@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from parity._models.model import Model
-from parity._models.names import NameIndex
+from parity._models.names import NameIndex, parent_name
 from parity._pairing.arrangement import Arrangement, in_order
 from parity._pairing.links import Link, Part
 
@@ -33,17 +33,22 @@ def pair_by_name(
     Across frameworks, the torch model is the left one.
     """
     index = NameIndex(right.aliases)
+    found = [
+        (name, Link(left_name, right.aliases[alias], arrangement, part))
+        for name, left_name in left.aliases.items()
+        for part, alias, arrangement in _counterparts(left, right, index, name, rename, is_checked)
+    ]
+    is_same_framework = left.framework == right.framework
+    if is_checked and not is_same_framework:
+        found = _with_transposes(left, found)
     links: dict[str, Link] = {}
     mismatches, collisions = [], []
-    for name, left_name in left.aliases.items():
-        for part, alias, arrangement in _counterparts(left, right, index, name, rename, is_checked):
-            link = Link(left_name, right.aliases[alias], arrangement, part)
-            is_same_framework = left.framework == right.framework
-            shapes = list(arrangement.left_shape), list(arrangement.right_shape)
-            if shapes[0] != shapes[1] if is_same_framework else not arrangement.fits:
-                mismatches.append(f"{name} {shapes[0]} and {alias} {shapes[1]}")
-            if (first := links.setdefault(link.right_name, link)).left_name != left_name:
-                collisions.append(f"{first.left_name} and {name} both to {link.right_name}")
+    for name, link in found:
+        shapes = list(link.arrangement.left_shape), list(link.arrangement.right_shape)
+        if shapes[0] != shapes[1] if is_same_framework else not link.arrangement.fits:
+            mismatches.append(f"{name} {shapes[0]} and {link.right_name} {shapes[1]}")
+        if (first := links.setdefault(link.right_name, link)).left_name != link.left_name:
+            collisions.append(f"{first.left_name} and {name} both to {link.right_name}")
 
     covered: Counter[str] = Counter()
     for link in links.values():
@@ -73,6 +78,25 @@ def pair_by_name(
     return NamePairing(
         saved, [f"{what}: {join_names(names)}" for what, names in problems.items() if names]
     )
+
+
+def _with_transposes(left: Model, found: list[tuple[str, Link]]) -> list[tuple[str, Link]]:
+    """Transpose a kind of layer's matrices if some fit only so. Its square ones likely follow suit."""
+
+    def kind(name: str, link: Link) -> tuple[type, str] | None:
+        is_matrix = link.arrangement.axes == (0, 1)
+        return (
+            (type(left.layers.get(parent_name(name))), name.rpartition(".")[2])
+            if is_matrix
+            else None
+        )
+
+    def transposed(link: Link) -> Link:
+        return link._replace(arrangement=link.arrangement._replace(axes=(1, 0)), is_searched=True)
+
+    kinds = {kind(*one) for one in found if not one[1].arrangement.fits} - {None}
+    kinds -= {kind(n, k) for n, k in found if kind(n, k) and not transposed(k).arrangement.fits}
+    return [(name, transposed(k) if kind(name, k) in kinds else k) for name, k in found]
 
 
 def model_names(left: Model, right: Model) -> tuple[str, str]:

@@ -102,7 +102,7 @@ def with_links(pair: Pair, options: list[bool] | None = None) -> Pair:
         trial = _laid_out(
             pair if pair.copies else replace(pair, owner="left"), Pairing(named.links), options
         )
-        pair, pairing = replace(pair, earlier=trial.wiring), trial.pairing
+        pair, pairing = replace(pair, earlier=(trial.wiring, trial.sides)), trial.pairing
     if trial is None or _is_far_off(trial):
         layouts = [Channels(are_last).moved for are_last in options or [pair.channels.are_last]]
         try:
@@ -126,9 +126,7 @@ def _laid_out(pair: Pair, pairing: Pairing, options: list[bool] | None) -> Pair:
     pair = replace(pair, pairing=pairing)
     if options is None:
         return pair
-    channels = choose_channels(
-        options, lambda c: replace(pair, channels=c).wiring.sides, pair.inputs
-    )
+    channels = choose_channels(options, lambda c: replace(pair, channels=c).sides, pair.inputs)
     return replace(pair, channels=channels)
 
 

@@ -11,6 +11,7 @@ from parity._core.arrays import Array
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import NamedChildren
+from parity._core.side import Side
 from parity._models.model import Model
 from parity._models.names import NameIndex, parent_name
 from parity._pairing.audit import Audit, audit
@@ -30,7 +31,7 @@ class Pair:
         own_left: The left model with the weights that it was given with.
         owner: The model whose weights both sides use. With "both", each keeps its own.
         converter: What filled the port, if the user gave one.
-        earlier: The wiring of the pair that this one was derived from. Its traces are reused.
+        earlier: The wiring and sides of the pair that this one was derived from, whose traces are reused.
     """
 
     own_left: Model
@@ -44,7 +45,7 @@ class Pair:
     accept: Accept
     pairing: Pairing
     channels: Channels
-    earlier: Wiring | None = None
+    earlier: tuple[Wiring, tuple[Side, Side]] | None = None
 
     @cached_property
     def left(self) -> Model:
@@ -80,7 +81,7 @@ class Pair:
     @cached_property
     def wiring(self) -> Wiring:
         left, right = self.left, self.right
-        wiring = Wiring(
+        return Wiring(
             left,
             right,
             self.links,
@@ -90,7 +91,11 @@ class Pair:
             self.channels,
             self.layer_names() if left.exposes_layers and right.exposes_layers else None,
         )
-        return self.earlier if self.earlier and self.earlier == wiring else wiring
+
+    @cached_property
+    def sides(self) -> tuple[Side, Side]:
+        is_same = self.earlier and self.earlier[0] == self.wiring
+        return self.earlier[1] if self.earlier and is_same else self.wiring.sides()
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -99,7 +104,7 @@ class Pair:
     @cached_property
     def outputs(self) -> Comparison:
         """The comparison of the forward pass, whose runs hold the layers' activations too."""
-        sides = self.wiring.sides
+        sides = self.sides
         return compare_sides(
             *sides, self.inputs, seed=self.seed, accept=self.accept, gradients=False
         )
@@ -117,7 +122,7 @@ class Pair:
 
     def with_weights(self, arrays: Mapping[str, Array]) -> "Pair":
         """The same pair with other values in the left model or, for a converter, in the original."""
-        pair = replace(self, earlier=self.wiring)
+        pair = replace(self, earlier=(self.wiring, self.sides))
         if self.converter:
             converter = replace(
                 self.converter, original=self.converter.original.with_arrays(arrays)

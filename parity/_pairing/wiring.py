@@ -44,7 +44,6 @@ class Wiring:
     channels: Channels
     layer_names: Mapping[str, str] | None
 
-    @cached_property
     def sides(self) -> tuple[Side, Side]:
         sides = self.sides_of(self.run_left, self.run_right)
         for side in sides:

@@ -1,0 +1,1 @@
+"""The time and the peak memory of a verdict, over the least that its runs could cost."""
