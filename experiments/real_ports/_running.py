@@ -1,5 +1,6 @@
 """Chooses the cases and runs them. A worker process cannot import this from `__main__`."""
 
+import gc
 import sys
 import time
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ def run_subject(settings: Settings, subject: str) -> dict[str, Any]:
     """Run the cases of one model or optimizer in one process, so that they share compiled code."""
     results = {}
     for case in (case for case in chosen_cases(settings) if case.subject == subject):
+        gc.collect()
+        gc.freeze()  # else every full collection walks all that the frameworks have made
         name, start = f"{case.subject}, {case.variant}", time.perf_counter()
         outcome = case.run()
         report, line = outcome if isinstance(outcome, tuple) else (outcome, None)

@@ -135,6 +135,8 @@ class Widening(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags:  # a trial would draw from the generator
             is_integer = "randint" in str(op) or "randperm" in str(op) or operands
             made = [] if is_integer else [torch.get_default_dtype()]
+        elif any(type(x) is float for x in args) and not operands:  # which may not fit in float32
+            made = [torch.get_default_dtype()]
         else:
             made = [x.dtype for x in tensors_in([op(*args, **kwargs)])]
         if not any(is_narrower(dtype, FLOAT64) for dtype in made):

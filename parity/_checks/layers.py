@@ -46,7 +46,8 @@ class Layers:
         )
         layouts = {a: _layout(x, right[a], pair) for a, x in self.left.items() if a in right}
         self._layouts = {activation: found for activation, found in layouts.items() if found}
-        self._wrong_shape = layouts.keys() - self._layouts.keys()
+        unfitting = layouts.keys() - self._layouts.keys()
+        self._wrong_shape = {a for a in unfitting if not _broadcasts(self.left[a], right[a])}
         self.paired = list(
             dict.fromkeys([ROOT, *(activation.module_call for activation in layouts)])
         )
@@ -149,6 +150,13 @@ def _activation(quantity: Quantity) -> Activation:
     activation = quantity.path.keys[-1]
     assert isinstance(activation, Activation)
     return activation
+
+
+def _broadcasts(ours: Array, theirs: Array) -> bool:
+    """Whether one side may only have repeated the other's values, as positions are for each row."""
+    return all(
+        a == b or 1 in (a, b) for a, b in zip(ours.shape[::-1], theirs.shape[::-1], strict=False)
+    )
 
 
 def _label(module_call: ModuleCall) -> str:

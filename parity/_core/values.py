@@ -30,7 +30,7 @@ class ValueIndex:
 
     def gaps(self, numbers: RealValues) -> RealValues:
         """The distance from each number to the nearest one here."""
-        above = np.searchsorted(self._values, numbers)
+        above = self._values.searchsorted(numbers)
         return np.asarray(
             np.minimum(self._values[above] - numbers, numbers - self._values[above - 1])
         )
@@ -59,9 +59,9 @@ def real_values(value: Any) -> RealValues:
     """The real numbers in a floating array. Anything else gives an empty array."""
     if not (isinstance(value, np.ndarray) and is_inexact(value)):
         return np.empty(0)
-    return widened(value).ravel("K").view(np.float64)
+    return (value if value.dtype == np.float64 else widened(value)).ravel("K").view(np.float64)
 
 
 def non_integers(values: RealValues) -> RealValues:
     """Drop integers, masks and infinities, which would match by chance."""
-    return np.compress(np.isfinite(values) & (values != np.round(values)), values)
+    return values[np.isfinite(values) & (values != np.rint(values))]

@@ -1,20 +1,21 @@
 """Moves the channel axis between torch's position and JAX's, and finds which layout a model takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity._backends import make_side
-from parity._core.arrays import FLOAT64, Array, is_array, norm, to_numpy
+from parity._core.arrays import Array, is_array, norm, to_numpy
 from parity._core.conventions import CHANNEL_LAYERS
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import OUTPUT, KeyPath, map_leaves
-from parity._core.side import UNCHANGED, Mode, Side, is_layer
 from parity._core.tolerance import distance
 from parity._models.interceptors import is_floating
 from parity._models.model import Model
+
+Outputs = Mapping[KeyPath, Array]
 
 
 class Channels(NamedTuple):
@@ -56,17 +57,13 @@ def can_run(model: Model, args: tuple[Any, ...], *, channels_last: bool = False)
     return False
 
 
-def choose_channels(
-    options: Sequence[bool], sides_for: Callable[[Channels], tuple[Side, Side]], inputs: Inputs
-) -> Channels:
-    """Choose among the options for `are_last` by shape, and then by a clearly lower error."""
-    expected = _outputs(sides_for(Channels())[0], inputs)
+def best_channels(results: Mapping[bool, tuple[Outputs, Outputs]]) -> Channels:
+    """Choose by shape, and then by a clearly lower error, given both sides' outputs for each `are_last`."""
     errors: dict[Channels, float] = {}
-    for are_last in options:
-        results = _outputs(sides_for(Channels(are_last))[1], inputs)
+    for are_last, (expected, actual) in results.items():
         moved, total = set(), 0.0
         for path, target in expected.items():
-            result = results.get(path, np.empty(0))
+            result = actual.get(path, np.empty(0))
             by_move = {False: _error(result, target)}
             if result.ndim >= 3:
                 by_move[True] = _error(np.moveaxis(result, -1, 1), target)
@@ -86,17 +83,6 @@ def move_axis(array: Any, source: int, target: int) -> Any:
 
 def _move(leaf: Any, source: int, target: int) -> Any:
     return move_axis(leaf, source, target) if is_floating(leaf) and leaf.ndim >= 3 else leaf
-
-
-def _outputs(side: Side, inputs: Inputs) -> dict[KeyPath, Array]:
-    """The outputs at the given dtype or else in float64. The comparison reports any exception."""
-    with suppress(Exception):
-        side.warm_up(inputs)
-    for given, mode in (inputs, UNCHANGED), (inputs.at(FLOAT64), Mode(widen=FLOAT64)):
-        with suppress(Exception):
-            outputs = side.evaluate(given.varying(()), None, mode).outputs
-            return {path: array for path, array in outputs.items() if not is_layer(path)}
-    return {}
 
 
 def _error(result: Array, target: Array) -> float:

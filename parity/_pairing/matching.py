@@ -14,8 +14,8 @@ from parity._pairing.by_execution import pair_by_execution
 from parity._pairing.by_name import pair_by_name
 from parity._pairing.channels import (
     Channels,
+    best_channels,
     can_run,
-    choose_channels,
     has_channels,
     to_channels_first,
 )
@@ -126,8 +126,12 @@ def _laid_out(pair: Pair, pairing: Pairing, options: list[bool] | None) -> Pair:
     pair = replace(pair, pairing=pairing)
     if options is None:
         return pair
-    channels = choose_channels(options, lambda c: replace(pair, channels=c).sides, pair.inputs)
-    return replace(pair, channels=channels)
+    trials = {last: replace(pair, channels=Channels(last)) for last in options}
+    runs = {last: trial.outputs.runs for last, trial in trials.items() if trial.outputs.runs}
+    if not runs:  # the comparison reports why
+        return trials[options[0]]
+    channels = best_channels({last: (r[0].outputs, r[1].outputs) for last, r in runs.items() if r})
+    return replace(pair, channels=channels) if channels.moved_outputs else trials[channels.are_last]
 
 
 def _is_far_off(pair: Pair) -> bool:

@@ -139,15 +139,21 @@ class Reference:
         return self._cache[key]
 
     def _has_all(self, sample: Array) -> bool | None:
-        sample = np.unique(sample[self._biases[np.searchsorted(self._biases, sample)] != sample])
-        sample = sample[np.argsort(np.abs(sample))[-_COMPARED_VALUES:]]
+        sample = np.sort(sample)
+        is_new = self._biases[self._biases.searchsorted(sample)] != sample
+        is_new[1:] &= sample[1:] != sample[:-1]
+        sample = sample[is_new]
+        sample = sample[np.abs(sample).argsort()[-_COMPARED_VALUES:]]
         if not len(sample):
             return None
-        if np.mean(self._index.gaps(sample) <= EXACT_RTOL * np.abs(sample)) >= _MATCH_FRACTION:
+        errors, enough = self._index.gaps(sample) / np.abs(sample), _MATCH_FRACTION * len(sample)
+        if np.count_nonzero(errors <= EXACT_RTOL) >= enough:
             return True
+        if np.count_nonzero(errors <= ROUNDED_RTOL) < enough:
+            return False
         # With a looser tolerance, chance is ruled out by requiring matches within one tensor.
         counts = self._index.counts(sample, ROUNDED_RTOL)[self._index.sizes < _MAX_DISTINCTIVE_SIZE]
-        return bool((counts >= max(_MATCH_FRACTION * len(sample), 4)).any())
+        return bool((counts >= max(enough, 4)).any())
 
 
 def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight, tuple[int, ...]]:
