@@ -32,6 +32,7 @@ from parity._core.side import (
     stack_passes,
 )
 from parity._frameworks import jax_in_float64
+from parity._isolation.captured import restore_attributes
 from parity._isolation.streams import running_checked_code
 
 Tensors = Mapping[KeyPath, Tensor]
@@ -164,6 +165,7 @@ class TorchSide(DifferentiableSide):
         x64 = jax_in_float64() if is_float64 else nullcontext()  # for a function behind `as_torch`
         with on_device, x64, torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
             stack.enter_context(running_checked_code())
+            stack.callback(restore_attributes)
             stack.callback(CURRENT_PASS.reset, CURRENT_PASS.set(Pass(is_float64, stack)))
             yield
 

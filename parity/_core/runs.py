@@ -293,11 +293,12 @@ class Run:
 
     def _require_that_it_runs(self) -> None:
         """Raise if the unchanged code never runs. Widening would hide a mismatch of dtypes."""
-        for precision in (FLOAT64, FLOAT32):
+        given = self._original_inputs
+        for inputs in given.at(FLOAT64), given.at(FLOAT32), *given.as_meant():
             with suppress(SideError):
-                self.evaluate(self._original_inputs.at(precision), mode=UNCHANGED)
+                self.evaluate(inputs, mode=UNCHANGED)
                 return
-        self.evaluate(self._original_inputs, mode=UNCHANGED)
+        self.evaluate(given, mode=UNCHANGED)
 
     def _widen(self) -> None:
         wide = Mode(widen=self.inputs.precision)

@@ -6,8 +6,9 @@ the attributes and items of those.
 
 import gc
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -21,14 +22,25 @@ _MAX_LOOSE_BYTES = 1 << 26  # a larger tensor outside any module is data, and to
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "numpy", "scipy", "optax", "logging", "_pytest")
 _LEAVES = (type, ModuleType, CodeType, str, bytes, int, float, type(None))
 
+_REBINDERS: ContextVar[Sequence[Callable[[], None]]] = ContextVar("rebinders", default=())
+
 
 @contextmanager
 def restoring_captured(functions: Iterable[Any]) -> Iterator[None]:
+    reachable = list(_reachable(functions))
     with ExitStack() as stack:
-        for value in _reachable(functions):
-            for restore in _restorers(value):
-                stack.callback(restore)
+        for tensor in (tensor for value in reachable for tensor in _tensors_of(value)):
+            stack.callback(_tensor_restorer(tensor))
+        rebinders = [rebind for value in reachable for rebind in _rebinders(value)]
+        stack.callback(_REBINDERS.reset, _REBINDERS.set(rebinders))
+        stack.callback(restore_attributes)
         yield
+
+
+def restore_attributes() -> None:
+    """Give the captured modules their own members back. One from a widened run would break the next."""
+    for rebind in _REBINDERS.get():
+        rebind()
 
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
@@ -59,7 +71,7 @@ def _named_globals(function: FunctionType) -> list[Any]:
     return found + [holder[name] for holder in holders for name in names if name in holder]
 
 
-def _restorers(value: Any) -> Iterator[Callable[[], None]]:
+def _rebinders(value: Any) -> Iterator[Callable[[], None]]:
     if is_imported("flax.nnx"):
         from flax import nnx
 
@@ -74,11 +86,18 @@ def _restorers(value: Any) -> Iterator[Callable[[], None]]:
             # The inner dicts hold its parameters, buffers and submodules.
             for table in (vars(value), *(x for x in vars(value).values() if type(x) is dict)):
                 yield partial(_refill, table, dict(table))
-            own = (*value.parameters(recurse=False), *value.buffers(recurse=False))
-            tensors = [x for x in own if _stored_bytes(x) > _MAX_LOOSE_BYTES]
-        else:
-            tensors = [value] if 0 < _stored_bytes(value) <= _MAX_LOOSE_BYTES else []
-        yield from map(_tensor_restorer, tensors)
+
+
+def _tensors_of(value: Any) -> list[Any]:
+    """A small tensor itself, or the large ones of a module. Its small ones are reached in turn."""
+    if not is_imported("torch"):
+        return []
+    import torch
+
+    if not isinstance(value, torch.nn.Module):
+        return [value] if 0 < _stored_bytes(value) <= _MAX_LOOSE_BYTES else []
+    own = (*value.parameters(recurse=False), *value.buffers(recurse=False))
+    return [tensor for tensor in own if _stored_bytes(tensor) > _MAX_LOOSE_BYTES]
 
 
 def _restore_variable(variable: Any, value: Any) -> None:
@@ -113,7 +132,9 @@ def _tensor_restorer(tensor: Any) -> Callable[[], None]:
             raw.copy_(saved)
         if tensor.untyped_storage() is not storage:
             tensor.data = data
-        if tensor.is_leaf and (gradient is None or not torch.equal(tensor.grad, gradient)):
+        if tensor.is_leaf and (
+            gradient is None or tensor.grad is None or not tensor.grad.equal(gradient)
+        ):
             tensor.grad = gradient
 
     return restore
