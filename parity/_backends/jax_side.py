@@ -52,11 +52,12 @@ class JaxSide(DifferentiableSide):
     is_pure: bool = True
     traces: dict[Hashable, dict[tuple[KeyPath, ...], Traced | None]] = field(default_factory=dict)
 
-    def warm_up(self, inputs: Inputs) -> None:
+    def warm_up(self, inputs: Inputs, cotangents: Cotangents | None = None) -> None:
         with _settings(inputs, UNCHANGED):
             first, second = (self._trace(inputs.varying(()), {}, is_warm_up=True) for _ in range(2))
         if first and second:
             self.is_pure = first.is_same_as(second)
+            self._traces_for(inputs, UNCHANGED)[()] = first if self.is_pure else None
         else:
             self._evaluate_eagerly(inputs.varying(()), None, UNCHANGED)
 
@@ -194,12 +195,15 @@ class JaxSide(DifferentiableSide):
             ]
         return Evaluation(outputs, stack_passes(passes))
 
-    def _traced(self, inputs: Inputs, mode: Mode) -> Traced | None:
-        """The trace for these inputs' types, which is made at its first use."""
+    def _traces_for(self, inputs: Inputs, mode: Mode) -> dict[tuple[KeyPath, ...], Traced | None]:
         types = [(path, x.shape, inputs.dtype(path)) for path, x in inputs.stored.items()]
         # Copies of a side share its traces. A dtype goes by name, since float64 equals None.
         call = _Identity(self.fn), tuple(self.ignore), self.non_differentiable, str(mode.widen)
-        known = self.traces.setdefault((*call, str(inputs.precision), *types), {})
+        return self.traces.setdefault((*call, str(inputs.precision), *types), {})
+
+    def _traced(self, inputs: Inputs, mode: Mode) -> Traced | None:
+        """The trace for these inputs' types, which is made at its first use."""
+        known = self._traces_for(inputs, mode)
         for variables, traced in known.items():
             spare = sum(inputs.stored[path].size for path in {*variables} - {*inputs.variables})
             has_more = inputs.variables and {*inputs.variables} <= {*variables}

@@ -62,9 +62,9 @@ class TorchSide(DifferentiableSide):
     device: str = "cpu"
     uses_default: bool | None = None
 
-    def warm_up(self, inputs: Inputs) -> None:
+    def warm_up(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation | None:
         with running_checked_code(watches=True):
-            super().warm_up(inputs)
+            return self._evaluate(inputs if cotangents else inputs.varying(()), cotangents, None)
 
     def evaluate(
         self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED

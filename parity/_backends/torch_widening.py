@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,13 @@ from parity._backends.torch_tensors import to_torch
 from parity._core.arrays import FLOAT64, Precision, epsilon, to_numpy
 from parity._core.pytrees import KeyPath
 from parity._core.side import Mode
-from parity._frameworks.torch_internals import CAST, TorchDispatchMode, pytree, schema_of
+from parity._frameworks.torch_internals import (
+    CAST,
+    TorchDispatchMode,
+    pytree,
+    schema_of,
+    without_function_modes,
+)
 
 # These round their data before any operator is dispatched.
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
@@ -95,7 +101,9 @@ class Widening(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.in_operator, self._is_import = True, op is _IMPORT
         try:
-            return self._dispatch(op, args, kwargs or {})
+            # In a backward pass the function modes are still on, and would see each call made here.
+            with without_function_modes() if is_built_in(op) else nullcontext():
+                return self._dispatch(op, args, kwargs or {})
         finally:
             self.in_operator = False
 
@@ -126,6 +134,8 @@ class Widening(TorchDispatchMode):
         self, op: Any, args: list[Any], kwargs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         """Ask for float64 where an operator makes floats out of nothing, or out of integers."""
+        if args and isinstance(args[0], Tensor) and args[0].dtype.is_floating_point:  # most calls
+            return args, kwargs
         operands = tensors_in(args)
         has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
         if has_dtype or any(x.is_floating_point() or x.is_complex() for x in operands):
@@ -227,7 +237,7 @@ class _FunctionHooks(TorchFunctionMode):
             self._widening.on_export(fn.__name__)
         elif fn in _CONSTRUCTORS and kwargs.get("dtype") is not None:
             kwargs = kwargs | {"dtype": self._widening.wide(kwargs["dtype"])}
-        elif fn in _CONSTRUCTORS - {Tensor.new_tensor} and self._widening.default_float64:
+        elif fn in _CONSTRUCTORS and fn is not Tensor.new_tensor and self._widening.default_float64:
             data = args[0] if args else next(kwargs[k] for k in ("data", "obj") if k in kwargs)
             kinds = {type(x) for x in pytree.tree_leaves(data)}
             if kinds <= {bool, int, float, complex} and kinds & {float, complex}:

@@ -101,10 +101,7 @@ class Run:
         self.results: Results = {}
         self._is_repeatable = False
         self._rearrange: Callable[[Results], Results] = dict
-        if not side.has_run:
-            side.has_run = True
-            with suppress(Exception):
-                side.warm_up(inputs)
+        first = None if side.has_run else self._warm_up(inputs)
         if setup and self._resume(setup):
             return None
         attempts = [inputs.at(FLOAT64), inputs.at(FLOAT32)]
@@ -112,7 +109,7 @@ class Run:
         errors = {}
         for self.inputs in attempts:
             try:
-                return self._start()
+                return self._start(first)
             except SideError as error:
                 errors[self.inputs is inputs] = error
                 self.float64_error = self.float64_error or error.summary
@@ -260,6 +257,16 @@ class Run:
         self._is_repeatable = True
         return None
 
+    def _warm_up(self, inputs: Inputs) -> Results | None:
+        """Returns the results if they are in float64, where they can stand for a repeated run."""
+        self.side.has_run, is_float64 = True, inputs.precision == FLOAT64
+        with suppress(Exception):
+            evaluation = self.side.warm_up(
+                inputs, self.cotangents if is_float64 and self.side.has_backward else None
+            )
+            return _as_results(evaluation) if evaluation and is_float64 else None
+        return None
+
     def _resume(self, setup: Setup) -> bool:
         """Evaluate as an earlier run did. Returns False if that does not suit these inputs."""
         _, self.is_widened, self.casts, self.float64_error = setup
@@ -275,7 +282,7 @@ class Run:
             self._is_repeatable = self.inputs.is_large
         return bool(self.results)
 
-    def _start(self) -> None:
+    def _start(self, first: Results | None) -> None:
         """Evaluate at `self.inputs`, widened if the code uses a lower precision and still runs."""
         self.is_widened = False
         self.casts = []
@@ -288,7 +295,9 @@ class Run:
             inspected = None
             self._widen()
         if not self.is_widened:
-            self.results = self.evaluate(self.inputs)
+            self.results = (
+                first if first and _equal(first, inspected) else self.evaluate(self.inputs)
+            )
             self._is_repeatable = _equal(self.results, inspected)
 
     def _require_that_it_runs(self) -> None:

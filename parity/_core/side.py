@@ -113,9 +113,12 @@ class Side(ABC):
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         """Inspect every operation that `evaluate` would run with these arguments."""
 
-    def warm_up(self, inputs: Inputs) -> None:
-        """Let the function fill any cache in its usual dtypes. It raises if the function does."""
-        self.evaluate(inputs.varying(()))
+    def warm_up(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation | None:
+        """Let the function fill any cache in its usual dtypes. It raises if the function does.
+
+        Returns the results, if it has to compute any.
+        """
+        return self.evaluate(inputs, cotangents)
 
     def program(
         self,

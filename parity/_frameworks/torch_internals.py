@@ -15,6 +15,7 @@ __all__ = ["TorchDispatchMode", "pytree"]
 
 ITEM = torch.ops.aten._local_scalar_dense.default
 CAST = torch.ops.aten._to_copy.default
+without_function_modes = torch._C.DisableTorchFunction
 
 
 def schema_of(op: Any) -> Any:
