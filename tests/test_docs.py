@@ -50,16 +50,28 @@ def test_a_pages_links_lead_to_files(page):
 
 
 @pytest.mark.slow
-def test_the_readme_shows_the_report_that_its_script_prints():
-    """`make test-slow` installs the older transformers that this needs."""
-    blocks = {title or kind: code for kind, title, code in FENCE.findall(PAGES[0].read_text())}
-    script = blocks["check_llama.py"]
+@pytest.mark.parametrize(
+    ("page", "title", "packages", "fix"),
+    [
+        (
+            "README.md",
+            "check_port.py",
+            [],
+            ("LayerNorm(8, rngs", "LayerNorm(8, epsilon=1e-5, rngs"),
+        ),
+        ("docs/real-ports.md", "check_llama.py", ["build/real_ports"], ("500_000", "10_000")),
+    ],
+)
+def test_a_page_shows_the_report_that_its_script_prints(page, title, packages, fix):
+    """`make test-slow` installs the older transformers that the second needs."""
+    blocks = [block[1:] for block in FENCE.findall((ROOT / page).read_text())]
+    index = [name for name, _ in blocks].index(title)
+    (_, script), (_, report) = blocks[index : index + 2]
     printed = subprocess.check_output(
-        [sys.executable, "-c", f"{script}\n{script.replace('500_000', '10_000')}"],
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT / "build/real_ports", ROOT]))},
+        [sys.executable, "-c", f"{script}\n{script.replace(*fix)}"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(str(ROOT / p) for p in [*packages, ""])},
         text=True,
         timeout=600,
     )
-    expected = f"{blocks['text']}...torch against jax: agree..."
+    expected = f"{report}...torch against jax: agree..."
     assert doctest.OutputChecker().check_output(expected, printed, doctest.ELLIPSIS), printed

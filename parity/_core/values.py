@@ -64,4 +64,4 @@ def real_values(value: Any) -> RealValues:
 
 def non_integers(values: RealValues) -> RealValues:
     """Drop integers, masks and infinities, which would match by chance."""
-    return values[np.isfinite(values) & (values != np.rint(values))]
+    return np.asarray(values[np.isfinite(values) & (values != np.rint(values))])

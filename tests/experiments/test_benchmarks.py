@@ -84,3 +84,13 @@ def test_the_trainers_that_are_timed_have_one_loss_when_k_is_the_whole_vocabular
     losses = [trainer.train().training_loss for trainer in trainers.values()]
     assert losses[0] > 1e-3
     np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
+
+
+def test_the_harness_is_timed_beside_a_floor_of_two_compilations(run_quick):
+    _, rows = run_quick("benchmarks.harness")
+    assert {row["kind"]: row["verdict"] for row in rows} == {
+        "floor": "",
+        "right": "agree",
+        "faulty": "differ",
+    }
+    assert rows[0]["compilations"] == 2

@@ -61,7 +61,7 @@ def main(settings: Settings) -> None:
     def typical(job: Job, key: str) -> float:
         return float(statistics.median(run[key] for run in runs[job]))
 
-    rows, ratios = [], {}
+    rows, ratios = [], dict[str, float]()
     for job in jobs:
         name = f"{job.model}, {job.size}, {job.kind}" + f", {job.checks} checks" * (job.checks > 1)
         floor = Job(job.model, job.size, "floor")

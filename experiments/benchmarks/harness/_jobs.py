@@ -24,7 +24,8 @@ def measure(job: Job, seed: int) -> dict[str, Any]:
     subject = make_subject(job.model, job.size, is_faulty=job.kind == "faulty", seed=seed)
     subject = subject.untraceable() if job.kind == "untraceable" else subject
     events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    listener: Any = lambda name, *_, **__: events.append(name)  # noqa: E731
+    jax.monitoring.register_event_duration_secs_listener(listener)
     start = time.perf_counter()
     result: dict[str, Any] = {
         "verdict": subject.floor() if job.kind == "floor" else subject.verdict(seed),
