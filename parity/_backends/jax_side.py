@@ -72,9 +72,10 @@ class JaxSide(DifferentiableSide):
             forward = self._traced(inputs.varying(()), mode)
             # Only the user's own call shows how XLA rounds what they compile, or an accelerator does.
             is_as_written = mode is UNCHANGED and inputs.cast_to is None
-            if forward and not (is_as_written and (forward.has_own_jit or self.may_use_tf32())):
+            is_own = forward and is_as_written and (forward.has_own_jit or self.may_use_tf32())
+            if not (is_own or mode.is_own_call) and (traced := self._traced(inputs, mode)):
                 with suppress(Exception):  # the eager call gives a clearer error
-                    return self._evaluate_compiled(inputs, cotangents, mode)
+                    return self._evaluate_compiled(traced, inputs, cotangents, mode)
         return self._evaluate_eagerly(inputs, cotangents, mode)
 
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
@@ -165,10 +166,8 @@ class JaxSide(DifferentiableSide):
         return bool(traced and not inspect_jaxpr(traced.closed, FLOAT32).is_narrow)
 
     def _evaluate_compiled(
-        self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode
+        self, traced: Traced, inputs: Inputs, cotangents: Cotangents | None, mode: Mode
     ) -> Evaluation:
-        traced = self._traced(inputs, mode)
-        assert traced is not None
         arrays = [jax.device_put(inputs.array(path)) for path in traced.arguments]
         types = traced.cotangents
         zeros = {path: np.broadcast_to(np.zeros((), x.dtype), x.shape) for path, x in types.items()}
@@ -246,12 +245,7 @@ class JaxSide(DifferentiableSide):
                 closed = jax.make_jaxpr(lambda *args: passes(*args))(types, [*cotangents.values()])
                 results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in closed.out_avals]
                 outputs = dict(zip(paths, results, strict=False))
-                simplifies = (
-                    inputs.is_large and inputs.cast_to is not None and inputs.precision == FLOAT64
-                )
-                return Traced(
-                    closed, arguments, fixed, cotangents, outputs, inputs.variables, simplifies
-                )
+                return Traced(closed, arguments, fixed, cotangents, outputs, inputs.variables)
         return None
 
     def _linearize(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal, Var, jaxprs_in_params
 
 from parity._core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, Precision, is_coarser
 from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
@@ -22,6 +22,10 @@ _EXACT = {
     *("dynamic_update_slice", "max", "min", "neg", "pad", "reshape", "rev", "select_n", "slice"),
     *("split", "squeeze", "stack", "stage", "stop_gradient", "tile", "transpose", "unstack"),
 }
+# What XLA's algebra combines with a neighbour, and what it looks through to do so.
+_REWRITABLE = {"exp", "log", "log1p", "pow", "integer_pow", "square", "sqrt", "rsqrt", "div"}
+_TRANSPARENT = {"broadcast_in_dim", "convert_element_type", "reshape", "neg"}
+_NEVER_FUSED = ("dot_general", "conv_general_dilated", "reduce_", "scatter", "sort")
 _OPAQUE = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "buffer_callback"}
 
 
@@ -114,6 +118,48 @@ def map_constants(program: Any, change: Callable[[Array], Array]) -> Any:
     consts = _keep(program.consts, [*map(constant, program.consts)])
     unchanged = body is jaxpr and consts is program.consts
     return program if unchanged else program.replace(jaxpr=body, consts=consts)
+
+
+def with_barriers(jaxpr: Any) -> Any:
+    """Keep XLA from algebra across equations, such as `(x + 1) - 1 = x` or `log(exp(x)) = x`.
+
+    An eager call gives it no chance of that. Turning the pass off instead can crash the compiler.
+    """
+    fixed, rewritable, guarded = set(), set(), set()  # the first depend on literals alone
+    for equation in jaxpr.eqns:
+        name, results = equation.primitive.name, equation.outvars
+        operands = [v for v in equation.invars if not (isinstance(v, Literal) or v in fixed)]
+        # An operand is a known number, or the same one twice.
+        is_special = name in ("add", "sub", "mul") and len(set(operands)) < 2
+        if not operands:
+            fixed.update(results)
+        elif (is_special or name in _REWRITABLE) and _is_inexact(results[0].aval):
+            guarded.update(rewritable.intersection(operands))
+            rewritable.update(results)
+        elif name in _TRANSPARENT and operands[0] in rewritable:
+            rewritable.update(results)
+    eqns = []
+    for equation in jaxpr.eqns:
+        if guarded.isdisjoint(equation.outvars):
+            eqns.append(equation)
+        else:
+            inner = [Var(equation.outvars[0].aval)]
+            eqns.append(equation.replace(outvars=inner))
+            eqns.append(
+                equation.replace(primitive=jax.lax.optimization_barrier_p, invars=inner, params={})
+            )
+    return jaxpr.replace(eqns=eqns)
+
+
+def longest_chain(jaxpr: Any) -> int:
+    """The most operations in a row that XLA could fuse into one, as in an unrolled loop."""
+    lengths: dict[Any, int] = {}
+    for equation in jaxpr.eqns:
+        own = max(map(longest_chain, jaxprs_in_params(equation.params)), default=1)
+        before = (lengths.get(v, 0) for v in equation.invars if not isinstance(v, Literal))
+        if not equation.primitive.name.startswith(_NEVER_FUSED):
+            lengths.update(dict.fromkeys(equation.outvars, own + max(before, default=0)))
+    return max(lengths.values(), default=0)
 
 
 def _keep(old: Any, new: Any) -> Any:

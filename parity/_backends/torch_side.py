@@ -155,7 +155,11 @@ class TorchSide(DifferentiableSide):
 
     def _widening(self, inputs: Inputs, mode: Mode) -> Widening | None:
         is_float64 = self._is_float64(inputs)
-        is_needed = mode is not UNCHANGED or (is_float64 and self.uses_default is not False)
+        is_needed = (
+            mode.widen is not None
+            or mode.perturb
+            or (is_float64 and self.uses_default is not False)
+        )
         return Widening(mode, default_float64=is_float64) if is_needed else None
 
     @contextmanager

@@ -8,16 +8,27 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from parity._core.arrays import FLOAT64, Array, is_inexact, typical_magnitude, widened
+from parity._core.arrays import (
+    FLOAT64,
+    Array,
+    is_constant,
+    is_inexact,
+    max_abs,
+    typical_magnitude,
+    widened,
+)
 from parity._core.inputs import Inputs
 from parity._core.runs import Run
 from parity._models.model import Model
 
-# The size of a vector's elements if they share a sign. It suits a gain, a variance and a probability.
-_LOW, _HIGH = 0.3, 0.9
+# The size of a vector's elements if they share a sign. One that starts below 1 may be a probability.
+_LOW, _HIGH, _HIGH_GAIN = 0.3, 0.9, 1.5
 _BIAS = 0.4  # the largest element of any other vector
 _GRID = 2.0**-16  # a vector's values are multiples of this, so that `w - 1` is exact in float32
 _PERTURBATION = 0.05  # small enough to stay inside most domains
+_STEPS_TAKEN = 3  # for a counter of steps
+
+Finiteness = dict[object, tuple[tuple[int, ...], bool]]
 
 UNUSABLE = (
     "The model does not run on random weights, so only its own were tried. Those hide a fault that a "
@@ -40,8 +51,10 @@ def generic_weights(
                 arrays[name] = _random_mask(own, rng)
             elif is_inexact(own) and own.size:
                 arrays[name] = _like(own, (_random if is_random else _perturbed)(model, name, rng))
-                if (row := model.padding_row(name)) is not None:
+                if (row := _padding_row(model, name)) is not None:
                     arrays[name][row] = own[row]
+            elif is_random and own.size == 1 and own.dtype.kind in "iu" and not own.any():
+                arrays[name] = own + _STEPS_TAKEN
         if arrays:
             yield (
                 arrays,
@@ -49,8 +62,15 @@ def generic_weights(
             )
 
 
-def is_constant(array: Array) -> bool:
-    return bool(array.size and (array == array.flat[0]).all())
+def unlearned(model: Model, names: Collection[str]) -> set[str]:
+    """The buffers and frozen parameters among `names` that one value fills, as before any training."""
+    trained = {*model.parameters, *model.statistics} - set(model.frozen)
+    arrays = {name: model.values(name) for name in names if name not in trained}
+    # A lone whole number above 1 is a setting, such as a count.
+    settings = {
+        n for n, x in arrays.items() if x.size == 1 and x.item().real > 1 and x.item().real % 1 == 0
+    }
+    return {name for name, array in arrays.items() if is_constant(array)} - settings
 
 
 def masks_among(names: Collection[str], runs: Sequence[Run], inputs: Inputs) -> set[str]:
@@ -73,15 +93,26 @@ def masks_among(names: Collection[str], runs: Sequence[Run], inputs: Inputs) -> 
     return masks | {p.name for p, x in inputs.stored.items() if p.name in names and x.dtype == bool}
 
 
-def is_finite(run: Run) -> dict[object, bool]:
-    """Whether each of a run's results is finite throughout."""
+def is_finite(run: Run) -> Finiteness:
+    """The shape of each of a run's results, and whether it is finite throughout."""
     results = ((q, x) for q, x in run.results.items() if q.kind != "layer")
-    return {quantity: bool(np.isfinite(widened(x).sum())) for quantity, x in results}
+    return {quantity: (x.shape, bool(np.isfinite(widened(x).sum()))) for quantity, x in results}
 
 
-def stays_finite(run: Run, was_finite: dict[object, bool]) -> bool:
+def stays_finite(run: Run, before: Finiteness) -> bool:
+    """Whether no result that was finite has stopped being so, or has become empty."""
     now = is_finite(run)
-    return all(now.get(quantity, True) for quantity, was in was_finite.items() if was)
+    was_usable = (q for q, (shape, finite) in before.items() if q in now and finite and all(shape))
+    return all(now[quantity][1] and all(now[quantity][0]) for quantity in was_usable)
+
+
+def _padding_row(model: Model, name: str) -> int | None:
+    """The row that a layer names as such, or else a matrix's only row of zeros."""
+    own = model.values(name)
+    if (row := model.padding_row(name)) is not None or own.ndim != 2 or min(own.shape) < 2:
+        return row
+    (zeros,) = np.nonzero(~own.any(1))
+    return int(zeros[0]) if len(zeros) == 1 else None
 
 
 def _random(model: Model, name: str, rng: np.random.Generator) -> Array:
@@ -89,7 +120,8 @@ def _random(model: Model, name: str, rng: np.random.Generator) -> Array:
     unit = _uniform(own, rng)
     sign = _sign(own) or int(name in model.buffers)  # a buffer of zeros may be a variance
     if own.squeeze().ndim < 2 or (sign and is_constant(own)):
-        values = sign * (_LOW + (_HIGH - _LOW) * unit) if sign else _BIAS * (2 * unit - 1)
+        high = _HIGH_GAIN if max_abs(own) >= 1 else _HIGH
+        values = sign * (_LOW + (high - _LOW) * unit) if sign else _BIAS * (2 * unit - 1)
         return np.asarray(np.round(values / _GRID) * _GRID)
     # A product with it keeps the size of its input. Where the input axis is unknown, it may shrink it.
     outputs = {"last": own.shape[0], "first": own.shape[-1]}.get(model.input_axis(name) or "")

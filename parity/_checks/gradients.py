@@ -139,8 +139,7 @@ def _check_model(
     report, runs = check(side, inputs)
     if report.ok:
         learned = {*model.parameters, *model.statistics}
-        fixed = saved.keys() - trained - {*model.statistics}
-        constant = {name for name in fixed if generic.is_constant(model.values(name))}
+        constant = generic.unlearned(model, saved)
         masks, was_finite = generic.masks_among(constant, runs, inputs), generic.is_finite(runs[0])
         paths = {path.name: path for path in inputs.stored if is_weight(path)}
         notes = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from parity._checks import generic
 from parity._checks.unlinked import check_unlinked
-from parity._core.arrays import is_coarser, precision_named
+from parity._core.arrays import is_coarser, is_constant, precision_named
 from parity._core.comparison import Comparison, compare_sides
 from parity._models.model import Model
 from parity._pairing.matching import with_links
@@ -82,19 +82,17 @@ def _randomised(pair: Pair) -> tuple[Model, set[str], set[str]]:
         if is_right
         else {name: name for link in pair.links for name in link.sources}
     )
+    # A converter can pass on any weight, but may leave out a frozen table that the port builds itself.
     learned = {*model.parameters, *model.statistics}
-    if pair.converter:  # which may leave out a fixed table, since the port builds its own
-        learned -= set(model.frozen)
-    else:
-        learned &= set(shared)
-    fixed = (set(model.arrays) - learned) | set(model.frozen)
-    constant = {name for name in fixed & set(shared) if generic.is_constant(model.values(name))}
+    tables = {name for name in model.frozen if not is_constant(model.values(name))}
+    learned = learned - tables if pair.converter else learned & set(shared)
+    unlearned = generic.unlearned(model, shared)
     assert pair.outputs.runs is not None
-    masks = generic.masks_among({shared[name] for name in constant}, pair.outputs.runs, pair.inputs)
-    return model, learned | constant, {name for name in constant if shared[name] in masks}
+    masks = generic.masks_among({shared[n] for n in unlearned}, pair.outputs.runs, pair.inputs)
+    return model, learned | unlearned, {name for name in unlearned if shared[name] in masks}
 
 
-def _is_usable(pair: Pair, found: Comparison, was_finite: dict[object, bool]) -> bool:
+def _is_usable(pair: Pair, found: Comparison, was_finite: generic.Finiteness) -> bool:
     """Whether the original runs on these weights, with finite results wherever it had them before."""
     if found.runs is None:
         original = pair.sides[pair.is_reversed].name

@@ -113,6 +113,8 @@ def compare_modules(
 
 def _report(given: Pair) -> Report:
     pair, comparison = judge(given)
+    if given.converter:  # it may fill the caller's own port, which must not keep random weights
+        given.converter.filled_port()
     report = comparison.report
     if comparison.runs and not any(finding.kind == "exception" for finding in report.findings):
         try:

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from parity._checks.generic import is_constant
 from parity._core.accept import is_ignored
-from parity._core.arrays import is_inexact, max_abs, widened
+from parity._core.arrays import is_constant, is_inexact, max_abs, widened
 from parity._core.tolerance import distance
 from parity._pairing.by_name import join_names, model_names
 from parity._pairing.links import Link
@@ -50,6 +49,17 @@ def report_on_buffers(pair: Pair, report: Report) -> None:
         report.notes.append(
             f"Only {model_names(left, right)[0]} has {join_names(lone, 4)}, so no other value was tried "
             "there than the one that fills it."
+        )
+    held = {name for link in pair.links for name in link.sources}
+    untried = [
+        n for n in (*left.frozen, *left.statistics) if n not in held and is_constant(left.values(n))
+    ]
+    untried = [name for name in untried if not is_ignored(name, pair.accept.ignore)]
+    if untried and not (pair.copies or pair.converter):
+        report.conclusive = False
+        report.notes.append(
+            f"One value fills {join_names(untried, 4)}, and the other model has no such array, so it may "
+            "ignore it. Pass your converter as `weights`, or list it in `Accept(ignore=...)`."
         )
     overwritten, masks = [], {}
     for link in _copied_buffers(pair):

@@ -22,7 +22,7 @@ from parity._core.findings import rounding_residual_findings
 from parity._core.inputs import Inputs
 from parity._core.mathematics import ValueComparison
 from parity._core.runs import Quantity, Results, Run, SideError, coarsest, inputs_for
-from parity._core.side import UNCHANGED
+from parity._core.side import OWN_CALL, UNCHANGED, Mode
 from parity._core.tolerance import (
     Tolerance,
     WorstElement,
@@ -85,6 +85,13 @@ def find_inaccuracies(
             return _confirmed_inaccuracies(pair, meant, quantities, accept), meant
         except SideError as error:
             errors.append(error)
+    # If the first model rejects the inputs too, they are wider than the weights of both.
+    if inputs.has_weights and len(inputs.precisions) > 1:
+        try:
+            pair[0].evaluate(inputs, gradients=False, mode=UNCHANGED)
+        except SideError:
+            narrow = replace(inputs.at(inputs.precision).updated({}), cast_to=None)
+            return _confirmed_inaccuracies(pair, narrow, quantities, accept), narrow
     raise errors[0]
 
 
@@ -96,14 +103,17 @@ def _confirmed_inaccuracies(
     # No more than float32's accuracy is required, even for float64 inputs.
     precision = narrowest(inputs.precision, FLOAT32, accepted_precision(accept))
     required = _Requirement(precision, accept.rtol or 0.0)
-    inaccuracies = _inaccuracies_at(pair, inputs, quantities, required)
+    inaccuracies = _inaccuracies_at(pair, inputs, quantities, required, UNCHANGED)
     if not inaccuracies:
         return {}
     # Rounding can push one side across a non-differentiable point, but not at nearby inputs too.
     rng = np.random.default_rng(pair[0].seed)
     nearby = inputs_for(inputs, inaccuracies).jittered(4 * epsilon(precision), rng)
     left, right = (run.at(nearby) for run in pair)
-    repeated = _inaccuracies_at((left, right), nearby, inaccuracies, required)
+    # Quickly compiled code may round a function such as tanh differently, but a cast is a cast.
+    is_cast = all(coarsest(run.casts, precision) for run, _ in inaccuracies.values())
+    mode = UNCHANGED if is_cast else OWN_CALL
+    repeated = _inaccuracies_at((left, right), nearby, inaccuracies, required, mode)
     return {
         quantity: (run, worst)
         for quantity, (run, worst) in inaccuracies.items()
@@ -147,10 +157,14 @@ def _hint(run: Run, inputs: Inputs) -> tuple[str, str]:
 
 
 def _inaccuracies_at(
-    pair: tuple[Run, Run], inputs: Inputs, quantities: Collection[Quantity], required: _Requirement
+    pair: tuple[Run, Run],
+    inputs: Inputs,
+    quantities: Collection[Quantity],
+    required: _Requirement,
+    mode: Mode,
 ) -> Inaccuracies:
     precision = required.precision
-    actual = {run: run.evaluate(inputs, mode=UNCHANGED) for run in pair[::-1]}
+    actual = {run: run.evaluate(inputs, mode=mode) for run in pair[::-1]}
     suspects: dict[Quantity, tuple[Run, Array]] = {}
     for quantity in quantities:
         exact = pair[0].results[quantity]

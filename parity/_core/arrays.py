@@ -35,6 +35,10 @@ def is_inexact(array: Array) -> bool:
     return bool(array.dtype.kind in "fc" or array.dtype == BFLOAT16)
 
 
+def is_constant(array: Array) -> bool:
+    return bool(array.size and (array == array.flat[0]).all())
+
+
 def precision_of(array: Array) -> Precision:
     """The dtype of a floating array, or of the real part of a complex one."""
     return np.dtype(ml_dtypes.finfo(array.dtype).dtype)

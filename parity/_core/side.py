@@ -25,9 +25,11 @@ class Mode(NamedTuple):
 
     widen: Precision | None = None  # every narrower floating dtype becomes this one
     perturb: Callable[[Array], Array] | None = None  # applied to each constant
+    is_own_call: bool = False  # nothing is compiled that the code does not compile itself
 
 
 UNCHANGED = Mode()  # test for it with `is`, since NumPy's float64 equals None
+OWN_CALL = Mode(is_own_call=True)
 
 
 class Evaluation(NamedTuple):

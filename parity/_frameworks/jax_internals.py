@@ -87,21 +87,14 @@ def without_dead_code(closed: Any) -> tuple[Any, list[Any]]:
     return live, list(itertools.compress(closed.consts, is_used))
 
 
-def compiler_options(*, optimises: bool, simplifies: bool) -> dict[str, Any]:
-    """XLA's options for a function that must round as its operations do one by one.
-
-    Args:
-        optimises: Whether to optimise the machine code, which takes most of a compilation.
-        simplifies: Whether to allow algebra such as `(x + 1) - 1 = x`, which changes the rounding.
-    """
-    if jax.default_backend() != "cpu":
-        return {}
+def compiler_options(*, optimises: bool) -> dict[str, Any]:
+    """XLA's options to keep every cast. Without `optimises`, it compiles several times as fast."""
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if not simplifies:
-        options["xla_disable_hlo_passes"] = "algsimp"
+    if jax.default_backend() != "cpu":
+        return options
     if not optimises:
         options |= {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    if jax.__version__.startswith("0.10."):  # later versions lack it
+    if not optimises and jax.__version__.startswith("0.10."):  # later versions lack it
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 

@@ -35,6 +35,9 @@ class TorchModel(Model):
         super().__init__(call, train)
         # Every run substitutes its own tensors, so the copy can share these.
         shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        # A tensor with a history, such as the weight that `weight_norm` computes, cannot be copied.
+        members = (value for layer in module.modules() for value in vars(layer).values())
+        shared |= {id(x): x.detach() for x in members if isinstance(x, Tensor) and not x.is_leaf}
         self.module = copy.deepcopy(module, shared) if runs else module
         self._original, self.concatenate = module, torch.cat
         self.signature = self.module.forward if call is None else partial(call, None)

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from parity._core.arrays import FLOAT32, Array, epsilon, is_coarser, is_inexact, precision_of
+from parity._core.arrays import (
+    FLOAT32,
+    Array,
+    epsilon,
+    is_coarser,
+    is_constant,
+    is_inexact,
+    precision_of,
+)
 from parity._models.model import Model
 from parity._pairing.by_name import join_names, model_names
 from parity._pairing.links import Link
@@ -71,7 +79,7 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
     found_elsewhere = {
         link.right_name
         for link, _, actual in wrong
-        if not _is_constant(actual) and _fingerprint(actual) in sources
+        if not is_constant(actual) and _fingerprint(actual) in sources
     }
     found.faults = [
         fault for name, fault in faults.items() if name not in guessed & found_elsewhere
@@ -94,10 +102,6 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
             )
         )
     return found
-
-
-def _is_constant(array: Array) -> bool:
-    return not (array != array.flat[0]).any()
 
 
 def _matches(actual: Array, expected: Array, *, is_sum: bool = False) -> bool:
@@ -126,7 +130,7 @@ def _fault(
 ) -> Finding:
     source = f"{ours}'s {link.left_name}"
     fingerprint = _fingerprint(expected.astype(actual.dtype))
-    is_constant, cause = _is_constant(actual), "weight_layout"
+    is_filled, cause = is_constant(actual), "weight_layout"
     if _fingerprint(actual) == fingerprint and _matches(actual, _flipped(link, expected)):
         message = f"it holds the values of {source}, but in reverse order along its spatial axes"
         hint = (
@@ -144,13 +148,13 @@ def _fault(
         else:
             message = f"it holds {source} transposed, but the port uses it untransposed"
         hint = "Likely a transpose that the converter, or the port where it uses this array, has wrong."
-    elif not is_constant and (other := known.get(_fingerprint(actual))):
+    elif not is_filled and (other := known.get(_fingerprint(actual))):
         message = f"it holds {ours}'s {other}, but is used as {link.left_name} is"
         cause = "swapped_weights"
         hint = "Likely two weights that are swapped, by the converter or where the port uses them."
     else:
         content = (
-            f"is {float(actual.flat[0].real):g} throughout" if is_constant else "holds other values"
+            f"is {float(actual.flat[0].real):g} throughout" if is_filled else "holds other values"
         )
         message = f"it has no counterpart by value: it is used as {source} is, but {content}"
         cause, hint = "unfilled_weight", _UNFILLED

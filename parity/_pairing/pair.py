@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from parity._core.accept import Accept
-from parity._core.arrays import Array
+from parity._core.arrays import Array, is_constant
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import NamedChildren
@@ -87,6 +87,7 @@ class Pair:
             self.links,
             self.unlinked,
             list(self._remainders),
+            self._tables,
             paired_buffers(left, right, self.links, self.rename) if left.train else [],
             self.channels,
             self.layer_names() if left.exposes_layers and right.exposes_layers else None,
@@ -112,7 +113,8 @@ class Pair:
     def inputs_with(self, *extra: object) -> Inputs:
         left = self.left
         varied = set(left.parameters) - set(self.audit.unchecked)
-        given = {*left.parameters, *left.statistics, *(link.left_name for link in self.links)}
+        given = {*left.parameters, *left.statistics} - self._tables
+        given |= {name for link in self.links for name in link.sources}
         weights = NamedChildren(
             {n: x if n in varied else Constant(x) for n, x in left.arrays.items() if n in given}
         )
@@ -159,6 +161,11 @@ class Pair:
             if name and uses[name] == 1 and name not in taken and theirs not in names
         }
         return names | {"": ""}
+
+    @cached_property
+    def _tables(self) -> set[str]:
+        lone = set(self.left.frozen) & set(self.audit.unchecked)
+        return {name for name in lone if not is_constant(self.left.values(name))}
 
     @cached_property
     def _remainders(self) -> dict[str, Array]:

@@ -31,6 +31,8 @@ class Wiring:
         links: The right arrays that are built from the left weights.
         unlinked: The right arrays that are weights of their own.
         remainders: Those of them that get a second term, for the digits that their dtype lacks.
+        tables: The frozen parameters that only the left model holds. They are constants there, so that
+            their rounding is allowed for.
         updates: The buffers that count as outputs, since training changes them.
         layer_names: The left name of each right submodule, or None if there are none to record.
     """
@@ -40,6 +42,7 @@ class Wiring:
     links: list[Link]
     unlinked: list[str]
     remainders: list[str]
+    tables: set[str]
     updates: list[Link]
     channels: Channels
     layer_names: Mapping[str, str] | None

@@ -43,6 +43,23 @@ def test_float64_inputs_are_cast_to_a_narrower_models_dtype(dtype):
     assert parity.compare(lambda x: model(x), lambda x: model(x), x, frameworks=("torch",) * 2).ok
 
 
+def test_inputs_too_wide_for_both_models_are_cast_but_not_those_that_only_the_port_rejects():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(self.weight.dtype))
+
+    port = nn.Linear(4, 3).bfloat16()
+    assert parity.compare_modules(port, port, X).ok
+    assert (
+        parity.compare_modules(Casting(4, 3).bfloat16(), port, X).findings[0].cause == "own_dtype"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_module_that_holds_a_computed_weight_is_compared():
+    assert parity.compare_modules(*(nn.utils.weight_norm(nn.Linear(4, 3)) for _ in range(2)), X).ok
+
+
 def test_the_accuracy_is_still_checked_for_those_inputs():
     def apply(p, x):
         return (x.astype(jnp.bfloat16) @ p["weight"].T.astype(jnp.bfloat16)).astype(x.dtype)
@@ -84,6 +101,18 @@ def test_so_does_that_of_a_transformers_model():
 )
 def test_compiling_drops_no_rounding_of_the_eager_call(port):
     assert parity.compare(torch.clone, port, X).verdict == "precision"
+
+
+def test_compiling_hides_no_overflow():
+    assert (
+        parity.compare(torch.clone, lambda x: jnp.log(jnp.exp(x)), 100 + X).verdict == "precision"
+    )
+    assert parity.compare(torch.abs, lambda x: jnp.sqrt(x * x), 1e30 * X).verdict == "precision"
+
+
+@pytest.mark.optimized
+def test_compiling_adds_no_rounding_to_a_saturated_tanh():
+    assert parity.compare(torch.tanh, jnp.tanh, 12 + X).ok
 
 
 def test_a_function_that_is_jitted_rounds_as_xla_makes_it():

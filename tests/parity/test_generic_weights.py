@@ -143,12 +143,15 @@ def test_names_that_pair_a_zero_matrix_untransposed_are_corrected():
     assert (report.verdict, report.weight_map["b"].transposed) == ("agree", True)
 
 
-def test_a_padding_row_stays_zero():
+@pytest.mark.parametrize("is_layer", [True, False])
+def test_a_padding_row_stays_zero(is_layer):
     def apply(p, ids):
         return jnp.where(ids[:, None] == 0, 0, p["weight"][ids])
 
     port = apply, {"weight": jnp.zeros((6, 4))}
-    assert verdict(nn.Embedding(6, 4, padding_idx=0), port, np.arange(6)) == "agree"
+    layer = nn.Embedding(6, 4, padding_idx=0)
+    plain = Custom(lambda m, ids: nn.functional.embedding(ids, m.weight, 0), weight=layer.weight)
+    assert verdict(layer if is_layer else plain, port, np.arange(6)) == "agree"
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -191,6 +194,52 @@ def test_a_model_that_takes_no_other_weights_says_so():
 
     report = parity.compare_modules(*(Custom(body, w=torch.ones(4)) for _ in range(2)), X)
     assert "does not run on random weights" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"), [(lambda s: {"w": s["w"]}, "differ"), ("loaded", "inconclusive")]
+)
+def test_a_frozen_gain_that_the_port_lacks(weights, expected):
+    gain = nn.Parameter(torch.ones(4), requires_grad=False)
+    original = Custom(lambda m, x: x @ m.w * m.gain, w=torch.randn(4, 4), gain=gain)
+    port = lambda p, x: x @ p["w"], {"w": original.w.detach().numpy()}
+    assert parity.compare_modules(original, port, X, weights=weights).verdict == expected
+
+
+def test_a_frozen_table_that_the_port_computes_is_allowed_its_rounding():
+    table = np.sin(np.arange(1, 5) * 0.37)
+    frozen = nn.Parameter(torch.tensor(table).float(), requires_grad=False)
+    original = Custom(lambda m, x: x @ m.w * m.table, w=torch.randn(4, 4), table=frozen)
+    port = lambda p, x: x @ p["w"] * table, {"w": jnp.zeros((4, 4))}
+    assert verdict(original, port, weights=lambda state: {"w": state["w"]}) == "agree"
+
+
+def test_a_converter_that_fills_the_callers_port_leaves_the_originals_weights_in_it():
+    def convert(state):
+        port.load_state_dict(by_name(state))
+        return port
+
+    original, port = nn.Linear(4, 4), nn.Linear(4, 4)
+    assert verdict(original, port, weights=convert) == "agree"
+    assert torch.equal(port.weight, original.weight)
+
+
+def test_a_gain_may_exceed_1():
+    original = Custom(lambda m, x: x * m.w.sum(), w=torch.ones(16))
+    assert (
+        verdict(original, Custom(lambda m, x: x * m.w.clamp(max=1).sum(), w=torch.ones(16)))
+        == "differ"
+    )
+
+
+def test_a_counter_of_steps_is_advanced():
+    assert verdict(*(nn.BatchNorm1d(4, momentum=m) for m in (None, 1.0)), train=True) == "differ"
+    assert verdict(*(nn.BatchNorm1d(4, momentum=None) for _ in range(2)), train=True) == "agree"
+
+
+def test_a_count_in_a_floating_buffer_is_kept():
+    model = Custom(lambda m, x: x[:, : int(m.k)], ["k"], k=torch.tensor(2.0))
+    assert verdict(model, Custom(lambda m, x: x[:, :2], ["k"], k=torch.tensor(2.0))) == "agree"
 
 
 def tracker(decay, name="centre", persistent=True):

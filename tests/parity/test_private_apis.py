@@ -52,9 +52,12 @@ def test_a_trace_can_evaluate_its_constants_and_lose_its_dead_code():
     assert ([equation.primitive.name for equation in jaxpr.eqns], consts) == (["sin"], [])
 
 
-def test_xla_takes_the_options_and_keeps_a_rounding():
-    options = jax_internals.compiler_options(optimises=False, simplifies=False)
-    assert jax.jit(lambda x: (x + 1e9) - 1e9, compiler_options=options)(1.0) == 0
+def test_xla_takes_the_options_and_keeps_a_cast():
+    options = jax_internals.compiler_options(optimises=False)
+    rounded = jax.jit(
+        lambda x: (x.astype("bfloat16") * 3).astype("float32"), compiler_options=options
+    )
+    assert rounded(1 + 2.0**-7) == 3.03125
 
 
 def test_a_module_holds_swapped_tensors_for_a_while():

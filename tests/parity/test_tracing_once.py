@@ -62,6 +62,24 @@ def test_a_port_that_branches_on_values_runs_eagerly(factor, verdict):
     assert parity.compare_modules(original, (apply, params), X).verdict == verdict
 
 
+def test_a_long_unrolled_recurrence_compiles():
+    def recurrence(tanh):
+        step = lambda w, state, row: state / 2 + tanh(state @ w + row)  # noqa: E731
+        return lambda x, w: functools.reduce(functools.partial(step, w), x)
+
+    assert parity.compare(
+        recurrence(torch.tanh), recurrence(jnp.tanh), normal(30, 8), normal(8, 8) / 2
+    ).ok
+
+
+@pytest.mark.slow
+def test_a_chain_of_thousands_of_elementwise_operations_does_not_crash_the_compiler():
+    def chain_of(sin):
+        return lambda x: functools.reduce(lambda x, _: sin(x), range(4000), x)
+
+    assert parity.compare(chain_of(torch.sin), chain_of(jnp.sin), parity.Constant(X)).ok
+
+
 def test_code_that_reads_an_integer_input_is_traced_again_for_other_values():
     def sliced(x, length):
         return x[: int(length)] ** 2
