@@ -125,7 +125,11 @@ def with_barriers(jaxpr: Any) -> Any:
 
     An eager call gives it no chance of that. Turning the pass off instead can crash the compiler.
     """
-    fixed, rewritable, guarded = set(), set(), set()  # the first depend on literals alone
+    fixed, rewritable, guarded = (
+        set[Any](),
+        set[Any](),
+        set[Any](),
+    )  # the first depend on literals alone
     for equation in jaxpr.eqns:
         name, results = equation.primitive.name, equation.outvars
         operands = [v for v in equation.invars if not (isinstance(v, Literal) or v in fixed)]
