@@ -1,8 +1,8 @@
 """Helpers for arrays and precisions. The harness compares all results as NumPy arrays."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from parity._frameworks import on_host
 
 Array: TypeAlias = Shaped[np.ndarray, "..."]
 Precision: TypeAlias = np.dtype[Any]
+KeyT = TypeVar("KeyT")
 
 FLOAT64: Precision = np.dtype(np.float64)
 FLOAT32: Precision = np.dtype(np.float32)
@@ -96,6 +97,19 @@ def norm(array: Array) -> float:
 def typical_magnitude(array: Array) -> float:
     """The root mean square of the finite elements, or 1 if they are all 0."""
     return norm(array) / max(array.size, 1) ** 0.5 or 1.0
+
+
+def grouped(sizes: Mapping[KeyT, int], limit: int) -> list[list[KeyT]]:
+    """Split the keys, in order, into groups whose sizes sum to at most `limit` or that hold one key."""
+    groups: list[list[KeyT]] = []
+    room = 0
+    for key, size in sizes.items():
+        if size > room or not groups:
+            groups.append([])
+            room = limit
+        groups[-1].append(key)
+        room -= size
+    return groups
 
 
 def view_of(array: Array, spans: Iterable[slice]) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from parity._core.accept import NOTHING, Accept, check_ignored, is_ignored
 from parity._core.accuracy import check_accuracy
 from parity._core.arrays import (
+    grouped,
     narrowest,
     precision_named,
     widened,
@@ -92,7 +93,8 @@ def compare_sides(
             pair, varied, report, accept=accept, accuracy=accuracy and gradients, frozen=frozen
         )
 
-    *earlier, last = _variable_groups(inputs) if gradients else [[]]
+    sizes = {path: inputs.stored[path].size for path in reversed(inputs.variables) if gradients}
+    *earlier, last = grouped(sizes, _GROUP_SIZE) or [[]]
     reports = []
     for group in earlier:
         comparison = compare_group(group)
@@ -106,19 +108,6 @@ def compare_sides(
         del comparison
     comparison = compare_group(last)
     return comparison._replace(report=_merge_groups(comparison.report, reports[::-1]))
-
-
-def _variable_groups(inputs: Inputs) -> list[list[KeyPath]]:
-    """Split the variables into groups of bounded size, since a comparison holds six copies of each."""
-    groups: list[list[KeyPath]] = [[]]
-    size = 0
-    for path in reversed(inputs.variables):
-        size += inputs.stored[path].size
-        if size > _GROUP_SIZE and groups[-1]:
-            groups.append([])
-            size = inputs.stored[path].size
-        groups[-1].append(path)
-    return groups
 
 
 def _merge_groups(report: Report, others: list[Report]) -> Report:
@@ -258,8 +247,6 @@ def compare_runs(
     if compared.failures:
         report.findings += mismatch_findings(compared)
     elif accuracy and report.conclusive:
-        if inputs.is_large:
-            compared.forget_tolerances()
         check_accuracy(compared, inputs, report, accept)
     report.findings += shared_nan_findings(compared)
     return Comparison(report, compared, (left, right))

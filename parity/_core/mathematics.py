@@ -15,6 +15,7 @@ from parity._core.arrays import (
     Array,
     Precision,
     epsilon,
+    grouped,
     is_inexact,
     narrowest,
     typical_magnitude,
@@ -32,6 +33,7 @@ from parity._core.tolerance import (
 _CANCELLATION_MARGIN = 64
 _CONSTANT_MARGIN = 3
 _INSTABILITY_RATIO = 32
+_PROBED_AT_ONCE = 40_000_000  # elements; a probe holds three copies of each, which is a gigabyte
 _FAR = 16  # past this multiple of the tolerance, a rounded constant is likelier than conditioning
 
 
@@ -97,29 +99,27 @@ class ValueComparison:
         return (ours, theirs) if is_inexact(ours) else (theirs, ours)
 
     def allowed(self, quantity: Quantity) -> Array:
-        """The final tolerance of each element."""
+        """The final tolerance of each element of an output, or of a gradient that fails."""
         return self._tolerances[quantity].array()
 
     def release(self) -> None:
         """Free the gradients that passed. Those of a large model take gigabytes."""
         failures = set(self.failures)
+        self._extra, self._tolerances, self._sensitivities = {}, {}, defaultdict(dict)
         for run in self.pair:
             run.results = {
                 q: x for q, x in run.results.items() if q.kind != "gradient" or q in failures
             }
-        self.forget_tolerances()
-
-    def forget_tolerances(self) -> None:
-        self._extra.clear()
-        self._sensitivities.clear()
-        self._tolerances.clear()
 
     def _compare(self, quantity: Quantity) -> None:
         values = self.values(quantity)
         sensitivity = list(self._sensitivities[quantity].values())
         tolerance = Tolerance(values[0], self.precision, sensitivity, self._extra.get(quantity))
         self._tolerances[quantity] = tolerance
-        self.worst_elements[quantity] = tolerance.worst_element(*values)
+        self.worst_elements[quantity] = worst = tolerance.worst_element(*values)
+        if quantity.kind == "gradient" and not worst.exceeded:  # its tolerance may take gigabytes
+            del self._tolerances[quantity], self._sensitivities[quantity]
+            self._extra.pop(quantity, None)
 
     def _allow(self, quantity: Quantity, extra: Array) -> None:
         self._extra[quantity] = extra + self._extra.get(quantity, 0)
@@ -127,12 +127,15 @@ class ValueComparison:
 
     def _allow_for_conditioning(self, runs: list[Run]) -> None:
         for run in runs:
-            for spread in run.sensitivities(self.precision, self.failures) if self.failures else ():
-                for quantity in self.failures:
-                    self._sensitivities[quantity][run] = spread[quantity]
-                    self._compare(quantity)
-                if not self.failures:
-                    return
+            sizes = {quantity: run.results[quantity].size for quantity in self.failures}
+            for group in grouped(sizes, _PROBED_AT_ONCE):
+                for spread in run.sensitivities(self.precision, group):
+                    for quantity in (q for q in group if self.worst_elements[q].exceeded):
+                        self._sensitivities[quantity][run] = spread[quantity]
+                        self._compare(quantity)
+                    if not any(self.worst_elements[quantity].exceeded for quantity in group):
+                        break
+                del spread
 
     def _allow_for_cancellation(self) -> None:
         """Allow for the digits that a formula such as `log(1 + x)` loses. No perturbation reveals those.

@@ -205,3 +205,9 @@ def test_another_clipping_threshold_is_not_called_a_learning_rate():
 
     port = optax.chain(optax.clip_by_global_norm(2.0), optax.sgd(0.1))
     assert "learning rate" not in str(parity.compare_optimizers(original, port, steps=10))
+
+
+def test_parameters_that_count_as_large_are_compared_step_by_step(monkeypatch):
+    monkeypatch.setattr("parity._core.inputs._LARGE", 1)
+    report = parity.compare_optimizers(lambda p: torch.optim.SGD(p, 0.1), optax.sgd(0.1), steps=3)
+    assert (report.verdict, len(report.steps)) == ("agree", 3)
