@@ -1,6 +1,6 @@
 """One trace of a JAX function, compiled once and then run on any weights and cotangents.
 
-Called eagerly, JAX compiles every operation apart, which takes ten times as long. XLA is kept from dropping
+Called eagerly, JAX compiles every operation apart, which is several times slower. XLA is kept from dropping
 any rounding, so the results are those of the eager call.
 """
 

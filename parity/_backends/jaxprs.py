@@ -125,11 +125,8 @@ def with_barriers(jaxpr: Any) -> Any:
 
     An eager call gives it no chance of that. Turning the pass off instead can crash the compiler.
     """
-    fixed, rewritable, guarded = (
-        set[Any](),
-        set[Any](),
-        set[Any](),
-    )  # the first depend on literals alone
+    fixed = set[Any]()  # the variables that depend on literals alone
+    rewritable, guarded = set[Any](), set[Any]()
     for equation in jaxpr.eqns:
         name, results = equation.primitive.name, equation.outvars
         operands = [v for v in equation.invars if not (isinstance(v, Literal) or v in fixed)]

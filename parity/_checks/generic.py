@@ -118,7 +118,7 @@ def _padding_row(model: Model, name: str) -> int | None:
 def _random(model: Model, name: str, rng: np.random.Generator) -> Array:
     own = model.values(name)
     unit = _uniform(own, rng)
-    sign = _sign(own) or int(name in model.buffers)  # a buffer of zeros may be a variance
+    sign = _sign(own) or int(name not in model.parameters)  # a buffer of zeros may be a variance
     if own.squeeze().ndim < 2 or (sign and is_constant(own)):
         high = _HIGH_GAIN if max_abs(own) >= 1 else _HIGH
         values = sign * (_LOW + (high - _LOW) * unit) if sign else _BIAS * (2 * unit - 1)
@@ -145,7 +145,7 @@ def _random_mask(own: Array, rng: np.random.Generator) -> Array:
         return own
     mask = rng.integers(2, size=own.shape).astype(own.dtype)
     mask[..., 0] = own[..., 0]
-    return mask if is_constant(own) else own
+    return mask
 
 
 def _uniform(like: Array, rng: np.random.Generator) -> Array:

@@ -42,9 +42,8 @@ def report_on_buffers(pair: Pair, report: Report) -> None:
     """Name the buffers that only one model has, and those of the port that were overwritten."""
     left, right = pair.own_left, pair.right
     accounted = {k.left_name for k in (*pair.pairing.links, *pair.wiring.updates)}
-    lone = [
-        n for n in left.buffers if n not in accounted | left.non_persistent | {*left.statistics}
-    ]
+    accounted |= left.non_persistent | set(left.statistics)
+    lone = [name for name in left.buffers if name not in accounted]
     if lone := [n for n in lone if is_inexact(left.values(n)) and is_constant(left.values(n))]:
         report.notes.append(
             f"Only {model_names(left, right)[0]} has {join_names(lone, 4)}, so no other value was tried "

@@ -194,7 +194,7 @@ def _non_finite_gradients(run: Run, label: str) -> list[Finding]:
                     where=path.name,
                     message=f"{at_element(index)}the {label} is NaN or infinite",
                     index=index,
-                    cause="kink",
+                    cause="non_differentiable_point",
                     hint="Likely a norm or a square root at 0, which has no derivative, or a NaN in "
                     "the branch that `where` does not select. Mask the operation's input as well as "
                     "its result.",

@@ -103,13 +103,14 @@ class Run:
         self._rearrange: Callable[[Results], Results] = dict
         first = None if side.has_run else self._warm_up(inputs)
         if setup and self._resume(setup):
-            return None
+            return
         attempts = [inputs.at(FLOAT64), inputs.at(FLOAT32)]
         attempts += [] if any(attempt is inputs for attempt in attempts) else [inputs]
         errors = {}
         for self.inputs in attempts:
             try:
-                return self._start(first)
+                self._start(first)
+                return
             except SideError as error:
                 errors[self.inputs is inputs] = error
                 self.float64_error = self.float64_error or error.summary

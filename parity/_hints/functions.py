@@ -21,7 +21,7 @@ from parity._origin import locate_origin
 from parity._report import Finding, Report
 
 _NON_DIFFERENTIABLE_POINT = Hint(
-    "kink",
+    "non_differentiable_point",
     "The sides agree at nearby inputs, so this is likely a non-differentiable point (a kink), where "
     "each side picks its own value or gradient.",
     "To match torch, write abs as `x * jnp.sign(x)` and a norm as `optax.safe_norm(x, 0.0)`, and "
