@@ -1,4 +1,4 @@
-"""Runs the twin checks on a GPU and every benchmark at a GPU's size, and writes one results file."""
+"""Runs the twin checks, the tests of placement and every benchmark on a GPU, and writes one results file."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ import torch
 
 from experiments._run import hardware, print_table, require_positive, run_script
 from experiments.benchmarks import NAMES, size_flags
-from twinspec.files import read_json, write_json
+from twinspec.files import read_json, read_json_lines, write_json
 
 _LOG_CHARACTERS = 4000  # of a step's output, kept if it fails
 
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
     name: str
     command: list[str]
-    result: Path
+    result: Path | None
     share: float
 
 
@@ -47,7 +47,9 @@ def main(settings: Settings) -> None:
     if not (settings.quick or torch.cuda.is_available()):
         raise ValueError("torch finds no GPU; pass --quick to rehearse on a CPU")
     settings.out.mkdir(parents=True, exist_ok=True)
-    environment = {"HF_HUB_OFFLINE": "1"} | ({"TRITON_INTERPRET": "1"} if settings.quick else {})
+    environment = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"} | (
+        {"TRITON_INTERPRET": "1"} if settings.quick else {}
+    )
     steps = run_steps(_steps(settings), 60 * settings.minutes, settings.out, environment)
     rows = [(name, step["status"], f"{step['seconds']:.0f}") for name, step in steps.items()]
     print_table(str(settings.out / "results.json"), ("step", "status", "seconds"), rows)
@@ -75,8 +77,12 @@ def _steps(settings: Settings) -> list[Step]:
     where = (
         ["distill", "--match", "head"] if settings.quick else ["--device", "cuda", "--jobs", cores]
     )
+    tests = ["pytest", "-q", "-m", "gpu", "-n", "0" if settings.quick else "6", "tests/devices"]
     steps = [
-        Step("twins", [*python, "parity", "run", *where, "--json", str(reports), *seed], reports, 3)
+        Step(
+            "twins", [*python, "parity", "run", *where, "--json", str(reports), *seed], reports, 3
+        ),
+        Step("tests", [*python, *tests], None, 2),
     ]
     for name in NAMES:
         folder = settings.out / name
@@ -90,7 +96,9 @@ def _steps(settings: Settings) -> list[Step]:
 
 def _run(step: Step, limit: float, out: Path, environment: dict[str, str]) -> dict[str, Any]:
     began, log = time.monotonic(), out / f"{step.name}.log"
-    step.result.unlink(missing_ok=True)
+    metrics = out / step.name / "metrics.jsonl"  # which a benchmark writes as it goes
+    for earlier in filter(None, [step.result, metrics]):
+        earlier.unlink(missing_ok=True)
     print(f"Running {step.name} for at most {limit:.0f} s", flush=True)
     with log.open("wb") as file:
         options: dict[str, Any] = {"stdout": file, "stderr": file, "env": os.environ | environment}
@@ -104,8 +112,10 @@ def _run(step: Step, limit: float, out: Path, environment: dict[str, str]) -> di
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too, which hold the GPU
                 process.wait()
     found: dict[str, Any] = {"status": status, "seconds": time.monotonic() - began}
-    if step.result.exists():
+    if step.result and step.result.exists():
         found["results"] = read_json(step.result)
+    elif metrics.exists():
+        found["metrics"] = [record for _, record in read_json_lines(metrics)]
     if status != "passed":
         found["output"] = log.read_text(errors="replace")[-_LOG_CHARACTERS:]
     return found

@@ -1,6 +1,5 @@
 """Checks that two implementations agree, in PyTorch, JAX or NumPy, and that derivatives are right."""
 
-from parity._backends.device import current_device, on_device
 from parity._bridges.bridges import as_jax, as_torch
 from parity._checks.functions import compare
 from parity._checks.gradients import check_gradients
@@ -11,6 +10,7 @@ from parity._checks.twin import Check, Twin, pytest_cases
 from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
 from parity._core.inputs import Constant
+from parity._isolation.devices import current_device, on_device
 from parity._report import Finding, Measurement, Origin, Report, Site, WeightSource
 from parity._transfer.optimizers import copy_optimizer_state
 from parity._transfer.runs import copy_run

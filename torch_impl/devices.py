@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 __all__ = ["accelerator_paths"]
@@ -48,6 +49,21 @@ def on_accelerator(tensor: Tensor) -> bool:
     return _is_simulated or not tensor.is_cpu
 
 
-def multiplies_16_bits(tensor: Tensor) -> bool:
-    """Returns whether the device can multiply 16-bit factors into float32, as only CUDA can."""
-    return _is_simulated or tensor.is_cuda
+def multiplies_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Returns whether the device can multiply factors of `dtype` into float32 without upcasting them."""
+    if device.type != "cuda":
+        return _is_simulated
+    return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Returns `device`, or the CPU if it has no float64, as Apple's MPS has not."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return torch.device("cpu")
+    return device
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()

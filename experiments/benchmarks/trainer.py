@@ -82,6 +82,7 @@ def make_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[s
     torch.manual_seed(seed)
     student = _model(sizes, sizes.width, sizes.layers)
     teacher = _model(sizes, 3 * sizes.width // 2, 2 * sizes.layers).eval()
+    teacher.to("cuda" if torch.cuda.is_available() else "cpu")
     tokens = torch.randint(1, sizes.vocabulary, (sizes.rows, sizes.length))
     cache = cache_teacher(teacher, tokens, scratch / "cache", k=k)
     arguments: dict[str, Any] = {
@@ -98,7 +99,7 @@ def make_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[s
     }
     optimizer = torch.optim.AdamW(student.parameters(), lr=1e-12, fused=True)
     common: dict[str, Any] = {"model": student, "optimizers": (optimizer, None)}
-    stock: dict[str, Any] = common | {"args": TrainingArguments(**arguments)}
+    stock: dict[str, Any] = common | {"args": _on_one_gpu(TrainingArguments(**arguments))}
     rows = [{"input_ids": row} for row in tokens]
     names = "input_ids", "ids", "logp", "tail_mass"
     cached = [dict(zip(names, (x.tokens, *x.teacher), strict=False)) for x in cache]
@@ -114,12 +115,18 @@ def make_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[s
     return trainers
 
 
+def _on_one_gpu(args: Any) -> Any:
+    """With several GPUs the Trainer would use `DataParallel`, and has no public way to turn that off."""
+    args._n_gpu = min(args.n_gpu, 1)
+    return args
+
+
 class _Dense(Trainer):
     """The usual recipe: all the student's logits, and autograd."""
 
     def __init__(self, teacher: Any, **options: Any) -> None:
         super().__init__(**options)
-        self._teacher = teacher and teacher.to(self.args.device)
+        self._teacher = teacher
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
         tokens = inputs["input_ids"][:, :-1]
@@ -164,10 +171,12 @@ def _trl_trainers(
     forward_kl: dict[str, Any] = arguments | {"beta": 0.0, "temperature": 1.0}
     return {
         "live, TRL's DistillationTrainer": OnFixedText(
-            **shared, args=distillation_config.DistillationConfig(**forward_kl)
+            **shared, args=_on_one_gpu(distillation_config.DistillationConfig(**forward_kl))
         ),
         "live, TRL's GKDTrainer": gkd.GKDTrainer(
-            **shared, args=gkd.GKDConfig(**forward_kl, lmbda=0.0), data_collator=collate
+            **shared,
+            args=_on_one_gpu(gkd.GKDConfig(**forward_kl, lmbda=0.0)),
+            data_collator=collate,
         ),
     }
 

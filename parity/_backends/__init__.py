@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
-from parity._backends.device import Device, current_device
 from parity._backends.numpy_side import NumpySide
 from parity._core.side import Framework, Side
 
@@ -12,7 +11,7 @@ def make_side(
     fn: Callable[..., Any],
     framework: Framework,
     name: str | None = None,
-    device: Device | None = None,
+    device: str | None = None,
 ) -> Side:
     """Wrap `fn`. Only its own framework is imported."""
     if framework not in get_args(Framework):
@@ -23,7 +22,7 @@ def make_side(
     if framework == "torch":
         from parity._backends.torch_side import TorchSide
 
-        return TorchSide(fn, name, device=device or current_device())
+        return TorchSide.on(device, fn, name)
     if framework == "jax":
         from parity._backends.jax_side import JaxSide
 
@@ -32,12 +31,17 @@ def make_side(
 
 
 def make_sides(
-    left: Callable[..., Any], right: Callable[..., Any], frameworks: Sequence[Framework]
+    left: Callable[..., Any],
+    right: Callable[..., Any],
+    frameworks: Sequence[Framework],
+    devices: Sequence[str | None] = (None, None),
 ) -> tuple[Side, Side]:
     check_frameworks(frameworks)
     first, second = frameworks
     names = (first, second) if first != second else (f"{first} (first)", f"{second} (second)")
-    return make_side(left, first, names[0]), make_side(right, second, names[1])
+    return make_side(left, first, names[0], devices[0]), make_side(
+        right, second, names[1], devices[1]
+    )
 
 
 def check_frameworks(frameworks: Sequence[Framework]) -> None:

@@ -28,7 +28,7 @@ from parity._core.side import (
     is_layer,
     stack_passes,
 )
-from parity._frameworks import jax_internals
+from parity._frameworks import default_jax_device, jax_internals
 
 Arrays = Mapping[KeyPath, jax.Array]
 Pullback = Callable[[Mapping[KeyPath, Any]], dict[KeyPath, jax.Array]]
@@ -72,7 +72,7 @@ class JaxSide(DifferentiableSide):
             forward = self._traced(inputs.varying(()), mode)
             # Only the user's own call shows how XLA rounds what they compile, or an accelerator does.
             is_as_written = mode is UNCHANGED and inputs.cast_to is None
-            is_own = forward and is_as_written and (forward.has_own_jit or self.may_use_tf32())
+            is_own = forward and is_as_written and (forward.has_own_jit or self.accelerator())
             if not (is_own or mode.is_own_call) and (traced := self._traced(inputs, mode)):
                 with suppress(Exception):  # the eager call gives a clearer error
                     return self._evaluate_compiled(traced, inputs, cotangents, mode)
@@ -125,8 +125,9 @@ class JaxSide(DifferentiableSide):
         program.gradients = dict(zip(inputs.variables, nodes[len(paths) :], strict=True))
         return program
 
-    def may_use_tf32(self) -> bool:
-        return jax.default_backend() != "cpu"
+    def accelerator(self) -> str:
+        device = default_jax_device()
+        return "" if device.platform == "cpu" else str(device)
 
     def pullback(
         self, inputs: Inputs, arrays: Arrays, cotangent: Arrays

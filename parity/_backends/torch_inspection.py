@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from parity._backends.torch_widening import (
+    Target,
     Widening,
     is_built_in,
     is_narrower,
@@ -35,8 +36,8 @@ _CASTS = ("_to_copy", "copy_", "to", "type_as")
 class Inspector(Widening):
     """Runs the code in `mode`, and records in `found` whatever is less precise than `precision`."""
 
-    def __init__(self, mode: Mode, precision: Precision, *, default_float64: bool) -> None:
-        super().__init__(mode, default_float64=default_float64)
+    def __init__(self, mode: Mode, precision: Precision, target: Target) -> None:
+        super().__init__(mode, target)
         self.found = Inspection()
         self._precision = precision
         self._seen: set[Any] = set()

@@ -176,4 +176,12 @@ class _AddUnderRoot(TorchFunctionMode):
     def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if fn in (Tensor.sqrt, Tensor.sqrt_, torch.sqrt):
             return torch.sqrt(args[0] + self._eps)
+        if getattr(fn, "__name__", "") in (
+            "_foreach_sqrt",
+            "_foreach_sqrt_",
+        ):  # the default on a GPU
+            roots = [torch.sqrt(tensor + self._eps) for tensor in args[0]]
+            if fn.__name__.endswith("_"):
+                return [tensor.copy_(root) for tensor, root in zip(args[0], roots, strict=True)]
+            return roots
         return fn(*args, **(kwargs or {}))

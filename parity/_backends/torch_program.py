@@ -16,7 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from parity._backends.sources import HARNESS, extend_source
 from parity._backends.torch_operators import Layout, Replay, intermediates, kind_of, whole_storage
-from parity._backends.torch_widening import Widening, mutated_arguments, storage_address, tensors_in
+from parity._backends.torch_widening import (
+    Target,
+    Widening,
+    mutated_arguments,
+    storage_address,
+    tensors_in,
+)
 from parity._core.arrays import to_numpy
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
 from parity._core.side import Mode
@@ -29,9 +35,9 @@ class Tracer(Widening):
     """Runs the code in `mode`, and adds each operator to `program`."""
 
     def __init__(
-        self, mode: Mode, scope: Callable[[], Any], *, has_backward: bool, default_float64: bool
+        self, mode: Mode, scope: Callable[[], Any], target: Target, *, has_backward: bool
     ) -> None:
-        super().__init__(mode, default_float64=default_float64)
+        super().__init__(mode, target)
         self._has_backward = has_backward
         self.program = Program()
         self._scope = scope

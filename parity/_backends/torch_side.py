@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from parity._backends.torch_inspection import Inspector
 from parity._backends.torch_program import Tracer
 from parity._backends.torch_tensors import non_contiguous, to_torch, with_strides, writable
-from parity._backends.torch_widening import Widening
+from parity._backends.torch_widening import Target, Widening
 from parity._core.arrays import FLOAT64, Array, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Program
@@ -33,6 +34,7 @@ from parity._core.side import (
 )
 from parity._frameworks import jax_in_float64
 from parity._isolation.captured import restore_attributes
+from parity._isolation.devices import device_for, has_float64, keeps_devices
 from parity._isolation.streams import running_checked_code
 
 Tensors = Mapping[KeyPath, Tensor]
@@ -42,6 +44,7 @@ class Pass(NamedTuple):
     """The forward and backward pass that is running. `cleanup` closes when both have ended."""
 
     is_float64: bool
+    on_host: bool  # since its device has no float64
     cleanup: ExitStack
 
 
@@ -53,6 +56,9 @@ class TorchSide(DifferentiableSide):
     """A torch function.
 
     Attributes:
+        device: Where it runs.
+        on_host: Whether it runs on the CPU instead. None means for float64, if the device has none.
+        keeps_devices: Whether each input goes to the device that it came from instead.
         uses_default: Whether it makes tensors of the default dtype, or None until it is inspected.
             If it does not, it can run in float64 without the cost of a dispatch mode.
     """
@@ -60,11 +66,21 @@ class TorchSide(DifferentiableSide):
     framework = "torch"
 
     device: str = "cpu"
+    on_host: bool | None = None
+    keeps_devices: bool = False
     uses_default: bool | None = None
+
+    @classmethod
+    def on(cls, device: str | None, fn: Callable[..., Any], name: str) -> "TorchSide":
+        """With `device=None`, it runs where the user would expect."""
+        device = device or device_for(fn, is_model=isinstance(fn, torch.nn.Module))
+        return cls(fn, name, device=device, keeps_devices=device != "cpu" and keeps_devices())
 
     def warm_up(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Evaluation | None:
         with running_checked_code(watches=True):
-            return self._evaluate(inputs if cotangents else inputs.varying(()), cotangents, None)
+            given = inputs if cotangents else inputs.varying(())
+            moving = Widening(UNCHANGED, Target(on_host=True)) if self._on_host(inputs) else None
+            return self._evaluate(given, cotangents, moving)
 
     def evaluate(
         self, inputs: Inputs, cotangents: Cotangents | None = None, mode: Mode = UNCHANGED
@@ -72,7 +88,7 @@ class TorchSide(DifferentiableSide):
         return self._evaluate(inputs, cotangents, self._widening(inputs, mode))
 
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
-        inspector = Inspector(mode, inputs.precision, default_float64=self._is_float64(inputs))
+        inspector = Inspector(mode, inputs.precision, self._target(inputs))
         inspector.found.evaluation = self._evaluate(inputs, cotangents, inspector)
         self.uses_default = self.uses_default or inspector.uses_default
         # Compiled code that makes float32 tensors by default is judged like one that casts.
@@ -88,13 +104,11 @@ class TorchSide(DifferentiableSide):
         cotangents: Mapping[KeyPath, Array] | None = None,
         scope: Callable[[], Any] = lambda: None,
     ) -> Program:
-        tracer = Tracer(
-            mode, scope, has_backward=bool(cotangents), default_float64=self._is_float64(inputs)
-        )
+        tracer = Tracer(mode, scope, self._target(inputs), has_backward=bool(cotangents))
         program, seeds = tracer.program, cotangents or {}
         with self._running(inputs):
-            tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
-            upstream = {path: self._tensor(array.copy()) for path, array in seeds.items()}
+            tensors = {path: self._tensor(inputs, path) for path in inputs.stored}
+            upstream = {path: self._seed(inputs, array) for path, array in seeds.items()}
             program.inputs = {path: tracer.add_input(x) for path, x in tensors.items()}
             program.cotangents = {path: tracer.add_input(x) for path, x in upstream.items()}
             variables = {path: tensors[path].requires_grad_() for path in inputs.variables}
@@ -107,13 +121,19 @@ class TorchSide(DifferentiableSide):
                 program.gradients = {path: tracer.read(x) for path, x in gradients.items()}
         return program
 
-    def may_use_tf32(self) -> bool:
-        return self.device != "cpu"
+    def accelerator(self) -> str:
+        return "" if self.device == "cpu" or self.on_host else self.device
+
+    def on_device_and_host(self) -> tuple["TorchSide", "TorchSide"] | None:
+        if self.device == "cpu" or self.on_host is not None or has_float64(self.device):
+            return None
+        unchanged = partial(replace, self, may_widen=False)
+        return unchanged(on_host=False), unchanged(on_host=True, name=f"{self.name} on the CPU")
 
     def eager(self) -> "TorchSide":
         def fn(*args: Any, **options: Any) -> Any:
             with torch.compiler.set_stance("force_eager"):
-                return self._private_fn()(*args, **options)
+                return self._private_fn(CURRENT_PASS.get().on_host)(*args, **options)
 
         return replace(self, fn=fn, name=f"{self.name} run eagerly")
 
@@ -130,9 +150,9 @@ class TorchSide(DifferentiableSide):
         self, inputs: Inputs, tangents: Mapping[KeyPath, Array], mode: Mode
     ) -> dict[KeyPath, Array]:
         with self._running(inputs), forward_ad.dual_level():
-            tensors = {path: self._tensor(inputs.array(path)) for path in inputs.stored}
+            tensors = {path: self._tensor(inputs, path) for path in inputs.stored}
             seeds = {
-                path: self._tensor(array.copy()).to(tensors[path])
+                path: self._seed(inputs, array).to(tensors[path])
                 for path, array in tangents.items()
             }
             duals = {
@@ -150,27 +170,36 @@ class TorchSide(DifferentiableSide):
                 if tangent is not None
             }
 
-    def _is_float64(self, inputs: Inputs) -> bool:
-        return self.may_widen and inputs.precision == FLOAT64
+    def _on_host(self, inputs: Inputs) -> bool:
+        if self.on_host is not None:
+            return self.on_host
+        return (
+            self.device != "cpu" and FLOAT64 in inputs.precisions and not has_float64(self.device)
+        )
+
+    def _target(self, inputs: Inputs) -> Target:
+        return Target(self.may_widen and inputs.precision == FLOAT64, self._on_host(inputs))
 
     def _widening(self, inputs: Inputs, mode: Mode) -> Widening | None:
-        is_float64 = self._is_float64(inputs)
+        target = self._target(inputs)
         is_needed = (
             mode.widen is not None
             or mode.perturb
-            or (is_float64 and self.uses_default is not False)
+            or target.on_host
+            or (target.default_float64 and self.uses_default is not False)
         )
-        return Widening(mode, default_float64=is_float64) if is_needed else None
+        return Widening(mode, target) if is_needed else None
 
     @contextmanager
     def _running(self, inputs: Inputs) -> Iterator[None]:
         is_float64 = inputs.precision == FLOAT64
-        on_device = nullcontext() if self.device == "cpu" else torch.device(self.device)
         x64 = jax_in_float64() if is_float64 else nullcontext()  # for a function behind `as_torch`
-        with on_device, x64, torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        with x64, torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
             stack.enter_context(running_checked_code())
             stack.callback(restore_attributes)
-            stack.callback(CURRENT_PASS.reset, CURRENT_PASS.set(Pass(is_float64, stack)))
+            stack.callback(
+                CURRENT_PASS.reset, CURRENT_PASS.set(Pass(is_float64, self._on_host(inputs), stack))
+            )
             yield
 
     def _evaluate(
@@ -187,7 +216,7 @@ class TorchSide(DifferentiableSide):
             for number, cotangent in enumerate(drawn, 1):
                 if is_single_use and number > 1:
                     _, variables, results = self._forward(inputs, widening)
-                seeds = {p: self._tensor(array.copy()) for p, array in cotangent.items()}
+                seeds = {p: self._seed(inputs, array) for p, array in cotangent.items()}
                 # The first of several is contiguous, and the others are not.
                 if (number > 1 or len(drawn) == 1) and not self.contiguous:
                     seeds = {p: non_contiguous(s, transposed=number > 2) for p, s in seeds.items()}
@@ -214,23 +243,33 @@ class TorchSide(DifferentiableSide):
         return inputs, variables, results
 
     def _input(self, inputs: Inputs, path: KeyPath) -> Tensor:
-        tensor, strides = self._tensor(inputs.array(path)), inputs.strides.get(path)
+        tensor, strides = self._tensor(inputs, path), inputs.strides.get(path)
         if strides is None or strides.shape != tensor.shape or self.contiguous:
             return tensor
         return with_strides(tensor, strides.steps)
 
-    def _tensor(self, array: Array) -> Tensor:
-        return to_torch(array).to(self.device)
+    def _tensor(self, inputs: Inputs, path: KeyPath) -> Tensor:
+        device = inputs.devices.get(path, self.device) if self.keeps_devices else self.device
+        return to_torch(inputs.array(path)).to("cpu" if self._on_host(inputs) else device)
 
-    def _private_fn(self) -> Callable[..., Any]:
+    def _seed(self, inputs: Inputs, array: Array) -> Tensor:
+        """A tangent or cotangent. Its few bits are exact in float32, which every device has."""
+        tensor = to_torch(array.copy())
+        if self.device == "cpu" or self._on_host(inputs):
+            return tensor
+        narrow = torch.complex64 if tensor.is_complex() else torch.float32
+        return tensor.to(tensor.dtype if has_float64(self.device) else narrow).to(self.device)
+
+    def _private_fn(self, on_host: bool) -> Callable[..., Any]:
         """Copy a module, so that the call does not change its running statistics."""
-        is_module = isinstance(self.fn, torch.nn.Module)
-        return copy.deepcopy(self.fn).to(self.device) if is_module else self.fn  # type: ignore[attr-defined]
+        if not isinstance(self.fn, torch.nn.Module):
+            return self.fn
+        return copy.deepcopy(self.fn).to("cpu" if on_host else self.device)
 
     def _call(
         self, inputs: Inputs, tensors: Tensors, widening: Widening | None, *, layers: bool = False
     ) -> dict[KeyPath, Any]:
-        fn = self._private_fn()
+        fn = self._private_fn(self._on_host(inputs))
         with _under_mode(widening, tensors):
             results = self._results(fn, inputs, tensors, layers=layers)
             return results if widening is None else widening.finish(results)

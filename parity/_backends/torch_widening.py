@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
 _IMPORT = torch.ops.aten.lift_fresh.default  # of `torch.tensor` and `torch.from_numpy`
 _REINTERPRET = torch.ops.aten.view.dtype
+_HOST = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _BUILT_IN = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 
@@ -47,25 +48,35 @@ def storage_address(tensor: Tensor) -> int:
         return 0
 
 
+class Target(NamedTuple):
+    """What a pass needs besides its `Mode`.
+
+    Attributes:
+        default_float64: Whether to act as if that were torch's default dtype. Setting the real default
+            would change it for every thread.
+        on_host: Whether to run every operator on the CPU, for a device that has no float64.
+    """
+
+    default_float64: bool = False
+    on_host: bool = False
+
+
 class Widening(TorchDispatchMode):
     """Widens the low-precision dtypes and tensors among each operator's arguments.
 
     A tensor that the code captures, such as a buffer, gets a widened copy of its whole storage. Its
     views therefore still alias each other, and in-place writes keep every digit.
 
-    With `default_float64`, it acts as if that were torch's default dtype. Setting the real default would
-    change it for every thread.
-
     Attributes:
-        uses_default: Whether that has changed the dtype of any result.
+        uses_default: Whether `default_float64` has changed the dtype of any result.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, mode: Mode, *, default_float64: bool) -> None:
+    def __init__(self, mode: Mode, target: Target) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._mode = mode
-        self.default_float64 = default_float64 and torch.get_default_dtype() != torch.float64
+        self._mode, self.on_host = mode, target.on_host
+        self.default_float64 = target.default_float64 and torch.get_default_dtype() != torch.float64
         self.uses_default = False
         self._is_import = False
         self.in_operator = False  # calls made inside an operator are not the code under test
@@ -180,6 +191,8 @@ class Widening(TorchDispatchMode):
             return self._widen_tensor(value)
         if kind is list or kind is tuple:
             return kind(map(self._replace, value))
+        if kind is torch.device and self.on_host and value.type != "meta":
+            return _HOST
         if kind is torch.dtype:
             return self.wide(value)
         if kind is float and not value.is_integer():
@@ -189,17 +202,18 @@ class Widening(TorchDispatchMode):
 
     def _widen_tensor(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype
+        device = self._replace(tensor.device)
         if not (dtype.is_floating_point or dtype.is_complex):
-            return tensor
+            return tensor.to(device) if self.on_host else tensor
         address = storage_address(tensor)
         if not address or tensor.is_conj():
-            return tensor.to(self.wide(dtype))
+            return tensor.to(device).to(self.wide(dtype))
         if address not in self._copies:
             is_constant = address not in self._computed
             if is_constant:
                 self.on_constant(tensor)
             perturb = self._mode.perturb if is_constant else None
-            if self.wide(dtype) == dtype and perturb is None:
+            if self.wide(dtype) == dtype and perturb is None and device == tensor.device:
                 return tensor
             whole = tensor.detach().as_strided(
                 (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0
@@ -210,11 +224,11 @@ class Widening(TorchDispatchMode):
                 else whole
             )
             values = whole if perturb is None else to_torch(perturb(to_numpy(shaped))).flatten()
-            self._copies[address] = whole, values.to(whole.device, self.wide(dtype), copy=True)
+            self._copies[address] = whole, values.to(device).to(self.wide(dtype), copy=True)
             self._computed.add(storage_address(self._copies[address][1]))
         whole, widened = self._copies[address]
         if whole.dtype != dtype:  # the same memory, viewed as another type
-            return tensor.to(self.wide(dtype))
+            return tensor.to(device).to(self.wide(dtype))
         return widened.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _write_back(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -222,7 +236,7 @@ class Widening(TorchDispatchMode):
         changed = set(map(storage_address, mutated_arguments(op, args, kwargs)))
         for address, (whole, widened) in self._copies.items():
             if address in changed or storage_address(widened) in changed:
-                whole.copy_(widened)
+                whole.copy_(widened.to(whole.dtype))
 
 
 class _FunctionHooks(TorchFunctionMode):
@@ -233,6 +247,8 @@ class _FunctionHooks(TorchFunctionMode):
 
     def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if fn in _CONSTRUCTORS and self._widening.on_host:
+            kwargs = kwargs | {"device": _HOST}
         if fn in _EXPORTS and not self._widening.in_operator:
             self._widening.on_export(fn.__name__)
         elif fn in _CONSTRUCTORS and kwargs.get("dtype") is not None:

@@ -11,7 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from parity._bridges.dlpack import to_jax, to_tensor
+from parity._bridges.dlpack import first_device, to_jax, to_tensor
 from parity._frameworks.torch_internals import use_count
 
 Work = Callable[[list[Tensor]], list[Tensor]]
@@ -43,7 +43,8 @@ def run_eagerly(work: Work, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return torch.inference_mode(False)(run_eagerly)(work, arrays)
     tensors = [to_tensor(array) for array in arrays]
     shared = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-    return [to_jax(x if _is_safe_to_share(x, shared) else x.clone()) for x in work(tensors)]
+    home = first_device(arrays[0]) if arrays else None
+    return [to_jax(x if _is_safe_to_share(x, shared) else x.clone(), home) for x in work(tensors)]
 
 
 def staged(
@@ -69,7 +70,7 @@ def staged(
         # These are built from capsules, so that torch waits on no stream but XLA's own.
         targets = [from_dlpack(buffer.__dlpack__()) for buffer in outputs]
         tensors = [from_dlpack(buffer.__dlpack__()) for buffer in inputs]
-        if not (tensors and tensors[0].is_cuda):
+        if not any(tensor.is_cuda for tensor in (*tensors, *targets)):
             return fill(targets, tensors)
         with torch.cuda.ExternalStream(context.stream):
             return fill(targets, tensors)

@@ -1,6 +1,7 @@
-"""Converts single arrays through DLPack, which shares their memory if the layout allows it."""
+"""Converts single arrays through DLPack, which shares their memory if their layout and device allow it."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,25 +10,41 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from parity._frameworks import default_jax_device
+
 # The non-array leaves that a result may hold. Any other object could hide an array and its gradient.
 PLAIN_VALUES = (bool, int, float, complex, str, bytes)
 
 _SAMPLES = 512
+_GPU_ALIGNMENT = 256  # bytes. XLA refuses a buffer that starts in the middle of an allocation.
 _TO_32_BITS = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 
 
-def to_jax(tensor: Tensor) -> jax.Array:
-    array: jax.Array = jax.dlpack.from_dlpack(
-        in_jax_dtype(materialized(tensor), has_x64()).contiguous()
-    )
-    return array
+def to_jax(tensor: Tensor, device: Any = None) -> jax.Array:
+    """Convert a tensor. By default it stays on a GPU that JAX has too, or goes to JAX's default device."""
+    tensor = in_jax_dtype(materialized(tensor), has_x64()).contiguous()
+    if tensor.is_cuda and jax.default_backend() == "gpu":
+        tensor = tensor.clone() if tensor.data_ptr() % _GPU_ALIGNMENT else tensor
+    else:
+        tensor, device = tensor.cpu(), device or default_jax_device()
+    array: jax.Array = jax.dlpack.from_dlpack(tensor)
+    return array if device is None or array.device == device else jax.device_put(array, device)
 
 
 def to_tensor(array: jax.Array) -> Tensor:
     """Wait for the array, and convert it. A sharded array is gathered on its first device."""
     if array.sharding.num_devices > 1:
-        array = jax.device_put(array, min(array.devices(), key=lambda device: device.id))
+        array = jax.device_put(array, first_device(array))
     return from_dlpack(array)
+
+
+def first_device(array: jax.Array) -> Any:
+    return min(array.devices(), key=lambda device: device.id)
+
+
+def main_device(tensors: Iterable[Tensor]) -> torch.device:
+    """Where torch would put a result: scalars on the CPU may accompany tensors on an accelerator."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 def materialized(tensor: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from parity._bridges.dlpack import (
     conjugate,
     has_x64,
     is_floating,
+    main_device,
     to_jax,
     to_tensor,
     x64_error,
@@ -34,6 +36,19 @@ from parity._bridges.linearizing import (
     with_static_values,
 )
 from parity._frameworks.torch_internals import is_under_functorch
+
+# JAX keeps these for each thread, and CUDA runs the backward pass in a thread of its own.
+_SETTINGS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.default_device,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.debug_nans,
+    jax.debug_infs,
+)
 
 
 def wrap_function(fn: Callable[..., Any], *, jit: bool) -> Callable[..., Any]:
@@ -87,7 +102,7 @@ class _Call:
     def __init__(
         self, function: FlatFunction, leaves: list[Any], compiled: Compiled | None
     ) -> None:
-        self._function, self.x64 = function, has_x64()
+        self._function, self._settings = function, [setting.value for setting in _SETTINGS]
         self._inputs = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._arguments = [
             None if isinstance(leaf, Tensor) else _copy_if_numpy(leaf) for leaf in leaves
@@ -95,15 +110,26 @@ class _Call:
         others = [leaf for leaf in self._arguments if leaf is not None]
         # Any other leaf may be one of `jit`'s static arguments.
         self._compiled = compiled if all(isinstance(x, jax.Array) for x in others) else None
-        if not self.x64 and (doubles := [x for x in others if _is_double(x)]):
+        if not has_x64() and (doubles := [x for x in others if _is_double(x)]):
             raise x64_error(doubles[0].dtype)
         self.argnums: tuple[int, ...] = ()
         self.live: list[int] = []
         self.borrowed: list[int] = []
         self.pullback: Pullback | None = None
 
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """Give JAX the settings that it had in the forward pass."""
+        with ExitStack() as stack:
+            for setting, value in zip(_SETTINGS, self._settings, strict=True):
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            yield
+
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        arrays = [to_jax(tensor) for tensor in tensors]
+        home = main_device(tensors)
+        self._device = to_jax(torch.empty(1, device=home)).device if home.index else None
+        arrays = [to_jax(tensor, self._device) for tensor in tensors]
         result, self.pullback = (self._compiled.linearize if self._compiled else linearize)(
             self._function,
             tuple(self._inputs[index] for index in self.argnums),
@@ -115,11 +141,11 @@ class _Call:
             residuals = {id(array) for array in jax.tree.leaves(self.pullback)}
             self.live = [self._outputs.index(index) for index in self.pullback.live]
             self.borrowed = [index for index in self.live if id(found[index]) in residuals]
-        return tuple(_as_tensors(found, tensors, self.borrowed))
+        return tuple(tensor.to(home) for tensor in _as_tensors(found, tensors, self.borrowed))
 
     def pull(self, pullback: Pullback, grads: Sequence[Tensor | None]) -> dict[int, Tensor]:
         cotangents = [None if (x := grads[i]) is None else conjugate(x) for i in self.live]
-        arrays = [None if x is None else to_jax(x) for x in cotangents]
+        arrays = [None if x is None else to_jax(x, self._device) for x in cotangents]
         found = list(self._compiled.pull(pullback, arrays) if self._compiled else pullback(arrays))
         given = [x for x in cotangents if x is not None]
         return dict(zip(self.argnums, map(conjugate, _as_tensors(found, given, ())), strict=True))
@@ -182,7 +208,7 @@ class _Operation(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, saved, needed = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
         pullback, given = getattr(saved[-1], "pullback", None), [x for x in grads if x is not None]
-        with jax.enable_x64(call.x64):
+        with call.settings():
             if not given:
                 found = {}
             elif pullback and not (torch.is_grad_enabled() or _is_transformed([*saved, *given])):
@@ -193,6 +219,7 @@ class _Operation(torch.autograd.Function):
                 arguments = list(saved[: len(needed)]), cotangents, _forward_outputs(ctx, saved)
                 input_grads = _call_jax(partial(call.gradients, wanted), arguments)
                 found = dict(zip(wanted, map(conjugate, input_grads), strict=True))
+        found = {index: grad.to(saved[index].device) for index, grad in found.items()}
         return None, *map(found.get, range(len(needed)))
 
 

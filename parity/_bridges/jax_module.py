@@ -50,7 +50,7 @@ class PytreeModule(nn.Module):
         rest = replaced([leaf for _, leaf in keyed], indices, [None] * len(indices))
         self._names = [to_dotted_name(keyed[index][0]) or "params" for index in indices]
         for name, (path, array) in zip(self._names, (keyed[i] for i in indices), strict=True):
-            tensor = to_tensor(jax.numpy.asarray(array)).clone()
+            tensor = to_tensor(jax.numpy.asarray(array)).to(torch.get_default_device(), copy=True)
             is_parameter = is_inexact(array) and is_trained(path)
             self._register(name, nn.Parameter(tensor) if is_parameter else tensor)
 

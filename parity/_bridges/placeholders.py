@@ -7,7 +7,7 @@ import jax
 import torch
 from torch import Tensor
 
-from parity._bridges.dlpack import torch_dtype
+from parity._bridges.dlpack import to_tensor, torch_dtype
 from parity._bridges.generators import generator_state
 from parity._frameworks.torch_internals import TorchDispatchMode
 from parity._isolation import silenced
@@ -20,7 +20,9 @@ _ADVICE = (
 
 
 def run_on_placeholders(
-    call: Callable[[list[Tensor]], Any], types: Sequence[jax.ShapeDtypeStruct]
+    call: Callable[[list[Tensor]], Any],
+    types: Sequence[jax.ShapeDtypeStruct],
+    device: torch.device | None,
 ) -> tuple[Any, bool]:
     """Return the result on placeholder inputs, and whether the function draws random numbers.
 
@@ -28,12 +30,12 @@ def run_on_placeholders(
     meta device.
     """
 
-    def zeros(device: str) -> list[Tensor]:
+    def zeros(device: torch.device | str) -> list[Tensor]:
         return [torch.zeros(x.shape, dtype=torch_dtype(x.dtype), device=device) for x in types]
 
     # The function may call JAX in turn.
     with silenced(), restored_streams(), jax.core.eval_context():
-        tensors = zeros("cuda" if jax.default_backend() == "gpu" else "cpu")
+        tensors = zeros(device or to_tensor(jax.device_put(0.0)).device)
         before = generator_state(tensors)
         try:
             return call(tensors), not torch.equal(before, generator_state(tensors))

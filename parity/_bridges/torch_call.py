@@ -39,7 +39,7 @@ _MAX_GRAPHS = 4
 class _Graph(NamedTuple):
     """An autograd graph. It may read the arguments' memory, so it is valid only at these addresses."""
 
-    addresses: list[int]
+    addresses: list[int] | None  # None if it has its own copies, on another device
     variables: list[Tensor]
     outputs: list[Tensor]
 
@@ -48,12 +48,15 @@ class TorchCall:
     """A torch function with its non-tensor arguments fixed.
 
     Attributes:
+        device: Where it computes, or None if that is wherever its arguments are.
         layout: Its result with a `ShapeDtypeStruct` for each tensor, or None until that is known.
         is_random: Whether it draws from torch's generator.
     """
 
-    def __init__(self, function: Callable[[list[Tensor]], Any], x64: bool) -> None:
-        self._function, self._x64 = function, x64
+    def __init__(
+        self, function: Callable[[list[Tensor]], Any], x64: bool, device: torch.device | None
+    ) -> None:
+        self._function, self._x64, self.device = function, x64, device
         self.layout: Any = None
         self.is_random = False
         self._expected: dict[KeyPath, Any] | None = None
@@ -101,6 +104,7 @@ class TorchCall:
         self, argnums: tuple[int, ...], is_staged: bool, tensors: list[Tensor]
     ) -> list[Tensor]:
         """Return the result's tensors, followed by the residual if any argument is differentiated."""
+        tensors, are_copies = self._moved(tensors)
         state = generator_state(tensors) if argnums or not is_staged else None
         record = partial(self._record, argnums=argnums)
         variables, result = self._borrowers[bool(argnums)].run(record, tensors)
@@ -112,7 +116,8 @@ class TorchCall:
         if not argnums or state is None:
             return found
         graph_id = next(self._graph_ids)
-        self._graphs[graph_id] = _Graph(self._addresses(tensors), variables, outputs)
+        addresses = None if are_copies else self._addresses(tensors)
+        self._graphs[graph_id] = _Graph(addresses, variables, outputs)
         self._graphs.pop(graph_id - _MAX_GRAPHS, None)
         header = np.array([graph_id, *_checksums(outputs)]).view(np.uint8)
         return [*found, torch.cat([torch.from_numpy(header), state])]
@@ -126,6 +131,7 @@ class TorchCall:
         recomputed.
         """
         *tensors, residual = tensors
+        tensors, _ = self._moved(tensors)
         count = len(tensors) - len(used)
         graph_id, *checksums = residual[:_HEADER_BYTES].numpy(force=True).view(np.float64).tolist()
         if not graph_id:  # under `vmap`, the branch of a `cond` that a row does not take
@@ -134,7 +140,7 @@ class TorchCall:
 
         def differentiate(given: list[Tensor]) -> list[Tensor]:
             graph = self._graphs.pop(int(graph_id), None)
-            if graph and graph.addresses == self._addresses(given[:count]):
+            if graph and graph.addresses in (None, self._addresses(given[:count])):
                 _, variables, outputs = graph
             else:
                 with replaying_rng(residual[_HEADER_BYTES:], tensors):
@@ -144,6 +150,12 @@ class TorchCall:
             return _gradients([outputs[index] for index in used], variables, given[count:])
 
         return self._borrowers[used].run(differentiate, tensors)
+
+    def _moved(self, tensors: list[Tensor]) -> tuple[list[Tensor], bool]:
+        """Return the tensors on `device`, and whether all had to be copied there."""
+        if self.device is None:
+            return tensors, False
+        return [x.to(self.device) for x in tensors], all(x.device != self.device for x in tensors)
 
     def _addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """Return the addresses of the arguments that the forward pass shares with JAX."""
@@ -220,12 +232,13 @@ def _check_reproduced(outputs: Sequence[Tensor], checksums: Sequence[float]) -> 
 def _gradients(
     outputs: list[Tensor], variables: list[Tensor], cotangents: list[Tensor]
 ) -> list[Tensor]:
-    live = [(y, conjugate(x)) for y, x in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    pairs = zip(outputs, cotangents, strict=True)
+    live = [(y, conjugate(x).to(y.device)) for y, x in pairs if y.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(variables)
     if live:
         roots, grad_outputs = zip(*live, strict=True)
         found = torch.autograd.grad(roots, variables, grad_outputs, allow_unused=True)
-    pairs = zip(found, variables, strict=True)
     return [
-        torch.zeros_like(x) if grad is None else conjugate(materialized(grad)) for grad, x in pairs
+        torch.zeros_like(x) if grad is None else conjugate(materialized(grad))
+        for grad, x in zip(found, variables, strict=True)
     ]

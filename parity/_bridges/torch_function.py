@@ -8,22 +8,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax.custom_derivatives import SymbolicZero
 from torch import Tensor
 
 from parity._bridges.callbacks import Work, is_staging, is_traced, run_eagerly, staged, varying_like
-from parity._bridges.dlpack import has_x64, x64_error
+from parity._bridges.dlpack import has_x64, main_device, x64_error
 from parity._bridges.linearizing import FlatFunction, is_inexact, replaced
 from parity._bridges.placeholders import run_on_placeholders
 from parity._bridges.torch_call import RESIDUAL, TorchCall
+from parity._isolation.captured import reachable
 
 _MAX_SIGNATURES = 32  # the size of the cache of result shapes and compiled callbacks
 
 
-def wrap_function(fn: Callable[..., Any], result_shapes: Any) -> Callable[..., Any]:
+def wrap_function(
+    fn: Callable[..., Any], result_shapes: Any, device: torch.device | None = None
+) -> Callable[..., Any]:
     @functools.lru_cache(_MAX_SIGNATURES)
     def operation_for(signature: _Signature) -> _Operation:
-        return _Operation(FlatFunction(fn, signature.structure), signature)
+        return _Operation(
+            FlatFunction(fn, signature.structure), signature, device or _device_of(fn)
+        )
 
     @functools.wraps(fn, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
@@ -40,6 +46,13 @@ def wrap_function(fn: Callable[..., Any], result_shapes: Any) -> Callable[..., A
         return operation.call.result(operation.traceable(*varying_like(arrays, arrays)))
 
     return bridged
+
+
+def _device_of(fn: Callable[..., Any]) -> torch.device | None:
+    """The device of the weights that a function captures, or of any tensor on an accelerator."""
+    tensors = [x for x in reachable([fn]) if isinstance(x, Tensor) and not x.is_meta]
+    placed = [x for x in tensors if not x.is_cpu or isinstance(x, torch.nn.Parameter)]
+    return main_device(placed) if placed else None
 
 
 class _Type(NamedTuple):
@@ -76,7 +89,9 @@ class _Argnums(tuple[int, ...]):
 class _Operation:
     """The function for one signature, from a list of arrays to a list of arrays."""
 
-    def __init__(self, function: FlatFunction, signature: _Signature) -> None:
+    def __init__(
+        self, function: FlatFunction, signature: _Signature, device: torch.device | None
+    ) -> None:
         kinds = signature.leaves
         indices = [index for index, kind in enumerate(kinds) if isinstance(kind, _Type)]
         rest = [kind.value if isinstance(kind, _Static) else None for kind in kinds]
@@ -84,7 +99,7 @@ class _Operation:
         def of_tensors(tensors: list[Tensor]) -> Any:
             return function(replaced(rest, indices, tensors))
 
-        self.call = TorchCall(of_tensors, signature.x64)
+        self.call = TorchCall(of_tensors, signature.x64, device)
         self._types = [jax.ShapeDtypeStruct(*kind) for kind in kinds if isinstance(kind, _Type)]
         self._staged: dict[Any, Callable[..., list[jax.Array]]] = {}
         self.traceable = jax.custom_vjp(self.primal)
@@ -129,7 +144,7 @@ class _Operation:
             if not (call.is_random and is_staging()):  # staging would freeze one random draw
                 return found
         if not call.is_known:
-            result, call.is_random = run_on_placeholders(call.evaluate, self._types)
+            result, call.is_random = run_on_placeholders(call.evaluate, self._types, call.device)
             call.set_layout(result)
         shapes = call.shapes() + [RESIDUAL] * bool(argnums)
         work = partial(call.forward, argnums, True)

@@ -10,7 +10,7 @@ import jax
 import torch
 from torch import Tensor, nn
 
-from parity._bridges.dlpack import to_jax
+from parity._bridges.dlpack import main_device, to_jax
 from parity._bridges.torch_function import wrap_function
 from twinspec.optim import suggestion
 
@@ -24,6 +24,7 @@ def wrap_module(
     placeholders = {
         id(p): nn.Parameter(torch.empty_like(p, device="meta")) for p in trained.values()
     }
+    devices = {name: param.device for name, param in trained.items()}
     stateless, lock = copy.deepcopy(module, placeholders), threading.RLock()
 
     def call(params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +34,7 @@ def wrap_module(
             raise ValueError(f"params {problem} {mismatched[0]!r}{advice}")
         with lock:
             buffers = {name: buffer.clone() for name, buffer in stateless.named_buffers()}
-            tensors = buffers | dict(params)
+            tensors = buffers | {name: x.to(devices[name]) for name, x in params.items()}
             result = torch.func.functional_call(stateless, tensors, args, kwargs)
         if changed := [name for name, x in buffers.items() if x._version or x is not tensors[name]]:
             warnings.warn(
@@ -44,4 +45,5 @@ def wrap_module(
         return result
 
     params = {name: to_jax(param.detach().clone()) for name, param in trained.items()}
-    return wrap_function(call, result_shapes), params
+    own = [*module.parameters(), *module.buffers()]
+    return wrap_function(call, result_shapes, main_device(own) if own else None), params

@@ -67,6 +67,6 @@ def compare(
         'agree'
     """
     check_integer("seed", seed)
-    sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)
-    with isolated(torch_fn, jax_fn, args):
+    with isolated(torch_fn, jax_fn, args=args):
+        sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)
         return explain(compare_sides(*sides, inputs, seed=seed, accept=checked_accept(accept)))

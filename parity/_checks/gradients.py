@@ -91,9 +91,9 @@ def check_gradients(
         raise ValueError(f'order is {order!r}; choose 1, or 2 if modes includes "reverse"')
     check = partial(_check, order=order, modes=modes, accept=checked_accept(accept), seed=seed)
     if not framework_of(fn):
-        with isolated(fn, args):
+        with isolated(fn, args=args):
             return check(make_side(fn, framework), Inputs.of(args, fn))[0]
-    with isolated(*captures_of(fn)):
+    with isolated(*captures_of(fn), args=args, models=fn):
         return _check_model(load_model(fn, train=None), args, check, seed)
 
 
@@ -133,9 +133,7 @@ def _check_model(
     saved = {name: x for name, x in model.arrays.items() if name not in model.non_persistent}
     weights = NamedChildren({n: x if n in trained else Constant(x) for n, x in saved.items()})
     inputs = replace(Inputs.of((model.named_arguments(args), weights)), has_weights=True)
-    side = make_side(
-        lambda args, weights: model.run(weights, tuple(args.values()))[0], model.framework
-    )
+    side = model.side(lambda args, weights: model.run(weights, tuple(args.values()))[0])
     report, runs = check(side, inputs)
     if report.ok:
         learned = {*model.parameters, *model.statistics}

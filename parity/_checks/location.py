@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from parity._backends import make_side
 from parity._checks.layers import ENDS, Divergence, Layers
 from parity._core.arrays import Array
 from parity._core.comparison import Comparison
@@ -160,6 +159,6 @@ def _value_at(pair: Pair, wanted: Activation, run: Run) -> Callable[[], Array]:
             pair.wiring.run_left(args, weights, stopper := Stopper())
         return stopper.values[wanted]
 
-    side = make_side(up_to_activation, run.side.framework)
+    side = pair.left.side(up_to_activation)
     inputs = run.inputs.varying(())
     return lambda: side.evaluate(inputs, None, run.mode(inputs)).outputs[OUTPUT]

@@ -106,7 +106,9 @@ def compare_modules(
     first, second = torch_module, flax_module
     if variables is not None:
         first, second = _with_variables([first, second], variables)
-    with isolated(torch_call, jax_call, *captures_of(first, second)):
+    with isolated(
+        torch_call, jax_call, *captures_of(first, second), args=args, models=[first, second]
+    ):
         original, port = load_models([first, second], torch_call, jax_call, train)
         return _report(pair_models(original, port, args, layout, rename, weights, seed, accept))
 

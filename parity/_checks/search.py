@@ -92,8 +92,8 @@ def search(
     """
     check_integer("trials", trials, 1)
     check_integer("seed", seed)
-    sides = make_sides(torch_fn, jax_fn, frameworks)
-    with isolated(torch_fn, jax_fn, example_args):
+    with isolated(torch_fn, jax_fn, args=example_args):
+        sides = make_sides(torch_fn, jax_fn, frameworks)
         return _search(
             sides, Inputs.of(example_args, torch_fn), checked_accept(accept), trials, seed
         )

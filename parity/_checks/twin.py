@@ -128,7 +128,7 @@ class Twin:
     def _run_case(self, name: str, case: Case, seed: int) -> Report:
         built = case() if callable(case) else case
         args = built if type(built) is tuple else (built,)
-        with isolated(self.torch_fn, self.jax_fn, self.reference, args):
+        with isolated(self.torch_fn, self.jax_fn, self.reference, args=args):
             reports = [*self._comparisons(args, seed), *self._gradient_checks(args, seed)]
         return merge_reports(name, reports)
 

@@ -1,20 +1,23 @@
 """The `gradtwin` command. It exits with 0 if everything agrees, 1 if not, and 2 on a usage error."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from importlib import metadata
 from pathlib import Path
 
 import tyro
 
-from parity._backends.device import on_device
 from parity._cli.commands import Compare, Run
 from parity._cli.loading import UsageError
 from parity._cli.output import show_details, show_rows
+from parity._isolation.devices import on_device
 from parity._report import FORMAT_VERSION, Report, printable
 from parity._report.html import save_page
 from twinspec.files import write_json
+
+_SECONDS_BETWEEN_SAVES = 2  # a save after every check would take quadratic time
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,12 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             _check_writable(path)
         with ExitStack() as stack:
             try:
-                stack.enter_context(on_device(command.device))
+                stack.enter_context(on_device(command.device) if command.device else nullcontext())
             except ValueError as error:
                 raise UsageError(str(error)) from None
-            reports = show_rows(command.reports())
+            arrivals = command.reports()
+            reports = show_rows(_saving(arrivals, command.json) if command.json else arrivals)
         if command.json is not None:
-            _save_json(command.json, reports)
+            _save_json(command.json, reports, finished=True)
         if command.html is not None:
             save_page(command.html, reports)
         show_details(reports)
@@ -54,10 +58,22 @@ def _check_writable(path: Path | None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _save_json(path: Path, reports: Sequence[Report]) -> None:
+def _saving(arrivals: Iterable[tuple[int, Report]], path: Path) -> Iterator[tuple[int, Report]]:
+    """Save the reports as they arrive, so that a run that is killed keeps them."""
+    reports, saved_at = [], -float("inf")
+    for number, report in arrivals:
+        reports.append(report)
+        if not report.ok or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+            _save_json(path, reports, finished=False)
+            saved_at = time.monotonic()
+        yield number, report
+
+
+def _save_json(path: Path, reports: Sequence[Report], *, finished: bool) -> None:
     document = {
         "format_version": FORMAT_VERSION,
-        "ok": all(report.ok for report in reports),
+        "ok": finished and all(report.ok for report in reports),
+        "finished": finished,
         "checks": [report.to_dict() for report in reports],
     }
     write_json(path, document, allow_nan=False)

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import tyro
 
-from parity._backends.device import Device
 from parity._checks.functions import compare
 from parity._checks.modules import compare_modules
 from parity._checks.search import search
@@ -37,8 +36,8 @@ class _Command:
     """Also write the reports to this self-contained HTML page."""
     seed: int = 0
     """The seed for the random cotangents and perturbations."""
-    device: Device = "cpu"
-    """The device that torch runs on. JAX uses its default device."""
+    device: str | None = None
+    """Where torch runs, such as cuda. The default is the model's device. JAX uses its own default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +55,7 @@ class Run(_Command):
 
     def reports(self) -> Iterator[tuple[int, Report]]:
         targets = self.targets or tuple(components())
-        is_built_in = set(targets) <= set(components()) and self.device == "cpu"
+        is_built_in = set(targets) <= set(components()) and self.device in (None, "cpu")
         if self.jobs is not None and self.jobs < 1:
             raise UsageError(f"--jobs is {self.jobs}; it must be 1 or more")
         selection = Selection(targets, self.match, self.seed, self.device)

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
-from parity._backends.device import Device, on_device
 from parity._checks.twin import Check
 from parity._cli.loading import UsageError, load_checks
+from parity._isolation.devices import on_device
 from parity._report import Finding, Report
 
 _MAX_JOBS = 16  # each takes a gigabyte, and some seconds to start
@@ -24,7 +25,10 @@ class Selection:
     targets: tuple[str, ...]
     match: str
     seed: int
-    device: Device
+    device: str | None
+
+    def placed(self) -> AbstractContextManager[None]:
+        return on_device(self.device) if self.device else nullcontext()
 
     def checks(self) -> list[Check]:
         checks = [check for target in self.targets for check in load_checks(target, self.seed)]
@@ -80,7 +84,7 @@ def _start_worker(jobs: int, xla_flags: Sequence[str]) -> None:
 
 @cache
 def _loaded(selection: Selection) -> list[Check]:
-    with on_device(selection.device):
+    with selection.placed():
         return selection.checks()
 
 
@@ -89,7 +93,7 @@ def _count(selection: Selection) -> int:
 
 
 def _run_number(selection: Selection, number: int) -> Report:
-    with on_device(selection.device):
+    with selection.placed():
         return _run(_loaded(selection)[number])
 
 

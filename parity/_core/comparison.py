@@ -9,6 +9,7 @@ import numpy as np
 from parity._core.accept import NOTHING, Accept, check_ignored, is_ignored
 from parity._core.accuracy import check_accuracy
 from parity._core.arrays import (
+    FLOAT32,
     grouped,
     narrowest,
     precision_named,
@@ -148,8 +149,9 @@ def start_runs(
     """
     names = [path.name for path in (inputs.stored if inputs.has_weights else inputs.variables)]
     report.notes += [*inputs.notes, *accept.notes()]
-    if any(side.may_use_tf32() for side in sides):
-        report.notes.append(_TF32_NOTE)
+    if any(side.accelerator() for side in sides):
+        places = [f"{side.name} on {side.accelerator() or 'the CPU'}" for side in sides]
+        report.notes += [f"Devices: {', '.join(places)}.", _TF32_NOTE]
     inputs = inputs.varying(p for p in inputs.variables if not is_ignored(p.name, accept.ignore))
     if inputs.variables and (numpy_sides := [side for side in sides if side.framework == "numpy"]):
         report.notes.append(
@@ -185,26 +187,33 @@ def start_runs(
         report.findings.append(error.finding)
     for run in runs:
         if run.is_widened and run.inspection.is_compiled and not report.findings:
-            _compare_with_eager(run, inputs, report, accept)
+            side = replace(run.side, may_widen=False)
+            at = _check_stand_in((side, side.eager()), inputs, report, seed, accept)
+            report.judged_at = narrowest(*map(precision_named, (report.judged_at, at))).name
+            report.notes.append(
+                f"{run.name} is compiled, and compiled code cannot be widened. Its eager form was used "
+                f"for the comparison, and the compiled code was checked against the eager at {at}."
+                + ("" if report.conclusive else f" {how_to_accept(at)}")
+            )
+        if (both := run.side.on_device_and_host()) and not report.findings:
+            at = _check_stand_in(both, inputs.at(FLOAT32), report, seed, accept)
+            report.notes.append(
+                f"{run.side.accelerator()} has no float64, so {run.name} was compared on the CPU. "
+                f"Its results on the device were checked against the CPU's at {at}."
+            )
     return [] if report.findings else runs, inputs
 
 
-def _compare_with_eager(run: Run, inputs: Inputs, report: Report, accept: Accept) -> None:
-    """Compiled code cannot be widened, so compare it with its eager form, both unchanged."""
-    side = replace(run.side, may_widen=False)
-    ignored_outputs = [name for name in side.output_names if is_ignored(name, accept.ignore)]
+def _check_stand_in(
+    sides: tuple[Side, Side], inputs: Inputs, report: Report, seed: int, accept: Accept
+) -> str:
+    """Compare code that cannot be widened with the form that stands in for it. Returns the precision."""
+    ignored_outputs = [name for name in sides[0].output_names if is_ignored(name, accept.ignore)]
     allowed = replace(accept, ignore=ignored_outputs)
-    found = compare_sides(
-        side, side.eager(), inputs, seed=run.seed, accept=allowed, accuracy=False
-    ).report
+    found = compare_sides(*sides, inputs, seed=seed, accept=allowed, accuracy=False).report
     report.findings += [finding for finding in found.findings if finding.kind != "nan"]
-    report.judged_at = narrowest(*map(precision_named, (report.judged_at, found.judged_at))).name
     report.conclusive &= found.conclusive
-    report.notes.append(
-        f"{run.name} is compiled, and compiled code cannot be widened. Its eager form was used for "
-        f"the comparison, and the compiled code was checked against the eager at {found.judged_at}."
-        + ("" if found.conclusive else f" {how_to_accept(found.judged_at)}")
-    )
+    return found.judged_at
 
 
 def compare_runs(

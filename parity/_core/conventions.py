@@ -28,6 +28,7 @@ PRODUCTS = ("dot_general", "mul", "mm")
 # How the frameworks say that they have no kernel for a dtype on this device.
 MISSING_OPERATOR = re.compile(
     r"not implemented for '|[Uu]nsupported (input )?dtype|dtypes not supported|support tensors? of type"
+    r"|does not accept dtype"
 )
 
 _ROLE = re.compile(

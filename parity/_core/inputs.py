@@ -78,6 +78,7 @@ class Inputs:
     arguments_by_path: Mapping[KeyPath, Any]
     strides: Mapping[KeyPath, Strides] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    devices: Mapping[KeyPath, str] = field(default_factory=dict)  # of the torch tensors
     has_weights: bool = False  # then a float64 argument is meant for a model of the weights' dtype
     cast_to: Precision | None = None
     changes: tuple[Callable[[KeyPath, Array], Array], ...] = ()
@@ -87,6 +88,7 @@ class Inputs:
         """Flatten `args`. Each is named after its parameter of `fn`, or else by its position."""
         arrays: dict[KeyPath, Array] = {}
         strides: dict[KeyPath, Strides] = {}
+        devices: dict[KeyPath, str] = {}
         variables: list[KeyPath] = []
         notes: list[str] = []
 
@@ -106,6 +108,8 @@ class Inputs:
                         variables.append(path)
                     if found := _strides_of(leaf):
                         strides[path] = found
+                    if hasattr(leaf, "is_cuda"):
+                        devices[path] = str(leaf.device)
                 elif _holds_arrays(leaf):
                     notes.append(
                         f"{path.name} is a {type(leaf).__name__} that holds arrays. It was passed on "
@@ -117,7 +121,7 @@ class Inputs:
         roots = {KeyPath((index,), names[index]): arg for index, arg in enumerate(args)}
         for root, arg in roots.items():
             collect(arg, root, constant=False)
-        return cls(arrays, tuple(variables), roots, strides, tuple(notes))
+        return cls(arrays, tuple(variables), roots, strides, tuple(notes), devices)
 
     @classmethod
     def flat(cls, arrays: Mapping[KeyPath, Array], variables: Sequence[KeyPath]) -> "Inputs":

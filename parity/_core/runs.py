@@ -55,7 +55,9 @@ class SideError(Exception):
         # Code that raises such an error by itself does so at a `raise` statement of its own.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         is_own = (frame.line or "").startswith(("raise", "assert")) and "/jax" not in frame.filename
-        self.lacks_operator = bool(MISSING_OPERATOR.search(str(error))) and not is_own
+        # A CPU may lack a kernel that the user's device has. On that device, there is no excuse.
+        is_missing = bool(MISSING_OPERATOR.search(str(error)))
+        self.lacks_operator = is_missing and not is_own and not side.accelerator()
 
     @property
     def summary(self) -> str:

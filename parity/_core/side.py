@@ -135,9 +135,13 @@ class Side(ABC):
         """
         raise UntraceableError(f"{self.framework} code cannot be traced")
 
-    def may_use_tf32(self) -> bool:
-        """Whether its float32 products may use a lower precision outside the harness."""
-        return False
+    def accelerator(self) -> str:
+        """The name of the device that it runs on, or "" for a CPU."""
+        return ""
+
+    def on_device_and_host(self) -> tuple["Side", "Side"] | None:
+        """If float64 forces it off its device: itself, unchanged, on the device and on the CPU."""
+        return None
 
     def eager(self) -> "Side":
         """The same side, with compiled code run eagerly."""

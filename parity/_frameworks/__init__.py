@@ -70,6 +70,14 @@ def jax_in_float64() -> AbstractContextManager[Any]:
     return jax.enable_x64(True)  # type: ignore[no-any-return]
 
 
+def default_jax_device() -> Any:
+    """Where JAX computes, unless an argument is committed to another device."""
+    import jax
+
+    device = jax.default_device.value
+    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
+
+
 def _plain_key(entry: Any) -> Any:
     """The name or index in one of JAX's key entries."""
     return next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)

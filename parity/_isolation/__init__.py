@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parity._isolation.captured import restoring_captured
+from parity._isolation.devices import placed_like
 from parity._isolation.streams import private_streams
 
 # A check changes settings that the frameworks keep for the whole process, so checks take turns.
@@ -16,9 +17,15 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
-def isolated(*functions: Any) -> Iterator[None]:
-    """The scope of one check. `functions` are the user's code that it will call."""
-    with _ONE_AT_A_TIME, silenced(), private_streams(), restoring_captured(functions):
+def isolated(*functions: Any, args: Any = (), models: Any = ()) -> Iterator[None]:
+    """The scope of one check. It will call the user's `functions`, and copies of `models`, on `args`."""
+    with (
+        _ONE_AT_A_TIME,
+        silenced(),
+        private_streams(),
+        restoring_captured([functions, args]),
+        placed_like(args, [functions, models]),
+    ):
         yield
 
 

@@ -15,9 +15,7 @@ from typing import Any
 
 from parity._frameworks import is_imported
 
-_MAX_OBJECTS = (
-    200_000  # a model of a thousand layers has some 30,000; this takes a tenth of a second
-)
+_MAX_OBJECTS = 200_000  # ends the walk where a function refers to a whole dataset
 _MAX_LOOSE_BYTES = 1 << 26  # a larger tensor outside any module is data, and too costly to copy
 _LIBRARIES = ("torch", "jax", "jaxlib", "flax", "numpy", "scipy", "optax", "logging", "_pytest")
 _LEAVES = (type, ModuleType, CodeType, str, bytes, int, float, type(None))
@@ -27,11 +25,11 @@ _REBINDERS: ContextVar[Sequence[Callable[[], None]]] = ContextVar("rebinders", d
 
 @contextmanager
 def restoring_captured(functions: Iterable[Any]) -> Iterator[None]:
-    reachable = list(_reachable(functions))
+    found = list(reachable(functions))
     with ExitStack() as stack:
-        for tensor in (tensor for value in reachable for tensor in _tensors_of(value)):
+        for tensor in (tensor for value in found for tensor in _tensors_of(value)):
             stack.callback(_tensor_restorer(tensor))
-        rebinders = [rebind for value in reachable for rebind in _rebinders(value)]
+        rebinders = [rebind for value in found for rebind in _rebinders(value)]
         stack.callback(_REBINDERS.reset, _REBINDERS.set(rebinders))
         stack.callback(restore_attributes)
         yield
@@ -43,7 +41,7 @@ def restore_attributes() -> None:
         rebind()
 
 
-def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
+def reachable(roots: Iterable[Any]) -> Iterator[Any]:
     waiting, seen = deque(roots), dict[int, Any]()
     while waiting and len(seen) < _MAX_OBJECTS:
         value = waiting.popleft()

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
+from parity._backends import make_side
 from parity._core.arrays import Array, is_array, to_numpy
 from parity._core.inputs import argument_names
 from parity._core.pytrees import NamedChildren
-from parity._core.side import Framework
+from parity._core.side import Framework, Side
 from parity._models.interceptors import Interceptor
 
 Call = Callable[..., Any] | None
@@ -32,6 +33,7 @@ class Model(ABC):
         frozen: The names of the parameters that are marked as not trainable.
         non_persistent: The names of the buffers that the model computes itself, and checkpoints omit.
         layers: The submodules. Those of a linen module are known once it has run.
+        device: The device on which a torch model gets its inputs.
         signature: A function with the same parameters as the model's call.
         concatenate: The framework's function for concatenating arrays.
         notes: How the copy that is run differs from the caller's model.
@@ -45,6 +47,7 @@ class Model(ABC):
     exposes_layers: ClassVar[bool] = True
     marks_buffers: ClassVar[bool] = True
 
+    device = "cpu"
     arrays: dict[str, Any]
     aliases: dict[str, str]
     parameters: list[str]
@@ -60,6 +63,10 @@ class Model(ABC):
         self.non_persistent: set[str] = set()
         self.notes: list[str] = []
         self.replaces_dropout = self.matches_torch = False
+
+    def side(self, fn: Callable[..., Any]) -> Side:
+        """Wrap a function that runs this model."""
+        return make_side(fn, self.framework, device=self.device)
 
     @abstractmethod
     def run(

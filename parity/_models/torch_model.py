@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from parity._backends.device import current_device
 from parity._backends.torch_side import CURRENT_PASS
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import to_numpy
 from parity._core.conventions import INPUTS_FIRST_LAYERS, KV_CACHE, RUNNING_STATISTICS
 from parity._core.pytrees import OUTPUT, leaves, map_leaves
 from parity._frameworks.torch_internals import is_compiled_in_place, is_under_functorch, swapped
+from parity._isolation.devices import device_for, keeps_devices
 from parity._models.interceptors import Interceptor
 from parity._models.model import Call, InputAxis, Model, deterministic_dropout
 from parity._models.names import join, parent_name
@@ -45,6 +45,10 @@ class TorchModel(Model):
         parameters = dict(self.module.named_parameters())
         self.arrays = parameters | dict(self.module.named_buffers())
         self.parameters = list(parameters)
+        self.device = device_for(self.arrays, is_model=True)
+        self._devices = {name: str(tensor.device) for name, tensor in self.arrays.items()}
+        if not keeps_devices(self._devices.values()):
+            self._devices = dict.fromkeys(self.arrays, self.device)
         self.frozen = [name for name, tensor in parameters.items() if not tensor.requires_grad]
         self.statistics = [n for n in self.arrays if n.endswith(RUNNING_STATISTICS)]
         saved = set(map(id, self.module.state_dict(keep_vars=True).values()))
@@ -81,12 +85,15 @@ class TorchModel(Model):
     ) -> tuple[Any, dict[str, Any]]:
         if self.train is not None:
             self.module.train(self.train)
-        is_float64, cleanup = CURRENT_PASS.get()
+        is_float64, on_host, cleanup = CURRENT_PASS.get()
         tensors = dict(arrays)
         for name, own in self.arrays.items():
+            device = "cpu" if on_host else self._devices[name]
             if name not in tensors:
                 dtype = torch.float64 if is_float64 and own.is_floating_point() else own.dtype
-                tensors[name] = own.detach().to(current_device(), dtype, copy=True)
+                tensors[name] = own.detach().to(device, copy=True).to(dtype)
+            elif str(tensors[name].device) != device:
+                tensors[name] = tensors[name].to(device)
         for name, layer in self.layers.items():
             if isinstance(layer, _WITH_DROPOUT):
                 layer.dropout = 0.0 if self.replaces_dropout else self._dropout_rates[name] or 0.0

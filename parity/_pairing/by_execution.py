@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._backends import make_side
 from parity._core.arrays import FLOAT64, Array, is_inexact
 from parity._core.inputs import Inputs
 from parity._core.program import Node, Program, UntraceableError
@@ -147,7 +146,7 @@ def _traced(
     def call(args: NamedChildren, weights: NamedChildren) -> Any:
         return model.run(weights, prepare(tuple(args.values())))[0]
 
-    side = make_side(call, model.framework, device="cpu" if model.framework != "torch" else None)
+    side = model.side(call)
     inputs = Inputs.of((args, NamedChildren(arrays))).varying(()).at(FLOAT64)
     program = None
     with suppress(Exception):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._backends import make_side
 from parity._core.arrays import Array, is_array, norm, to_numpy
 from parity._core.conventions import CHANNEL_LAYERS
 from parity._core.inputs import Constant, Inputs
@@ -45,9 +44,8 @@ def to_channels_first(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def can_run(model: Model, args: tuple[Any, ...], *, channels_last: bool = False) -> bool:
     """Whether a model takes these inputs. A JAX model is only traced."""
-    side = make_side(
-        lambda args, weights: model.run(weights, Channels(channels_last).moved(args))[0],
-        model.framework,
+    side = model.side(
+        lambda args, weights: model.run(weights, Channels(channels_last).moved(args))[0]
     )
     inputs = Inputs.of((args, {name: model.values(name) for name in model.parameters}))
     for meant in inputs.as_meant():

@@ -56,8 +56,11 @@ class Wiring:
     def sides_of(
         self, left_fn: Callable[..., Any], right_fn: Callable[..., Any]
     ) -> tuple[Side, Side]:
-        sides = make_sides(left_fn, right_fn, [self.left.framework, self.right.framework])
-        for side, model in zip(sides, (self.left, self.right), strict=True):
+        models = self.left, self.right
+        sides = make_sides(
+            left_fn, right_fn, [x.framework for x in models], [x.device for x in models]
+        )
+        for side, model in zip(sides, models, strict=True):
             side.tables = {name: model.arrays[name] for name in model.buffers}
         return sides
 

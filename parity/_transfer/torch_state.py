@@ -22,6 +22,7 @@ from torch.optim.lr_scheduler import (
 
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import Array
+from parity._isolation.devices import has_float64
 from parity._models.model import Model
 from parity._transfer.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
 
@@ -146,7 +147,8 @@ class TorchState:
         params: dict[str, Tensor] = {}
         for name, param in self._params.items():
             dtype = torch.promote_types(param.dtype, torch.float64)
-            one = torch.ones([1] * param.ndim, dtype=dtype, device=param.device)
+            device = param.device if has_float64(str(param.device)) else "cpu"
+            one = torch.ones([1] * param.ndim, dtype=dtype, device=device)
             memo[id(param)] = params[name] = nn.Parameter(one, param.requires_grad)
         optimizer, scheduler = copy.deepcopy((self._optimizer, self._scheduler), memo)
         return optimizer, scheduler, params
@@ -209,4 +211,6 @@ def _steps_left(scheduler: LRScheduler) -> int:
 def _laid_out_like(param: Tensor, values: Tensor) -> Tensor:
     """Give a moment its parameter's sharding and strides, which fused kernels assume."""
     dtype = torch.promote_types(param.dtype, torch.float32)
-    return torch.empty_like(param, dtype=dtype).copy_(sharded_like(param, values.to(param.device)))
+    return torch.empty_like(param, dtype=dtype).copy_(
+        sharded_like(param, values.to(dtype).to(param.device))
+    )

@@ -112,15 +112,17 @@ def plan_transfer(
     jax_call: Call,
 ) -> Transfer:
     """Pair the two models' weights. The arguments are those of `copy_weights`."""
-    original, port = load_models(
-        [source, target], torch_call, jax_call, False, runs=bool(example_args)
-    )
+    models = [source, target]
     if example_args:
-        with isolated(torch_call, jax_call, *captures_of(source, target)):
+        with isolated(
+            torch_call, jax_call, *captures_of(*models), args=example_args, models=models
+        ):
+            original, port = load_models(models, torch_call, jax_call, False)
             pairing = pair_models(original, port, example_args, layout, rename).pairing
         if caveats := [*map(str, pairing.findings), *filter(None, [pairing.caveat])]:
             warnings.warn(" ".join([*caveats, "Run compare_modules on the two."]), stacklevel=3)
         return Transfer(original, port, pairing.links)
+    original, port = load_models(models, torch_call, jax_call, False, runs=False)
     left, right = (port, original) if is_reversed(original, port) else (original, port)
     names = renamer(rename, [*left.aliases, *left.layers])
     links, problems = named = pair_by_name(left, right, names, is_checked=False)

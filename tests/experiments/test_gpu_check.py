@@ -27,7 +27,7 @@ def test_the_rehearsal_runs_the_kernels_and_every_benchmark_on_each_of_its_sides
     done = subprocess.run(command, cwd=pytestconfig.rootpath)
     steps = json.loads((tmp_path / "results.json").read_text())["steps"]
     assert [step["output"] for step in steps.values() if step["status"] != "passed"] == []
-    assert (list(steps), done.returncode) == (["twins", *NAMES], 0)
+    assert (list(steps), done.returncode) == (["twins", "tests", *NAMES], 0)
     assert "kl/triton/bfloat16 head" in json.dumps(steps["twins"])
     mirrored = itertools.product(
         ["bucket_loss", "slab_adamw", "balance", "memory", "bridges"], ["jax"]
@@ -39,10 +39,14 @@ def test_the_rehearsal_runs_the_kernels_and_every_benchmark_on_each_of_its_sides
 
 
 def test_it_goes_on_past_a_failure_and_a_step_that_hangs(tmp_path):
-    result = tmp_path / "own.json"
+    result, metrics = tmp_path / "own.json", tmp_path / "hangs" / "metrics.jsonl"
+    metrics.parent.mkdir()
     scripts = {
         "fails": ("raise SystemExit('the cause')", 100),
-        "hangs": ("import time; time.sleep(600)", 1),
+        "hangs": (
+            f"import time; print('{{}}', file=open({str(metrics)!r}, 'w')); time.sleep(600)",
+            1,
+        ),
         "passes": (f"open({str(result)!r}, 'w').write('{{\"ratio\": 1}}')", 100),
     }
     steps = [
@@ -51,4 +55,5 @@ def test_it_goes_on_past_a_failure_and_a_step_that_hangs(tmp_path):
     run_steps(steps, 60, tmp_path, {})
     found = json.loads((tmp_path / "results.json").read_text())["steps"]
     assert [step["status"] for step in found.values()] == ["failed", "timed out", "passed"]
+    assert found["hangs"]["metrics"] == [{}]
     assert (found["fails"]["output"], found["passes"]["results"]) == ("the cause\n", {"ratio": 1})

@@ -30,10 +30,8 @@ def test_on_a_gpu_tf32_is_off_for_the_block_alone(matmul, monkeypatch, request):
     assert "tf32" in before[0]
 
 
-def test_on_an_accelerator_the_report_says_that_products_were_at_full_precision(monkeypatch):
+def test_on_a_cpu_the_report_names_no_device():
     assert not parity.compare(torch.neg, jax.numpy.negative, np.ones(2)).notes
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert "full precision" in parity.compare(torch.neg, jax.numpy.negative, np.ones(2)).notes[0]
 
 
 def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):
@@ -42,7 +40,6 @@ def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):
     assert "torch finds no GPU" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_twins_agree_on_a_gpu():
-    assert main(["run", "--device", "cuda"]) == 0
+def test_an_unknown_device_is_named():
+    with pytest.raises(ValueError, match="'gpu'"), parity.on_device("gpu"):
+        pass

@@ -20,6 +20,7 @@ from torch_impl.balance._gradients import Combined
 from torch_impl.balance._graph import cut_at, edge_of, upstream_leaves
 from torch_impl.balance._parameters import ParameterLayout
 from torch_impl.balance._ranks import Ranks
+from torch_impl.devices import float64_device
 
 Features = Tensor | Mapping[str, Tensor] | Iterable[Tensor]
 
@@ -124,19 +125,19 @@ class FeatureGradients(NamedTuple):
         return self
 
     def geometry(self) -> Geometry:
-        device = self.layout.device
+        device = float64_device(self.layout.device)
         gram = torch.stack([gram_matrix(rows).to(device) for rows in self.rows]).sum(0)
         # The largest magnitude is finite only if all are.
         max_abs = gram.new_zeros(len(gram))
         for index, grads in enumerate(self.heads):
-            max_abs[index] = torch.nn.utils.get_total_norm(grads.values(), torch.inf)
+            max_abs[index] = torch.nn.utils.get_total_norm(grads.values(), torch.inf).to(device)
         both = torch.stack([gram, gram + max_abs]) / self.ranks.size**2
         summed, whole = self.ranks.sum(both.tolist())
         return Geometry(summed, finite_rows(whole))
 
     def magnitudes(self) -> tuple[list[float], list[float]]:
         """`max|g|`, and the mean of each output's `mean|g|`."""
-        ranks, device = self.ranks, self.layout.device
+        ranks, device = self.ranks, float64_device(self.layout.device)
         each = (
             torch.stack([abs_max_and_sum(torch.stack(rows)).to(device) for rows in self.rows], 1)
             / ranks.size

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.devices import on_accelerator
+from torch_impl.devices import float64_device, on_accelerator, to_float64
 
 Matrix = list[list[float]]
 
@@ -31,16 +31,20 @@ def gram_matrix(rows: Rows) -> Float[Tensor, "rows rows"]:
     first = rows if isinstance(rows, Tensor) else rows[0]
     size, columns = _ACCELERATOR_BLOCK if on_accelerator(first) else _BLOCK, first.shape[-1]
     if isinstance(rows, Tensor) and columns <= size:
-        block = rows.double()
+        block = to_float64(rows)
         return block @ block.T
-    gram = first.new_zeros(len(rows), len(rows), dtype=torch.float64)
+    device = float64_device(first.device)
+    gram = torch.zeros(len(rows), len(rows), dtype=torch.float64, device=device)
     buffer = gram.new_empty(len(rows), min(size, columns))
     for start in range(0, columns, size):
         block = buffer[:, : columns - start]
         if isinstance(rows, Tensor):
-            block.copy_(rows[:, start : start + size])
+            block.copy_(rows[:, start : start + size].to(device))
         else:
-            torch._foreach_copy_(block.unbind(), [row[start : start + size] for row in rows])
+            parts = [row[start : start + size] for row in rows]
+            torch._foreach_copy_(
+                block.unbind(), parts if device == first.device else [x.to(device) for x in parts]
+            )
         gram.addmm_(block, block.T)
     return gram
 
@@ -58,9 +62,9 @@ def weighted_sum_(out: Float[Tensor, " columns"], rows: Rows, factors: Sequence[
 def abs_max_and_sum(block: Float[Tensor, "rows columns"]) -> Float[Tensor, "2 rows"]:
     """The maximum and the sum of each row's absolute values."""
     if not block.shape[1]:
-        return block.new_zeros(2, len(block), dtype=torch.float64)
+        return to_float64(block.new_zeros(2, len(block)))
     block = block.abs()
-    return torch.stack([block.amax(1), block.sum(1)]).double()
+    return to_float64(torch.stack([block.amax(1), block.sum(1)]))
 
 
 def finite_rows(gram: Matrix) -> list[bool]:

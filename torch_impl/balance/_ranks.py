@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from torch_impl.devices import float64_device
+
 
 class Ranks:
     """Collectives that do nothing in a single process.
@@ -40,6 +42,6 @@ class Ranks:
     def _reduce(self, values: list[Any], operation: str) -> list[Any]:
         if self.size == 1:
             return values
-        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
+        tensor = torch.tensor(values, dtype=torch.float64, device=float64_device(self._device))
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=self._group)
         return tensor.tolist()

@@ -122,7 +122,7 @@ class Step:
         elif geometry and all(geometry.finite):
             gradient, new_state = self._combine(per_loss, self._unscaled(geometry.gram), current)
         else:
-            return self._overflowed(accumulated, current, None)
+            return self._overflowed(accumulated, current, None, None)
         if any(current.active) and not any(gradient.reached):
             warnings.warn(
                 "no active loss depends on a parameter of model, so there is no gradient; "
@@ -130,7 +130,7 @@ class Step:
                 stacklevel=3,
             )
         if not self._is_representable(gradient):
-            return self._overflowed(accumulated, current, gradient)
+            return self._overflowed(accumulated, current, gradient, new_state)
         if self._request.update:
             new_state = record_losses(new_state, current.losses)
         report = self._report(current, raw, new_state, geometry)
@@ -177,15 +177,22 @@ class Step:
         return not (ranks.max(overflows) if layout.sharded else overflows)[0]
 
     def _overflowed(
-        self, accumulated: Accumulated, current: Observation, gradient: Combined | None
+        self,
+        accumulated: Accumulated,
+        current: Observation,
+        gradient: Combined | None,
+        weighted: BalancerState | None,
     ) -> Outcome:
         """A scaler must see the overflow, so as to skip the step. Without one it is an error."""
         per_loss: Any = accumulated.per_loss
         if self._request.scaler is None:
             raise self._non_finite_error(per_loss)
         ones = [1.0] * sum(current.active)
-        unknown = self._state._replace(weights=by_term([math.nan] * len(ones), current.active))
-        report = self._report(current, accumulated.raw, unknown, None)
+        if weighted is None:  # no weights could be computed, so the last update's are reported
+            last = by_term(ones, current.active), self._state.weights or current.base, current.base
+            held = [on * (old if old > 0 else base) for on, old, base in zip(*last, strict=True)]
+            weighted = self._state._replace(weights=held)
+        report = self._report(current, accumulated.raw, weighted, None)
         return Outcome(gradient or per_loss.combined(ones, ones), self._state, report)
 
     def _non_finite_error(

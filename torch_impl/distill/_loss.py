@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from torch_impl._masks import has_values
-from torch_impl.devices import multiplies_16_bits
+from torch_impl.devices import multiplies_into_float32
 from torch_impl.distill._chunk import Plan
 from torch_impl.distill._derivative import weighted_scores, weighted_sum
 from torch_impl.distill._inputs import as_tensor_or_dtensor, is_dtensor
@@ -271,10 +271,11 @@ def _cast_product(
 
     16-bit factors are upcast first, unless the device can multiply them into float32.
     """
-    if multiplies_16_bits(features) and dtype == torch.float32:
-        autocast = torch.is_autocast_enabled(features.device.type)
-        common = torch.promote_types(features.dtype, matrix.dtype)
-        dtype = torch.get_autocast_dtype(features.device.type) if autocast else common
+    device, narrow = features.device, torch.promote_types(features.dtype, matrix.dtype)
+    if not features.is_meta and torch.is_autocast_enabled(device.type):
+        narrow = torch.get_autocast_dtype(device.type)
+    if dtype == torch.float32 and multiplies_into_float32(device, narrow):
+        dtype = narrow
     return Product(features.to(dtype), matrix.to(dtype))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_impl.devices import to_float64
+
 
 def audit(model: Any) -> dict[str, dict[str, Any]]:
     """Returns parameter counts and gradient norms for each store, for LoRA and for the base model."""
@@ -25,7 +27,7 @@ def _part_name(name: str) -> str:
 def _metrics(parameters: dict[str, nn.Parameter]) -> dict[str, Any]:
     trainable = {name: x for name, x in parameters.items() if x.requires_grad}
     norms = {
-        name: 0.0 if x.grad is None else x.grad.double().norm().item()
+        name: 0.0 if x.grad is None else to_float64(x.grad).norm().item()
         for name, x in trainable.items()
     }
     return {

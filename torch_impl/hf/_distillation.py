@@ -29,6 +29,7 @@ from twinspec.distill import LossSettings
 
 _K = 20
 _NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+_TEACHER_ON_CPU = "The teacher stays on the CPU, which is slow. If it fits, pass teacher.to('{}')."
 _NOTHING_SCORED = "no token to score: the labels, masks or prompt_length exclude them all."
 
 
@@ -55,8 +56,8 @@ class DistillationTrainer(Trainer):
             `input_ids`. A token is not scored if its `labels` entry is -100, or its
             `completion_mask` or `assistant_masks` entry is 0.
         eval_dataset: A dataset of the same kind, or a dictionary of them.
-        teacher: A live teacher with the student's tokenizer. It is moved to the training device,
-            unless it was loaded with a `device_map`.
+        teacher: A live teacher with the student's tokenizer. It stays on its devices, and may be
+            split over several, or offloaded.
         k: How many of a live teacher's tokens are kept at each position, by default 20. A cache
             keeps the `k` that it was made with.
         temperature: By default the cache's temperature, or 1 with a live teacher.
@@ -150,8 +151,8 @@ class DistillationTrainer(Trainer):
         self._student = Student(self.model)
         self._teacher = None
         if teacher is not None:
-            if not getattr(teacher, "hf_device_map", None):
-                teacher.to(self.args.device)
+            if teacher.device.type == "cpu" != self.args.device.type:
+                warnings.warn(_TEACHER_ON_CPU.format(self.args.device), stacklevel=2)
             self._teacher = LiveTeacher(teacher, _K if k is None else k, self.temperature)
             check_integer("k", self._teacher.k, 1, self._teacher.vocabulary)
         elif k is not None:
@@ -237,7 +238,7 @@ class DistillationTrainer(Trainer):
             teacher = self._teacher_rows(batch, inputs, scored)
             hidden = head_input(model, head, inputs)[:, :-1]
             output = bucket_loss(
-                hidden[scored.to(hidden.device)],
+                hidden[scored.to(hidden.device)].to(head.weight.device),
                 head.weight,
                 teacher,
                 labels=batch_labels(batch)[:, 1:][scored],
@@ -246,8 +247,8 @@ class DistillationTrainer(Trainer):
                 **student.logit_transform._asdict(),
                 **self._loss_options,
             )
-        scores = output.per_position.to(scored.device)
-        return output.loss, scores.new_zeros(scored.shape).masked_scatter(as_given, scores), scored
+        loss, scores = (x.to(scored.device) for x in (output.loss, output.per_position))
+        return loss, scores.new_zeros(scored.shape).masked_scatter(as_given, scores), scored
 
     def _teacher_rows(self, batch: Batch, inputs: Batch, scored: Tensor) -> TeacherTopK[Tensor]:
         if self._teacher is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_impl._modes import evaluating
 from torch_impl.distill import TeacherTopK, teacher_top_k
 from torch_impl.hf._hooks import Hooks
-from torch_impl.hf._layout import ModelLayout
+from torch_impl.hf._layout import ModelLayout, input_device
 from torch_impl.hf._logits import fit_logit_transform, is_linear, probe
 
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 64 << 20, 512 << 20  # bytes of float32 logits per chunk
@@ -77,7 +77,7 @@ class LiveTeacher:
         self, inputs: Mapping[str, Any], selected: Bool[Tensor, "B T-1"]
     ) -> TeacherTopK[Tensor]:
         """Returns one row for each selected position, which describes the next token."""
-        device, head = self.model.device, self.model.get_output_embeddings()
+        device, head = input_device(self.model), self.model.get_output_embeddings()
         inputs = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
         with evaluating(self.model):
             if self._logit_transform is None:  # the logits cannot be rebuilt from the head

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
 
 # The names that model families use for the attention module, and its input and output projections.
 _ATTENTION_LAYOUTS = (
@@ -20,6 +22,15 @@ class Attention(NamedTuple):
     layer: nn.Module
     inputs: list[nn.Module]
     output: nn.Module
+
+
+def input_device(model: Any) -> torch.device:
+    """Returns where a model takes its tokens. An offloaded embedding runs on its first accelerator."""
+    device: torch.device = model.get_input_embeddings().weight.device
+    if device.type != "meta" or not getattr(model, "hf_device_map", None):
+        return device
+    resident = (x.device for x in model.parameters() if not (x.is_meta or x.is_cpu))
+    return next(resident, torch.device("cpu"))
 
 
 class ModelLayout:
@@ -42,6 +53,19 @@ class ModelLayout:
         self.head = model.get_output_embeddings()
         self.image_token: int | None = getattr(model.config, "image_token_id", None)
         self.hidden_size: int = self.config.hidden_size
+
+    @property
+    def device(self) -> torch.device:
+        """Where the stores compute. A model that is split over devices has its activations sent there."""
+        return input_device(self.model)
+
+    def embed(self, ids: Int[Tensor, "*n"]) -> Float[Tensor, "*n D"]:
+        embeddings: Tensor = self.embedding(ids)
+        return embeddings.to(self.device)
+
+    def head_rows(self, ids: Int[Tensor, "*n"]) -> Float[Tensor, "*n D"]:
+        weight: Tensor = self.head.weight.detach()
+        return weight[ids.to(weight.device)].to(ids.device)
 
     def layers(self) -> nn.ModuleList:
         for module in self.decoder.modules():

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl._modes import evaluating
+from torch_impl.devices import float64_device
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._layout import ModelLayout
 
@@ -27,7 +28,10 @@ class LogitTransform(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """The activations of three tokens, with the head's output replaced by the known `ramp`."""
+    """The activations of three tokens, with the head's output replaced by the known `ramp`.
+
+    They are on the CPU, since the model may span several devices, or be on one without float64.
+    """
 
     hidden: Float[Tensor, "1 3 D"]
     head_input: Float[Tensor, "1 3 D"]
@@ -44,10 +48,11 @@ def probe(layout: ModelLayout) -> Probe | None:
     def replace(args: Any, output: Tensor) -> Tensor:
         rising = torch.linspace(-1, 1, output.shape[-1], device=output.device) ** 3 * _LARGE
         ramp = torch.stack([rising / _LARGE, -rising, torch.full_like(rising, _HUGE)])[None]
-        captured.update(head_input=args[0], head_output=output, ramp=ramp.double())
-        return ramp.double() if ramp.shape == output.shape else output
+        ramp = ramp.double() if float64_device(ramp.device) == ramp.device else ramp
+        captured.update(head_input=args[0], head_output=output, ramp=ramp)
+        return ramp if ramp.shape == output.shape else output
 
-    tokens = torch.tensor([[1, 0, 1]], device=layout.embedding.weight.device)
+    tokens = torch.tensor([[1, 0, 1]], device=layout.device)
     with evaluating(layout.model), Hooks() as hooks:
         hooks.after(layout.decoder, lambda _, output: captured.update(hidden=output[0]))
         hooks.after(layout.head, replace)
@@ -58,7 +63,8 @@ def probe(layout: ModelLayout) -> Probe | None:
         or not captured["ramp"].shape == captured["head_output"].shape == logits.shape
     ):
         return None
-    return Probe(**{"hidden": captured["head_input"]} | captured, logits=logits)
+    captured = {"hidden": captured["head_input"], "logits": logits} | captured
+    return Probe(**{name: x.cpu() for name, x in captured.items()})
 
 
 def fit_logit_transform(trace: Probe) -> LogitTransform | None:
@@ -66,7 +72,7 @@ def fit_logit_transform(trace: Probe) -> LogitTransform | None:
 
     They are not read from the config, because each model family has its own names for them.
     """
-    logits, ramp = trace.logits[0].double(), trace.ramp[0]
+    logits, ramp = trace.logits[0].double(), trace.ramp[0].double()
     highest = float(logits[2].max())
     softcap = highest if 0 < highest < _HUGE**0.5 else None
     uncapped = logits[0] if softcap is None else softcap * (logits[0] / softcap).atanh()
@@ -79,12 +85,14 @@ def fit_logit_transform(trace: Probe) -> LogitTransform | None:
 def is_linear(head: Any, trace: Probe) -> bool:
     """Returns whether `weight` and `bias` give the head's output, and are all that it trains."""
     weight, bias = head.weight, getattr(head, "bias", None)
+    if weight.is_meta:
+        raise ValueError("the model's head is offloaded; give it a device in device_map")
     shape = trace.head_output.shape[-1], trace.head_input.shape[-1]
     others = [x for x in head.parameters() if x.requires_grad and x is not weight and x is not bias]
     if weight.shape != shape or not weight.is_floating_point() or (others and weight.is_leaf):
         return False
     with torch.no_grad():
-        rebuilt = torch.nn.functional.linear(trace.head_input.to(weight.dtype), weight, bias)
+        rebuilt = torch.nn.functional.linear(trace.head_input.to(weight), weight, bias).cpu()
     rounding = max(torch.finfo(x.dtype).eps for x in (rebuilt, trace.head_output))
     return _is_close(rebuilt, trace.head_output, max(_TOLERANCE, 4 * rounding))
 

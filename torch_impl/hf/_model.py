@@ -84,9 +84,12 @@ class MemoryModel(nn.Module):
             torch.default_generator.manual_seed(settings.seed)
             stores_class = MeaningStores if settings.recall == "meaning" else PhraseStores
             stores = stores_class(layout, settings)
-        weight = layout.embedding.weight
-        dtype = wide_dtype(weight.dtype)
-        self.stores: Any = stores.to(weight.device, dtype)
+        if layout.device.type != "meta" and any(x.is_meta for x in base.parameters()):
+            raise ValueError(
+                "model is partly offloaded, and a memory needs all of its weights at hand; "
+                "load it with a device_map of GPUs alone"
+            )
+        self.stores: Any = stores.to(layout.device, wide_dtype(layout.embedding.weight.dtype))
         self._identity = uuid.uuid4()
         self._trained = _weights.TrainedWeights(self)
 

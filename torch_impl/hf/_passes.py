@@ -1,6 +1,7 @@
 """The two kinds of decoder pass: over a source to write it, and over the model's input to read."""
 
 import inspect
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class Projections:
 
     def __init__(self, layout: ModelLayout, hooks: Hooks) -> None:
         self.attention, self._heads = layout.attention(), layout.heads()
+        self._device = layout.device
         self._outputs: dict[int, Tensor] = {}
         for index, module in enumerate(self.attention.inputs):
             hooks.after(module, lambda _, x, index=index: self._outputs.update({index: x}))  # type: ignore[misc]
@@ -36,7 +38,7 @@ class Projections:
         """Returns the queries, keys and values of the latest pass."""
         heads, key_heads, head_dim = self._heads
         joined = torch.cat([self._outputs[index] for index in sorted(self._outputs)], -1)
-        by_head = torch.unflatten(joined, -1, (-1, head_dim)).transpose(1, 2)
+        by_head = torch.unflatten(joined.to(self._device), -1, (-1, head_dim)).transpose(1, 2)
         return torch.split(by_head, [heads, key_heads, key_heads], 1)
 
 
@@ -58,7 +60,7 @@ class SourceBatch:
             "source_ids", ids, "integer", ("B", "T"), empty=len(ids.shape) == 2 and len(ids) > 0
         )
         check_array("the source's mask", mask, "any", tuple(ids.shape))
-        ids = ids.to(layout.embedding.weight.device, torch.long)
+        ids = ids.to(layout.device, torch.long)
         mask = (
             torch.ones_like(ids, dtype=torch.bool)
             if mask is None
@@ -87,7 +89,7 @@ class SourceBatch:
             for ids in self.ids.split(window_length(self.layout.config), 1):
                 # The padding is on the right, so the causal mask already hides it.
                 inputs = {"input_ids": ids.clone(), "attention_mask": torch.ones_like(ids)}
-                states.append(decoder(**inputs, use_cache=False)[0])
+                states.append(decoder(**inputs, use_cache=False)[0].to(ids.device))
                 if projections:
                     self._projected.append(tuple(x.detach() for x in projections.latest()[1:]))
         return torch.cat(states, 1)
@@ -156,11 +158,13 @@ class DecoderCall:
         embeddings = kwargs.get("inputs_embeds")
         mask = kwargs.get("attention_mask")
         self.embeddings = (
-            self.layout.embedding(kwargs["input_ids"]) if embeddings is None else embeddings
+            self.layout.embed(kwargs["input_ids"]) if embeddings is None else embeddings
         )
         rows, length, _ = self.embeddings.shape
         cache = find_cache(kwargs)
-        past = 0 if cache is None else int(cache.get_seq_length())
+        past = 0
+        with suppress(ValueError):  # older versions of transformers raise for a recurrent model
+            past = 0 if cache is None else int(cache.get_seq_length())
         if mask is None:
             self.mask = self.embeddings.new_ones((rows, past + length), dtype=torch.bool)
             return (), kwargs

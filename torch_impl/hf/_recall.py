@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_impl._modes import evaluating
 from torch_impl.hf._examples import Example, as_example, collate_examples
+from torch_impl.hf._layout import input_device
 from torch_impl.hf._memory import Memory
 from torch_impl.hf._model import MemoryModel
 from torch_impl.hf._passes import window_length
@@ -235,7 +236,7 @@ def _source_scores(
 
 
 def _choices(model: MemoryModel, examples: Sequence[Example], memory: Memory | None) -> Choices:
-    batch = {name: x.to(model.device) for name, x in collate_examples(examples).items()}
+    batch = {name: x.to(input_device(model)) for name, x in collate_examples(examples).items()}
     ids, mask = batch.pop("source_ids"), batch.pop("source_mask")
     with model._connected(batch, memory, ids if memory is None else None, mask) as connection:
         model._run(batch | {"use_cache": False}, loss_only=True)
@@ -256,7 +257,7 @@ def _summarize_policy(model: MemoryModel, choices: Sequence[Choices]) -> dict[st
 
 def _scores(model: Any, examples: Sequence[Example], **inputs: Any) -> Float[Tensor, "B 3"]:
     """Returns each example's summed NLL, its number of answer tokens, and its exact match."""
-    batch = {name: x.to(model.device) for name, x in collate_examples(examples).items()}
+    batch = {name: x.to(input_device(model)) for name, x in collate_examples(examples).items()}
     labels, *_ = (batch.pop(name) for name in ("labels", "source_ids", "source_mask"))
     positions = (labels[:, 1:] != NO_LABEL).any(0).nonzero()[:, 0]
     logits = model(**batch, **inputs, logits_to_keep=positions, use_cache=False).logits

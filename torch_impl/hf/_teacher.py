@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torch_impl._modes import evaluating
 from torch_impl.distill import TeacherTopK, teacher_top_k
+from torch_impl.hf._layout import input_device
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
 _CHUNK_ROWS = 256  # positions whose logits are converted to float32 at a time
@@ -78,7 +79,7 @@ def cache_teacher(
     with TeacherCacheWriter(folder, info) as writer, evaluating(model), torch.no_grad():
 
         def store(batch: list[Tensor]) -> None:
-            inputs = pad_sequence(batch, batch_first=True).to(model.device)
+            inputs = pad_sequence(batch, batch_first=True).to(input_device(model))
             mask = pad_sequence([torch.ones_like(tokens) for tokens in batch], batch_first=True)
             output = model(input_ids=inputs, attention_mask=mask.to(inputs), use_cache=False)
             for tokens, rows in zip(batch, output.logits, strict=True):

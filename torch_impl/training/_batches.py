@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_impl._masks import as_mask
+from torch_impl.devices import float64_device
 from torch_impl.training._mesh import gather_over_data
 from torch_impl.training._token_loss import next_token_targets
 from twinspec.distill import NO_LABEL
@@ -113,4 +114,7 @@ def complete_batch(batch: Batch, device: torch.device | None = None) -> dict[str
 def _to_device(value: Any, device: torch.device | None) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(value.copy())
-    return value.to(device) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor) or device is None:
+        return value
+    is_too_wide = value.dtype == torch.float64 and float64_device(device) != device
+    return (value.float() if is_too_wide else value).to(device)

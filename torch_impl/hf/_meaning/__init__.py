@@ -58,8 +58,8 @@ class MeaningStores(Stores):
         with Hooks() as hooks, torch.no_grad():
             early = _record_early_states(layout, hooks)
             hidden = source.hidden()[:, :-1]
-            sequence = torch.cat([layout.embedding(source.ids), torch.cat(early, 1)], -1)[:, :-1]
-            values = normalized(layout.head.weight[next_ids])
+            sequence = torch.cat([layout.embed(source.ids), torch.cat(early, 1)], -1)[:, :-1]
+            values = normalized(layout.head_rows(next_ids))
         with without_autocast(sequence):
             window = Window(sequence, torch.ones_like(mask), mask.shape[1])
             inputs = torch.cat([window.features[:, WINDOW - 1 :], values], -1)
@@ -89,8 +89,10 @@ class MeaningStores(Stores):
                 torch.cat([call.embeddings, early.pop()], -1), output
             )
             with without_autocast(sequence):
-                connection.reading = self._read(call, stored, sequence, output["last_hidden_state"])
-                output["last_hidden_state"] = connection.reading.chosen(detached=call.has_labels)
+                hidden = output["last_hidden_state"]
+                connection.reading = self._read(call, stored, sequence, hidden.to(sequence.device))
+                chosen = connection.reading.chosen(detached=call.has_labels)
+                output["last_hidden_state"] = chosen.to(hidden.device)
 
         call.hooks.after(call.layout.decoder, add_reads)
         return connection
@@ -186,7 +188,9 @@ def _record_early_states(layout: ModelLayout, hooks: Hooks) -> list[Float[Tensor
     states: list[Tensor] = []
 
     def record(_: Any, output: Any) -> None:
-        states.append((output[0] if isinstance(output, tuple) else output).detach())
+        states.append(
+            (output[0] if isinstance(output, tuple) else output).detach().to(layout.device)
+        )
 
     hooks.after(list(layout.layers())[:_EARLY_LAYERS][-1], record)
     return states

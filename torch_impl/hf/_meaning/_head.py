@@ -16,7 +16,7 @@ _TOP_K, _CHUNK_ROWS = 20, 256
 class Head:
     def __init__(self, layout: ModelLayout, logit_settings: dict[str, Any]) -> None:
         self._weight, self._bias = layout.head.weight, getattr(layout.head, "bias", None)
-        self._settings = logit_settings
+        self._settings, self._rows = logit_settings, layout.head_rows
 
     def nll(self, hidden: Float[Tensor, "*n D"], labels: Int[Tensor, "*n"]) -> Float[Tensor, "*n"]:
         return self._loss(hidden, None, labels=labels, reduction="none")
@@ -30,7 +30,7 @@ class Head:
             options = {"labels": labels, "mask": mask, "reduction": "sum"}
             loss = self._loss(leaf.requires_grad_(), None, frozen=True, **options)
             (gradient,) = torch.autograd.grad(loss, leaf)
-        std: Tensor = self._weight.detach()[labels].to(hidden.dtype).std(-1, keepdim=True)
+        std: Tensor = self._rows(labels).to(hidden.dtype).std(-1, keepdim=True)
         return -gradient / (float(self._settings["logit_scale"]) * std.clamp(min=1e-6))
 
     def distil(
@@ -46,7 +46,7 @@ class Head:
             [],
         )
         with torch.no_grad():
-            for rows in teacher.to(self._weight.dtype).split(_CHUNK_ROWS):
+            for rows in teacher.to(self._weight).split(_CHUNK_ROWS):
                 logits = torch.nn.functional.linear(rows, self._weight, self._bias)
                 parts.append(teacher_top_k(transform(logits), k)[:3])
         target = TeacherTopK(*(torch.cat(part) for part in zip(*parts, strict=True)))
@@ -57,5 +57,7 @@ class Head:
     ) -> Tensor:
         weight = self._weight.detach() if frozen else self._weight
         bias = self._bias.detach() if frozen and self._bias is not None else self._bias
-        hidden = hidden.to(weight.dtype)
-        return bucket_loss(hidden, weight, teacher, bias=bias, **self._settings, **options).loss
+        found = bucket_loss(
+            hidden.to(weight), weight, teacher, bias=bias, **self._settings, **options
+        )
+        return found.loss.to(hidden.device)

@@ -81,7 +81,7 @@ class AdapterStore(nn.Module):
         def add(position: int, args: Any, output: Any) -> Any:
             if isinstance(output, tuple):  # a mixture of experts also returns router scores
                 return add(position, args, output[0]), *output[1:]
-            return output + delta(position, args[0]).to(output.dtype)
+            return output + delta(position, args[0].to(layout.device)).to(output)
 
         for position, index in enumerate(self._indices):
             hooks.disable_checkpointing(layout.layers()[index])
@@ -106,7 +106,7 @@ def _mean_losses(
     lengths = mask.sum(1, keepdim=True).clamp(min=1)
     # A dense cross-entropy is no faster on a CPU, and doubles the write's peak memory.
     total = bucket_loss(
-        hidden[:, :-1].to(head.weight.dtype),
+        hidden[:, :-1].to(head.weight),
         head.weight.detach(),
         None,
         labels=source.ids[:, 1:].clone(),
@@ -116,7 +116,7 @@ def _mean_losses(
         normalizer=len(mask),
         **logits,
     )
-    return total.loss.expand(len(mask))
+    return total.loss.to(hidden.device).expand(len(mask))
 
 
 def _flatten(fast: dict[str, LowRank[Tensor]]) -> Arrays:

@@ -43,10 +43,10 @@ class NeuralStore(nn.Module):
 
     def write(self, source: SourceBatch, stored: Arrays | None) -> Arrays:
         layout, mask = source.layout, source.mask[:, 1:]
-        embeddings = layout.embedding(source.ids[:, :-1]).detach()
+        embeddings = layout.embed(source.ids[:, :-1]).detach()
         with without_autocast(embeddings):
             windows = self._windows(embeddings, mask, mask.shape[1])
-            values = self._normalized(layout.head.weight.detach()[source.ids[:, 1:]])
+            values = self._normalized(layout.head_rows(source.ids[:, 1:]))
             keys = self._keys(windows)
             inputs = torch.cat([windows, values[:, :, None]], 2)
             logits = inputs.flatten(2) @ widen(self.rate).flatten() / values.shape[-1] ** 0.5
@@ -61,10 +61,12 @@ class NeuralStore(nn.Module):
                     keys = self._keys(self._windows(sequence, call.mask, hidden.shape[1]))
                     read = keys @ call.expand_to_rows(stored["weights"]).to(keys.dtype)
                     opening = (
-                        self._normalized(hidden) @ widen(self.opening) / hidden.shape[-1] ** 0.5
+                        self._normalized(hidden.to(keys.device))
+                        @ widen(self.opening)
+                        / hidden.shape[-1] ** 0.5
                     )
                     read = 2 * opening.sigmoid()[..., None] * (GAIN * self.gate) * read
-                output["last_hidden_state"] = hidden + read.to(hidden.dtype)
+                output["last_hidden_state"] = hidden + read.to(hidden)
 
         def losses(supervision: Supervision) -> dict[str, Tensor]:
             observed = {

@@ -40,7 +40,7 @@ class SlotStore(nn.Module):
         def add_read(args: Any, kwargs: dict[str, Any]) -> Any:
             slots = Slots(**{name: call.expand_to_rows(x) for name, x in (stored or {}).items()})
             read = self.reader.read(projections.latest()[0], slots).transpose(1, 2).flatten(2)
-            return (args[0] + (GAIN * self.gate * read).to(args[0].dtype), *args[1:]), kwargs
+            return (args[0] + (GAIN * self.gate * read).to(args[0]), *args[1:]), kwargs
 
         def losses(supervision: Supervision) -> dict[str, Tensor]:
             out = self.reader(*projections.latest(), supervision.prompt, supervision.answers)
