@@ -147,7 +147,8 @@ def test_a_scaler_gets_scaled_gradients_and_sees_an_overflow(route):
             losses = losses_of(lambda x: model(x).float(), x)
             return scaler, balancer.backward(losses, model, step=0, scaler=scaler, diagnostics=True)
 
-    scaler, _ = scaled_backward(2.0**30)
+    scaler, skipped = scaled_backward(2.0**30)
+    assert skipped.total == pytest.approx(skipped.raw["fit"] + 0.35 * skipped.raw["against"])
     scaler.step(optimizer)
     scaler.update()
     torch.testing.assert_close(model.state_dict(), before)

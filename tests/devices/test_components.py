@@ -44,9 +44,7 @@ def loaded(device_map, seed=0):
 def arguments(**options):
     options |= {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "logging_steps": 1}
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    args = transformers.TrainingArguments("run", dataloader_pin_memory=False, **options, **quiet)
-    args._n_gpu = min(args.n_gpu, 1)  # as under torchrun
-    return args
+    return transformers.TrainingArguments("run", dataloader_pin_memory=False, **options, **quiet)
 
 
 def distilled(student, teacher, **options):
@@ -159,6 +157,14 @@ def test_an_attached_memory_trains_and_generates(device_map, recall):
         return loss, grads, model.generate(prompt.to(device), memory=memory, max_new_tokens=2)
 
     assert_close(results(placed, "cuda"), results(on_cpu, "cpu"), **CLOSE)
+
+
+@pytest.mark.gpu(count=2)
+def test_without_torchrun_a_trainer_uses_one_gpu():
+    args = arguments(per_device_train_batch_size=1)
+    with pytest.warns(UserWarning, match="one of 2 GPUs"):
+        trainer = DistillationTrainer(base_model(), args, None, TEXTS, teacher=base_model().cuda())
+    assert len(trainer.get_train_dataloader()) == len(TEXTS)
 
 
 def test_a_step_that_the_scaler_skips_logs_its_loss():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from torch_impl.balance import Balancer, BalanceReport
+from torch_impl.hf._one_gpu import use_one_gpu
 
 # Under the callback's class name, the Trainer could try to rebuild the callback without its balancer.
 _STATE_KEY = "gradtwin balancer"
@@ -93,7 +94,7 @@ class BalancedTrainer(Trainer):
         last_report: The `BalanceReport` of the latest optimizer step, or None before the first.
 
     Raises:
-        ValueError: With DeepSpeed, FSDP, `DataParallel`, `compute_loss_func` or label smoothing, or
+        ValueError: With DeepSpeed, FSDP, `compute_loss_func` or label smoothing, or
             with both `torch_compile` and `features`.
 
     Examples:
@@ -131,11 +132,12 @@ class BalancedTrainer(Trainer):
             "label_smoothing_factor": self.args.label_smoothing_factor,
             "DeepSpeed": self.is_deepspeed_enabled,
             "FSDP": self.is_fsdp_enabled,
-            "DataParallel": self.args.n_gpu > 1,
             "torch_compile together with features": features and self.args.torch_compile,
         }
         if used := [name for name, is_used in unsupported.items() if is_used]:
             raise ValueError(f"BalancedTrainer does not work with {used[0]}")
+        use_one_gpu(self.args)
+        self._train_batch_size = self.args.train_batch_size
         self.balancer, self.can_return_loss = balancer, True
         self._compute_losses, self._features = compute_losses, features
         # An iterator, such as `parameters()`, would be exhausted by the first step.

@@ -17,6 +17,7 @@ from torch_impl.hf._audit import GradientMonitor, audit, outside_graph
 from torch_impl.hf._examples import Example
 from torch_impl.hf._files import RECEIPT_FILE, write_receipt
 from torch_impl.hf._model import MemoryModel
+from torch_impl.hf._one_gpu import use_one_gpu
 from torch_impl.hf._recall import evaluate_recall, group_by_source
 from twinspec.checks import check_integer, check_number
 from twinspec.files import read_json, write_json
@@ -79,6 +80,10 @@ class MemoryCallback(TrainerCallback):
         self.progress: dict[str, Any] = {}
         self._micro_batches: list[dict[str, torch.Tensor]] = []
         self._monitor: GradientMonitor | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Keep the whole batch on one GPU, since a memory does not support `DataParallel`."""
+        use_one_gpu(args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Start monitoring gradients, and restore the progress of a resumed run."""

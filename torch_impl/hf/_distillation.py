@@ -24,6 +24,7 @@ from torch_impl.hf._distillation_data import (
     without_left_padding,
 )
 from torch_impl.hf._headless import LiveTeacher, Student, head_input
+from torch_impl.hf._one_gpu import use_one_gpu
 from twinspec.checks import check_integer
 from twinspec.distill import LossSettings
 
@@ -130,6 +131,8 @@ class DistillationTrainer(Trainer):
         )
         super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
         self._check_parallelism()
+        use_one_gpu(self.args)
+        self._train_batch_size = self.args.train_batch_size
         self.model_accepts_loss_kwargs = True  # for transformers without `loss_is_scaled_for_ga`
         self.temperature = checks.resolve_temperature(datasets, temperature)
         self._is_temperature_explicit = temperature is not None
@@ -280,11 +283,7 @@ class DistillationTrainer(Trainer):
 
     def _check_parallelism(self) -> None:
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if (
-            is_sharded
-            or getattr(self.accelerator, "parallelism_config", None)
-            or self.args.n_gpu > 1
-        ):
+        if is_sharded or getattr(self.accelerator, "parallelism_config", None):
             raise ValueError(
                 "DistillationTrainer needs the whole student in each process, and one process for "
                 "each GPU; launch it with torchrun, and without FSDP or DeepSpeed"

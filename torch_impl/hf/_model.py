@@ -6,7 +6,7 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from jaxtyping import Int, Shaped
@@ -110,6 +110,11 @@ class MemoryModel(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._identity = uuid.uuid4()  # a copy may be trained separately
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise TypeError(
+            "a memory does not support DataParallel; use one GPU, or launch with torchrun"
+        )
 
     def _get_name(self) -> str:
         """The Trainer's label smoothing uses this name to decide whether to shift the labels."""
