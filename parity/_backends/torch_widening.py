@@ -202,7 +202,7 @@ class Widening(TorchDispatchMode):
 
     def _widen_tensor(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype
-        device = self._replace(tensor.device)
+        device = _HOST if self.on_host and not tensor.is_meta else tensor.device
         if not (dtype.is_floating_point or dtype.is_complex):
             return tensor.to(device) if self.on_host else tensor
         address = storage_address(tensor)

@@ -1,7 +1,8 @@
 """Adds the source lines, the submodule and the likely cause of two models' mismatch to the report.
 
-The lines come from matching values, which needs no names. The submodule is the one that was running
-there, unless the recorded activations show that its input already differed.
+The lines come from matching values, which needs no names. Where the models' names correspond, their
+recorded activations give the submodule, and the lines may narrow that to a child which the port lacks.
+Otherwise it is the submodule that was running at those lines.
 """
 
 from collections.abc import Callable

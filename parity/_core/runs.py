@@ -295,13 +295,13 @@ class Run:
             self._require_that_it_runs()
         can_widen = self.side.may_widen and not is_coarser(self.inputs.precision, FLOAT32)
         if self.inspection.is_narrow and can_widen:
-            inspected = None
+            inspected = None if self.inputs.is_large else inspected
             self._widen()
         if not self.is_widened:
             self.results = (
                 first if first and _equal(first, inspected) else self.evaluate(self.inputs)
             )
-            self._is_repeatable = _equal(self.results, inspected)
+        self._is_repeatable = _equal(self.results, inspected)
 
     def _require_that_it_runs(self) -> None:
         """Raise if the unchanged code never runs. Widening would hide a mismatch of dtypes."""
