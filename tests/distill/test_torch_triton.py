@@ -92,7 +92,8 @@ def cast_in_place(_):
         )
         expected = _chunk.score_softmax_(logits.clone(), *operands)
         found = _triton_chunk.score_softmax_(logits, *operands)
-        assert (found[1].dtype, found[1].data_ptr()) == (grad_dtype, logits.data_ptr())
+        assert found[1].dtype == grad_dtype
+        assert found[1].untyped_storage().data_ptr() == logits.data_ptr()
         assert_close(found[0], expected[0])
         assert_close(found[1].float(), expected[1], rtol=torch.finfo(grad_dtype).eps, atol=1e-6)
 
@@ -122,13 +123,15 @@ def test_they_compile_for_sm_90_with_64_bit_offsets(dtype, grad_dtype, tmp_path,
     from torch_impl.distill import _kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kinds = dict.fromkeys(("stride", "slots", "out_stride"), "i32") | {
-        "ids": "*i64",
-        "out": f"*{grad_dtype}",
-    }
-    for kernel in _kernels.tail_statistics, _kernels.write_gradient:
-        values = {"VOCABULARY": 128256, "BLOCK": _kernels.BLOCK, "SLOTS": 32, "CAPPED": True}
-        constants = {name: value for name, value in values.items() if name in kernel.arg_names}
+    kernel = _kernels.score_rows
+    kinds = dict.fromkeys(("stride", "out_stride"), "i32") | dict.fromkeys(
+        ("ids", "labels"), "*i64"
+    )
+    kinds |= dict.fromkeys(("scale", "z_weight", "smoothing"), "fp64")
+    kinds |= {"filled": "*i1", "out": f"*{grad_dtype}"}
+    for divergence in DIVERGENCES:
+        constants = {"VOCABULARY": 128256, "BLOCK": _kernels.BLOCK, "K": 20, "SLOTS": 32}
+        constants |= {"CAPPED": True, "DIVERGENCE": divergence}
         signature = {
             name: "constexpr" if name in constants else kinds.get(name, f"*{dtype}")
             for name in kernel.arg_names
