@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn.utils import get_total_norm
 
 from torch_impl.balance import Balancer
 from torch_impl.optim import SlabAdamW, StepStats
@@ -110,6 +111,7 @@ class SlabStatsCallback(Callback):
     """
 
     _logged: StepStats | None = None
+    _unclipped: list[float] | None = None
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
@@ -125,12 +127,21 @@ class SlabStatsCallback(Callback):
             and step % every == 0
         ):
             slab_adamw.request_stats()
+        own_period = slab_adamw.stats_every
+        is_due = (step - 1) % own_period == 0 if own_period else every and step % every == 0
+        if optimizer is slab_adamw and is_due and trainer.gradient_clip_val:  # which comes next
+            grads = (
+                [p.grad for p in g["params"] if p.grad is not None] for g in optimizer.param_groups
+            )
+            self._unclipped = [float(get_total_norm(group)) for group in grads]
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Send any new statistics to the loggers."""
         slab_adamw = _find_slab_adamw(trainer)
         if slab_adamw.last_stats and slab_adamw.last_stats is not self._logged:
-            self._logged = slab_adamw.last_stats
+            if self._unclipped:
+                slab_adamw.last_stats = slab_adamw.last_stats.with_grad_norms(self._unclipped)
+            self._logged, self._unclipped = slab_adamw.last_stats, None
             for logger in trainer.loggers:
                 logger.log_metrics(
                     slab_adamw.last_stats.flatten(), slab_adamw.param_groups[0]["step"] - 1

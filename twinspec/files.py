@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from twinspec.checks import check_format
 
 MAX_LINE_BYTES = 256 << 20
 PARTIAL = ".partial"  # the prefix of every temporary name
+_RANDOM_CHARACTERS = 8  # which `tempfile` adds; a checkpoint's temporary name is longer
 _BLANK_CHECKSUM = 64 * "0"
 
 
@@ -29,9 +30,12 @@ def replace_atomically(path: Path) -> Iterator[Path]:
     is_stream = path.exists() and not path.is_file()
     target = path if is_stream else path.resolve()
     # A folder, since the file that `mkstemp` makes could be read by its owner alone.
-    with tempfile.TemporaryDirectory(
-        prefix=PARTIAL, dir=None if is_stream else target.parent
-    ) as folder:
+    with (
+        nullcontext() if is_stream else _writing_in(target.parent),
+        tempfile.TemporaryDirectory(
+            prefix=PARTIAL, dir=None if is_stream else target.parent
+        ) as folder,
+    ):
         partial = Path(folder) / target.name
         yield partial
         with partial.open("r+b") as file:
@@ -43,6 +47,22 @@ def replace_atomically(path: Path) -> Iterator[Path]:
         with suppress(FileNotFoundError):
             shutil.copymode(target, partial)
         partial.replace(target)
+
+
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """Writers share a lock on the folder. One that is alone there deletes what killed ones have left."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows and some network disks have no such lock
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for partial in folder.glob(PARTIAL + "?" * _RANDOM_CHARACTERS):
+                    shutil.rmtree(partial, ignore_errors=True)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
 
 
 def remove_partials(folder: Path) -> None:
@@ -155,6 +175,11 @@ def _parse_line(line: bytes, *, lists: bool = False) -> list[dict[str, Any]]:
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
+        if text in ("[", "{", "[{"):
+            raise ValueError(
+                "the JSON is spread over several lines; write one whole object on each line, as "
+                "`jq -c '.[]'` does for an array"
+            ) from None
         raise ValueError(
             f"not valid JSON ({error.msg}, column {error.colno}); a line must hold one whole object"
         ) from None

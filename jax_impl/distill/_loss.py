@@ -159,7 +159,7 @@ def bucket_loss(
         label_smoothing=label_smoothing,
         reduction=reduction,
     )
-    check_records(head, teacher, markov, labels)
+    check_records(head, teacher, markov, labels, temperature, logit_scale)
     check_reduction(reduction, normalizer)
     arrays = {
         "hidden": _convert(hidden),

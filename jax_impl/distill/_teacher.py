@@ -12,6 +12,7 @@ from twinspec.checks import check_array, check_number
 from twinspec.distill import (
     EMPTY_SLOT,
     TeacherTopK,
+    at_temperature,
     bad_kept_id,
     check_restriction,
     check_teacher_record,
@@ -56,6 +57,8 @@ def teacher_top_k(
     if not isinstance(temperature, jax.core.Tracer):
         check_number("temperature", float(temperature) if is_array else temperature, zero=False)
     teacher: TeacherTopK[Array] = _top_k(logits, k, temperature)
+    if isinstance(temperature, int | float) and temperature != 1:
+        return at_temperature(teacher, temperature)
     return teacher
 
 
@@ -89,7 +92,7 @@ def restrict_vocabulary(
         ([[-1, 1]], 0.75)
     """
     check_teacher_record(teacher)
-    teacher = TeacherTopK(*(None if field is None else jnp.asarray(field) for field in teacher))
+    teacher = type(teacher)(*(None if field is None else jnp.asarray(field) for field in teacher))
     kept_ids = jnp.asarray(kept_ids)
     check_restriction(teacher, kept_ids)
     restricted: TeacherTopK[Array]
@@ -130,7 +133,7 @@ def _restrict(
     tail_mass += mass[..., 0] + jnp.where(is_repeat, 0, mass[..., 1:]).sum(-1)
 
     is_bad = (kept_ids < 0) | _is_repeated(kept_ids, order)
-    restricted = TeacherTopK(
+    restricted = type(teacher)(
         jnp.where(is_dropped, EMPTY_SLOT, jnp.where(ids < 0, ids, new_ids.astype(int))),
         jnp.where(is_dropped, -jnp.inf, logp),
         jnp.where(is_bad.any(), jnp.nan, tail_mass),

@@ -101,6 +101,22 @@ def updates_of(chunk: Chunk, start: Weights) -> Factors:
     return gradient_factors(chunk.k, start, lambda out: 2 * chunk.lr[..., None] * (chunk.v - out))
 
 
+def damped(updates: Factors, chunk: Chunk, max_gradient: float | None) -> Factors:
+    """Scales down each `u_s` whose gradient is too long."""
+    if max_gradient is None:
+        return updates
+
+    def squares(x: Array) -> Array:
+        return jnp.einsum("bsd,bsd->bs", x, x)
+
+    length = sum(
+        squares(x) * squares(e) for x, e in zip(updates.inputs, updates.errors, strict=True)
+    )
+    limit = max_gradient**2 * (1 + squares(chunk.v)) / 2 * chunk.lr**2
+    excess = jnp.maximum(1, length / jnp.where(limit > 0, limit, 1))
+    return Factors(updates.inputs, [error / excess[..., None] for error in updates.errors])
+
+
 def layers_of(updates: Factors, weights: Weights, momentum: Weights) -> list[Layer]:
     fields = zip(updates.inputs, updates.errors, weights, momentum, strict=True)
     return [Layer(*layer) for layer in fields]

@@ -10,11 +10,20 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jax_impl._masks import as_mask, nan_if_bad
 from jax_impl.memory._convolution import convolve
+from jax_impl.memory._documents import find_documents
 from jax_impl.memory._network import unit, widen
 from jax_impl.memory._parameters import normal
 from jax_impl.memory._scan import memory_read, memory_scan
 from jax_impl.memory._state import init_state
-from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer, check_state
+from twinspec.memory import (
+    GATE_BIASES,
+    MAX_GRADIENT,
+    LayerSettings,
+    MemoryState,
+    check_layer,
+    check_segments,
+    check_state,
+)
 
 
 class _Projected(NamedTuple):
@@ -35,7 +44,7 @@ class NeuralMemory(nnx.Module):
         q, k, v = unit(conv(x W_qkv))
         rate, momentum, decay = sigmoid(x W_gates + bias)
         lr = rate * max_rate * (1 - momentum) / chunk_size
-        reads = rms_norm(memory_scan(q, k, v))
+        reads = rms_norm(memory_scan(q, k, v, max_gradient=32))
 
     The heads' reads are concatenated, and the output is `(reads * sigmoid(x W_gate + bias)) W_out`. The
     memory's initial weights are learned. The layer has no residual connection or input norm of its own.
@@ -149,6 +158,8 @@ class NeuralMemory(nnx.Module):
         state: MemoryState[Array] | None = None,
         mask: Shaped[Array, "B T"] | None = None,
         segment_ids: Int[Array, "B T"] | None = None,
+        *,
+        position_ids: Int[Array, "B T"] | None = None,
     ) -> tuple[Float[Array, "B T dim"], MemoryState[Array]]:
         """Writes each token into the memory, and reads from it.
 
@@ -157,7 +168,9 @@ class NeuralMemory(nnx.Module):
             state: An earlier call's state, which the first token continues. It defaults to `init_state`.
             mask: `[B, T]`, 1 for the tokens to use. A masked token changes nothing, and its output is 0.
             segment_ids: `[B, T]` integers, for packed sequences. Where the id changes, the memory and the
-                convolution are reset, so that each document gives what it would give alone.
+                convolution are reset, so that each document gives what it would give alone. From one
+                call to the next, the ids must not fall.
+            position_ids: `[B, T]` integers, in place of `segment_ids`. A document begins at each 0.
 
         Returns:
             The output, `[B, T, dim]`, and the `MemoryState` after the last token.
@@ -168,11 +181,22 @@ class NeuralMemory(nnx.Module):
         settings = self.settings
         check_layer(settings, x, state, mask, segment_ids)
         state = self.init_state(len(x)) if state is None else state
+        check_segments(x, state, segment_ids, position_ids, None)
         if not x.size:
             return jnp.zeros_like(x), state
         x, mask = _masked(x, mask)
-        mask, segment_ids = self._repeat_per_head(mask), self._repeat_per_head(segment_ids)
-        q, k, v, recent = self._project(x, state, mask, segment_ids)
+        mask, segment_ids, position_ids = map(
+            self._repeat_per_head, (mask, segment_ids, position_ids)
+        )
+        unmasked = jnp.ones((len(state.position), x.shape[1]), bool) if mask is None else mask
+        documents = find_documents(state, unmasked, segment_ids, position_ids)
+        if documents is not None and state.recent is not None:
+            state = state._replace(
+                recent=jnp.where(documents.is_new[:, None, None], 0, state.recent)
+            )
+        q, k, v, recent = self._project(
+            x, state, mask, None if documents is None else documents.ids
+        )
         lr, momentum, decay = self._compute_gates(x)
         y, state = memory_scan(
             q,
@@ -186,7 +210,9 @@ class NeuralMemory(nnx.Module):
             mask=mask,
             recompute=settings.recompute,
             segment_ids=segment_ids,
-            initial=None if segment_ids is None else self._initial_weights(len(x)),
+            initial=None if documents is None else self._initial_weights(len(x)),
+            position_ids=position_ids,
+            max_gradient=MAX_GRADIENT,
         )
         return self._gated_output(x, y), state._replace(recent=recent)
 
@@ -198,6 +224,8 @@ class NeuralMemory(nnx.Module):
     ) -> Float[Array, "B T dim"]:
         """Computes the output for tokens that follow `state`, without writing them.
 
+        To read a sequence in pieces, use `read_and_advance`.
+
         Args:
             x: The input, `[B, T, dim]`.
             state: The memory to read.
@@ -206,13 +234,41 @@ class NeuralMemory(nnx.Module):
         Returns:
             The output, `[B, T, dim]`.
         """
+        return self.read_and_advance(x, state, mask)[0]
+
+    def read_and_advance(
+        self,
+        x: Float[Array, "B T dim"],
+        state: MemoryState[Array],
+        mask: Shaped[Array, "B T"] | None = None,
+    ) -> tuple[Float[Array, "B T dim"], MemoryState[Array]]:
+        """Reads as `read` does, and also returns the state from which the next tokens are read.
+
+        Args:
+            x: The input, `[B, T, dim]`.
+            state: The memory to read.
+            mask: `[B, T]`, 1 for the tokens to use. A masked token's output is 0.
+
+        Returns:
+            The output, and `state` with `x` in the convolution's history. The memory is unchanged.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> from flax import nnx
+            >>> from jax_impl.memory import NeuralMemory
+            >>> layer, x = NeuralMemory(8, rngs=nnx.Rngs(0)), jnp.eye(2, 8)[None]
+            >>> _, reader = layer.read_and_advance(x[:, :1], state := layer.init_state(1))
+            >>> bool(abs(layer.read(x[:, 1:], reader) - layer.read(x, state)[:, 1:]).max() < 1e-2)
+            True
+        """
         check_state(state)
         check_layer(self.settings, x, state, mask)
         if not x.size:
-            return jnp.zeros_like(x)
+            return jnp.zeros_like(x), state
         x, mask = _masked(x, mask)
         mask = self._repeat_per_head(mask)
-        return self._gated_output(x, memory_read(self._project(x, state, mask, None).q, state))
+        q, _, _, recent = self._project(x, state, mask, None)
+        return self._gated_output(x, memory_read(q, state)), state._replace(recent=recent)
 
     def _initial_weights(self, batch_size: int) -> list[Array]:
         return [jnp.tile(layer[...], (batch_size, 1, 1)) for layer in self.initial]

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jax_impl._dtypes import wide_dtype
 from jax_impl._masks import as_mask, nan_if_bad
+from jax_impl.memory._documents import Documents, find_documents, restarted, without_non_finite
 from jax_impl.memory._network import Weights, read
 from jax_impl.memory._packing import Layout, Packing, lay_out, restarts_of
 from jax_impl.memory._sweep import Carry, Plan, Tokens, select, sweep
@@ -21,8 +22,10 @@ from twinspec.memory import (
     check_segments,
     checkpoint_stride,
     chunk_size_error,
+    lower_id_error,
     most_chunks,
     no_initial_error,
+    positions_as_ids_error,
 )
 
 Gate = Float[Array, "B T"] | float
@@ -42,6 +45,8 @@ def memory_scan(
     recompute: bool = False,
     segment_ids: Int[Array, "B T"] | None = None,
     initial: Weights | None = None,
+    position_ids: Int[Array, "B T"] | None = None,
+    max_gradient: float | None = None,
 ) -> tuple[Float[Array, "B T Dv"], MemoryState[Array]]:
     """Writes each key and value into the memory by a gradient step, and reads each query.
 
@@ -56,7 +61,7 @@ def memory_scan(
     Gradients flow through the writes, to the tokens, the gates and the weights. A sequence that is fed
     in pieces gives the same result as the whole. The computation is in at least float32.
 
-    `chunk_size` and `recompute` are static under `jit`.
+    `chunk_size`, `recompute` and `max_gradient` are static under `jit`.
 
     Args:
         q: The queries, `[B, T, Dk]`.
@@ -75,16 +80,21 @@ def memory_scan(
             more than 512 MiB in float32, and with `segment_ids`.
         segment_ids: `[B, T]` integers, for packed sequences. Where the id changes from one unmasked
             token to the next, a document begins, with the weights `initial`, no momentum and a new
-            chunk. A call's first token continues `state`, whatever its id.
+            chunk. A call's first token continues `state` if its id is the last call's last, and begins a
+            document if it is higher.
         initial: The weights that each new document starts from, in the shapes of `state.weights`. It
             defaults to `state.weights` if nothing has been written to them.
+        position_ids: `[B, T]` integers, in place of `segment_ids`. A document begins at each 0.
+        max_gradient: With `G^2 = max_gradient^2 * (1 + |v_t|^2) / 2`, a `g_t` longer than `G` is
+            multiplied by `G^2 / |g_t|^2`. A deep memory can otherwise diverge.
 
     Returns:
         The reads `y`, as `[B, T, Dv]` in the dtype of `v`, and the `MemoryState` after the last token.
 
     Raises:
         ValueError: If the shapes do not match, `mask` holds anything but 0 and 1, `state` is in the
-            middle of a chunk of another size, or a document begins and `initial` is needed but missing.
+            middle of a chunk of another size, a document begins and `initial` is needed but missing,
+            or `segment_ids` start lower than the last call ended or are positions.
             For traced values, all but the first give NaN instead.
 
     Examples:
@@ -108,23 +118,35 @@ def memory_scan(
         [Titans: Learning to Memorize at Test Time](https://arxiv.org/abs/2501.00663), 2025
     """
     check_scan(q, k, v, state, {"lr": lr, "momentum": momentum, "decay": decay}, mask, chunk_size)
-    check_segments(q, state, segment_ids, initial)
+    check_segments(q, state, segment_ids, position_ids, initial)
     if 0 in q.shape[:2]:
         return jnp.zeros_like(v), state
-    aligned = _check_chunk_size(state, chunk_size)
     v = nan_if_bad(v, mask)
     mask = jnp.ones(q.shape[:2], bool) if mask is None else as_mask("mask", mask)
-    restarts = None if segment_ids is None else restarts_of(segment_ids, mask)
-    if restarts is not None and initial is None:
-        lacks_initial = (state.chunk_size != 0) & restarts.any(axis=1)
-        if not isinstance(lacks_initial, jax.core.Tracer) and lacks_initial.any():
-            raise no_initial_error()
-        v = jnp.where(lacks_initial[:, None, None], jnp.nan, v)
-    qkv, gates, initial = (q, k, v), (lr, momentum, decay), list(initial or state.weights)
-    result: tuple[Array, MemoryState[Array]] = _scan(
-        qkv, gates, state, initial, mask, restarts, chunk_size, recompute, aligned
+    documents = find_documents(state, mask, segment_ids, position_ids)
+    if documents is None:
+        options = chunk_size, recompute, _check_chunk_size(state, chunk_size), max_gradient
+        result: tuple[Array, MemoryState[Array]] = _scan(
+            (q, k, v), (lr, momentum, decay), state, list(state.weights), mask, None, *options
+        )
+        return result
+    restarts = restarts_of(documents.ids, mask)
+    is_invalid = _check_documents(documents, restarts, state, has_initial=initial is not None)
+    initial, was_aligned = list(initial or state.weights), _is_aligned(state)
+    state = restarted(state, documents.is_new, initial)
+    options = (
+        chunk_size,
+        recompute,
+        _check_chunk_size(state, chunk_size) or was_aligned,
+        max_gradient,
     )
-    return result
+    gates = [jnp.broadcast_to(gate, mask.shape) for gate in (lr, momentum, decay)]
+    (k, v, *gates), is_spoilt = without_non_finite([k, v, *gates], documents, mask)
+    is_spoilt |= is_invalid[:, None]
+    y, state = _scan((q, k, v), tuple(gates), state, initial, mask, restarts, *options)
+    weights = [jnp.where(is_spoilt[:, -1, None, None], jnp.nan, layer) for layer in state.weights]
+    state = state._replace(weights=weights, segment_id=documents.last_id)
+    return jnp.where((is_spoilt & mask)[..., None], jnp.nan, y), state
 
 
 def memory_read(q: Float[Array, "B T Dk"], state: MemoryState[Array]) -> Float[Array, "B T Dv"]:
@@ -152,7 +174,7 @@ def memory_read(q: Float[Array, "B T Dk"], state: MemoryState[Array]) -> Float[A
     return read(jnp.asarray(q, dtype), weights).astype(jnp.result_type(q))
 
 
-@partial(jax.jit, static_argnames=("chunk_size", "recompute", "aligned"))
+@partial(jax.jit, static_argnames=("chunk_size", "recompute", "aligned", "max_gradient"))
 def _scan(
     qkv: tuple[Array, Array, Array],
     gates: tuple[Gate, Gate, Gate],
@@ -163,6 +185,7 @@ def _scan(
     chunk_size: int,
     recompute: bool,
     aligned: bool,
+    max_gradient: float | None,
 ) -> tuple[Float[Array, "B T Dv"], MemoryState[Array]]:
     """Packs the tokens into chunks, runs those, and unpacks the reads.
 
@@ -170,7 +193,7 @@ def _scan(
     """
     dtype, length = wide_dtype(*qkv, *state.weights, *initial), mask.shape[1]
     layout = lay_out(mask, restarts, state.position, chunk_size)
-    plan = _plan(layout, restarts, state, chunk_size, recompute, aligned)
+    plan = _plan(layout, restarts, state, chunk_size, recompute, aligned, max_gradient)
     packing = Packing(mask, layout, len(plan.is_last), min(chunk_size, length))
     q, k, v = (packing.pack(x).astype(dtype) for x in qkv)
     lr, momentum, decay = (
@@ -204,7 +227,31 @@ def _next_state(
         position,
         jnp.full_like(position, chunk_size),
         state.recent,
+        state.segment_id,
     )
+
+
+def _check_documents(
+    documents: Documents,
+    restarts: Bool[Array, "B T"],
+    state: MemoryState[Array],
+    *,
+    has_initial: bool,
+) -> Bool[Array, "B"]:
+    """Raises for invalid rows or, if they are traced, returns them."""
+    lacks_initial = (
+        (state.chunk_size != 0) & (restarts.any(axis=1) | documents.is_new) & (not has_initial)
+    )
+    invalid = lacks_initial, *documents.invalid
+    errors = no_initial_error, lower_id_error, positions_as_ids_error
+    for rows, error in zip(invalid, errors, strict=True):
+        if not isinstance(rows, jax.core.Tracer) and rows.any():
+            raise error()
+    return jnp.stack(invalid).any(axis=0)
+
+
+def _is_aligned(state: MemoryState[Array]) -> bool:
+    return not (isinstance(state.position, jax.core.Tracer) or np.asarray(state.position).any())
 
 
 def _check_chunk_size(state: MemoryState[Array], chunk_size: int) -> bool:
@@ -229,6 +276,7 @@ def _plan(
     chunk_size: int,
     recompute: bool,
     aligned: bool,
+    max_gradient: float | None,
 ) -> Plan:
     """Shapes are static, so it plans for the most chunks that any row can need."""
     length, packed = layout.chunk.shape[1], restarts is not None
@@ -236,4 +284,6 @@ def _plan(
     # Most of a packed row's chunks stay empty, and only whole groups of them can be skipped.
     stride = checkpoint_stride(chunks, state.weights, recompute or packed)
     index = jnp.arange(stride * math.ceil(chunks / stride), dtype=layout.chunk.dtype)[:, None]
-    return Plan(None if aligned else index == 0, index == layout.chunk[None, :, -1], stride)
+    return Plan(
+        None if aligned else index == 0, index == layout.chunk[None, :, -1], stride, max_gradient
+    )

@@ -9,7 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jax_impl.memory._network import widen
-from twinspec.memory import MemoryState, check_state, check_weights, read_state, write_state
+from twinspec.memory import (
+    NO_SEGMENT,
+    MemoryState,
+    check_state,
+    check_weights,
+    read_state,
+    write_state,
+)
 
 
 def init_state(weights: Sequence[Float[Array, "B d_in d_out"]]) -> MemoryState[Array]:
@@ -41,6 +48,7 @@ def init_state(weights: Sequence[Float[Array, "B d_in d_out"]]) -> MemoryState[A
         [x.copy() for x in layers],
         position,
         chunk_size,
+        segment_id=jnp.full_like(position, NO_SEGMENT),
     )
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jax_impl.memory._chunk import (
     chunk_of,
     coefficients,
+    damped,
     layers_of,
     read_and_write_chunk,
     updates_of,
@@ -24,11 +25,13 @@ class Plan(NamedTuple):
         is_first: Whether it is chunk 0. `None` if every row is known to begin at a chunk boundary.
         is_last: Whether a row ends in it.
         stride: The weights of every `stride`-th chunk are saved for the backward pass.
+        max_gradient: As in `memory_scan`.
     """
 
     is_first: Bool[Array, "chunks 1"] | None
     is_last: Bool[Array, "chunks B"]
     stride: int
+    max_gradient: float | None
 
 
 class Tokens(NamedTuple):
@@ -70,7 +73,9 @@ def sweep(
 
     @jax.checkpoint
     def run(carry: Carry, tokens: Tokens, is_first: Array | None, is_last: Array) -> Any:
-        return _run_group(Plan(is_first, is_last, plan.stride), tokens, carry, initial, first_start)
+        return _run_group(
+            plan._replace(is_first=is_first, is_last=is_last), tokens, carry, initial, first_start
+        )
 
     def skip(carry: Carry, tokens: Tokens, *_: Any) -> tuple[Carry, Array]:
         return carry, jnp.zeros_like(tokens.v)
@@ -103,7 +108,9 @@ def _run_group(
         weights, momentum = _reset(restarts, carry.weights, carry.momentum, initial)
         start = weights if is_first is None else select(is_first, first_start, weights)
         chunk = chunk_of(*fields)
-        layers = layers_of(updates_of(chunk, start), weights, momentum)
+        layers = layers_of(
+            damped(updates_of(chunk, start), chunk, plan.max_gradient), weights, momentum
+        )
         reads, weights, momentum = read_and_write_chunk(chunk, layers)
         return Carry(weights, momentum, select(is_last, start, carry.start)), reads
 

@@ -132,7 +132,9 @@ def slab_adamw(
 
     def members(leaves: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
         """The shapes of the parameters in `leaves`, by group."""
-        found = {g.name: {x: shapes[x] for x in g.param_names if x in leaves} for g in plan}
+        found = {
+            g.name: {x: tuple(leaves[x].shape) for x in g.param_names if x in leaves} for g in plan
+        }
         return {group: names for group, names in found.items() if names}
 
     def checked(params: Any) -> dict[str, Array]:

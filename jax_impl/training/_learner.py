@@ -171,7 +171,7 @@ class Learner:
         """Add a checkpoint to a folder atomically, and delete the older ones.
 
         It holds the model, the optimizer, the schedule, the balancer, the random state and the
-        loader's position. Saving the same step again warns and changes nothing.
+        loader's position. Saving the same step again replaces its checkpoint.
 
         Args:
             folder: The run's folder, which all processes must see.

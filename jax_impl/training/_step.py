@@ -17,8 +17,10 @@ from jax_impl.balance import Balancer, BalanceReport, BalancerState
 from jax_impl.optim import step_stats
 from jax_impl.training._base import VisionLanguageModel
 from jax_impl.training._batches import Batch, count_tokens
-from twinspec.optim import StepStats
+from twinspec.optim import StepStats, plain_name
 from twinspec.training import StepReport, TokenCounts, non_finite_loss, non_finite_step
+
+_STATISTICS = nnx.Not((nnx.Param, nnx.RngState))
 
 
 class RunState(NamedTuple):
@@ -58,8 +60,15 @@ def train_step(
     """Return the next state, the report, and the flags that `check_finite` takes."""
     counts = _count_tokens(batches)
     model = nnx.merge(graph, state.params, state.variables, copy=True)
+    # What a slab optimizer has frozen for good must not count in clipping or balancing either.
+    planned = {name for group in getattr(optimizer, "plan", ()) for name in group.param_names}
+
+    def is_trained(path: Any, param: Any) -> bool:
+        is_planned = not planned or plain_name(".".join(map(str, path))) in planned
+        return is_planned and model.trainable(path, param)
+
     trainable = nnx.map_state(
-        lambda path, x: jax.tree.map(lambda _: model.trainable(path, x), x), state.params
+        lambda path, x: jax.tree.map(lambda _: is_trained(path, x), x), state.params
     )
     grads, state, backward = _accumulate_gradients(
         balancer, model, state, batches, counts.normalizer, step, trainable
@@ -109,17 +118,26 @@ def _accumulate_gradients(
     """Sum the gradients of all micro-batches. The model takes the last one's variables."""
     graph = nnx.graphdef(model)
 
-    def losses(params: Any, numbered: tuple[Array, Batch]) -> tuple[Any, Any]:
-        number, batch = numbered
+    def losses(params: Any, numbered: tuple[Array, Batch, Any]) -> tuple[Any, Any]:
+        number, batch, statistics = numbered
         params = jax.tree.map(
             lambda x, trains: x if trains else jax.lax.stop_gradient(x), params, trainable
         )
         copy = nnx.merge(graph, params, _fold_in_keys(state.variables, step, number), copy=True)
+        nnx.update(copy, statistics)
         out = copy.training_step(batch, normalizer)
-        variables = nnx.state(copy, nnx.Not((nnx.Param, nnx.RngState)))
+        variables = nnx.state(copy, _STATISTICS)
         return out.losses if balancer else out.loss, (out.metrics, variables)
 
-    numbered = jnp.arange(len(batches["tokens"])), batches
+    def advance(statistics: Any, numbered: tuple[Array, Batch]) -> tuple[Any, Any]:
+        return losses(state.params, (*numbered, statistics))[1][1], statistics
+
+    # Each micro-batch starts from the running statistics that the one before left. They take a forward
+    # pass of their own, of which XLA keeps only what they depend on.
+    numbers, starts = jnp.arange(len(batches["tokens"])), nnx.State[Any, Any]({})
+    if len(numbers) > 1 and jax.tree.leaves(first := nnx.state(model, _STATISTICS)):
+        _, starts = jax.lax.scan(advance, first, (numbers, batches))
+    numbered = numbers, batches, starts
     balance, balancer_state = None, state.balancer
     if balancer and state.balancer:
         grads, balancer_state, balance = balancer.grad(

@@ -8,7 +8,7 @@ from parity._models import framework_of
 def as_torch(jax_fn: Any, *, jit: bool = False) -> Any:
     """Wrap a JAX function or module so that it takes and returns tensors, and supports autograd.
 
-    Arguments and results are pytrees. Tensors are converted through DLPack, and all other arguments
+    Arguments and results are pytrees. Tensors are copied, and all other arguments
     reach the function unchanged. An array that the function only closes over gets no gradient.
 
     Higher derivatives, forward mode and `torch.func` work too. They run the function again, so its
@@ -68,7 +68,7 @@ def as_jax(torch_fn: Any, *, result_shapes: Any = None) -> Any:
     The result works under `jit`, `grad` and `vmap`, where `vmap` calls the function once for each
     row. Only first derivatives in reverse mode are supported; any other raises.
 
-    Arguments and results are pytrees. JAX and NumPy arrays arrive as tensors, and all other
+    Arguments and results are pytrees. JAX and NumPy arrays arrive as copies in tensors, and all other
     arguments reach the function unchanged. The backward pass may run the function again, so its
     results must depend only on its arguments and on torch's random generator.
 
@@ -78,8 +78,7 @@ def as_jax(torch_fn: Any, *, result_shapes: Any = None) -> Any:
 
     Args:
         torch_fn: A torch function, or a `torch.nn.Module`. A module is copied with its current
-            mode, buffers and frozen parameters. Updates to its buffers are discarded, with a
-            warning.
+            mode, buffers and frozen parameters. A call that would update a buffer raises.
         result_shapes: The function's result with a `jax.ShapeDtypeStruct` in place of each tensor,
             or a function that computes this from the arguments. It is needed only if `torch_fn` can
             run neither on zeros nor on the meta device.

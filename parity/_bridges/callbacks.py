@@ -1,5 +1,6 @@
 """Runs torch code on JAX arrays: eagerly for concrete arrays, and in an XLA callback for tracers."""
 
+import _thread
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from parity._bridges.dlpack import first_device, to_jax, to_tensor
-from parity._frameworks.torch_internals import use_count
+from parity._frameworks.jax_internals import is_tracing_a_loop
 
 Work = Callable[[list[Tensor]], list[Tensor]]
 
@@ -29,6 +30,20 @@ def is_staging() -> bool:
     return is_traced([jax.lax.neg(0.0)])
 
 
+def loop_variant() -> list[jax.Array]:
+    """Return a value that JAX cannot take for the same in every step of a loop, if one may be needed.
+
+    When it differentiates a `scan`, it moves a call whose arguments never change out of the loop, even
+    one with effects. It does not move the reading of a mutable array. That array ties the computation
+    to one device, so where there are several it is used only inside a loop.
+    """
+    if jax.device_count() > 1 and not is_tracing_a_loop():
+        return []
+    with jax.core.eval_context():
+        mutable = jax.new_ref(jnp.zeros((), jnp.int8))
+    return [mutable[()]]
+
+
 def varying_like(arrays: Sequence[jax.Array], others: Sequence[jax.Array]) -> list[jax.Array]:
     """Under `shard_map`, mark `arrays` as varying over the mesh axes that any of `others` does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
@@ -38,19 +53,18 @@ def varying_like(arrays: Sequence[jax.Array], others: Sequence[jax.Array]) -> li
 
 
 def run_eagerly(work: Work, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Run `work` eagerly. It must return new tensor objects, though their memory may be shared."""
+    """Run `work` on views of the arrays, and return copies of its results."""
     if torch.is_inference_mode_enabled():
         return torch.inference_mode(False)(run_eagerly)(work, arrays)
     tensors = [to_tensor(array) for array in arrays]
-    shared = {tensor.untyped_storage().data_ptr() for tensor in tensors}
     home = first_device(arrays[0]) if arrays else None
-    return [to_jax(x if _is_safe_to_share(x, shared) else x.clone(), home) for x in work(tensors)]
+    return [to_jax(x, home) for x in work(tensors)]
 
 
 def staged(
     work: Work, shapes: Sequence[jax.ShapeDtypeStruct], *, has_side_effect: bool = False
 ) -> Callable[..., list[jax.Array]]:
-    """Return a JAX function that runs `work` in a callback, on XLA's buffers and without a copy.
+    """Return a JAX function that runs `work` in a callback, on views of XLA's buffers.
 
     The callback is in Python, which is slower to enter than C++ but needs no compiled extension.
     """
@@ -75,12 +89,19 @@ def staged(
         with torch.cuda.ExternalStream(context.stream):
             return fill(targets, tensors)
 
+    def interruptible(*args: Any) -> None:
+        try:
+            call_back(*args)
+        except KeyboardInterrupt:
+            raise _InterruptedError from None
+
     options = {"has_side_effect": has_side_effect, "vmap_method": "sequential"}
-    return jax.jit(buffer_callback(call_back, list(shapes), **options))  # type: ignore[arg-type]
+    return jax.jit(buffer_callback(interruptible, list(shapes), **options))  # type: ignore[arg-type]
 
 
-def _is_safe_to_share(tensor: Tensor, shared: set[int]) -> bool:
-    """Return whether no later write in torch, as to a returned parameter, can reach its memory."""
-    storage = tensor.untyped_storage()
-    # The two references to expect are `tensor` and `storage`.
-    return storage.data_ptr() in shared or use_count(storage) <= 2
+class _InterruptedError(Exception):
+    """XLA turns any exception into an error of its own. When it drops this one, Ctrl-C is raised anew."""
+
+    __del__: Any = (
+        _thread.interrupt_main
+    )  # not Python code, which would receive the interrupt itself

@@ -1,4 +1,8 @@
-"""Converts single arrays through DLPack, which shares their memory if their layout and device allow it."""
+"""Converts single arrays through DLPack.
+
+Whatever a caller gets is a copy. JAX computes asynchronously and assumes that its arrays never change,
+while torch writes in place, so memory that both held would sooner or later give a wrong number.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -16,23 +20,22 @@ from parity._frameworks import default_jax_device
 PLAIN_VALUES = (bool, int, float, complex, str, bytes)
 
 _SAMPLES = 512
-_GPU_ALIGNMENT = 256  # bytes. XLA refuses a buffer that starts in the middle of an allocation.
 _TO_32_BITS = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 
 
 def to_jax(tensor: Tensor, device: Any = None) -> jax.Array:
-    """Convert a tensor. By default it stays on a GPU that JAX has too, or goes to JAX's default device."""
-    tensor = in_jax_dtype(materialized(tensor), has_x64()).contiguous()
-    if tensor.is_cuda and jax.default_backend() == "gpu":
-        tensor = tensor.clone() if tensor.data_ptr() % _GPU_ALIGNMENT else tensor
-    else:
-        tensor, device = tensor.cpu(), device or default_jax_device()
+    """Copy a tensor. By default it stays on a GPU that JAX has too, or goes to JAX's default device."""
+    tensor = in_jax_dtype(materialized(tensor), has_x64())
+    stays = tensor.is_cuda and jax.default_backend() == "gpu"
+    device = device or (None if stays else default_jax_device())
+    layout = torch.contiguous_format
+    tensor = tensor.to(tensor.device if stays else "cpu", copy=True, memory_format=layout)
     array: jax.Array = jax.dlpack.from_dlpack(tensor)
     return array if device is None or array.device == device else jax.device_put(array, device)
 
 
 def to_tensor(array: jax.Array) -> Tensor:
-    """Wait for the array, and convert it. A sharded array is gathered on its first device."""
+    """Wait for the array, and return a view to be copied. A sharded array is gathered on its first device."""
     if array.sharding.num_devices > 1:
         array = jax.device_put(array, first_device(array))
     return from_dlpack(array)

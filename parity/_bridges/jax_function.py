@@ -1,7 +1,6 @@
 """Wraps a JAX function as one operation of torch's autograd."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -35,7 +34,7 @@ from parity._bridges.linearizing import (
     replaced,
     with_static_values,
 )
-from parity._frameworks.torch_internals import is_under_functorch
+from parity._frameworks.torch_internals import is_under_functorch, version_of
 
 # JAX keeps these for each thread, and CUDA runs the backward pass in a thread of its own.
 _SETTINGS: tuple[Any, ...] = (
@@ -96,7 +95,6 @@ class _Call:
     Attributes:
         argnums: The indices of the argument tensors that the pullback differentiates.
         live: The indices of the result tensors that the pullback takes a cotangent for.
-        borrowed: The indices in `live` whose memory the pullback holds as residuals.
     """
 
     def __init__(
@@ -114,7 +112,6 @@ class _Call:
             raise x64_error(doubles[0].dtype)
         self.argnums: tuple[int, ...] = ()
         self.live: list[int] = []
-        self.borrowed: list[int] = []
         self.pullback: Pullback | None = None
 
     @contextmanager
@@ -136,19 +133,18 @@ class _Call:
             replaced(self._arguments, self._inputs, arrays),
         )
         found = self.split(result)
-        del result
         if self.pullback:
-            residuals = {id(array) for array in jax.tree.leaves(self.pullback)}
             self.live = [self._outputs.index(index) for index in self.pullback.live]
-            self.borrowed = [index for index in self.live if id(found[index]) in residuals]
-        return tuple(tensor.to(home) for tensor in _as_tensors(found, tensors, self.borrowed))
+        return tuple(_as_tensor(array, home) for array in found)
 
-    def pull(self, pullback: Pullback, grads: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    def pull(
+        self, pullback: Pullback, grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
+    ) -> dict[int, Tensor]:
         cotangents = [None if (x := grads[i]) is None else conjugate(x) for i in self.live]
         arrays = [None if x is None else to_jax(x, self._device) for x in cotangents]
         found = list(self._compiled.pull(pullback, arrays) if self._compiled else pullback(arrays))
-        given = [x for x in cotangents if x is not None]
-        return dict(zip(self.argnums, map(conjugate, _as_tensors(found, given, ())), strict=True))
+        pairs = zip(self.argnums, found, strict=True)
+        return {index: conjugate(_as_tensor(array, inputs[index].device)) for index, array in pairs}
 
     def split(self, result: Any) -> list[Any]:
         """Return the result's arrays, and keep its other leaves and its structure for `result`."""
@@ -199,9 +195,8 @@ class _Operation(torch.autograd.Function):
         # The pullback is attached to a saved tensor, so that it is freed with the graph.
         holder: Any = torch.empty(0)
         holder.pullback, call.pullback = call.pullback, None
-        holder.outputs = [(output.detach(), output._version) for output in outputs]
-        # Saving a tensor makes the backward pass raise if it has been written to since.
-        ctx.save_for_backward(*tensors, *(outputs[index] for index in call.borrowed), holder)
+        holder.outputs = [(output.detach(), version_of(output)) for output in outputs]
+        ctx.save_for_backward(*tensors, holder)
         return outputs
 
     @staticmethod
@@ -212,14 +207,14 @@ class _Operation(torch.autograd.Function):
             if not given:
                 found = {}
             elif pullback and not (torch.is_grad_enabled() or _is_transformed([*saved, *given])):
-                found = call.pull(pullback, grads)
+                found = call.pull(pullback, grads, saved)
             else:
                 wanted = [index for index, is_needed in enumerate(needed) if is_needed]
                 cotangents = [None if x is None else conjugate(x) for x in grads]
                 arguments = list(saved[: len(needed)]), cotangents, _forward_outputs(ctx, saved)
                 input_grads = _call_jax(partial(call.gradients, wanted), arguments)
-                found = dict(zip(wanted, map(conjugate, input_grads), strict=True))
-        found = {index: grad.to(saved[index].device) for index, grad in found.items()}
+                pairs = zip(wanted, input_grads, strict=True)
+                found = {index: conjugate(x).to(saved[index].device) for index, x in pairs}
         return None, *map(found.get, range(len(needed)))
 
 
@@ -228,8 +223,7 @@ class _Transformable(_Operation):
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        outputs = call.run(tensors)
-        return tuple(y.clone() if any(y is x for x in tensors) else y for y in outputs)
+        return call.run(tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -257,7 +251,7 @@ def _forward_outputs(ctx: Any, saved: Sequence[Any]) -> list[Tensor | None]:
     if hasattr(ctx, "outputs"):
         return [output.detach() for output in saved[len(saved) - ctx.outputs :]]
     return [
-        x if x._version == version else None for x, version in getattr(saved[-1], "outputs", ())
+        x if version_of(x) == version else None for x, version in getattr(saved[-1], "outputs", ())
     ]
 
 
@@ -281,34 +275,6 @@ def _is_array(leaf: Any) -> bool:
     )
 
 
-def _as_tensors(arrays: list[Any], given: Sequence[Tensor], guarded: Sequence[int]) -> list[Tensor]:
-    """Convert arrays to tensors. These are mutable, so an array with other references is copied.
-
-    Args:
-        arrays: The arrays to convert.
-        given: The tensors that were shared with JAX. One that comes back is returned itself.
-        guarded: The indices of the arrays for which the backward pass detects writes.
-    """
-    arrays.append(object())  # its reference count is that of an object with no other holder
-    refcounts = [sys.getrefcount(arrays[index]) for index in range(len(arrays))]
-    arrays.pop()
-    shared = {tensor.data_ptr(): tensor for tensor in given if tensor.layout == torch.strided}
-    tensors, seen = [], set()
-    for index, array in enumerate(arrays):
-        tensor = to_tensor(array) if isinstance(array, jax.Array) else to_torch(np.array(array))
-        address = tensor.data_ptr()
-        if address in shared and address not in seen and _is_same_view(shared[address], tensor):
-            tensor = shared[address]
-        elif (
-            address in shared
-            or address in seen
-            or (index not in guarded and refcounts[index] > refcounts[-1])
-        ):
-            tensor = tensor.clone()
-        tensors.append(tensor)
-        seen.add(address)
-    return tensors
-
-
-def _is_same_view(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and one.dtype == other.dtype and one.is_contiguous()
+def _as_tensor(array: Any, device: torch.device) -> Tensor:
+    view = to_tensor(array) if isinstance(array, jax.Array) else to_torch(np.array(array))
+    return view.to(device, copy=True)

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from parity._bridges.dlpack import main_device, to_jax
+from parity._bridges.torch_call import Captured
 from parity._bridges.torch_function import wrap_function
+from parity._frameworks.torch_internals import version_of
 from twinspec.optim import suggestion
 
 
@@ -36,14 +37,18 @@ def wrap_module(
             buffers = {name: buffer.clone() for name, buffer in stateless.named_buffers()}
             tensors = buffers | {name: x.to(devices[name]) for name, x in params.items()}
             result = torch.func.functional_call(stateless, tensors, args, kwargs)
-        if changed := [name for name, x in buffers.items() if x._version or x is not tensors[name]]:
-            warnings.warn(
-                f"the module updates its buffer {changed[0]}, and as_jax does not keep that. Call "
-                ".eval() first, or bridge a function that returns the new buffers",
-                stacklevel=1,
+        if changed := [
+            name for name, x in buffers.items() if version_of(x) or x is not tensors[name]
+        ]:
+            raise ValueError(
+                f"the module updates its buffer {changed[0]}, which `apply` cannot return. Call "
+                ".eval() first; or bridge a function that calls the module, whose buffers are then "
+                "updated as in torch"
             )
         return result
 
-    params = {name: to_jax(param.detach().clone()) for name, param in trained.items()}
+    params = {name: to_jax(param) for name, param in trained.items()}
     own = [*module.parameters(), *module.buffers()]
-    return wrap_function(call, result_shapes, main_device(own) if own else None), params
+    return wrap_function(
+        call, result_shapes, Captured((), main_device(own) if own else None)
+    ), params

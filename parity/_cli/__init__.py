@@ -1,6 +1,11 @@
-"""The `gradtwin` command. It exits with 0 if everything agrees, 1 if not, and 2 on a usage error."""
+"""The `gradtwin` command.
 
+It exits with 0 if everything agrees, 1 if not, 2 on a usage error, and 130 if it is stopped.
+"""
+
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
@@ -34,11 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         for path in (command.json, command.html, getattr(command, "search", None)):
             _check_writable(path)
         with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+                stack.callback(signal.signal, signal.SIGTERM, before)
             try:
                 stack.enter_context(on_device(command.device) if command.device else nullcontext())
             except ValueError as error:
                 raise UsageError(str(error)) from None
             arrivals = command.reports()
+            stack.callback(arrivals.close)
             reports = show_rows(_saving(arrivals, command.json) if command.json else arrivals)
         if command.json is not None:
             _save_json(command.json, reports, finished=True)
@@ -48,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, OSError) as error:
         print(printable(f"gradtwin: {error}"), file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("gradtwin: stopped before all checks had run", file=sys.stderr)
+        return 130
     return 0 if all(report.ok for report in reports) else 1
 
 
@@ -61,12 +73,16 @@ def _check_writable(path: Path | None) -> None:
 def _saving(arrivals: Iterable[tuple[int, Report]], path: Path) -> Iterator[tuple[int, Report]]:
     """Save the reports as they arrive, so that a run that is killed keeps them."""
     reports, saved_at = [], -float("inf")
-    for number, report in arrivals:
-        reports.append(report)
-        if not report.ok or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-            _save_json(path, reports, finished=False)
-            saved_at = time.monotonic()
-        yield number, report
+    try:
+        for number, report in arrivals:
+            reports.append(report)
+            if not report.ok or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                _save_json(path, reports, finished=False)
+                saved_at = time.monotonic()
+            yield number, report
+    except KeyboardInterrupt:
+        _save_json(path, reports, finished=False)
+        raise
 
 
 def _save_json(path: Path, reports: Sequence[Report], *, finished: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from parity._report import Report, printable
+from parity._report import Report, one_line, printable
 
 _ROW = "{:<56} {:>11} {:>9}  {:<9} "
 
@@ -21,7 +21,7 @@ def show_rows(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
             console.print(Text(header, "bold"))
         reports[number], worst = report, report.worst
         numbers = (f"{worst.error:.1e}", f"{worst.tolerance:.1e}") if worst else ("-", "-")
-        row = _ROW.format(_for_stdout(report.title), *numbers, report.judged_at)
+        row = _ROW.format(_for_stdout(one_line(report.title)), *numbers, report.judged_at)
         console.print(Text.assemble(row, (report.verdict, "green" if report.ok else "bold red")))
     return [reports[number] for number in sorted(reports)]
 

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -54,6 +56,7 @@ def run_in_workers(
 ) -> Iterator[tuple[int, Report]]:
     """Yield each check's number and report, in the order in which they finish."""
     context = multiprocessing.get_context("spawn")
+    others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(jobs, context, _start_worker, (jobs, xla_flags))
     try:
         # One task for each worker, so that they all start at once.
@@ -65,7 +68,10 @@ def run_in_workers(
     except BrokenProcessPool:
         raise UsageError("a worker died, perhaps for lack of memory; try --jobs 1") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        workers = set(multiprocessing.active_children()) - others
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:  # a running check cannot be cancelled
+            worker.kill()
 
 
 def quick_compilation() -> list[str]:
@@ -77,9 +83,17 @@ def quick_compilation() -> list[str]:
 
 
 def _start_worker(jobs: int, xla_flags: Sequence[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     # A flag's last value wins, so the user's flags come last.
     os.environ["XLA_FLAGS"] = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")]).strip()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(available_cores() // jobs, 1)))
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @cache
@@ -100,7 +114,7 @@ def _run_number(selection: Selection, number: int) -> Report:
 def _run(check: Check) -> Report:
     try:
         report = check.run()
-    except Exception as error:  # one broken case must not lose the results of the others
+    except (Exception, SystemExit) as error:  # one broken case must not lose the other results
         message = f"{type(error).__name__}: {error}"
         report = Report(
             title="", findings=[Finding(kind="exception", where="the case", message=message)]

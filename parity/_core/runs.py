@@ -49,7 +49,7 @@ Results = dict[Quantity, Array]
 class SideError(Exception):
     """The function under test raised. It becomes a finding, and never reaches the caller."""
 
-    def __init__(self, side: Side, error: Exception) -> None:
+    def __init__(self, side: Side, error: BaseException) -> None:
         super().__init__("".join(traceback.format_exception_only(error)).strip())
         self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
         # Code that raises such an error by itself does so at a `raise` statement of its own.
@@ -68,7 +68,7 @@ class SideError(Exception):
 def raising_side_errors(side: Side) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SideError(side, error) from error
 
 
@@ -170,7 +170,7 @@ class Run:
             return self.side.inspect(
                 inputs, self.cotangents if self.side.has_backward else None, mode
             )
-        except Exception:  # a plain run then shows whether the function itself raises
+        except (Exception, SystemExit):  # a plain run then shows whether the function itself raises
             return Inspection(is_narrow=True, opaque="code that cannot be traced", failed=True)
 
     def sensitivities(
@@ -263,7 +263,7 @@ class Run:
     def _warm_up(self, inputs: Inputs) -> Results | None:
         """Returns the results if they are in float64, where they can stand for a repeated run."""
         self.side.has_run, is_float64 = True, inputs.precision == FLOAT64
-        with suppress(Exception):
+        with suppress(Exception, SystemExit):
             evaluation = self.side.warm_up(
                 inputs, self.cotangents if is_float64 and self.side.has_backward else None
             )

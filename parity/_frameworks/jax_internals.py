@@ -4,6 +4,7 @@ Where a hook has moved, the code runs without it, and the report says what that 
 """
 
 import functools
+import inspect
 import itertools
 import threading
 import traceback
@@ -97,6 +98,12 @@ def compiler_options(*, optimises: bool) -> dict[str, Any]:
     if not optimises and jax.__version__.startswith("0.10."):  # later versions lack it
         options["xla_cpu_use_fusion_emitters"] = False
     return options
+
+
+def is_tracing_a_loop() -> bool:
+    """Whether the caller is inside the body of a `scan`, however deeply."""
+    file = inspect.unwrap(jax.lax.scan).__code__.co_filename
+    return any(frame.f_code.co_filename == file for frame, _ in traceback.walk_stack(None))
 
 
 def evaluate_constants() -> None:

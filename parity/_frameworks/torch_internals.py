@@ -44,5 +44,6 @@ def is_under_functorch() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def use_count(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor has been written to in place. One from inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version

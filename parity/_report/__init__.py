@@ -1,6 +1,6 @@
 """What a check found: as data, text, JSON and HTML."""
 
-from parity._report.findings import Finding, Kind, Measurement, at_element, printable
+from parity._report.findings import Finding, Kind, Measurement, at_element, one_line, printable
 from parity._report.origin import Origin, Site, WeightSource
 from parity._report.report import FORMAT_VERSION, Report, merge_reports
 
@@ -15,5 +15,6 @@ __all__ = [
     "WeightSource",
     "at_element",
     "merge_reports",
+    "one_line",
     "printable",
 ]

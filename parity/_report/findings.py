@@ -56,7 +56,7 @@ class Finding:
         text = f"{path}: {self.message}"
         if 0 < self.error < math.inf:
             text += f" (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
-        return text
+        return printable(text).replace("\n", "\n    ")  # so that no line passes for a verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +94,11 @@ class Measurement:
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot send commands to a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Escape line breaks too, so that a name cannot pass for a row of its own."""
+    return re.sub("[\t\n\u2028\u2029]", lambda found: ascii(found[0])[1:-1], printable(text))
 
 
 def at_element(index: tuple[int, ...]) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import ml_dtypes
 
-from parity._report.findings import Finding, Measurement, printable
+from parity._report.findings import Finding, Measurement, one_line, printable
 from parity._report.html import save_page
 from parity._report.origin import Origin, WeightSource
 
@@ -156,7 +156,7 @@ class Report:
         return self.ok  # so that `assert report` cannot pass by accident
 
     def __str__(self) -> str:
-        lines = [f"{self.title}: {self.verdict} (judged at {self.judged_at})"]
+        lines = [f"{one_line(self.title)}: {self.verdict} (judged at {self.judged_at})"]
         if self.ok and (worst := self.worst):
             lines.append(f"Worst error {worst.error:.1e}, tolerance {worst.tolerance:.1e}.")
         if self.origin is not None:

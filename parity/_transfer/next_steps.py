@@ -4,20 +4,31 @@ Every element of a parameter gets the same values, so its layout does not matter
 """
 
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from parity._transfer.optimizer_state import (
-    LATER_STEPS,
     OptimizerState,
     Position,
     Probe,
     Trial,
     scheduler_advice,
 )
+from parity._transfer.schedules import later_steps
 
-_GRADIENT_NORM = 1e-3  # too small to be clipped, since torch clips outside the optimizer
+_GRADIENT_NORM = 1e-3  # too small to be clipped
+_CLIPPED = "large_gradient"
 _ROUNDING = 1e-15  # torch's update is read as a difference of two float64 weights
+
+
+Difference = Literal["schedule", "clipping"]
+
+
+class Leeway(NamedTuple):
+    """The arguments `total_steps` and `allow` of `copy_optimizer_state`."""
+
+    total_steps: int | None
+    allow: Collection[Difference]
 
 
 def check_next_steps(
@@ -26,8 +37,9 @@ def check_next_steps(
     pairs: Sequence[tuple[str, str]],
     elements: int,
     zero_moments: set[str],
+    leeway: Leeway,
 ) -> None:
-    """Raise if the next updates differ, and warn if the schedules differ later.
+    """Raise if the next updates differ, or those of any later step of the run.
 
     Args:
         states: The source's state and the target's.
@@ -42,15 +54,17 @@ def check_next_steps(
     if any(counts.values()):  # a parameter that has had no gradient yet is assumed to stay unused
         frozen[0] |= {name for name in zero_moments if counts.get(name) == 0}
     frozen_pairs = [pair for pair in pairs if pair[0] in frozen[0] or pair[1] in frozen[1]]
-    lookahead = 0
-    if positions[0].steps is not None:
-        lookahead = min(state.lookahead(at) for state, at in zip(states, positions, strict=True))
+    if "clipping" in leeway.allow:
+        del probes[_CLIPPED]
+    if positions[0].steps is None:  # then the target's schedule goes on from where it is
+        positions = positions[0], positions[1]._replace(steps=states[1].position.steps)
+    steps_left = leeway.total_steps and max(leeway.total_steps - 1 - (positions[1].steps or 0), 0)
+    is_free = "schedule" in leeway.allow
+    aheads = later_steps(states, positions, 1 if is_free else steps_left)
     # If the next step has a learning rate of 0, only the step after it shows the hyperparameters.
-    cases = [(ahead, label) for ahead in (0, 1) if ahead <= lookahead for label in probes]
+    cases = [(ahead, label) for ahead in (0, *aheads[:1]) for label in probes]
     cases += [
-        (ahead, "zero_momentum")
-        for ahead in sorted({*LATER_STEPS, lookahead})
-        if 1 < ahead <= lookahead
+        (ahead, label) for ahead in aheads[1:] for label in ("zero_momentum", "zero_gradient")
     ]
 
     def trial(side: int, ahead: int, probe: Probe) -> Trial:
@@ -83,25 +97,31 @@ def check_next_steps(
             if any(differs) and ahead <= strict_steps:
                 failed.setdefault(label, (found[0][0], found[1][0], any(differs[1:])))
             elif any(differs):
+                difference = _later_difference(found[0][0], found[1][0], any(differs[1:]))
                 later.setdefault(
-                    ahead, _later_difference(found[0][0], found[1][0], any(differs[1:]))
+                    ahead,
+                    "their weight decays differ"
+                    if label == "zero_gradient" and not any(differs[1:])
+                    else difference,
                 )
         if failed:
             raise ValueError(
                 f"{states[0].name} and {states[1].name} would take different next steps for "
                 f"{name}: {_likely_cause(failed, name, states)}. The target is unchanged"
             )
+    if is_free:
+        return
+    way_out = 'If that is meant, pass allow=["schedule"]. The target is unchanged'
     if later:
-        warnings.warn(
-            f"the next step is the same, but the two schedules differ within {min(later)} "
-            f"step{'s' * (min(later) > 1)}. By then, {later[min(later)]}",
-            stacklevel=4,
+        raise ValueError(
+            f"the next step is the same, but the two schedules differ at step "
+            f"{(positions[1].steps or 0) + min(later)}: {later[min(later)]}{scheduler_advice(*states)}. "
+            f"If the run ends before that, pass total_steps. {way_out}"
         )
-    elif is_zero_update and not lookahead and len(frozen_pairs) < len(pairs):
-        warnings.warn(
-            "the learning rate is 0 now, so weight decay and eps could not be compared"
-            + scheduler_advice(*states),
-            stacklevel=4,
+    if not all(state.is_predictable for state in states):
+        raise ValueError(
+            "a scheduler has taken fewer steps than its optimizer, as when it is stepped once in an "
+            f"epoch, so the later steps cannot be compared. {way_out}"
         )
 
 
@@ -111,6 +131,7 @@ def _probes(size: float) -> dict[str, Probe]:
         "zero_momentum": Probe(0, size, 0, (size / 100) ** 2),
         "tiny_gradient": Probe(0, 1e-12, 1e-12, 1e-24),
         "zero_gradient": Probe(1, 0, 0, size**2),
+        _CLIPPED: Probe(0, 1e6, 0, 0),
     }
 
 
@@ -125,6 +146,9 @@ def _later_difference(ours: float, theirs: float, moments_differ: bool) -> str:
 def _likely_cause(
     failed: Mapping[str, tuple[float, float, bool]], name: str, states: Sequence[OptimizerState]
 ) -> str:
+    if failed.keys() == {_CLIPPED}:
+        return 'only one clips its gradients. If your loop clips for the other, pass allow=["clipping"]'
+    failed = {label: found for label, found in failed.items() if label != _CLIPPED}
     ours, theirs, _ = next(iter(failed.values()))
     if failed.keys() <= {"opposed_momentum", "zero_gradient"}:
         if "zero_gradient" not in failed:

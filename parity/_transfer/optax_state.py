@@ -1,4 +1,4 @@
-"""Reads, probes and writes the state of an optax transformation or an `nnx.Optimizer`."""
+"""Reads, probes and writes the state of an optax transformation, an `nnx.Optimizer` or a `TrainState`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +15,8 @@ from parity._frameworks.jax_internals import widening
 from parity._models.flax_models import is_variable, unboxed
 from parity._models.model import Model
 from parity._models.pytree_models import cast_and_shard_like, to_dotted_name
-from parity._transfer.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
+from parity._transfer.optimizer_state import SUPPORTED, Position, Trial
+from parity._transfer.schedules import until_zero
 from twinspec.optim import plain_name
 
 # These fields hold no gradient history, so the target keeps its own values.
@@ -33,12 +34,18 @@ class _Role(NamedTuple):
 class OptaxState:
     """The `OptimizerState` of optax. Trials run under `jit` on broadcast scalars, to save memory."""
 
+    is_endless = is_predictable = True
     lacks_scheduler = False
+    longest_setting = 0
 
     def __init__(self, given: Any, model: Model, argument: str) -> None:
         self._given, self._model, self._argument = given, model, argument
-        self._is_nnx = isinstance(given, nnx.Optimizer)
-        self._tx, state = (given.tx, unboxed(given.opt_state)) if self._is_nnx else given
+        self._is_nnx, self._is_pair = (
+            isinstance(given, nnx.Optimizer),
+            isinstance(given, tuple | list),
+        )
+        self._tx, state = given if self._is_pair else (given.tx, given.opt_state)
+        state = unboxed(state) if self._is_nnx else state
         self._names = {plain_name(n): n for n in model.arrays} | {n: n for n in model.arrays}
         self._leaves, self._structure = jax.tree.flatten(state)
         self._moment_trees: list[Any] = []
@@ -63,12 +70,35 @@ class OptaxState:
                 # A beta that is held in float32 leaves 1 - beta with fewer digits.
                 rounding = float(jnp.finfo(leaf.dtype).eps) / (1 - float(leaf))
                 self.tolerance = max(self.tolerance, rounding)
-        self.is_scheduled = bool(steps)
-        known = steps or ([int(given.step[...])] if self._is_nnx else counts.values())
+        self._is_scheduled = bool(steps)
+        known = steps or (counts.values() if self._is_pair else [int(_step_of(given))])
         self.position = Position(max(known, default=None), counts)
 
-    def lookahead(self, position: Position) -> int:
-        return LATER_STEPS[-1]
+    def curve(self, position: Position, steps: int, *, stops_at_end: bool) -> Array:
+        """The size of one fixed update, in which only the schedules' counts advance."""
+        if not self._is_scheduled:
+            return np.ones(steps + 1)
+
+        def ones_like(array: Any) -> jax.Array:
+            return jnp.ones([1] * array.ndim)
+
+        def size(step: jax.Array) -> jax.Array:
+            ones = jax.tree.map(ones_like, self._params)
+            leaves = [
+                ones_like(leaf)
+                if role.kind == "moment"
+                else step.astype(leaf.dtype)
+                if role.kind == "steps"
+                else _counter(role, leaf, position)
+                for role, leaf in zip(self._roles, self._leaves, strict=True)
+            ]
+            updates, _ = self._tx.update(ones, jax.tree.unflatten(self._structure, leaves), ones)
+            return jnp.abs(jnp.array([x.sum() for x in jax.tree.leaves(updates)])).sum()
+
+        with jax.enable_x64(True), widening(FLOAT64):
+            at = np.arange(steps + 1) + (position.steps or 0)
+            sizes = np.asarray(jax.lax.map(size, at, batch_size=4096))
+        return until_zero(sizes) if stops_at_end else sizes
 
     def frozen(self, position: Position) -> set[str]:
         return set()
@@ -117,8 +147,13 @@ class OptaxState:
             else cast_and_shard_like(leaf, _counter(role, leaf, position))
             for role, leaf in zip(self._roles, self._leaves, strict=True)
         ]
-        if not self._is_nnx:
+        if self._is_pair:
             return self._tx, jax.tree.unflatten(self._structure, leaves)
+        if not self._is_nnx:  # linen's `TrainState`
+            step = self._given.step if position.steps is None else position.steps
+            return self._given.replace(
+                opt_state=jax.tree.unflatten(self._structure, leaves), step=step
+            )
         boxes = jax.tree.leaves(self._given.opt_state, is_variable)
         variables = [box for box in boxes if jax.tree.leaves(box)]  # a masked one holds no array
         for variable, leaf in zip(variables, leaves, strict=True):
@@ -174,6 +209,10 @@ class OptaxState:
             f"the state in {self._argument} is not what its init gives for the model's parameters; "
             "pass (tx, state), and the model as (apply, params) if params has a form of its own"
         )
+
+
+def _step_of(holder: Any) -> Any:
+    return holder.step[...] if isinstance(holder, nnx.Optimizer) else holder.step
 
 
 def _moment(moments: Sequence[Array], role: _Role, leaf: jax.Array) -> Array:

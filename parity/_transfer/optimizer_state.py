@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 from parity._core.arrays import Array
 
 SUPPORTED = "SGD with or without momentum, Adam, AdamW and slab AdamW can be moved"
-LATER_STEPS = (1, 10, 100, 10**3, 10**4, 10**5, 10**6)  # how far ahead schedules are compared
 
 
 class Position(NamedTuple):
@@ -45,6 +44,9 @@ class OptimizerState(Protocol):
         moments: For each optimized parameter, Adam's two moments, SGD's momentum, or an empty list.
             A moment that is not initialized yet is None.
         tolerance: The relative error that the precision of its hyperparameters explains.
+        is_endless: Whether its schedule has a value at any step.
+        is_predictable: False if it is unknown how often its scheduler will be stepped.
+        longest_setting: The largest number of steps that its scheduler's settings name, or 0.
         lacks_scheduler: Whether it is a torch optimizer that was passed without a scheduler.
     """
 
@@ -52,17 +54,19 @@ class OptimizerState(Protocol):
     position: Position
     moments: dict[str, list[Any]]
     tolerance: float
-    is_scheduled: bool
+    is_endless: bool
+    is_predictable: bool
+    longest_setting: int
     lacks_scheduler: bool
 
-    def lookahead(self, position: Position) -> int:
-        """Return for how many steps after `position` its schedule is known."""
+    def curve(self, position: Position, steps: int, *, stops_at_end: bool) -> Array:
+        """Return a multiple of the learning rate at `position`, and at up to `steps` steps after it."""
 
     def frozen(self, position: Position) -> set[str]:
         """Return the parameters that would get no gradient at `position`."""
 
     def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
-        """For each trial, return every parameter's update and then its new moments, in float64."""
+        """For each trial, by rising position, return every parameter's update and new moments."""
 
     def write(self, position: Position, moments: Mapping[str, Sequence[Array]]) -> Any:
         """Set the state, and return the optimizer in its original form. Moments may be absent."""

@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import warnings
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from parity._core.arrays import Array, to_numpy
 from parity._models import Layout
 from parity._models.model import Model
 from parity._models.names import Rename
-from parity._transfer.next_steps import check_next_steps
-from parity._transfer.optimizer_state import OptimizerState, Position, scheduler_advice
+from parity._transfer.next_steps import Difference, Leeway, check_next_steps
+from parity._transfer.optimizer_state import OptimizerState, Position
 from parity._transfer.weights import Transfer, plan_transfer
+from twinspec.checks import check_integer
 
 _MOMENT_KINDS = ("no moments", "a momentum", "Adam's two moments")
 
@@ -30,6 +30,8 @@ def copy_optimizer_state(
     layout: Layout = "auto",
     torch_call: Callable[..., Any] | None = None,
     jax_call: Callable[..., Any] | None = None,
+    total_steps: int | None = None,
+    allow: Collection[Difference] = (),
 ) -> Any:
     """Copy an optimizer's moments and step counts to the optimizer of another model.
 
@@ -38,16 +40,11 @@ def copy_optimizer_state(
     are not copied, so call that too, with the same inputs and options.
 
     The target keeps its own hyperparameters. Before it is changed, both optimizers take trial steps
-    in float64, and the copy is refused if their next updates would differ.
-
-    The schedules are also compared 1, 10, 100 and so on steps ahead, and a difference there gives a
-    warning. This reaches a million steps ahead for optax and `LambdaLR`. For another torch scheduler
-    it reaches 10,000 steps, or the end of its cosine or cycle if that is sooner; but only one step
-    if the scheduler has taken fewer steps than its optimizer, as when it is stepped once an epoch.
+    in float64, and the copy is refused if their updates would differ at any step of the run.
 
     Args:
         source_optimizer: A torch `Optimizer`, alone or as `(optimizer, scheduler)`; an
-            `nnx.Optimizer`; or optax's `(tx, state)`.
+            `nnx.Optimizer`; linen's `TrainState`; or optax's `(tx, state)`.
         target_optimizer: The optimizer to write, of any of these kinds. Its scheduler is advanced
             to the source's step.
         source_model: The model that `source_optimizer` trains, in any form that `copy_weights`
@@ -58,15 +55,20 @@ def copy_optimizer_state(
         layout: Where inputs and outputs have their channels, as in `copy_weights`.
         torch_call: Runs a torch model as `torch_call(module, *args)`.
         jax_call: Runs a JAX model as `jax_call(module, *args)`.
+        total_steps: The length of the whole run, up to which the schedules are compared. By default
+            it ends where a cosine or a cycle does, or a learning rate has fallen to 0; and otherwise
+            after 100,000 more steps, or the largest count among a torch scheduler's settings.
+        allow: The differences that are meant: "schedule" for the steps after the next, and
+            "clipping" if only one optimizer clips, as when a torch loop does so itself.
 
     Returns:
-        `target_optimizer`, changed in place. For optax's `(tx, state)`, a new pair.
+        `target_optimizer`, changed in place. For a `TrainState` or `(tx, state)`, a new one.
 
     Raises:
         TypeError: If an optimizer is not of its model's framework, or comes with a
             `ReduceLROnPlateau`.
         ValueError: If an optimizer is not supported, the weights cannot be paired, or the two would
-            take different next steps. The target is then unchanged.
+            take different steps. The target is then unchanged.
 
     Examples:
         After one gradient of 1, Adam's first moment is `1 - beta1 = 0.1`:
@@ -86,13 +88,21 @@ def copy_optimizer_state(
     """
     options = rename, layout, torch_call, jax_call
     transfer = plan_transfer(source_model, target_model, example_args, *options)
-    return plan_optimizer_copy(source_optimizer, target_optimizer, transfer)()
+    return plan_optimizer_copy(
+        source_optimizer, target_optimizer, transfer, Leeway(total_steps, allow)
+    )()
 
 
 def plan_optimizer_copy(
-    source_optimizer: Any, target_optimizer: Any, transfer: Transfer
+    source_optimizer: Any, target_optimizer: Any, transfer: Transfer, leeway: Leeway
 ) -> Callable[[], Any]:
     """Run every check, and return a function that writes the target."""
+    if leeway.total_steps is not None:
+        check_integer("total_steps", leeway.total_steps, 1)
+    if isinstance(leeway.allow, str) or not set(leeway.allow) <= set(get_args(Difference)):
+        raise ValueError(
+            f"allow is {leeway.allow!r}; pass a list of some of {get_args(Difference)}"
+        )
     source = _state_of(source_optimizer, transfer.source, "source_optimizer")
     target = _state_of(target_optimizer, transfer.target, "target_optimizer")
     is_optimized = [
@@ -123,7 +133,9 @@ def plan_optimizer_copy(
                 f"{_MOMENT_KINDS[kinds[1]]} for {other}. The target is unchanged"
             )
     elements = sum(link.size for link in transfer.links)
-    check_next_steps((source, target), (source.position, position), pairs, elements, zero_moments)
+    check_next_steps(
+        (source, target), (source.position, position), pairs, elements, zero_moments, leeway
+    )
 
     def converted(order: int) -> dict[str, Array]:
         def values(name: str) -> Array:
@@ -139,12 +151,6 @@ def plan_optimizer_copy(
         name: [arrays[name] for arrays in by_order[: len(own)]] if name in initialized else []
         for name, own in target.moments.items()
     }
-    if position.steps is None and target.is_scheduled:
-        warnings.warn(
-            f"{source.name} does not count its steps, so the target's schedule stays where it is"
-            + scheduler_advice(source),
-            stacklevel=3,
-        )
     return lambda: target.write(position, moments)
 
 
@@ -159,7 +165,10 @@ def _state_of(given: Any, model: Model, argument: str) -> OptimizerState:
         from parity._transfer.optax_state import OptaxState
 
         return OptaxState(given, model, argument)
-    kinds = {"torch": "a torch Optimizer", "jax": "an nnx.Optimizer, or optax's (tx, state)"}
+    kinds = {
+        "torch": "a torch Optimizer",
+        "jax": "an nnx.Optimizer, a TrainState, or optax's (tx, state)",
+    }
     raise TypeError(
         f"{argument} is a {type(first).__name__}; for a model in {model.framework}, pass "
         f"{kinds[model.framework]}"

@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from parity._models import Layout, framework_of
 from parity._models.names import Rename
+from parity._transfer.next_steps import Difference, Leeway
 from parity._transfer.optimizers import plan_optimizer_copy
 from parity._transfer.weights import plan_transfer
 from twinspec.training import check_same_run, describe_run
@@ -23,6 +24,8 @@ def copy_run(
     layout: Layout = "auto",
     torch_call: Callable[..., Any] | None = None,
     jax_call: Callable[..., Any] | None = None,
+    total_steps: int | None = None,
+    allow: Collection[Difference] = (),
 ) -> Any:
     """Copy a training run from one `Learner` to another, in either framework.
 
@@ -41,6 +44,8 @@ def copy_run(
         layout: Where inputs and outputs have their channels, as in `copy_weights`.
         torch_call: Runs a torch model as `torch_call(module, *args)`.
         jax_call: Runs a JAX model as `jax_call(module, *args)`.
+        total_steps: The length of the whole run, as in `copy_optimizer_state`.
+        allow: The differences between the optimizers that are meant, as in `copy_optimizer_state`.
 
     Returns:
         `target_learner`, changed in place.
@@ -72,7 +77,9 @@ def copy_run(
     transfer = plan_transfer(
         source.model, target.model, example_args, rename, layout, torch_call, jax_call
     )
-    move_optimizer = plan_optimizer_copy(source.optimizer, target.optimizer, transfer)
+    move_optimizer = plan_optimizer_copy(
+        source.optimizer, target.optimizer, transfer, Leeway(total_steps, allow)
+    )
     weights, states = transfer.weights(), source.states()
     for name, state in states.items():
         copy.copy(getattr(target_learner, name)).load_state_dict(state)  # validates the state

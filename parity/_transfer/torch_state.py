@@ -1,12 +1,12 @@
 """Reads, probes and writes the state of a torch optimizer and its scheduler."""
 
 import copy
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -22,11 +22,12 @@ from torch.optim.lr_scheduler import (
 
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import Array
+from parity._isolation import silenced
 from parity._isolation.devices import has_float64
 from parity._models.model import Model
-from parity._transfer.optimizer_state import LATER_STEPS, SUPPORTED, Position, Trial
+from parity._transfer.optimizer_state import SUPPORTED, Position, Trial
 
-_MAX_SCHEDULER_STEPS = 10**4  # bounds the time to look ahead in a scheduler that must be stepped
+_ENDLESS = 10**7  # steps. A scheduler with a larger setting means "never".
 
 # Maps the keys of a parameter's state to the keys of its moments.
 _MOMENTS: dict[frozenset[str], tuple[str, ...]] = {
@@ -70,25 +71,32 @@ class TorchState:
         known = [*counts.values(), *([] if scheduled is None else [scheduled])]
         steps = optimizer.param_groups[0].get("step", max(known, default=None))
         self.position = Position(steps, counts)
-        self.is_scheduled, self.lacks_scheduler = scheduler is not None, scheduler is None
+        self.is_endless = self.lacks_scheduler = scheduler is None
+        # One that is behind may be stepped once in an epoch.
+        self.is_predictable = scheduled in (None, steps) or type(scheduler) is LambdaLR
+        self.longest_setting = _longest_setting(scheduler)
 
-    def lookahead(self, position: Position) -> int:
-        _, scheduler, _ = self._scalar_copy()
+    def curve(self, position: Position, steps: int, *, stops_at_end: bool) -> Array:
+        optimizer, scheduler, _ = self._scalar_copy()
         if scheduler is None:
-            return 0
-        self._advance(scheduler, position)
-        stops: Sequence[int] = LATER_STEPS
-        if type(scheduler) is not LambdaLR:
-            # One that is behind may be stepped once in an epoch, so its later steps are unknown.
-            is_behind = _last_epoch(self._scheduler) != self.position.steps
-            limit = 1 if is_behind else min(_steps_left(scheduler), _MAX_SCHEDULER_STEPS)
-            stops = range(1, limit + 1)
-        reached = 0
-        with suppress(Exception):  # a scheduler may raise after its last step
-            for stop in stops:
-                _step(scheduler, stop - reached)
-                reached = stop
-        return reached
+            return np.ones(steps + 1)
+        self._advance(scheduler, position.steps, self.position.steps)
+
+        def rate() -> float:
+            groups = optimizer.param_groups
+            return sum(
+                float(g["lr"]) * (1 + g.get("betas", [g.get("momentum", 0)])[0]) for g in groups
+            )
+
+        rates = [rate()]
+        # A scheduler may raise after its last step, and warns that the optimizer has not stepped.
+        with suppress(Exception), silenced():
+            for _ in range(min(steps, _steps_left(scheduler)) if stops_at_end else steps):
+                scheduler.step()
+                rates.append(rate())
+                if stops_at_end and rates[-2] and not rates[-1]:
+                    break
+        return np.array(rates)
 
     def frozen(self, position: Position) -> set[str]:
         optimizer, _, params = self._scalar_copy()
@@ -96,10 +104,11 @@ class TorchState:
         return self._untrained | {name for name, param in params.items() if not param.requires_grad}
 
     def next_steps(self, trials: Sequence[Trial]) -> list[dict[str, list[float]]]:
-        found = []
+        found, reached = [], self.position.steps
+        optimizer, scheduler, params = self._scalar_copy()
         for position, probe in trials:
-            optimizer, scheduler, params = self._scalar_copy()
-            self._advance(scheduler, position)
+            self._advance(scheduler, position.steps, reached)
+            reached = position.steps
             moments = {n: [torch.full_like(p, x) for x in probe[n][2:]] for n, p in params.items()}
             self._load(optimizer, position, moments)
             for name, param in params.items():
@@ -122,7 +131,7 @@ class TorchState:
             for name, arrays in moments.items()
         }
         self._load(self._optimizer, position, tensors)
-        self._advance(self._scheduler, position)
+        self._advance(self._scheduler, position.steps, self.position.steps)
         return self._given
 
     def _moment_keys(self, states: Mapping[str, Any], argument: str) -> dict[str, tuple[str, ...]]:
@@ -167,14 +176,14 @@ class TorchState:
                 group["step"] = position.steps
         optimizer.load_state_dict(saved)
 
-    def _advance(self, scheduler: LRScheduler | None, position: Position) -> None:
-        if scheduler is None or position.steps in (None, self.position.steps):
+    def _advance(self, scheduler: LRScheduler | None, step: int | None, now: int | None) -> None:
+        if scheduler is None or step is None or step == now:
             return
-        ahead = int(position.steps or 0) - (self.position.steps or 0)
+        ahead = step - (now or 0)
         if ahead < 0 and type(scheduler) is not LambdaLR:
             raise ValueError(
-                f"the target's {type(scheduler).__name__} is at step {self.position.steps}, and "
-                f"cannot go back to {position.steps}; build a new one"
+                f"the target's {type(scheduler).__name__} is at step {now}, and "
+                f"cannot go back to {step}; build a new one"
             )
         _step(scheduler, ahead)
 
@@ -182,9 +191,20 @@ class TorchState:
 def _step(scheduler: LRScheduler, steps: int) -> None:
     if type(scheduler) is LambdaLR:  # its learning rate depends on the step alone
         scheduler.last_epoch, steps = max(scheduler.last_epoch + steps, 0) - 1, 1
-    with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped
+    with silenced():  # torch warns that the optimizer has not stepped
         for _ in range(steps):
             scheduler.step()
+
+
+def _longest_setting(value: Any) -> int:
+    """Return the largest integer in a scheduler's state, such as its last milestone."""
+    if isinstance(value, LRScheduler):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return max(map(_longest_setting, value), default=0)
+    return value if isinstance(value, int) and value < _ENDLESS else 0
 
 
 def _last_epoch(scheduler: LRScheduler | None) -> int | None:
@@ -205,7 +225,7 @@ def _steps_left(scheduler: LRScheduler) -> int:
         return scheduler.total_steps - 1 - scheduler.last_epoch
     if isinstance(scheduler, CosineAnnealingLR) and scheduler.last_epoch <= scheduler.T_max:
         return scheduler.T_max - scheduler.last_epoch
-    return _MAX_SCHEDULER_STEPS
+    return _ENDLESS
 
 
 def _laid_out_like(param: Tensor, values: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Copies weights, or any arrays in the weights' layout, from one model to another."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,8 +26,8 @@ def copy_weights(
 
     Each array is converted to the target's layout and dtype. Without `example_args`, weights are
     paired by name. With them, both models are also run, as in `compare_modules`, which pairs
-    weights that are renamed, transposed, stacked, split or fused. If a fault in the port leaves
-    that pairing uncertain, a warning says so.
+    weights that are renamed, transposed, stacked, split or fused. A pairing that a fault in the
+    port leaves uncertain is refused.
 
     Args:
         source: The model to read: a torch, nnx or Equinox module; a linen module, bound or as
@@ -119,8 +118,11 @@ def plan_transfer(
         ):
             original, port = load_models(models, torch_call, jax_call, False)
             pairing = pair_models(original, port, example_args, layout, rename).pairing
-        if caveats := [*map(str, pairing.findings), *filter(None, [pairing.caveat])]:
-            warnings.warn(" ".join([*caveats, "Run compare_modules on the two."]), stacklevel=3)
+        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.caveat])]:
+            raise ValueError(
+                "nothing was copied, since the pairing is in doubt. Fix what compare_modules finds, or "
+                "pair by name alone, with rename= and no example inputs. " + " ".join(doubts)
+            )
         return Transfer(original, port, pairing.links)
     original, port = load_models(models, torch_call, jax_call, False, runs=False)
     left, right = (port, original) if is_reversed(original, port) else (original, port)

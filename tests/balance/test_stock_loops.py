@@ -181,3 +181,35 @@ def test_the_documented_call_gives_one_run_with_a_series_for_each_statistic(tmp_
                 writer.add_scalar(name, value, step)
     assert {name: x[1] for name, x in series(tmp_path).items()} == pytest.approx(stats.flatten())
     assert len(list(tmp_path.rglob("*"))) == 1
+
+
+def total_norm(stats):
+    return sum(slab.grad_norm**2 for slab in stats.slabs.values()) ** 0.5
+
+
+def test_the_trainers_statistics_have_the_norms_before_clipping(tmp_path):
+    trainer = hf_trainer(tmp_path, max_grad_norm=0.01)
+    trainer.add_callback(hf.SlabStatsCallback(trainer))
+    trainer.train()
+    logged = [log["grad_norm"] for log in trainer.state.log_history if "grad_norm" in log]
+    assert total_norm(trainer.optimizer.optimizer.last_stats) == pytest.approx(logged[-1], rel=1e-4)
+    assert logged[-1] > 0.1
+
+
+def test_lightnings_statistics_have_the_norms_before_clipping():
+    class Clipped(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2))
+
+        def configure_optimizers(self):
+            return SlabAdamW(self, stats_every=1)
+
+        def training_step(self, batch):
+            return self.weight @ batch[0]
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    options = {"gradient_clip_val": 1.0, "callbacks": [callbacks.SlabStatsCallback()]}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=1, **quiet, **options)
+    trainer.fit(Clipped(), torch.utils.data.DataLoader(torch.tensor([[3.0, 4.0]])))
+    assert total_norm(trainer.optimizers[0].last_stats) == pytest.approx(5)

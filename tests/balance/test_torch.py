@@ -208,3 +208,18 @@ def test_a_reentrant_checkpoint_is_refused():
     )
     with pytest.raises(ValueError, match="use_reentrant=False"):
         Balancer([LossTerm("a", main=True)]).backward({"a": model[1](hidden).sum()}, model, step=0)
+
+
+def test_a_parameter_that_only_a_loss_uses_is_named_unless_it_is_left_out():
+    model, viscosity = torch.nn.Linear(2, 1), torch.nn.Parameter(torch.tensor(3.0))
+
+    def backward(trained, **options):
+        loss = model(torch.ones(2)).sum() + viscosity**2
+        Balancer([LossTerm("physics")]).backward({"physics": loss}, trained, step=0, **options)
+
+    with pytest.raises(ValueError, match="'physics' depends on the parameter viscosity"):
+        backward(model)
+    backward(model, leave_out=viscosity)
+    assert viscosity.grad is None
+    backward([model, viscosity])
+    assert viscosity.grad == 6

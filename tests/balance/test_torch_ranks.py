@@ -5,11 +5,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.helpers.ranks import run_on_ranks
 from torch_impl.balance import WEIGHTINGS, Balancer, LossTerm
+from torch_impl.optim import SlabAdamW
 
 TERMS = [LossTerm("fit", main=True), LossTerm("against", weight=0.7, scale=2.0)]
 
@@ -80,3 +81,24 @@ def agree_with_one_process(rank):
 @pytest.mark.slow
 def test_ddp_and_fsdp2_give_the_whole_batchs_gradient():
     run_on_ranks(agree_with_one_process)
+
+
+def refuse_what_would_get_no_gradient_or_drift(rank):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+    wrapped = FullyShardedDataParallel(copy.deepcopy(model), device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="FSDP1"):
+        Balancer(TERMS).backward(losses_of(wrapped, torch.ones(2, 3), 2), wrapped, step=0)
+    ddp = DistributedDataParallel(model)
+    optimizer = SlabAdamW(ddp, freeze={"0": None})
+    for _ in range(2):  # DDP raises in the second step if it has waited in vain
+        ddp(torch.full((2, 3), rank + 1.0)).sum().backward()
+        optimizer.step()
+    assert not model[0].weight.grad.any()
+    model[0].requires_grad_(False)
+    with pytest.raises(ValueError, match="DDP would never average"):
+        SlabAdamW(DistributedDataParallel(model), freeze={"0": 2})
+
+
+@pytest.mark.slow
+def test_fsdp1_and_a_thaw_that_ddp_would_miss_are_refused():
+    run_on_ranks(refuse_what_would_get_no_gradient_or_drift)

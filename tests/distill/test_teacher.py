@@ -1,6 +1,7 @@
 """`teacher_top_k` and `restrict_vocabulary`, on both sides."""
 
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,12 @@ TEACHER = TeacherTopK([[7, 3]], np.log([[0.5, 0.25]]), [0.25])
 def test_a_model_has_no_loss_against_its_own_top_k(side, temperature):
     teacher = side.teacher_top_k(HIDDEN @ HEAD.T, 3, temperature)
     assert abs(side.bucket_loss(HIDDEN, HEAD, teacher, temperature=temperature).loss) < 1e-13
-    assert side.bucket_loss(HIDDEN, HEAD, teacher, temperature=2 * temperature).loss > 1e-2
+    unmarked = TeacherTopK(*teacher)
+    assert side.bucket_loss(HIDDEN, HEAD, unmarked, temperature=2 * temperature).loss > 1e-2
+    if temperature != 1:
+        kept = pickle.loads(pickle.dumps(side.restrict_vocabulary(teacher, np.arange(len(HEAD)))))
+        with pytest.raises(ValueError, match=f"the teacher is at {temperature}"):
+            side.bucket_loss(HIDDEN, HEAD, jax.tree.map(lambda x: x, kept))
 
 
 @settings(max_examples=100)

@@ -205,3 +205,10 @@ def test_a_template_that_rewrites_earlier_turns_gives_the_right_labels(
     monkeypatch.setattr(tokenizer, "chat_template", THINKING)
     (example,) = ChatDataset(save(with_turn(3, reasoning_content="Hm.")), tokenizer)
     assert answers(tokenizer, example) == "B.<|im_end|><think>Hm.</think>D.<|im_end|>"
+
+
+@pytest.mark.parametrize("key", ["source", "context", "memroy"])
+def test_a_key_that_may_be_meant_as_the_memory_is_refused(save, tokenizer, key):
+    with pytest.raises(ValueError, match=f"the key '{key}' would not be read"):
+        ChatDataset(save(PLAIN | {key: "A text."}), tokenizer)
+    assert len(ChatDataset(save(PLAIN | {key: "A text.", "memory": None}), tokenizer)) == 1

@@ -123,9 +123,6 @@ def _step_on_two_ranks(rank, folder, port):
         loss, expected = dense_step(wrap(base_model()), teacher)
         trainer = make(wrap(base_model()), TEXTS, arguments, teacher=teacher, k=VOCABULARY)
         assert trainer.evaluate(TEXTS)["eval_loss"] == pytest.approx(loss, rel=1e-5)
-        with pytest.raises(ValueError, match="eval_on_start"):
-            trainer.train()
-        trainer = make(wrap(base_model()), TEXTS, arguments, teacher=teacher, k=VOCABULARY)
         assert trainer.train().training_loss == pytest.approx(loss, rel=1e-5)
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         assert_close(trainer.model.state_dict(), expected)

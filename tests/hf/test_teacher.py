@@ -37,7 +37,11 @@ def test_the_teacher_as_its_own_student_has_no_loss(model, tmp_path, temperature
 
     assert distance(1 / temperature).weight_sum == 10
     assert distance(1 / temperature).loss < 1e-6
-    assert distance(3.0).loss > 0.1
+    if temperature == 1:
+        assert distance(3.0).loss > 0.1
+    else:
+        with pytest.raises(ValueError, match="the teacher is at 2"):
+            distance(1.0)
 
 
 def test_resuming_runs_the_teacher_only_on_what_is_missing(model, tmp_path):
@@ -72,6 +76,6 @@ def test_a_bad_sequence_is_named(model, tmp_path, sequence, message):
 
 def test_resuming_with_other_weights_is_refused(model, tmp_path):
     cache_teacher(model, SEQUENCES[:2], tmp_path)
-    model.transformer.ln_f.weight.data.neg_()
-    with pytest.raises(ValueError, match="other log-probabilities for sequence 0"):
+    model.transformer.wte.weight.data[17, 3] += 0.01
+    with pytest.raises(ValueError, match="with other weights"):
         cache_teacher(model, SEQUENCES, tmp_path)

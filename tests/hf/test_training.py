@@ -183,9 +183,9 @@ def test_another_models_memory_and_weights_are_refused_by_name(tmp_path):
     first.write(tokens(1, 5)).save(tmp_path / "notes")
     first.save_pretrained(tmp_path)
     memory = Memory.load(tmp_path / "notes")
-    with pytest.raises(ValueError, match=r"another model: lab/1 .* this is lab/2"):
+    with pytest.raises(ValueError, match=r"another model.*: lab/1 .* this is lab/2"):
         second.generate(tokens(1, 3), memory=memory)
-    with pytest.raises(ValueError, match="another model: lab/1"):
+    with pytest.raises(ValueError, match=r"another model.*: lab/1"):
         opened(first.base)(tokens(1, 3), memory=memory)
     with pytest.raises(ValueError, match="trained on lab/1, and lab/2 has other weights"):
         MemoryModel.from_pretrained(second.base, tmp_path)
@@ -209,14 +209,27 @@ def test_a_whole_models_folder_is_not_overwritten(tmp_path):
         attach_memory(base_model()).save_pretrained(tmp_path)
 
 
-def test_label_smoothing_shifts_the_labels_and_says_what_it_leaves_out(tmp_path):
-    plain = make_trainer(tmp_path, MemoryCallback())
-    plain.model.settings = dataclasses.replace(plain.model.settings, loss_weight=0.0)
-    smoothed = make_trainer(tmp_path, MemoryCallback(), label_smoothing_factor=1e-6, max_steps=1)
-    with pytest.warns(UserWarning, match="own losses are left out"):
-        assert smoothed.evaluate()["eval_loss"] == pytest.approx(
-            plain.evaluate()["eval_loss"], rel=1e-4
-        )
+def test_label_smoothing_is_refused_since_it_would_leave_the_memorys_losses_out(tmp_path):
+    with pytest.raises(ValueError, match="own losses need the labels"):
+        make_trainer(tmp_path, MemoryCallback(), label_smoothing_factor=0.1, max_steps=1).train()
+
+
+def test_a_memory_from_before_further_training_is_refused():
+    model, ids = opened(base_model().requires_grad_(False)), tokens(1, 4)
+    memory = model.write(tokens(1, 5)).detach()
+    model(ids, memory=memory)
+    model(ids, labels=ids, source_ids=tokens(1, 5)).loss.backward()
+    torch.optim.Adam(model.stores.parameters(), 0.01, fused=True).step()
+    with pytest.raises(ValueError, match="before further training"):
+        model(ids, memory=memory)
+
+
+def test_a_base_with_one_edited_element_is_refused(tmp_path):
+    attach_memory(base_model(vocab_size=4000).requires_grad_(False)).save_pretrained(tmp_path)
+    edited = base_model(vocab_size=4000)
+    edited.get_input_embeddings().weight.data[1234, 1] += 1
+    with pytest.raises(ValueError, match="has other weights"):
+        MemoryModel.from_pretrained(edited, tmp_path)
 
 
 def test_what_the_trainer_saves_loads_and_is_refused_on_another_base(tmp_path):

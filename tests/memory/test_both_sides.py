@@ -224,3 +224,16 @@ def test_the_layer_takes_every_setting_with_its_default(side):
         options = sizes | {flag: not defaults[flag]}
         layer = side.make("NeuralMemory", 6, **options)
         assert layer.settings == side.LayerSettings(dim=6, **options)
+
+
+@both_sides
+def test_reading_token_by_token_equals_reading_the_segment(side):
+    layer = side.make("NeuralMemory", 6, heads=2, chunk_size=4)
+    x = side.convert(np.random.default_rng(0).standard_normal((2, 12, 6)))
+    reader = state = layer(x[:, :6])[1]
+    reads = []
+    for index in range(6, 12):
+        y, reader = layer.read_and_advance(x[:, index : index + 1], reader)
+        reads.append(plain(y))
+    assert_same(np.concatenate(reads, 1), layer.read(x[:, 6:], state))
+    assert_same(reader.weights, state.weights)

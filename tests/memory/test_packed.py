@@ -22,7 +22,7 @@ LAYER = {"heads": 2, "chunk_size": 4, "hidden": 5}
 def draw(seed):
     """Two rows, from documents of one token to none at all, with holes."""
     rng = np.random.default_rng(seed)
-    ids = (rng.random((2, LENGTH)) < rng.choice([0, 0.1, 0.3, 0.7, 1], (2, 1))).cumsum(1) % 3
+    ids = (rng.random((2, LENGTH)) < rng.choice([0, 0.1, 0.3, 0.7, 1], (2, 1))).cumsum(1) % 3 * 2
     mask = rng.random((2, LENGTH)) < rng.choice([0.7, 1], (2, 1))
     x, weights = rng.standard_normal((2, 2, LENGTH, 6))
     return np.where(mask[..., None], x, np.nan), mask, np.where(mask, ids, 9), weights
@@ -81,19 +81,50 @@ def test_jax_under_jit_gives_each_documents_outputs_and_gradients():
 
 
 @both_sides
-def test_a_calls_first_token_continues_the_state(side):
+@pytest.mark.parametrize("cut", [4, 6, 7])
+@pytest.mark.parametrize("name", ["segment_ids", "position_ids"])
+def test_a_packed_row_may_be_cut_anywhere(side, name, cut):
     layer = side.make("NeuralMemory", 6, **LAYER)
     run = nnx.jit(type(layer).__call__) if side.package is jax_side else type(layer).__call__
     x = np.random.default_rng(0).standard_normal((2, 12, 6))
     ids = np.array([[0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 2], [0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 3, 3]])
+    given = ids
+    if name == "position_ids":
+        given = np.array([np.arange(12) - np.searchsorted(row, row) for row in ids])
     state, pieces = layer.init_state(2), []
-    for span in slice(6), slice(6, 12):
+    for span in slice(cut), slice(cut, 12):
         y, state = run(
-            layer, side.convert(x[:, span]), state, None, side.convert(ids[:, span] + span.stop)
+            layer, side.convert(x[:, span]), state, **{name: side.convert(given[:, span])}
         )
         pieces.append(plain(y))
-    whole = run(layer, side.convert(x), layer.init_state(2), None, side.convert(ids))
-    assert_same((np.concatenate(pieces, 1), state), whole)
+    y, last = run(layer, side.convert(x), layer.init_state(2), None, side.convert(ids))
+    assert_same((np.concatenate(pieces, 1), state[:-1]), (y, last[:-1]))
+
+
+@both_sides
+def test_ids_that_start_again_or_are_positions_are_refused(side, tmp_path):
+    layer, x = side.make("NeuralMemory", 6, **LAYER), side.convert(np.ones((1, 8, 6)))
+    ids = side.convert(np.array([[0] * 4 + [1] * 4]))
+    side.package.save_state(tmp_path / "state", layer(x, segment_ids=ids)[1])
+    with pytest.raises(ValueError, match="lower than the last"):
+        layer(x, side.package.load_state(tmp_path / "state"), segment_ids=ids)
+    with pytest.raises(ValueError, match="pass them as position_ids"):
+        layer(x, segment_ids=side.convert(np.array([[0, 1, 2, 0, 1, 2, 3, 4]])))
+
+
+@both_sides
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_nan_spoils_the_rest_of_its_own_document_alone(side, bad):
+    layer = side.make("NeuralMemory", 6, **LAYER | {"chunk_size": 16})
+    x, ids = (
+        np.random.default_rng(0).standard_normal((1, 16, 6)),
+        side.convert(np.arange(16)[None] // 3),
+    )
+    expected = plain(layer(side.convert(x), segment_ids=ids)[0]).copy()
+    x[0, 7], expected[0, 7:9] = bad, np.nan
+    np.testing.assert_allclose(
+        plain(layer(side.convert(x), segment_ids=ids)[0]), expected, atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("package", [torch_side, jax_side], ids=["torch", "jax"])

@@ -142,3 +142,20 @@ def test_outer_training_widens_the_gap_that_the_write_makes():
     last = memory(held_out, observed)
     assert last.before - last.after > 3 * (first.before - first.after) > 0
     assert last.after < 0.6 * first.after
+
+
+@pytest.mark.parametrize("gain", [1.5, 4])
+def test_a_deep_memory_with_grown_weights_stays_finite(gain):
+    layer = NeuralMemory(32, heads=2, depth=4, chunk_size=16)
+    for param in layer.parameters():
+        param.data *= gain
+    x = torch.cat([torch.randn(1, 512, 32), torch.randn(1, 1, 32).expand(1, 512, 32)])
+    assert layer(x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_damping_leaves_an_ordinary_layer_as_it_is(depth, monkeypatch):
+    layer, x = NeuralMemory(64, heads=2, depth=depth, chunk_size=16), torch.randn(2, 256, 64)
+    damped = layer(x)[0]
+    monkeypatch.setattr("torch_impl.memory._layer.MAX_GRADIENT", None)
+    assert torch.equal(layer(x)[0], damped)

@@ -221,3 +221,10 @@ def test_distributed_checkpointing_neither_advances_it_nor_misses_frozen_paramet
     optimizer = SlabAdamW(model := make_model(), freeze={"^0": 2})
     set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
     assert {group["step"] for group in optimizer.param_groups} == {0}
+
+
+def test_a_layer_that_is_frozen_for_good_collects_no_gradient():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    SlabAdamW(model, freeze={"0": None})
+    model(torch.ones(2)).sum().backward()
+    assert [param.grad is None for param in model.parameters()] == [True, True, False, False]

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler as schedules
 
 from torch_impl.optim import SlabAdamW
 
@@ -27,8 +28,19 @@ def make_adamw(model):
     return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.2)
 
 
-def train(model, optimizer, steps):
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step, steps[0] - 1)
+SCHEDULERS = {
+    "one rule a group": lambda adamw: schedules.LambdaLR(
+        adamw, [lambda i: 0.9**i, lambda i: 0.8**i]
+    ),
+    "decays at the switch": lambda adamw: schedules.StepLR(adamw, 5, 0.5),
+    "moves the momentum": lambda adamw: schedules.OneCycleLR(adamw, [0.03, 0.01], total_steps=13),
+    "in parts": lambda adamw: schedules.SequentialLR(
+        adamw, [schedules.LinearLR(adamw), schedules.CosineAnnealingLR(adamw, 9)], [3]
+    ),
+}
+
+
+def train(model, optimizer, scheduler, steps):
     for step in steps:
         x = torch.arange(step, step + 12).double().view(1, 3, 4).sin() + model.left_out
         model.layers[0].norm1.bias.requires_grad_(step > 7)
@@ -39,15 +51,19 @@ def train(model, optimizer, steps):
 
 
 @pytest.mark.parametrize("switch", [2, 5])
-def test_it_goes_on_as_adamw_would_have(switch):
+@pytest.mark.parametrize("schedule", SCHEDULERS)
+def test_it_goes_on_as_adamw_would_have(switch, schedule):
     model = make_model()
     plain = copy.deepcopy(model)
-    train(plain, make_adamw(plain), range(12))
-    adamw = make_adamw(model)
-    train(model, adamw, range(switch))
+    throughout, adamw = make_adamw(plain), make_adamw(model)
+    train(plain, throughout, SCHEDULERS[schedule](throughout), range(12))
+    scheduler = SCHEDULERS[schedule](adamw)
+    train(model, adamw, scheduler, range(switch))
     before = copy.deepcopy(adamw.state_dict()["state"])
-    optimizer = SlabAdamW.from_adamw(model, adamw, stats_every=2)
-    train(model, optimizer, range(switch, 12))
+    with pytest.raises(ValueError, match="pass it as scheduler="):
+        SlabAdamW.from_adamw(model, adamw)
+    optimizer = SlabAdamW.from_adamw(model, adamw, stats_every=2, scheduler=scheduler)
+    train(model, optimizer, scheduler, range(switch, 12))
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-10, rtol=0)
     torch.testing.assert_close(adamw.state_dict()["state"], before, atol=0, rtol=0)
     assert optimizer.last_stats.slabs["slab1"].update_ratio > 0

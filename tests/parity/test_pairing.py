@@ -322,7 +322,7 @@ def test_what_cannot_be_paired_is_named_with_a_converter_to_start_from():
         )
     with pytest.raises(ValueError, match="Pass example inputs"):
         parity.copy_weights(two_layers(), MLP)
-    with pytest.warns(UserWarning, match="order and shape alone"):
+    with pytest.raises(ValueError, match=r"nothing was copied.*order and shape alone"):
         parity.copy_weights(Gpt(), (port("gelu"), blank_params()), TOKENS)
 
 

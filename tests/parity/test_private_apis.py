@@ -83,8 +83,14 @@ def test_torch_tells_what_is_compiled_or_transformed():
     assert seen == [(False, False), (True, False), (False, True)]
 
 
-def test_torch_describes_operators_and_storages():
+def test_jax_shows_whether_it_traces_a_loop():
+    seen = [jax_internals.is_tracing_a_loop()]
+    body = jax.jit(lambda carry, _: (carry, seen.append(jax_internals.is_tracing_a_loop())))
+    jax.lax.scan(body, 0, length=1)
+    assert seen == [False, True]
+
+
+def test_torch_describes_operators_and_counts_writes():
     assert torch_internals.schema_of(torch.ops.aten.add_.Tensor).is_mutable
     x = torch.ones(2)
-    before, view = torch_internals.use_count(x.untyped_storage()), x[0]
-    assert torch_internals.use_count(view.untyped_storage()) == before + 1
+    assert [torch_internals.version_of(x), torch_internals.version_of(x.add_(1))] == [0, 1]

@@ -235,3 +235,14 @@ def test_resuming_with_other_ids_is_refused(folder):
         TeacherCacheWriter(folder, INFO) as writer,
     ):
         writer.append(tokens, teacher._replace(ids=49 - teacher.ids))
+
+
+def test_a_damaged_shard_is_refused_when_it_is_first_read(folder):
+    shard = sorted(folder.glob("shard-*"))[-1]
+    content = bytearray(shard.read_bytes())
+    content[-20] ^= 1
+    shard.write_bytes(content)
+    cache = TeacherCache(folder)
+    assert len(cache[0].tokens) == 2
+    with pytest.raises(ValueError, match=f"{shard.name} is damaged"):
+        cache[8]

@@ -180,3 +180,21 @@ def test_every_token_of_gpt2_is_found_by_its_bytes():
     for piece, token in tokenizer.get_vocab().items():
         raw = [byte_of[character] for character in piece]
         assert texts.find("", raw) == (None if "\ufffd".encode() in bytes(raw) else token)
+
+
+@pytest.mark.parametrize("is_echoed", [False, True])
+def test_a_prompt_is_scored_at_temperature_1_so_it_has_no_teacher_at_another(read, is_echoed):
+    rows = [None, {"token_id:6": HALF}, {"token_id:9": HALF}]
+    logprobs = {"tokens": ["token_id:5", "token_id:6", "token_id:9"], "top_logprobs": rows}
+    choice = {"prompt_token_ids": [5, 6], "logprobs": logprobs}
+    if not is_echoed:
+        choice["logprobs"] = {name: values[2:] for name, values in logprobs.items()}
+        choice["prompt_logprobs"] = [None, {"6": {"logprob": HALF}}]
+    (sequence,) = read({"choices": [choice]}, temperature=2.0)
+    assert sequence.teacher.present.tolist() == [False, False, True]
+
+
+def test_an_indented_array_is_named_as_the_cause(tmp_path):
+    (tmp_path / "array.json").write_text(json.dumps([{"meta_info": META}], indent=2))
+    with pytest.raises(ValueError, match="spread over several lines"):
+        cache_jsonl(tmp_path / "array.json", tmp_path / "cache", vocab_size=10, k=2)

@@ -209,8 +209,8 @@ def test_a_loader_is_evaluated_whole_and_keys_that_are_not_read_are_named(make):
     tokens = make_batch(0)["tokens"]
     loader = torch_side.SeededLoader([{"tokens": row} for row in tokens], 3)
     assert learner.evaluate(loader) == pytest.approx(learner.evaluate({"tokens": tokens}))
-    for key, advice in {"labels": "pass 'mask'", "pixel_values": "call it 'images'"}.items():
-        with pytest.warns(UserWarning, match=f"'{key}' is not read.*{advice}"):
+    for key, advice in {"labels": "add 'mask'", "pixel_values": "call it 'images'"}.items():
+        with pytest.raises(ValueError, match=f"'{key}' would not be read.*{advice}"):
             learner.evaluate({"tokens": tokens, key: tokens})
 
 

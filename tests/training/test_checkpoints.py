@@ -63,11 +63,14 @@ DAMAGES = {
 def test_a_run_may_save_its_step_again_but_another_run_may_not(make, tmp_path):
     first, resumed, other = make(), make(), make()
     path = first.save(tmp_path)
-    manifest = (path / "manifest.json").read_bytes()
     assert resumed.resume(tmp_path)
     for learner in first, resumed:
-        with pytest.warns(UserWarning, match="holds this step already"):
-            assert learner.save(tmp_path) == path
+        assert learner.save(tmp_path, {"saved by": id(learner)}) == path
+    assert [x.name for x in tmp_path.iterdir()] == [path.name]
+    path.rename(path.with_suffix(".replaced"))  # as a kill between the two renames leaves it
+    assert first.resume(tmp_path, {"saved by": id(resumed)})
+    assert [first.save(tmp_path)] == list(tmp_path.iterdir()) == [path]
+    manifest = (path / "manifest.json").read_bytes()
     with pytest.raises(ValueError, match="is there already"):
         other.save(tmp_path)
     assert (path / "manifest.json").read_bytes() == manifest
@@ -313,3 +316,13 @@ def test_a_jax_checkpoint_with_16_bit_moments_resumes_with_wide_ones(tmp_path):
 def test_random_interruptions_lose_nothing_and_publish_nothing_damaged(side, tmp_path):
     assert interruptions.interrupt(side, 8, tmp_path).keys() >= set(interruptions.KINDS)
     assert list(tmp_path.glob("step-*"))
+
+
+def test_a_changed_learning_rate_is_not_silently_replaced(tmp_path):
+    def learner(lr):
+        model = interruptions.new_learner("torch").model
+        return training.Learner(model, model.configure_optimizer(lr))
+
+    learner(1e-3).save(tmp_path)
+    with pytest.raises(ValueError, match=r"lr of group 0 was 0\.001 and is now 1e-05"):
+        learner(1e-5).resume(tmp_path)

@@ -124,3 +124,27 @@ def test_an_optimizer_that_reads_the_loss_gets_it():
     learner = Learner(SlabVLM(**PLAIN, rngs=nnx.Rngs(0)), optimizer)
     loss = learner.step(make_batch(0)).metrics["loss"]
     assert optax.tree.get(learner.optimizer_state, "best_value") == pytest.approx(loss)
+
+
+class Normed(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(16, momentum=0.5, rngs=nnx.Rngs(0))
+
+    def __call__(self, frames):
+        return self.norm(frames.reshape(len(frames), 1, 16))
+
+
+def test_batch_norm_sees_no_hidden_frame_and_every_micro_batch():
+    def run(*batches):
+        model = Own()
+        model.vision_encoder = nnx.data(Normed())
+        loss = Learner(model, optax.sgd(0.1)).step(list(batches)).metrics["loss"]
+        return loss, np.asarray(model.vision_encoder.norm.mean[...])
+
+    images = np.random.default_rng(0).normal(10, size=(2, 1, 1, 4, 4)).astype("f4")
+    text, mean = {"tokens": np.array([[1, 2], [3, 0]])}, images.mean(0).ravel()
+    hidden = {"images": images.repeat(2, 1), "image_mask": np.array([[1, 0], [1, 0]])}
+    batch = text | {"images": images}
+    assert run(text | hidden)[0] == pytest.approx(run(batch)[0], rel=1e-4)
+    for batches, share in ([text | hidden], 0.5), ([batch, text], 0.5), ([batch, batch], 0.75):
+        np.testing.assert_allclose(run(*batches)[1], share * mean, rtol=1e-5)

@@ -80,6 +80,7 @@ class Balancer(BalancerBase):
     _saved: BalancerState | None = None
     _pending: Accumulated | None = None
     _failed = False
+    _checked: object = None
 
     def __init__(
         self,
@@ -106,6 +107,7 @@ class Balancer(BalancerBase):
         diagnostics: bool = False,
         update: bool = True,
         features: Features | None = None,
+        leave_out: Parameters = (),
     ) -> BalanceReport: ...
     @overload
     def backward(
@@ -121,6 +123,7 @@ class Balancer(BalancerBase):
         diagnostics: bool = False,
         update: bool = True,
         features: Features | None = None,
+        leave_out: Parameters = (),
     ) -> BalanceReport | None: ...
     def backward(
         self,
@@ -135,6 +138,7 @@ class Balancer(BalancerBase):
         diagnostics: bool = False,
         update: bool = True,
         features: Features | None = None,
+        leave_out: Parameters = (),
     ) -> BalanceReport | None:
         """Adds the balanced gradient to the parameters' `.grad`, and updates the balancer's state.
 
@@ -157,6 +161,8 @@ class Balancer(BalancerBase):
             features: The output tensors of a trunk that the losses share. The gradients are compared
                 and combined there, the trunk is differentiated once, and the heads get the weighted
                 sum. It cannot be used with `shared` or FSDP2.
+            leave_out: Modules or parameters that the losses use, and that are meant to get no gradient,
+                such as a GAN's other network. Any other one that is not in `model` raises.
 
         Returns:
             The step's report, or None if `last` is False.
@@ -174,6 +180,7 @@ class Balancer(BalancerBase):
         earlier = self._earlier(request)
         try:
             balanced_step = Step(self, self._state, losses, request)
+            self._check_parameters(losses, request, leave_out)
             due = diagnostics or self.diagnostics_due(request.step)
             accumulated = balanced_step.accumulate(earlier, last=last, diagnostics=due)
             outcome = balanced_step.resolve(accumulated) if last else None
@@ -260,6 +267,14 @@ class Balancer(BalancerBase):
     @property
     def _state(self) -> BalancerState:
         return self._saved or initial_state(len(self.terms), self.weighting)
+
+    def _check_parameters(self, losses: Losses, request: Request, leave_out: Parameters) -> None:
+        """Walking the graph is slow, so it is done again only for other losses or parameters."""
+        roots = {n: x for n, x in losses.items() if isinstance(x, Tensor) and x.requires_grad}
+        kind = list(roots), list(map(id, request.layout.params))
+        if kind != self._checked and not request.layout.sharded:  # FSDP2 differentiates copies
+            request.layout.check_covers(roots, leave_out)
+            self._checked = kind
 
     def _earlier(self, request: Request) -> Accumulated | None:
         if self._pending is None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from torch_impl._sums import wide_dtype
+from torch_impl.balance._graph import upstream_leaves
 
 Parameters = nn.Module | Tensor | Mapping[str, Tensor] | Iterable[Tensor]
 
@@ -55,6 +57,17 @@ class ParameterLayout:
 
     def same_as(self, other: "ParameterLayout") -> bool:
         return self.shared == other.shared and [*map(id, self.params)] == [*map(id, other.params)]
+
+    def check_covers(self, losses: Mapping[str, Tensor], leave_out: Parameters) -> None:
+        """Raises if a loss depends on a parameter that would silently get no gradient."""
+        known = {*self.params, *_tensors(leave_out, "leave_out")}
+        for name, loss in losses.items():
+            for leaf in upstream_leaves([loss]):
+                if isinstance(leaf, nn.Parameter) and leaf not in known:
+                    raise ValueError(
+                        f"the loss {name!r} depends on {_describe(leaf)} that is not in model, and "
+                        "would get no gradient; pass [model, parameter], or name it in leave_out"
+                    )
 
     def is_representable(self, flat: Float[Tensor, "columns"]) -> bool:
         """Whether each part is finite in its parameter's dtype."""
@@ -134,6 +147,10 @@ class ParameterLayout:
 def _tensors(source: Any, argument: str) -> list[Tensor]:
     if isinstance(source, nn.Module):
         if fsdp := sys.modules.get("torch.distributed.fsdp"):
+            if any(isinstance(one, fsdp.FullyShardedDataParallel) for one in source.modules()):
+                raise TypeError(
+                    f"{argument} is wrapped in FSDP1, which hides its gradients; use fully_shard"
+                )
             # After a forward pass, the root module still exposes its unsharded parameters.
             for module in (one for one in source.modules() if isinstance(one, fsdp.FSDPModule)):
                 module.reshard()
@@ -147,6 +164,21 @@ def _tensors(source: Any, argument: str) -> list[Tensor]:
     for item in items:
         found += [item] if isinstance(item, Tensor) else _nested(item, argument)
     return list(dict.fromkeys(found))
+
+
+def _describe(param: Tensor) -> str:
+    """A parameter has no name of its own, so this looks for a variable or a module that holds it."""
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith("torch_impl."):
+            for name, value in frame.f_locals.items():
+                held = (
+                    value.named_parameters(name)
+                    if isinstance(value, nn.Module)
+                    else [(name, value)]
+                )
+                if found := [path for path, one in held if one is param]:
+                    return f"the parameter {found[0]}"
+    return f"a parameter of shape {list(param.shape)}"
 
 
 def _nested(item: Any, argument: str) -> list[Tensor]:

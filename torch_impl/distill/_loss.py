@@ -158,7 +158,7 @@ def bucket_loss(
         label_smoothing=label_smoothing,
         reduction=reduction,
     )
-    check_records(head, teacher, markov, labels)
+    check_records(head, teacher, markov, labels, temperature, logit_scale)
     check_reduction(reduction, normalizer)
     device = hidden.device if isinstance(hidden, Tensor) else None
     convert = functools.partial(as_tensor_or_dtensor, device=device)

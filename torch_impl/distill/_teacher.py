@@ -14,6 +14,7 @@ from twinspec.checks import check_number
 from twinspec.distill import (
     EMPTY_SLOT,
     TeacherTopK,
+    at_temperature,
     bad_kept_id,
     check_restriction,
     check_teacher_record,
@@ -53,7 +54,9 @@ def teacher_top_k(
     logits = as_tensor(logits).detach()
     check_top_k(logits, k)
     check_number("temperature", temperature, zero=False)
-    return _top_k(logits, k, temperature)
+    teacher = _top_k(logits, k, temperature)
+    is_plain = temperature == 1 or torch.compiler.is_compiling()  # which cannot create a class
+    return teacher if is_plain else at_temperature(teacher, temperature)
 
 
 def restrict_vocabulary(
@@ -87,7 +90,7 @@ def restrict_vocabulary(
     """
     check_teacher_record(teacher)
     device = next((x.device for x in (*teacher, kept_ids) if isinstance(x, Tensor)), None)
-    teacher = TeacherTopK(*(as_tensor(field, device=device) for field in teacher))
+    teacher = type(teacher)(*(as_tensor(field, device=device) for field in teacher))
     kept_ids = as_tensor(kept_ids, device=device)
     check_restriction(teacher, kept_ids)
     return _restrict(teacher, kept_ids)
@@ -125,7 +128,7 @@ def _restrict(teacher: TeacherTopK[Tensor], kept_ids: Int[Tensor, "V_kept"]) -> 
     is_dropped = (ids >= 0) & ~is_kept
     logp = teacher.logp.detach().to(wide_dtype(teacher.logp.dtype))
     dropped = torch.where(is_dropped & is_first, logp.exp(), 0).sum(-1)
-    return TeacherTopK(
+    return type(teacher)(
         torch.where(is_kept, new_ids[nearest], ids.clamp(max=EMPTY_SLOT)),
         logp.masked_fill(is_dropped, -math.inf),
         torch.where(is_bad.any(), math.nan, teacher.tail_mass.detach() + dropped),

@@ -1,15 +1,17 @@
 """A `transformers.Trainer` with a balancer in place of its backward pass."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from torch_impl.balance import Balancer, BalanceReport
-from torch_impl.hf._one_gpu import use_one_gpu
+from torch_impl.hf._shares import CountItems, item_shares
+from torch_impl.hf._spreading import SpreadingTrainer
 
 # Under the callback's class name, the Trainer could try to rebuild the callback without its balancer.
 _STATE_KEY = "gradtwin balancer"
@@ -71,7 +73,7 @@ class BalancerCallback(TrainerCallback):
         state.stateful_callbacks[self._key] = self._balancer.state_dict()
 
 
-class BalancedTrainer(Trainer):
+class BalancedTrainer(SpreadingTrainer):
     """A `transformers.Trainer` that computes the gradient of several losses with a `Balancer`.
 
     Each training log also holds the latest step's `loss/NAME` and `weight/NAME` for every term with
@@ -88,6 +90,9 @@ class BalancedTrainer(Trainer):
         features: A function of the model's outputs that returns the outputs of the shared trunk. The
             gradients are then combined there, and the trunk needs one backward pass.
         shared: The modules or parameters whose gradients are balanced, as in `Balancer.backward`.
+        count_items: A function of the inputs that returns how many items the losses are means over,
+            as one number or by term. Micro-batches and ranks are weighted by it. By default that is
+            the labelled tokens for a model's own `loss`, and otherwise the examples.
         **options: Passed to `transformers.Trainer`.
 
     Attributes:
@@ -124,6 +129,7 @@ class BalancedTrainer(Trainer):
         compute_losses: Callable[[Any, Mapping[str, Any]], Mapping[str, Tensor]] | None = None,
         features: Callable[[Any], Any] | None = None,
         shared: Any = None,
+        count_items: CountItems | None = None,
         **options: Any,
     ) -> None:
         super().__init__(*args, **options)
@@ -136,14 +142,25 @@ class BalancedTrainer(Trainer):
         }
         if used := [name for name, is_used in unsupported.items() if is_used]:
             raise ValueError(f"BalancedTrainer does not work with {used[0]}")
-        use_one_gpu(self.args)
-        self._train_batch_size = self.args.train_batch_size
         self.balancer, self.can_return_loss = balancer, True
         self._compute_losses, self._features = compute_losses, features
         # An iterator, such as `parameters()`, would be exhausted by the first step.
         self._shared = list(shared) if hasattr(shared, "__next__") else shared
+        self._count_items, self._shares = count_items, dict[int, dict[str, float]]()
         self.last_report: BalanceReport | None = None
         self.add_callback(BalancerCallback(balancer))
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        """Return a step's micro-batches, and note each one's share of the step."""
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        names = [term.name for term in self.balancer.terms if term.weight]
+        shares = item_shares(
+            batches, names, self._count_items, self, own_loss=not self._compute_losses
+        )
+        self._shares = dict(zip(map(id, batches), shares, strict=True))
+        return batches, None
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
@@ -153,9 +170,9 @@ class BalancedTrainer(Trainer):
         getattr(self.optimizer, "train", lambda: None)()  # for schedule-free optimizers
         with self.compute_loss_context_manager():
             losses, outputs = self._forward(model, self._prepare_inputs(inputs))
-        count = self.current_gradient_accumulation_steps
+        shares = self._shares.get(id(inputs), {})
         report = self.balancer.backward(
-            {name: None if loss is None else loss / count for name, loss in losses.items()},
+            {name: _share_of(loss, shares.get(name, 1)) for name, loss in losses.items()},
             model,
             step=self.state.global_step,
             last=self.accelerator.sync_gradients,
@@ -205,3 +222,10 @@ class BalancedTrainer(Trainer):
                 "each term's loss, or pass compute_losses"
             )
         return {term.name: outputs.get(term.name) for term in self.balancer.terms}
+
+
+def _share_of(loss: Tensor | None, share: float) -> Tensor | None:
+    if loss is None:
+        return None
+    # A mean of nothing is NaN.
+    return loss * share if share else torch.as_tensor(loss).nan_to_num() * 0

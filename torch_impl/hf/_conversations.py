@@ -1,5 +1,6 @@
 """Reads conversations for supervised fine-tuning, in the common record formats."""
 
+import difflib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ MAX_MESSAGES = 4096
 MAX_ARRAY_BYTES = 1 << 30
 _IMAGE_PLACEHOLDER = "<image>"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_OTHER_NAMES = re.compile("(source|context|document|passage|memorie)s?")
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
@@ -42,6 +44,7 @@ def read_conversations(path: str | os.PathLike[str]) -> Iterator[Conversation]:
     for line, item in _read_array(Path(path)) if is_array else read_json_lines(path):
         with blame_line(path, line):
             record = _normalize_keys(item)
+            _check_memory_key(record)
             memory = (
                 None if record.get("memory") is None else _checked_text(record["memory"], "memory")
             )
@@ -87,6 +90,18 @@ def _normalize_keys(record: Any) -> dict[str, Any]:
         elif value is not None and value != normalized[name]:
             raise ValueError(f"the key {name!r:.40} is given twice, in two spellings")
     return normalized
+
+
+def _check_memory_key(record: dict[str, Any]) -> None:
+    """Without `memory` the prompt is the source, which must not happen by a slip."""
+    if "memory" in record:
+        return
+    for key in (key for key, value in record.items() if value):
+        if _OTHER_NAMES.fullmatch(key) or difflib.get_close_matches(key, ["memory"], cutoff=0.7):
+            raise ValueError(
+                f"the key {key!r:.40} would not be read. If it is the text to remember, call it "
+                '"memory". If not, remove it, or add "memory": null'
+            )
 
 
 def _messages(record: dict[str, Any], folder: Path) -> list[Message]:

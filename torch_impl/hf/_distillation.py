@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from torch_impl.distill import Divergence, TeacherTopK, bucket_loss, restrict_vocabulary
 from torch_impl.hf import _distillation_checks as checks
@@ -20,11 +19,15 @@ from torch_impl.hf._distillation_data import (
     Collator,
     PromptLength,
     batch_labels,
+    is_packed,
     scored_positions,
+    with_padding_as_documents,
     without_left_padding,
 )
-from torch_impl.hf._headless import LiveTeacher, Student, head_input
-from torch_impl.hf._one_gpu import use_one_gpu
+from torch_impl.hf._headless import LiveTeacher, Student, check_documents_are_isolated, head_input
+from torch_impl.hf._padding import SpecialIds
+from torch_impl.hf._spreading import SpreadingTrainer
+from torch_impl.hf._tokenizers import check_same_tokens, find_vocabulary
 from twinspec.checks import check_integer
 from twinspec.distill import LossSettings
 
@@ -34,7 +37,7 @@ _TEACHER_ON_CPU = "The teacher stays on the CPU, which is slow. If it fits, pass
 _NOTHING_SCORED = "no token to score: the labels, masks or prompt_length exclude them all."
 
 
-class DistillationTrainer(Trainer):
+class DistillationTrainer(SpreadingTrainer):
     """A `transformers.Trainer` that distils a causal model without building the student's logits.
 
     The loss is `bucket_loss` on the student's last hidden states. With `p` and `q` the teacher's and
@@ -45,7 +48,8 @@ class DistillationTrainer(Trainer):
         loss  = mean(score + z_weight * logsumexp(logits)^2)
 
     The mean is over all scored tokens of an optimizer step, across micro-batches and ranks. The
-    student's logit scale and soft cap are detected by a forward pass on three tokens.
+    student's logit scale and soft cap are detected by a forward pass on three tokens. A router's
+    `aux_loss` is added to the training loss, with the weight that it has in the student's own loss.
 
     Args:
         model: The student: a causal model of `transformers`, with or without peft.
@@ -70,11 +74,13 @@ class DistillationTrainer(Trainer):
         prompt_length: How many leading tokens of each sequence are not scored, or a function that
             computes this from its list of ids. It cannot be combined with `data_collator`.
         chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
+        teacher_tokenizer: It is compared with `processing_class`. By default each model's tokenizer is
+            looked for where the model was loaded from, without a download.
         **options: Passed to `transformers.Trainer`. `compute_loss_func`, `compute_metrics` and
             `preprocess_logits_for_metrics` are not supported, since they need the logits.
 
     Raises:
-        ValueError: If a cache has another temperature, the vocabularies do not fit, the student's
+        ValueError: If a cache has another temperature, the tokenizers differ, the student's
             logits cannot be rebuilt from its head, or the student is sharded.
 
     Examples:
@@ -118,6 +124,7 @@ class DistillationTrainer(Trainer):
         label_smoothing: float | None = None,
         prompt_length: PromptLength = None,
         chunk_size: int | None = None,
+        teacher_tokenizer: Any = None,
         **options: Any,
     ) -> None:
         _check_options(options, data_collator, prompt_length)
@@ -131,8 +138,6 @@ class DistillationTrainer(Trainer):
         )
         super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
         self._check_parallelism()
-        use_one_gpu(self.args)
-        self._train_batch_size = self.args.train_batch_size
         self.model_accepts_loss_kwargs = True  # for transformers without `loss_is_scaled_for_ga`
         self.temperature = checks.resolve_temperature(datasets, temperature)
         self._is_temperature_explicit = temperature is not None
@@ -160,6 +165,11 @@ class DistillationTrainer(Trainer):
             check_integer("k", self._teacher.k, 1, self._teacher.vocabulary)
         elif k is not None:
             checks.warn_if_k_differs(datasets, k)
+        models: list[Any] = [model for model in (self.model, teacher) if model is not None]
+        configs = [model.config.get_text_config() for model in models]
+        collator.special = SpecialIds.of(*configs, self.processing_class)
+        self._teacher_tokenizer = teacher_tokenizer
+        self._passed: set[Any] = set()  # the checks that are too slow to repeat
         for dataset in datasets:
             self._check_dataset(dataset)
         self._eval_sums: list[Float[Tensor, "2"]] = []
@@ -188,12 +198,6 @@ class DistillationTrainer(Trainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         """Return the distillation loss. The optional outputs are `loss` and `per_position`."""
-        is_wrapped = any(isinstance(x, DistributedDataParallel) for x in (model, *model.children()))
-        if self.is_in_train and self.accelerator.num_processes > 1 and not is_wrapped:
-            raise ValueError(
-                "the ranks would not share their gradients: accelerate leaves DDP out for a model "
-                "that was evaluated before train(). Set eval_on_start=True instead"
-            )
         loss, per_position, _ = self._score(model, inputs, num_items_in_batch)
         return (loss, {"loss": loss, "per_position": per_position}) if return_outputs else loss
 
@@ -237,9 +241,13 @@ class DistillationTrainer(Trainer):
         batch = without_left_padding(batch)
         scored = scored_positions(batch, needs_teacher=self._needs_teacher)
         inputs = {n: x for n, x in batch.items() if n not in ("labels", *LOSS_MASKS, *TEACHER_KEYS)}
+        if is_packed(inputs):
+            inputs = with_padding_as_documents(inputs)
+            self._check_packing(inputs["position_ids"])
         with self.accelerator.autocast():
             teacher = self._teacher_rows(batch, inputs, scored)
-            hidden = head_input(model, head, inputs)[:, :-1]
+            hidden, outputs = head_input(model, head, inputs)
+            hidden = hidden[:, :-1]
             output = bucket_loss(
                 hidden[scored.to(hidden.device)].to(head.weight.device),
                 head.weight,
@@ -251,6 +259,9 @@ class DistillationTrainer(Trainer):
                 **self._loss_options,
             )
         loss, scores = (x.to(scored.device) for x in (output.loss, output.per_position))
+        if isinstance(auxiliary := outputs.get("aux_loss"), Tensor):
+            share = 1 if normalizer is None else output.weight_sum.to(loss) / normalizer
+            loss = loss + student.auxiliary_weight * share * auxiliary.to(loss)
         return loss, scores.new_zeros(scored.shape).masked_scatter(as_given, scores), scored
 
     def _teacher_rows(self, batch: Batch, inputs: Batch, scored: Tensor) -> TeacherTopK[Tensor]:
@@ -280,6 +291,22 @@ class DistillationTrainer(Trainer):
             )
         else:
             checks.check_live(dataset, self._teacher, self._student.vocabulary)
+        teachers = {(x.info.model, x.info.vocab_size) for x in checks.caches_in(dataset)}
+        if self._teacher is not None:
+            teachers = {(self._teacher.model.config.name_or_path, self._teacher.vocabulary)}
+        for name, size in teachers - self._passed:
+            ours = find_vocabulary(self.processing_class, self._student.model.config.name_or_path)
+            theirs = find_vocabulary(self._teacher_tokenizer, name)
+            check_same_tokens(theirs, ours, (size, self._student.vocabulary))
+            self._passed.add((name, size))
+
+    def _check_packing(self, positions: Tensor) -> None:
+        kind = min(len(positions), 2), int(positions[:, 0].any())
+        if kind not in self._passed:
+            check_documents_are_isolated(self._student.model, "student", *kind)
+            if self._teacher is not None:
+                check_documents_are_isolated(self._teacher.model, "teacher", *kind)
+            self._passed.add(kind)
 
     def _check_parallelism(self) -> None:
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled

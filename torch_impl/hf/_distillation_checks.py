@@ -12,7 +12,6 @@ from torch_impl.hf._distillation_data import example_tokens, first_examples, lea
 from torch_impl.hf._headless import LiveTeacher
 from twinspec.teacher_cache import CachedSequence, TeacherCache
 
-_MAX_VOCABULARY_PADDING = 1024  # how far two heads for one tokenizer may differ in size
 _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
 
 
@@ -33,7 +32,7 @@ def check_dataset_type(dataset: Any) -> None:
 
 
 def warn_if_k_differs(datasets: Iterable[Any], k: int) -> None:
-    if cached := {cache.info.k for dataset in datasets for cache in _caches_in(dataset)} - {k}:
+    if cached := {cache.info.k for dataset in datasets for cache in caches_in(dataset)} - {k}:
         warnings.warn(
             f"k={k} applies only to a live teacher. All {max(cached)} tokens of the cache are used.",
             stacklevel=3,
@@ -42,7 +41,7 @@ def warn_if_k_differs(datasets: Iterable[Any], k: int) -> None:
 
 def resolve_temperature(datasets: Iterable[Any], temperature: float | None) -> float:
     """Returns the given temperature, or else that of the first cache, or else 1."""
-    caches = [cache for dataset in datasets for cache in _caches_in(dataset)]
+    caches = [cache for dataset in datasets for cache in caches_in(dataset)]
     return temperature if temperature is not None else caches[0].info.temperature if caches else 1.0
 
 
@@ -58,7 +57,7 @@ def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_explic
             "the dataset is not a TeacherCache, nor a Subset or ConcatDataset of one. If it holds a "
             "cache's sequences, pass temperature=cache.info.temperature; else pass a teacher"
         )
-    for cache in _caches_in(dataset):
+    for cache in caches_in(dataset):
         if cache.info.temperature != temperature:
             raise ValueError(
                 f"{cache.folder} was made at temperature {cache.info.temperature:g}, but training "
@@ -70,7 +69,6 @@ def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_explic
                 f"{cache.folder} holds the id {highest}, outside the student's vocabulary of "
                 f"{vocabulary}; the student must share the teacher's tokenizer"
             )
-        _warn_if_sizes_differ(cache.info.vocab_size, vocabulary)
 
 
 def check_live(dataset: Any, teacher: LiveTeacher, vocabulary: int) -> None:
@@ -91,7 +89,6 @@ def check_live(dataset: Any, teacher: LiveTeacher, vocabulary: int) -> None:
                 f"the teacher's top-k tokens include the id {int(ids.max())}, outside the "
                 f"student's vocabulary of {vocabulary}; the two must share a tokenizer"
             )
-    _warn_if_sizes_differ(teacher.vocabulary, vocabulary)
 
 
 def check_tokens(highest: int, teacher: int, student: int) -> None:
@@ -109,18 +106,9 @@ def no_teacher_error() -> ValueError:
     )
 
 
-def _caches_in(dataset: Any) -> list[TeacherCache]:
+def caches_in(dataset: Any) -> list[TeacherCache]:
     return [part for part in leaf_datasets(dataset) if isinstance(part, TeacherCache)]
 
 
 def _holds_cached_sequences(dataset: Any) -> bool:
     return any(isinstance(example, CachedSequence) for example in first_examples(dataset, 1))
-
-
-def _warn_if_sizes_differ(teacher: int, student: int) -> None:
-    if abs(teacher - student) > _MAX_VOCABULARY_PADDING:
-        warnings.warn(
-            f"The teacher's vocabulary has {teacher} tokens and the student's {student}. Every id "
-            "fits, but the loss means nothing unless the two share a tokenizer.",
-            stacklevel=4,
-        )

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from torch_impl._masks import as_mask
+from torch_impl.hf._padding import SpecialIds
 from twinspec.distill import EMPTY_SLOT, NO_LABEL
 from twinspec.teacher_cache import CachedSequence
 
@@ -25,28 +26,24 @@ _PADDING: dict[str, float] = dict.fromkeys(
     ("input_ids", "attention_mask", "position_ids", "token_type_ids", *LOSS_MASKS), 0
 )
 _PADDING |= {"labels": NO_LABEL} | dict(zip(TEACHER_KEYS, (EMPTY_SLOT, 0, 1), strict=True))
+_MARKING = ("attention_mask", "labels")
+_MARK_PADDING = "leave the padding out, or give the example an attention_mask"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Collator:
     """Pads on the right. Row `t` of the labels and of the teacher describes `input_ids[t]`."""
 
     prompt_length: PromptLength = None
+    special: SpecialIds = field(default_factory=SpecialIds)
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
         rows = [self._row(example) for example in examples]
         if partial := [name for row in rows for name in row if any(name not in x for x in rows)]:
             raise ValueError(f"only some examples of a batch have {partial[0]}")
         batch = {n: pad_sequence([row[n] for row in rows], True, _PADDING[n]) for n in rows[0]}
-        if any(_is_packed(row) for row in rows):
-            if self.prompt_length is not None or not all(
-                row["attention_mask"].all() for row in rows
-            ):
-                raise ValueError(
-                    "a packed example takes no padding and no prompt_length; give it labels"
-                )
-            # transformers separates packed documents only if there is no attention mask.
-            batch["labels"].masked_fill_(batch.pop("attention_mask") == 0, NO_LABEL)
+        if self.prompt_length is not None and is_packed(batch):
+            raise ValueError("a packed example takes no prompt_length; give it labels")
         return batch
 
     def _row(self, example: Any) -> dict[str, Tensor]:
@@ -60,6 +57,8 @@ class Collator:
             )
         if "seq_lengths" in example_fields:
             row["position_ids"] = _positions(example_fields["seq_lengths"], len(tokens))
+        if row.keys().isdisjoint(_MARKING):
+            self.special.refuse_padding(tokens, _MARK_PADDING)
         attended = row.setdefault("attention_mask", torch.ones_like(tokens))
         row["labels"] = row.get("labels", tokens).long().clone()
         (unpadded,), length = attended.nonzero(as_tuple=True), self.prompt_length
@@ -70,11 +69,12 @@ class Collator:
         return row
 
 
-@dataclass(frozen=True)
+@dataclass
 class CheckedCollator:
     """Wraps a user's collator, and raises if it drops a loss mask or the document boundaries."""
 
     collate: Callable[[Sequence[Any]], Batch]
+    special: SpecialIds = field(default_factory=SpecialIds)
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
         if any(isinstance(example, CachedSequence) for example in examples):
@@ -87,7 +87,29 @@ class CheckedCollator:
                 raise ValueError(
                     f"data_collator drops the examples' {name}; leave it out, or put -100 into labels"
                 )
+        for tokens in () if any(name in batch for name in _MARKING) else batch["input_ids"]:
+            self.special.refuse_padding(tokens, _MARK_PADDING)
         return batch
+
+
+def is_packed(batch: Batch) -> bool:
+    """Whether a document starts in the middle of some row."""
+    positions, mask = batch.get("position_ids"), batch.get("attention_mask")
+    if positions is None or positions.ndim != 2 or (mask is not None and mask.ndim != 2):
+        return False
+    restarts = positions.diff() <= 0
+    return bool((restarts if mask is None else restarts & (mask[:, 1:] * mask[:, :-1] != 0)).any())
+
+
+def with_padding_as_documents(inputs: Batch) -> Batch:
+    """Drops the attention mask, since transformers separates packed documents only if there is none."""
+    if (mask := inputs.get("attention_mask")) is None:
+        return inputs
+    positions, is_text = inputs["position_ids"], mask != 0
+    # A text that starts at position 1 would continue the padding before it, were that at 0.
+    follows = torch.nn.functional.pad(positions[:, 1:] == 1, (0, 1))
+    rest = {name: x for name, x in inputs.items() if name != "attention_mask"}
+    return rest | {"position_ids": torch.where(is_text, positions, follows.to(positions.dtype))}
 
 
 def without_left_padding(batch: Batch) -> Batch:
@@ -118,7 +140,8 @@ def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-
     if needs_teacher and "teacher_ids" in batch:
         scored = scored & (batch["teacher_ids"] >= 0).any(-1)
     if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
-        scored = scored & (positions != 0)  # the first token of a packed document
+        # The first token of a packed document does not follow from the one before.
+        scored = scored & (positions.diff(prepend=positions[:, :1]) > 0)
     attention = batch.get("attention_mask")
     if attention is None or attention.ndim != 2:
         return scored[:, 1:]
@@ -177,11 +200,6 @@ def _positions(lengths: Sequence[int], total: int) -> Int[Tensor, "T"]:
             f"an example has {total} input_ids, but seq_lengths of {sum(lengths)} in all"
         )
     return torch.cat([torch.arange(length) for length in lengths])
-
-
-def _is_packed(row: Mapping[str, Tensor]) -> bool:
-    positions = row.get("position_ids", row["input_ids"][:0])
-    return len(positions) > 0 and int((positions[row["attention_mask"] != 0] == 0).sum()) > 1
 
 
 def _checked_tokens(tokens: Tensor) -> Int[Tensor, "T"]:

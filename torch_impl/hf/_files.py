@@ -1,6 +1,7 @@
 """Reads and writes an attached memory's files: the trained weights, and written memories."""
 
 import os
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -32,6 +33,7 @@ from twinspec.files import (
 
 WEIGHTS_FILE = "model.safetensors"  # the Trainer's name, so a checkpoint is such a folder too
 RECEIPT_FILE = "memory_receipt.json"
+_NEXT = "next_weights_sha256"
 MEMORY_FORMAT = "gradtwin model memory"
 MEMORY_FORMAT_VERSION = 1
 
@@ -68,6 +70,15 @@ def save_weights(model: Any, folder: str | os.PathLike[str]) -> None:
         safetensors.torch.save_file(
             {name: x.contiguous() for name, x in model.state_dict().items()}, temporary
         )
+        # Two files cannot be replaced at once, so meanwhile the receipt holds for either weights.
+        if (folder / RECEIPT_FILE).exists():
+            with suppress(ValueError):  # a damaged one fits neither anyway
+                receipt = read_json(folder / RECEIPT_FILE)
+                if (folder / WEIGHTS_FILE).exists() and checksum(
+                    folder / WEIGHTS_FILE
+                ) == receipt.get(_NEXT):
+                    receipt["weights_sha256"] = receipt[_NEXT]
+                write_json(folder / RECEIPT_FILE, receipt | {_NEXT: checksum(temporary)})
     write_receipt(model, folder)
 
 
@@ -94,7 +105,7 @@ def load_weights(model_class: Any, base: Any, folder: str | os.PathLike[str]) ->
 def _load(model_class: Any, base: Any, folder: Path) -> Any:
     if (folder / RECEIPT_FILE).is_file():
         check_format(receipt := read_json(folder / RECEIPT_FILE), FORMAT, FORMAT_VERSION)
-        if checksum(folder / WEIGHTS_FILE) != receipt["weights_sha256"]:
+        if checksum(folder / WEIGHTS_FILE) not in (receipt["weights_sha256"], receipt.get(_NEXT)):
             raise ValueError(
                 f"{WEIGHTS_FILE} is damaged, or is not the file that its receipt describes; "
                 f"if you replaced it on purpose, delete {RECEIPT_FILE}"

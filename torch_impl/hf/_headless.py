@@ -1,5 +1,6 @@
 """Runs a causal model up to its head, so that the logits of all positions never exist at once."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,8 +19,8 @@ _CPU_BUDGET, _ACCELERATOR_BUDGET = 64 << 20, 512 << 20  # bytes of float32 logit
 
 def head_input(
     model: Callable[..., Any], head: Any, inputs: Mapping[str, Any]
-) -> Float[Tensor, "B T D"]:
-    """Returns the head's input. It calls the whole model, for DDP and peft, but skips the logits."""
+) -> tuple[Float[Tensor, "B T D"], Any]:
+    """Returns the head's input, and the model's output without logits. DDP and peft need that call."""
     captured: list[Tensor] = []
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -29,9 +30,44 @@ def head_input(
 
     with Hooks() as hooks:
         hooks.before(head, intercept)
-        model(**{**inputs, "use_cache": False})
+        output = model(**{**inputs, "use_cache": False})
     # Prompt tuning prepends virtual tokens.
-    return captured[0][:, -inputs["input_ids"].shape[1] :]
+    return captured[0][:, -inputs["input_ids"].shape[1] :], output
+
+
+@torch.no_grad()
+def check_documents_are_isolated(model: Any, role: str, rows: int, start: int) -> None:
+    """Raises if the second of two packed documents sees the first, whose positions begin at `start`.
+
+    Some attention kernels separate documents only in a single row that begins at position 0.
+    """
+    positions = torch.tensor(
+        [[start, start + 1, start + 2, 0, 1, 2]] * rows, device=input_device(model)
+    )
+
+    def second_document(first: list[int]) -> Tensor:
+        ids = positions.new_tensor([[*first, 1, 2, 3]] * rows)
+        with evaluating(model):
+            return model(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 3:]  # type: ignore[no-any-return]
+
+    one, other = second_document([3, 1, 2]), second_document([2, 4, 4])
+    if (one - other).abs().max() > 4 * torch.finfo(one.dtype).eps * one.abs().max():
+        raise ValueError(
+            f"the batch packs several documents into a row, but the {role}, a "
+            f"{model.config.model_type} model, lets them see each other; give each a row of its own"
+        )
+
+
+@torch.no_grad()
+def _auxiliary_weight(model: Any) -> float:
+    """The factor on `aux_loss` in the model's own loss. Each family has its own name for that."""
+    ids = torch.tensor([[1, 0, 1]], device=input_device(model))
+    with evaluating(model):
+        output = model(input_ids=ids, labels=ids, use_cache=False)
+    if not isinstance(auxiliary := output.get("aux_loss"), Tensor) or not auxiliary:
+        return 0.0
+    plain = torch.nn.functional.cross_entropy(output.logits[0, -3:-1].float(), ids[0, 1:])
+    return (float(output.loss) - float(plain)) / float(auxiliary)
 
 
 class Student:
@@ -56,6 +92,10 @@ class Student:
                 "put the head in modules_to_save, and not in target_modules"
             )
         self.vocabulary, self.logit_transform = trace.logits.shape[-1], transform
+
+    @functools.cached_property
+    def auxiliary_weight(self) -> float:
+        return _auxiliary_weight(self.model)
 
     @property
     def head(self) -> Any:
@@ -83,7 +123,7 @@ class LiveTeacher:
             if self._logit_transform is None:  # the logits cannot be rebuilt from the head
                 states = self.model(**{**inputs, "use_cache": False}).logits
             else:
-                states = head_input(self.model, head, inputs)
+                states, _ = head_input(self.model, head, inputs)
             budget = _CPU_BUDGET if states.device.type == "cpu" else _ACCELERATOR_BUDGET
             rows = states[:, :-1][selected.to(states.device)]
             parts = []

@@ -15,15 +15,13 @@ from torch_impl.hf._files import read_memory, write_memory
 class Memory:
     """What `MemoryModel.write` has written: a batch of memories, one for each source.
 
-    `len(memory)` is the number of sources. A model accepts a memory only if it wrote that memory
-    itself, or its weights have the same fingerprint.
+    `len(memory)` is the number of sources. A model accepts a memory only if its weights have the same
+    fingerprint, so write it again after further training.
 
     Attributes:
         stores: The tensors, as `stores[store][name]`. The first axis of each is the source.
         model: The name of the model that wrote the memory.
-        fingerprint: A hash of a sample of that model's weights, at the time of writing.
-        writer: Identifies the model object that wrote the memory, which can therefore keep using it
-            while its weights change in training. It is not saved.
+        fingerprint: A hash of that model's weights, at the time of writing.
 
     Examples:
         >>> import torch
@@ -42,7 +40,6 @@ class Memory:
     stores: dict[str, dict[str, Tensor]] = field(repr=False)
     model: str
     fingerprint: str
-    writer: object = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return max((len(x) for x in self._arrays().values()), default=1)

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import uuid
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -22,6 +20,7 @@ from torch_impl.hf._memory import Memory
 from torch_impl.hf._passes import DecoderCall, SourceBatch
 from torch_impl.hf._phrase import PhraseStores
 from torch_impl.hf._settings import AttachSettings
+from torch_impl.hf._spreading import PREPARED
 from torch_impl.hf._stores import Arrays
 
 
@@ -90,35 +89,26 @@ class MemoryModel(nn.Module):
                 "load it with a device_map of GPUs alone"
             )
         self.stores: Any = stores.to(layout.device, wide_dtype(layout.embedding.weight.dtype))
-        self._identity = uuid.uuid4()
         self._trained = _weights.TrainedWeights(self)
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name == "base" or name.startswith("__"):
+            if name in ("base", PREPARED) or name.startswith("__"):
                 raise
             return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("config", "generation_config"):
             setattr(ModelLayout(self.base).model, name, value)
-        else:
+        elif name != PREPARED:
             super().__setattr__(name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._identity = uuid.uuid4()  # a copy may be trained separately
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise TypeError(
             "a memory does not support DataParallel; use one GPU, or launch with torchrun"
         )
-
-    def _get_name(self) -> str:
-        """The Trainer's label smoothing uses this name to decide whether to shift the labels."""
-        return type(ModelLayout(self.base).model).__name__
 
     def write(
         self,
@@ -144,7 +134,7 @@ class MemoryModel(nn.Module):
             ValueError: If an id is outside the vocabulary, or another model wrote `memory`.
         """
         stored = self._write(source_ids, attention_mask, self._checked_stores(memory))
-        return Memory(stored, _weights.model_name(self), _weights.fingerprint(self), self._identity)
+        return Memory(stored, _weights.model_name(self), _weights.fingerprint(self))
 
     def forward(
         self,
@@ -206,10 +196,9 @@ class MemoryModel(nn.Module):
             self._trained.record_trainable(self)
         self.loss_parts = {} if labels is None and self.training else self.loss_parts
         if labels is None and num_items_in_batch is not None:
-            warnings.warn(
-                "the memory's own losses are left out, since the Trainer withholds the labels for "
-                "label_smoothing_factor or compute_loss_func",
-                stacklevel=1,
+            raise ValueError(
+                "the memory's own losses need the labels, which the Trainer withholds for "
+                "label_smoothing_factor or compute_loss_func; leave those out"
             )
         if loss_only and (labels is None or self.settings.recall != "meaning"):
             raise ValueError('loss_only needs labels, and recall="meaning"')
@@ -337,12 +326,11 @@ class MemoryModel(nn.Module):
             raise TypeError(
                 f"memory is a {type(memory).__name__}; pass what write or Memory.load returns"
             )
-        if memory.writer == self._identity:
-            return memory.stores
-        if memory.fingerprint != (own := _weights.fingerprint(self)):
+        if not _weights.has_fingerprint(self, memory.fingerprint):
             raise ValueError(
-                f"the memory was written by another model: {memory.model} with weights {memory.fingerprint}, "
-                f"and this is {_weights.model_name(self)} with weights {own}; load those, or write it again"
+                f"the memory was written by another model, or before further training: {memory.model} "
+                f"with weights {memory.fingerprint}, and this is {_weights.model_name(self)} with weights "
+                f"{_weights.fingerprint(self)}; load those, or write it again"
             )
         return memory.stores
 

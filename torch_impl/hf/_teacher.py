@@ -13,7 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torch_impl._modes import evaluating
 from torch_impl.distill import TeacherTopK, teacher_top_k
+from torch_impl.hf._digest import model_digest
 from torch_impl.hf._layout import input_device
+from torch_impl.hf._padding import SpecialIds
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
 _CHUNK_ROWS = 256  # positions whose logits are converted to float32 at a time
@@ -49,8 +51,8 @@ def cache_teacher(
 
     Raises:
         TypeError: If `model` has no language-model head, or a sequence is not tokenized.
-        ValueError: If a sequence exceeds the model's context or vocabulary, or `folder` holds a cache
-            of another teacher.
+        ValueError: If a sequence is padded or exceeds the model's context or vocabulary, or `folder`
+            holds a cache of another teacher or of other weights.
 
     Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -73,8 +75,13 @@ def cache_teacher(
         vocab_size=len(head.weight),
         k=k,
         temperature=temperature,
+        weights=model_digest(model),
     )
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    config = model.config.get_text_config()
+    special, context = (
+        SpecialIds.of(config),
+        getattr(config, "max_position_embeddings", None) or math.inf,
+    )
 
     with TeacherCacheWriter(folder, info) as writer, evaluating(model), torch.no_grad():
 
@@ -86,20 +93,24 @@ def cache_teacher(
                 writer.append(tokens, _top_k(rows[: len(tokens)], info))
 
         texts = (
-            _tokens(sequence, index, info, context) for index, sequence in enumerate(sequences)
+            _tokens(sequence, index, info, context, special)
+            for index, sequence in enumerate(sequences)
         )
         for batch in _batches(itertools.filterfalse(writer.skip_stored, texts), batch_positions):
             store(batch)
     return TeacherCache(folder)
 
 
-def _tokens(sequence: Any, index: int, info: TeacherInfo, context: float) -> Int[Tensor, "T"]:
+def _tokens(
+    sequence: Any, index: int, info: TeacherInfo, context: float, special: SpecialIds
+) -> Int[Tensor, "T"]:
     if isinstance(sequence, str | Mapping):
         raise TypeError(
             f"sequence {index} is a {type(sequence).__name__}; pass the tokenizer's input_ids"
         )
     try:
         tokens = stored_tokens(sequence.cpu() if isinstance(sequence, Tensor) else sequence, info)
+        special.refuse_padding(torch.from_numpy(tokens), "pass the texts without padding")
     except ValueError as error:
         raise ValueError(f"sequence {index}: {error}") from None
     if len(tokens) > context:

@@ -3,11 +3,13 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_impl.hf._digest import combined, tensor_digest
 from twinspec.checks import check_format
 
 FORMAT = "gradtwin memory weights"
@@ -16,7 +18,9 @@ FORMAT_VERSION = 1
 # An entry of `state_dict`, so that the bare file which `Trainer.save_model` writes can be loaded.
 DESCRIPTION = "memory_description"
 
-_SAMPLE_SIZE = 1024  # elements of each tensor in a fingerprint
+_SAMPLE_SIZE = 1024
+_SAMPLED_LENGTH = 16  # of a stored fingerprint that covers only a sample of each tensor
+_DIGESTS: Any = WeakIdKeyDictionary()
 
 
 class TrainedWeights:
@@ -25,7 +29,7 @@ class TrainedWeights:
     def __init__(self, model: Any) -> None:
         self._names: set[str] = set()
         self._prefix = ""
-        self._initial_digests = {_digest([x]) for x in model.base.parameters() if not x.is_meta}
+        self._initial_digests = {_digest(x) for x in model.base.parameters() if not x.is_meta}
         model.register_state_dict_post_hook(_drop_omitted)
         model.register_load_state_dict_pre_hook(_record_loaded)
         model.register_load_state_dict_post_hook(_allow_omitted)
@@ -39,7 +43,7 @@ class TrainedWeights:
             if (
                 name in omitted
                 and self._initial_digests
-                and _digest([x]) not in self._initial_digests
+                and _digest(x) not in self._initial_digests
             ):
                 raise ValueError(
                     f"{name} is frozen and would not be saved, but has changed since the memory was "
@@ -73,7 +77,7 @@ def _record_loaded(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
         read_description(state.pop(prefix + DESCRIPTION)) if prefix + DESCRIPTION in state else None
     )
     names = {name.removeprefix(prefix) for name in state}
-    if saved and fingerprint(model, without=saved["saved"]) != saved["untrained_fingerprint"]:
+    if saved and not has_fingerprint(model, saved["untrained_fingerprint"], without=saved["saved"]):
         raise ValueError(
             f"the weights were trained on {saved['model']}, and {model_name(model)} has other weights"
         )
@@ -91,16 +95,30 @@ def model_name(model: Any) -> str:
 
 
 def fingerprint(model: Any, without: Collection[str] = ()) -> str:
-    """Hashes a sample of every weight, rounded so that loading in bfloat16 gives the same hash."""
-    return _digest(x for name, x in model.named_parameters() if name not in without)
+    """Hashes every weight."""
+    return combined(_digest(x) for name, x in model.named_parameters() if name not in without)
 
 
-def _digest(tensors: Iterable[torch.Tensor]) -> str:
-    samples = (
-        x.detach().flatten()[:: x.numel() // _SAMPLE_SIZE + 1].to("cpu", torch.bfloat16)
-        for x in tensors
-    )
-    return hashlib.sha256(b"".join(x.float().numpy().tobytes() for x in samples)).hexdigest()[:16]
+def has_fingerprint(model: Any, stored: str, without: Collection[str] = ()) -> bool:
+    if len(stored) != _SAMPLED_LENGTH:
+        return stored == fingerprint(model, without)
+    samples = (_sample(x) for name, x in model.named_parameters() if name not in without)
+    return hashlib.sha256(b"".join(samples)).hexdigest().startswith(stored)
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    """It is computed again after a write. The sample shows most of those that torch does not count."""
+    writes = 0 if tensor.is_inference() else tensor._version
+    state = writes, tensor.data_ptr(), _sample(tensor)
+    if _DIGESTS.get(tensor, (None,))[0] != state:
+        _DIGESTS[tensor] = state, tensor_digest(tensor)
+    digest: bytes = _DIGESTS[tensor][1]
+    return digest
+
+
+def _sample(tensor: torch.Tensor) -> bytes:
+    sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE_SIZE + 1]
+    return sample.to("cpu", torch.bfloat16).float().numpy().tobytes()
 
 
 def describe(model: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torch_impl.memory._chunk import Chunk, layers_of, read_chunk, updates_of
+from torch_impl.memory._chunk import Chunk, Damping, layers_of, read_chunk, updates_of
 from torch_impl.memory._chunk_derivative import ChunkGradient
 from torch_impl.memory._network import Activation, Factors, Weights
 
@@ -25,10 +25,12 @@ class Step(NamedTuple):
     momentum: Weights  # `S_0`
 
 
-def read_group(steps: Sequence[Step]) -> list[Float[Tensor, "B C Dv"]]:
+def read_group(steps: Sequence[Step], damping: Damping) -> list[Float[Tensor, "B C Dv"]]:
     """Each chunk's reads."""
     chunk, start, weights, momentum = _concatenate(steps)
-    reads = read_chunk(chunk, layers_of(updates_of(chunk, start), weights, momentum))
+    reads = read_chunk(
+        chunk, layers_of(damping(updates_of(chunk, start), chunk), weights, momentum)
+    )
     return list(reads.chunk(len(steps)))
 
 

@@ -89,6 +89,27 @@ def updates_of(chunk: Chunk, start: Weights) -> Factors:
     return gradient_factors(chunk.k, start, lambda out: chunk.error_scale * (out - chunk.v))
 
 
+class Damping(NamedTuple):
+    """Scales down each `u_s` whose gradient is too long. Given `flags`, it only appends which those are."""
+
+    max_gradient: float | None
+    flags: list[Bool[Tensor, "B C 1"]] | None = None
+
+    def __call__(self, updates: Factors, chunk: Chunk) -> Factors:
+        if self.max_gradient is None:
+            return updates
+        pairs = zip(updates.inputs, updates.errors, strict=True)
+        squares = sum(_squares(inputs) * _squares(errors) for inputs, errors in pairs)
+        limit = chunk.error_scale.square() * (1 + _squares(chunk.v)) * (self.max_gradient**2 / 8)
+        is_long = limit < squares
+        if self.flags is not None:
+            self.flags.append(is_long)
+            return updates
+        scale = torch.where(is_long, limit / torch.where(is_long, squares, 1), 1)
+        errors = [scale * error for error in updates.errors]
+        return Factors(updates.inputs, errors, updates.output, updates.activations)
+
+
 def layers_of(updates: Factors, weights: Weights, momentum: Weights) -> list[Layer]:
     fields = zip(updates.inputs, updates.errors, weights, momentum, strict=True)
     return [Layer(*layer) for layer in fields]
@@ -144,6 +165,11 @@ def add_outer_(
     if left.shape[2] < right.shape[2]:
         return total.baddbmm_((scales * left).mT, right)
     return total.baddbmm_(left.mT, scales * right)
+
+
+def _squares(x: Float[Tensor, "B C D"]) -> Float[Tensor, "B C 1"]:
+    squares: Tensor = torch.linalg.vecdot(x, x)
+    return squares[..., None]
 
 
 def _products(gates: Float[Tensor, "*n C"]) -> Float[Tensor, "*n C C+1"]:

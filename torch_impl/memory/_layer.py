@@ -9,10 +9,19 @@ from torch import Tensor, nn
 
 from torch_impl._masks import as_mask
 from torch_impl.memory._convolution import convolve
+from torch_impl.memory._documents import find_documents
 from torch_impl.memory._network import unit, widen
 from torch_impl.memory._scan import memory_read, memory_scan
 from torch_impl.memory._state import init_state
-from twinspec.memory import GATE_BIASES, LayerSettings, MemoryState, check_layer, check_state
+from twinspec.memory import (
+    GATE_BIASES,
+    MAX_GRADIENT,
+    LayerSettings,
+    MemoryState,
+    check_layer,
+    check_segments,
+    check_state,
+)
 
 
 class _Projected(NamedTuple):
@@ -33,7 +42,7 @@ class NeuralMemory(nn.Module):
         q, k, v = unit(conv(x W_qkv))
         rate, momentum, decay = sigmoid(x W_gates + bias)
         lr = rate * max_rate * (1 - momentum) / chunk_size
-        reads = rms_norm(memory_scan(q, k, v))
+        reads = rms_norm(memory_scan(q, k, v, max_gradient=32))
 
     The heads' reads are concatenated, and the output is `(reads * sigmoid(x W_gate + bias)) W_out`. The
     memory's initial weights are learned. The layer has no residual connection or input norm of its own.
@@ -155,6 +164,8 @@ class NeuralMemory(nn.Module):
         state: MemoryState[Tensor] | None = None,
         mask: Shaped[Tensor, "B T"] | None = None,
         segment_ids: Int[Tensor, "B T"] | None = None,
+        *,
+        position_ids: Int[Tensor, "B T"] | None = None,
     ) -> tuple[Float[Tensor, "B T dim"], MemoryState[Tensor]]:
         """Writes each token into the memory, and reads from it.
 
@@ -163,7 +174,9 @@ class NeuralMemory(nn.Module):
             state: An earlier call's state, which the first token continues. It defaults to `init_state`.
             mask: `[B, T]`, 1 for the tokens to use. A masked token changes nothing, and its output is 0.
             segment_ids: `[B, T]` integers, for packed sequences. Where the id changes, the memory and the
-                convolution are reset, so that each document gives what it would give alone.
+                convolution are reset, so that each document gives what it would give alone. From one
+                call to the next, the ids must not fall.
+            position_ids: `[B, T]` integers, in place of `segment_ids`. A document begins at each 0.
 
         Returns:
             The output, `[B, T, dim]`, and the `MemoryState` after the last token.
@@ -174,12 +187,25 @@ class NeuralMemory(nn.Module):
         settings = self.settings
         check_layer(settings, x, state, mask, segment_ids)
         state = self.init_state(len(x)) if state is None else state
+        check_segments(x, state, segment_ids, position_ids, None)
         if not x.numel():
             return self.output(x), state  # empty, but with a backward pass
         x, mask = _masked(x, mask)
-        q, k, v, recent = self._project(x, state, mask, segment_ids)
+        documents = None
+        if segment_ids is not None or position_ids is not None:
+            by_example = state.map(lambda rows: rows[:: settings.heads])
+            unmasked = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
+            documents = find_documents(by_example, unmasked, segment_ids, position_ids)
+        if documents is not None and state.recent is not None:
+            is_new = documents.is_new.repeat_interleave(settings.heads)[:, None, None]
+            state = _with_recent(state, state.recent.masked_fill(is_new, 0))
+        q, k, v, recent = self._project(
+            x, state, mask, None if documents is None else documents.ids
+        )
         lr, momentum, decay = self._compute_gates(x)
-        mask, segment_ids = self._repeat_per_head(mask), self._repeat_per_head(segment_ids)
+        mask, segment_ids, position_ids = map(
+            self._repeat_per_head, (mask, segment_ids, position_ids)
+        )
         y, state = memory_scan(
             q,
             k,
@@ -192,7 +218,9 @@ class NeuralMemory(nn.Module):
             mask=mask,
             recompute=settings.recompute,
             segment_ids=segment_ids,
-            initial=None if segment_ids is None else self._initial_weights(len(x)),
+            initial=None if documents is None else self._initial_weights(len(x)),
+            position_ids=position_ids,
+            max_gradient=MAX_GRADIENT,
         )
         return self._gated_output(x, y), _with_recent(state, self._split_heads(recent))
 
@@ -204,6 +232,8 @@ class NeuralMemory(nn.Module):
     ) -> Float[Tensor, "B T dim"]:
         """Computes the output for tokens that follow `state`, without writing them.
 
+        To read a sequence in pieces, use `read_and_advance`.
+
         Args:
             x: The input, `[B, T, dim]`.
             state: The memory to read.
@@ -212,12 +242,41 @@ class NeuralMemory(nn.Module):
         Returns:
             The output, `[B, T, dim]`.
         """
+        return self.read_and_advance(x, state, mask)[0]
+
+    def read_and_advance(
+        self,
+        x: Float[Tensor, "B T dim"],
+        state: MemoryState[Tensor],
+        mask: Shaped[Tensor, "B T"] | None = None,
+    ) -> tuple[Float[Tensor, "B T dim"], MemoryState[Tensor]]:
+        """Reads as `read` does, and also returns the state from which the next tokens are read.
+
+        Args:
+            x: The input, `[B, T, dim]`.
+            state: The memory to read.
+            mask: `[B, T]`, 1 for the tokens to use. A masked token's output is 0.
+
+        Returns:
+            The output, and `state` with `x` in the convolution's history. The memory is unchanged.
+
+        Examples:
+            >>> import torch
+            >>> from torch_impl.memory import NeuralMemory
+            >>> layer, x = NeuralMemory(8), torch.randn(1, 2, 8)
+            >>> _, reader = layer.read_and_advance(x[:, :1], state := layer.init_state(1))
+            >>> bool(abs(layer.read(x[:, 1:], reader) - layer.read(x, state)[:, 1:]).max() < 1e-2)
+            True
+        """
         check_state(state)
         check_layer(self.settings, x, state, mask)
         if not x.numel():
-            return self.output(x)  # type: ignore[no-any-return]
+            return self.output(x), state
         x, mask = _masked(x, mask)
-        return self._gated_output(x, memory_read(self._project(x, state, mask, None).q, state))
+        q, _, _, recent = self._project(x, state, mask, None)
+        return self._gated_output(x, memory_read(q, state)), _with_recent(
+            state, self._split_heads(recent)
+        )
 
     def _initial_weights(self, batch_size: int) -> list[Tensor]:
         return [layer.repeat(batch_size, 1, 1) for layer in self.initial]
@@ -275,4 +334,4 @@ def _masked(
 
 def _with_recent(state: MemoryState[Tensor], recent: Tensor) -> MemoryState[Tensor]:
     # torch 2.11 cannot return the result of `_replace` from compiled code.
-    return MemoryState(*state[:-1], recent)
+    return MemoryState(*state[:-2], recent, state.segment_id)

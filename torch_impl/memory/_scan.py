@@ -5,6 +5,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from torch_impl._masks import as_mask, has_values
+from torch_impl.memory._chunk import Damping
+from torch_impl.memory._documents import Documents, find_documents, restarted, without_non_finite
 from torch_impl.memory._network import Weights, read, without_autocast
 from torch_impl.memory._packing import Layout, Packing, lay_out, restarts_of, sources_of
 from torch_impl.memory._sweep import Carry, Plan, Tokens, select, sweep
@@ -16,8 +18,10 @@ from twinspec.memory import (
     check_segments,
     checkpoint_stride,
     chunk_size_error,
+    lower_id_error,
     most_chunks,
     no_initial_error,
+    positions_as_ids_error,
 )
 
 Gate = Float[Tensor, "B T"] | float
@@ -37,6 +41,8 @@ def memory_scan(
     recompute: bool = False,
     segment_ids: Int[Tensor, "B T"] | None = None,
     initial: Weights | None = None,
+    position_ids: Int[Tensor, "B T"] | None = None,
+    max_gradient: float | None = None,
 ) -> tuple[Float[Tensor, "B T Dv"], MemoryState[Tensor]]:
     """Writes each key and value into the memory by a gradient step, and reads each query.
 
@@ -68,17 +74,22 @@ def memory_scan(
             more than 512 MiB in float32.
         segment_ids: `[B, T]` integers, for packed sequences. Where the id changes from one unmasked
             token to the next, a document begins, with the weights `initial`, no momentum and a new
-            chunk. A call's first token continues `state`, whatever its id.
+            chunk. A call's first token continues `state` if its id is the last call's last, and begins a
+            document if it is higher.
         initial: The weights that each new document starts from, in the shapes of `state.weights`. It
             defaults to `state.weights` if nothing has been written to them.
+        position_ids: `[B, T]` integers, in place of `segment_ids`. A document begins at each 0.
+        max_gradient: With `G^2 = max_gradient^2 * (1 + |v_t|^2) / 2`, a `g_t` longer than `G` is
+            multiplied by `G^2 / |g_t|^2`. A deep memory can otherwise diverge.
 
     Returns:
         The reads `y`, as `[B, T, Dv]` in the dtype of `v`, and the `MemoryState` after the last token.
 
     Raises:
         ValueError: If the shapes do not match, `mask` holds anything but 0 and 1, `state` is in the
-            middle of a chunk of another size, or a document begins and `initial` is needed but missing.
-            Under `torch.compile`, the last two give NaN instead.
+            middle of a chunk of another size, a document begins and `initial` is needed but missing,
+            or `segment_ids` start lower than the last call ended or are positions.
+            Under `torch.compile`, the last three give NaN instead.
 
     Examples:
         With `lr=0.25`, each write of the same pair halves the error. In one chunk, both gradients are
@@ -101,13 +112,26 @@ def memory_scan(
         [Titans: Learning to Memorize at Test Time](https://arxiv.org/abs/2501.00663), 2025
     """
     check_scan(q, k, v, state, {"lr": lr, "momentum": momentum, "decay": decay}, mask, chunk_size)
-    check_segments(q, state, segment_ids, initial)
+    check_segments(q, state, segment_ids, position_ids, initial)
     if not q.shape[:2].numel():
         return v + (q.sum() + k.sum()).to(v.dtype), state  # empty, but with a backward pass
     mask = q.new_ones(q.shape[:2], dtype=torch.bool) if mask is None else as_mask("mask", mask)
-    restarts = None if segment_ids is None else restarts_of(segment_ids, mask)
-    qkv, gates = (q, k, v), (lr, momentum, decay)
-    return _scan(qkv, gates, state, initial, mask, restarts, chunk_size, recompute)
+    documents = find_documents(state, mask, segment_ids, position_ids)
+    options = mask, documents, chunk_size, recompute, max_gradient
+    if documents is None:
+        return _scan((q, k, v), (lr, momentum, decay), state, initial, *options)
+    dtype = _compute_dtype(q, k, v, *state.weights)
+    gates = [
+        torch.as_tensor(x, dtype=dtype, device=q.device).expand(mask.shape)
+        for x in (lr, momentum, decay)
+    ]
+    (k, v, lr, momentum, decay), is_spoilt = without_non_finite([k, v, *gates], documents, mask)
+    y, state = _scan((q, k, v), (lr, momentum, decay), state, initial, *options)
+    weights = [
+        layer.masked_fill(is_spoilt[:, -1, None, None], torch.nan) for layer in state.weights
+    ]
+    state = MemoryState(weights, *state[1:-1], documents.last_id)
+    return y.masked_fill((is_spoilt & mask)[..., None], torch.nan), state
 
 
 def memory_read(q: Float[Tensor, "B T Dk"], state: MemoryState[Tensor]) -> Float[Tensor, "B T Dv"]:
@@ -141,15 +165,26 @@ def _scan(
     state: MemoryState[Tensor],
     initial: Weights | None,
     mask: Bool[Tensor, "B T"],
-    restarts: Bool[Tensor, "B T"] | None,
+    documents: Documents | None,
     chunk_size: int,
     recompute: bool,
+    max_gradient: float | None,
 ) -> tuple[Float[Tensor, "B T Dv"], MemoryState[Tensor]]:
     """Packs the tokens into chunks, runs those, and unpacks the reads."""
     dtype, length = _compute_dtype(*qkv, *state.weights, *(initial or ())), mask.shape[1]
+    restarts = None
+    if documents is not None:
+        restarts = restarts_of(documents.ids, mask)
+        lacks_initial = (
+            (state.chunk_size != 0) & (restarts.any(1) | documents.is_new) & (initial is None)
+        )
+        state = restarted(state, documents.is_new, initial or state.weights)
+    invalid = ((state.position != 0) & (state.chunk_size != chunk_size))[None]
+    if documents is not None:
+        invalid = torch.cat([invalid, lacks_initial[None], documents.invalid])
     layout = lay_out(mask, restarts, state.position, chunk_size)
-    invalid = _invalid_rows(state, chunk_size, restarts if initial is None else None)
-    plan = _plan(layout, mask, restarts, state, invalid, chunk_size, recompute)
+    damping = Damping(max_gradient)
+    plan = _plan(layout, mask, restarts, state, invalid, chunk_size, recompute, damping)
     packing = Packing(mask, layout, len(plan.resets), min(chunk_size, length), plan.is_dense)
     with without_autocast(qkv[0]):
         q, k, v = (packing.pack(x).to(dtype) for x in qkv)
@@ -186,18 +221,8 @@ def _next_state(
         position,
         torch.full_like(position, chunk_size),
         state.recent,
+        state.segment_id,
     )
-
-
-def _invalid_rows(
-    state: MemoryState[Tensor],
-    chunk_size: int,
-    restarts_without_initial: Bool[Tensor, "B T"] | None,
-) -> Bool[Tensor, "2 B"]:
-    """The rows that are inside a chunk of another size, and those that need `initial` and lack it."""
-    has_other_size = (state.position != 0) & (state.chunk_size != chunk_size)
-    restarts = False if restarts_without_initial is None else restarts_without_initial.any(1)
-    return torch.stack([has_other_size, (state.chunk_size != 0) & restarts])
 
 
 def _plan(
@@ -205,9 +230,10 @@ def _plan(
     mask: Bool[Tensor, "B T"],
     restarts: Bool[Tensor, "B T"] | None,
     state: MemoryState[Tensor],
-    invalid: Bool[Tensor, "2 B"],
+    invalid: Bool[Tensor, "faults B"],
     chunk_size: int,
     recompute: bool,
+    damping: Damping,
 ) -> Plan:
     """Also raises for `invalid` rows. This is the scan's only host synchronization."""
     last, (rows, length) = layout.chunk[:, -1], layout.chunk.shape
@@ -217,19 +243,27 @@ def _plan(
         resets = sources_of(layout.chunk, restarts & (layout.offset == 0), chunks).T >= 0
     if not has_values(last):
         stride = checkpoint_stride(chunks, state.weights, recompute)
-        return Plan(resets, last, range(0 if restarts is None else chunks), range(chunks), stride)
+        resetting = range(0 if restarts is None else chunks)
+        return Plan(resets, last, resetting, range(chunks), stride, damping)
     dense = mask.all() & ((last + 1) * min(chunk_size, length) == length).all()
-    summary = [(state.chunk_size * invalid).amax(1), dense[None], last, resets.any(1)]
-    other_size, lacks_initial, is_dense, *rest = torch.cat(summary).tolist()
+    summary = [
+        (state.chunk_size * invalid[:1]).amax(1),
+        dense[None],
+        invalid[1:].any(1),
+        last,
+        resets.any(1),
+    ]
+    other_size, is_dense, *rest = torch.cat(summary).tolist()
     if other_size:
         raise chunk_size_error(other_size, chunk_size)
-    if lacks_initial:
-        raise no_initial_error()
+    for error in (no_initial_error, lower_id_error, positions_as_ids_error)[: len(invalid) - 1]:
+        if rest.pop(0):
+            raise error()
     last_chunks = set(rest[:rows])
     reset_chunks = {index for index, has_reset in enumerate(rest[rows:]) if has_reset}
     chunks = max(last_chunks) + 1
     stride = checkpoint_stride(chunks, state.weights, recompute)
-    return Plan(resets[:chunks], last, reset_chunks, last_chunks, stride, bool(is_dense))
+    return Plan(resets[:chunks], last, reset_chunks, last_chunks, stride, damping, bool(is_dense))
 
 
 def _compute_dtype(*tensors: Tensor) -> torch.dtype:

@@ -8,7 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl.memory._network import widen
-from twinspec.memory import MemoryState, check_state, check_weights, read_state, write_state
+from twinspec.memory import (
+    NO_SEGMENT,
+    MemoryState,
+    check_state,
+    check_weights,
+    read_state,
+    write_state,
+)
 
 
 def init_state(weights: Sequence[Float[Tensor, "B d_in d_out"]]) -> MemoryState[Tensor]:
@@ -31,7 +38,8 @@ def init_state(weights: Sequence[Float[Tensor, "B d_in d_out"]]) -> MemoryState[
     check_weights(weights)
     layers = [widen(layer) for layer in weights]
     zeros = torch.zeros(len(layers[0]), dtype=torch.int32, device=layers[0].device)
-    return MemoryState(layers, [torch.zeros_like(x) for x in layers], list(layers), zeros, zeros)
+    momentum, no_id = [torch.zeros_like(x) for x in layers], zeros + NO_SEGMENT
+    return MemoryState(layers, momentum, list(layers), zeros, zeros, None, no_id)
 
 
 def save_state(path: str | os.PathLike[str], state: MemoryState[Tensor]) -> None:

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+from torch_impl._masks import has_values
 from torch_impl.devices import on_accelerator
 from torch_impl.memory._batched import GroupGradient, Step, read_group
 from torch_impl.memory._chunk import (
     Chunk,
+    Damping,
     chunk_of,
     coefficients,
     layers_of,
@@ -39,6 +41,7 @@ class Plan(NamedTuple):
         reset_chunks: Every chunk that resets some row, and perhaps others.
         last_chunks: Every chunk in `last`, and perhaps others.
         stride: The weights of every `stride`-th chunk are saved for the backward pass.
+        damping: What is done about gradients that are too long.
         is_dense: Whether the tokens are known to fill their chunks in order, without padding.
     """
 
@@ -47,6 +50,7 @@ class Plan(NamedTuple):
     reset_chunks: Collection[int]
     last_chunks: Collection[int]
     stride: int
+    damping: Damping
     is_dense: bool = False
 
     def groups(self) -> list[range]:
@@ -106,13 +110,32 @@ class _Snapshot(NamedTuple):
 def sweep(
     plan: Plan, tokens: Tokens, carry: Carry, initial: Weights
 ) -> tuple[Float[Tensor, "B chunks*C Dv"], Carry]:
-    """Runs every chunk, and returns the reads and the last carry."""
+    """Runs every chunk, and returns the reads and the last carry.
+
+    Damping is rarely needed, and the hand-written backward pass lacks it. So the first try is without.
+    """
+    limit = plan.damping.max_gradient
+    if (
+        limit is not None
+        and has_values(tokens.q)
+        and not torch._C._are_functorch_transforms_active()
+    ):
+        flags: list[Tensor] = []
+        result = _sweep(plan._replace(damping=Damping(limit, flags)), tokens, carry, initial)
+        if not torch.cat(flags).any():
+            return result
+    return _sweep(plan, tokens, carry, initial)
+
+
+def _sweep(plan: Plan, tokens: Tokens, carry: Carry, initial: Weights) -> tuple[Tensor, Carry]:
+    is_damped = plan.damping.max_gradient is not None and plan.damping.flags is None
     q, k, v, lr, momentum, decay, filled, restarts = tokens
     layers = *carry.weights, *carry.momentum, *carry.start, *initial
-    if _needs_autograd(q, k, v, lr, momentum, decay, *layers):
+    is_plain_backward = not _needs_autograd(q, k, v, lr, momentum, decay, *layers)
+    if is_damped or not is_plain_backward:
         chunks = chunk_of(q, k, v, lr, coefficients(momentum, decay, filled, restarts))
         inputs = _Inputs(chunks, carry, initial)
-        return _forward(plan, inputs, recompute=torch.compiler.is_compiling())
+        return _forward(plan, inputs, recompute=torch.compiler.is_compiling() or is_plain_backward)
     coefs = checkpoint(coefficients, momentum, decay, filled, restarts, use_reentrant=False)
     reads, *last = _Sweep.apply(plan, *chunk_of(q, k, v, lr, coefs), *layers)  # type: ignore[no-untyped-call]
     return reads, Carry(*_split(last, 3))
@@ -157,7 +180,10 @@ def _run_group(
         if snapshots is not None and index and index % plan.stride == 0:
             snapshots.append(_Snapshot(weights, momentum))
         step = Step(chunk, weights if index else start, weights, momentum)
-        layers = layers_of(updates_of(chunk, step.start), weights, momentum)
+        updates = updates_of(chunk, step.start)
+        if not (is_batched and plan.damping.flags is not None):  # the batched reads flag them then
+            updates = plan.damping(updates, chunk)
+        layers = layers_of(updates, weights, momentum)
         if index and index in plan.last_chunks:
             start = select(plan.last == index, weights, start)
         if is_batched:
@@ -166,7 +192,7 @@ def _run_group(
             reads.append(read_chunk(chunk, layers))
         weights, momentum = write_chunk(chunk, layers)
         _reset_(plan, index + 1, weights, momentum, initial)
-    return read_group(steps) if steps else reads, Carry(weights, momentum, start)
+    return read_group(steps, plan.damping) if steps else reads, Carry(weights, momentum, start)
 
 
 def _reset_(plan: Plan, index: int, weights: Weights, momentum: Weights, initial: Weights) -> None:

@@ -5,14 +5,20 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 import torch
+import torch.distributed as dist
 
-from torch_impl.optim._groups import Model, group_parameters, param_group
+from torch_impl.optim._groups import Model, group_parameters, named_tensors, param_group
 from torch_impl.optim._layouts import (
     moment_dtype,
 )
 from torch_impl.optim._shards import reduce_gradient_
 from torch_impl.optim._state import FORMAT_VERSION, check_state
-from torch_impl.optim._takeover import groups_by_parameter, settings_of, splitting_scales
+from torch_impl.optim._takeover import (
+    groups_by_parameter,
+    move_scheduler,
+    settings_of,
+    splitting_scales,
+)
 from torch_impl.optim._update import (
     MOMENTS,
     hyperparameters,
@@ -62,7 +68,8 @@ class SlabAdamW(torch.optim.Optimizer):
         warmup: Numbers of linear warm-up steps, with the same keys. The longest that matches is used.
         stats_every: Collect statistics at every n-th step, starting with the first.
         freeze: For each pattern, as in `Rule`, the number of steps for which the matching parameters
-            are not updated, or None for all steps. The longest that matches is used.
+            are not updated, or None for all steps, which clears their `requires_grad`. The longest
+            that matches is used.
 
     Attributes:
         plan: The groups as they were built, in the order of `param_groups`.
@@ -116,8 +123,9 @@ class SlabAdamW(torch.optim.Optimizer):
         check_adam_settings(lr, weight_decay, betas, eps)
         if stats_every is not None and not (isinstance(stats_every, int) and stats_every >= 1):
             raise ValueError(f"stats_every is {stats_every}; pass an integer of 1 or more, or None")
+        named = named_tensors(model)
         self.plan, tensors = group_parameters(
-            model, rules, lr_scales=lr_scales, warmup=warmup, freeze=freeze
+            named, rules, lr_scales=lr_scales, warmup=warmup, freeze=freeze
         )
         self.stats_every = stats_every
         self.last_stats: StepStats | None = None
@@ -140,6 +148,12 @@ class SlabAdamW(torch.optim.Optimizer):
         for param in (param for params in tensors for param in params if not param.is_meta):
             state_of(self.state, param)
         self._thaw()
+        grouped = {param for params in tensors for param in params}
+        for param in {param for _, param in named if param.requires_grad} - grouped:
+            if _is_replicated(param):  # DDP may already wait for its gradient
+                param.register_hook(torch.zeros_like)
+            else:
+                param.requires_grad_(False)
 
     @classmethod
     def from_adamw(
@@ -149,17 +163,19 @@ class SlabAdamW(torch.optim.Optimizer):
         *,
         rules: GroupRules = AUTO_RULES,
         stats_every: int | None = None,
+        scheduler: Any = None,
     ) -> Self:
         """Continues the run of a plain AdamW, so that training goes on as it would have.
 
         Each parameter keeps its moments, learning rate and weight decay, and those that `adamw` lacks
-        are left out. `adamw` is not changed. Build any scheduler again, on the result.
+        are left out. `adamw` is not changed.
 
         Args:
             model: The module that `adamw` trains.
             adamw: A `torch.optim.AdamW`, or an `Adam` whose weight decay is 0 or decoupled.
             rules: The rules that assign each parameter a slab and a role.
             stats_every: Collect statistics at each step that is a multiple of this.
+            scheduler: The scheduler of `adamw`, if it has one. From now on it drives the result.
 
         Returns:
             The new optimizer. A group is split if its parameters had different settings.
@@ -180,6 +196,10 @@ class SlabAdamW(torch.optim.Optimizer):
             (0.01, tensor([[0.1000, 0.1000]]))
         """
         source = groups_by_parameter(adamw)
+        if scheduler is None and any("initial_lr" in group for group in adamw.param_groups):
+            raise ValueError(
+                "adamw has a scheduler, and a new one might repeat its last decay; pass it as scheduler="
+            )
         named = list(model.named_parameters(remove_duplicate=False))
         if unknown := source.keys() - {param for _, param in named}:
             raise ValueError(
@@ -191,7 +211,7 @@ class SlabAdamW(torch.optim.Optimizer):
         try:
             for param in frozen:
                 param.requires_grad_()
-            scales = splitting_scales(*group_parameters(own, rules), source)
+            scales = splitting_scales(*group_parameters(own, rules), source, scheduler is not None)
             optimizer = cls(own, rules=rules, lr_scales=scales, stats_every=stats_every)
         finally:
             for param in frozen:
@@ -202,6 +222,8 @@ class SlabAdamW(torch.optim.Optimizer):
             for param in group["params"]:
                 for name, value in adamw.state.get(param, {}).items():
                     optimizer.state[param][name].copy_(value)
+        if scheduler is not None:
+            move_scheduler(scheduler, adamw, optimizer)
         return optimizer
 
     @torch.no_grad()
@@ -288,7 +310,17 @@ class SlabAdamW(torch.optim.Optimizer):
 
     def _thaw(self) -> None:
         """Sets `requires_grad` on the parameters that came frozen and train from the next step on."""
+        if any(map(_is_replicated, self._to_thaw)):
+            raise ValueError(
+                "freeze would thaw a parameter that has requires_grad=False, whose gradient DDP would "
+                "never average; leave requires_grad on from the start, and let freeze hold it still"
+            )
         for group in self.param_groups if self._to_thaw else ():
             for param, thaw_step in zip(group["params"], group["thaw_steps"], strict=True):
                 if thaw_step <= group["step"] and param in self._to_thaw:
                     self._to_thaw.remove(param.requires_grad_())
+
+
+def _is_replicated(param: torch.Tensor) -> bool:
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return ranks > 1 and not hasattr(param, "placements")

@@ -61,16 +61,19 @@ def param_group(group: Group, params: list[Tensor], weight_decay: float) -> dict
     }
 
 
+def named_tensors(model: Model) -> list[Any]:
+    if isinstance(model, nn.Module):
+        return list(model.named_parameters(remove_duplicate=False))
+    return list(model.items() if isinstance(model, Mapping) else model)
+
+
 def group_parameters(
     model: Model, rules: GroupRules, **keys: Any
 ) -> tuple[tuple[Group, ...], list[list[Tensor]]]:
     """The plan, and each group's tensors. A tied parameter goes by its first name."""
-    named: Iterable[Any] = model.items() if isinstance(model, Mapping) else model  # type: ignore[assignment]
-    if isinstance(model, nn.Module):
-        named = model.named_parameters(remove_duplicate=False)
     tensors: dict[str, Tensor] = {}
     all_names: dict[int, list[str]] = {}
-    for item in named:
+    for item in named_tensors(model):
         if not (isinstance(item, tuple) and isinstance(item[0], str)):
             raise TypeError("groups are made from names; pass the model, or its named_parameters()")
         name, tensor = plain_name(item[0]), item[1]

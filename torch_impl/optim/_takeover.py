@@ -8,6 +8,9 @@ from torch import Tensor
 
 from twinspec.optim import Group
 
+_BY_GROUP = ("_lrs", "_last_lr", "lr_lambdas", "_momentums")  # the lists of torch's schedulers
+_BY_PHASE = ("_milestones", "_schedule_phases")
+
 
 def groups_by_parameter(adamw: torch.optim.Optimizer) -> dict[Tensor, dict[str, Any]]:
     """Raises unless its update is the one that `SlabAdamW` makes."""
@@ -22,17 +25,40 @@ def groups_by_parameter(adamw: torch.optim.Optimizer) -> dict[Tensor, dict[str, 
 
 
 def splitting_scales(
-    plan: Sequence[Group], tensors: Sequence[Sequence[Tensor]], source: Mapping[Tensor, Any]
+    plan: Sequence[Group],
+    tensors: Sequence[Sequence[Tensor]],
+    source: Mapping[Tensor, Any],
+    is_scheduled: bool,
 ) -> dict[str, float]:
     """Returns `lr_scales` of 1 that split off each parameter whose settings differ from its group's."""
-    names = []
+    names = []  # a scheduler may treat groups differently that are equal now
     for group, params in zip(plan, tensors, strict=True):
-        settings = [settings_of(source[param]) for param in params]
+        settings = [id(source[p]) if is_scheduled else settings_of(source[p]) for p in params]
         usual = max(settings, key=settings.count)
         names += [
             name for name, own in zip(group.param_names, settings, strict=True) if own != usual
         ]
     return dict.fromkeys(names, 1.0)
+
+
+def move_scheduler(scheduler: Any, old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
+    """Points a scheduler at `new`, and rearranges its lists that have an entry for each group."""
+    if scheduler.optimizer is not old:
+        raise ValueError("scheduler belongs to another optimizer than adamw")
+    index = {param: i for i, group in enumerate(old.param_groups) for param in group["params"]}
+    sources = [index[group["params"][0]] for group in new.param_groups]
+    lists = {name: x for name, x in vars(scheduler).items() if isinstance(x, list | tuple)}
+    for part in lists.pop("_schedulers", ()):
+        move_scheduler(part, old, new)
+    for name, values in lists.items():
+        if name.endswith(_BY_GROUP):
+            setattr(scheduler, name, [values[source] for source in sources])
+        elif len(values) == len(old.param_groups) and name not in _BY_PHASE:
+            raise ValueError(
+                f"cannot tell whether the scheduler's {name} has an entry for each group, and the groups "
+                "change; use a scheduler of torch, such as LambdaLR"
+            )
+    scheduler.optimizer = new
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The training loop's steps, and the checkpoints that a run resumes from."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -105,6 +106,7 @@ class Learner:
         self.balancer, self.loader, self.mesh = balancer, loader, mesh
         self.steps, self._started = 0, False
         self.last_checkpoint: Path | None = None
+        self._hyperparameters = _hyperparameters(optimizer, scheduler)
 
     def step(self, batches: Batch | Sequence[Batch], *, stats: bool = False) -> StepReport:
         """Take one optimizer step on the mean loss of all tokens.
@@ -158,7 +160,7 @@ class Learner:
         """Add a checkpoint to a folder atomically, and delete the older ones.
 
         It holds the model, the optimizer, the schedule, the balancer, the random state and the
-        loader's position. Saving the same step again warns and changes nothing.
+        loader's position. Saving the same step again replaces its checkpoint.
 
         Args:
             folder: The run's folder, which all ranks must see.
@@ -173,7 +175,7 @@ class Learner:
             OSError: If writing fails. The earlier checkpoints are kept.
         """
         state = {name: part.state_dict() for name, part in self._json_parts().items()}
-        state["run"] = self._describe()
+        state |= {"run": self._describe(), "hyperparameters": self._hyperparameters}
         checkpoints = CheckpointFolder(folder, settings, "torch", on_rank_zero)
         try:
             with defer_interrupt():
@@ -209,6 +211,13 @@ class Learner:
         path, manifest = latest
         saved = manifest["state"]
         check_same_run(saved["run"], self._describe())
+        # Loading restores these, so a change would be undone without a word.
+        before, now = saved.get("hyperparameters", {}), self._hyperparameters
+        if changed := [name for name in before if now.get(name, before[name]) != before[name]]:
+            raise ValueError(
+                f"{changed[0]} was {before[changed[0]]} and is now {now[changed[0]]}. Resume with the "
+                "old value, and change it afterwards"
+            )
         for name, part in self._json_parts().items():
             part.load_state_dict(saved[name])
         self._arrays().read(path)
@@ -236,3 +245,20 @@ class Learner:
                 "give each the same number, with empty ones if necessary"
             )
         return parts, reduce_counts(by_rank[:, 1:])
+
+
+def _hyperparameters(
+    optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None
+) -> dict[str, str]:
+    """The settings that the two were built with, without those that change from step to step."""
+    found: dict[str, Any] = {}
+    for index, group in enumerate(optimizer.param_groups):
+        settings = {name: group.get(name) for name in ("weight_decay", "eps", "lr_scale", "warmup")}
+        settings["lr"] = float(group.get("initial_lr", group["lr"]))
+        if "max_momentum" not in group:
+            settings |= {name: group.get(name) for name in ("betas", "momentum")}
+        found |= {f"the {name} of group {index}": x for name, x in settings.items()}
+    for name, value in scheduler.state_dict().items() if scheduler else ():
+        if not name.startswith("_") and name not in ("last_epoch", "T_cur", "T_i"):
+            found[f"the scheduler's {name}"] = value
+    return {name: json.dumps(x, default=lambda _: None, skipkeys=True) for name, x in found.items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from torch_impl.training._batches import Batch
 from torch_impl.training._mesh import gather_over_data
 from twinspec.optim import StepStats
 from twinspec.training import StepReport, TokenCounts, non_finite_loss, non_finite_step
+
+_CORRUPTED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class BackwardOutput(NamedTuple):
@@ -41,6 +43,11 @@ def train_step(
     mesh: DeviceMesh | None,
 ) -> StepReport:
     """Update the model in place, unless `check_finite` raises."""
+    if model in _CORRUPTED:
+        raise RuntimeError(
+            f"FSDP2 in torch {torch.__version__} cannot recover from an error in a backward pass; "
+            "build the model again and resume from a checkpoint, or upgrade torch"
+        )
     model.zero_grad()
     with _roll_back_on_error(model, balancer):
         backward = _accumulate_gradients(balancer, model, batches, counts.normalizer, step)
@@ -168,8 +175,4 @@ def _reset_fsdp(model: nn.Module, error: Exception) -> None:
         model.zero_grad()  # of the unsharded parameters, which the reset hides but does not clear
         model.reset_iter_state()
     elif not isinstance(error, ValueError):  # ours are raised between the passes
-        warnings.warn(
-            f"FSDP2 in torch {torch.__version__} cannot recover from an error in a backward pass; "
-            "start again from a checkpoint, or upgrade torch",
-            stacklevel=6,
-        )
+        _CORRUPTED.add(model)

@@ -1,7 +1,7 @@
 """Records, settings and input checks of the bucket loss."""
 
 from twinspec.distill._faults import Fault, raise_first_fault
-from twinspec.distill._records import BucketLossOutput, MarkovBias, TeacherTopK
+from twinspec.distill._records import BucketLossOutput, MarkovBias, TeacherTopK, at_temperature
 from twinspec.distill._settings import (
     DIVERGENCES,
     DRAFT_POSITION_WEIGHTS,
@@ -45,6 +45,7 @@ __all__ = [
     "MarkovBias",
     "Reduction",
     "TeacherTopK",
+    "at_temperature",
     "bad_kept_id",
     "check_records",
     "check_reduction",

@@ -1,6 +1,7 @@
 """The bucket loss's inputs and result. They are named tuples, and therefore pytrees."""
 
-from typing import Generic, NamedTuple, TypeVar
+import functools
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jaxtyping import Float, Int, Shaped
 
@@ -14,6 +15,9 @@ class TeacherTopK(NamedTuple, Generic[ArrayT]):
     hold to within 0.05:
 
         sum(exp(logp)) + tail_mass = 1
+
+    One that comes from a cache, or from `teacher_top_k` at a temperature other than 1, remembers its
+    temperature. The loss then refuses any other.
 
     Attributes:
         ids: Token ids in any order, `[*batch, K]`. -1 marks an empty slot. If an id is repeated, only
@@ -35,6 +39,22 @@ class TeacherTopK(NamedTuple, Generic[ArrayT]):
     logp: Float[ArrayT, "*batch K"]
     tail_mass: Float[ArrayT, "*batch"]
     present: Shaped[ArrayT, "*batch"] | None = None
+
+
+def at_temperature(teacher: TeacherTopK[ArrayT], temperature: float) -> TeacherTopK[ArrayT]:
+    """Returns the teacher with an attribute `temperature`, which the loss compares with its own."""
+    return _type_at(float(temperature))(*teacher)
+
+
+@functools.cache
+def _type_at(temperature: float) -> type[TeacherTopK[Any]]:
+    """A subclass, since a fifth field would be traced under `jit`, and could not be sliced like the rest."""
+
+    def reduce(teacher: TeacherTopK[Any]) -> Any:
+        return at_temperature, (TeacherTopK(*teacher), temperature)
+
+    members = {"__slots__": (), "__reduce__": reduce, "temperature": temperature}
+    return type(TeacherTopK.__name__, (TeacherTopK,), members)
 
 
 class MarkovBias(NamedTuple, Generic[ArrayT]):

@@ -1,12 +1,21 @@
 """Checks of the bucket loss's arrays that need no values, so they raise under `jit` too."""
 
+import math
+from numbers import Real
 from typing import Any
 
 from twinspec.checks import check_array, check_integer
 from twinspec.distill._records import MarkovBias, TeacherTopK
 
 
-def check_records(head: object, teacher: object, markov: object, labels: object) -> None:
+def check_records(
+    head: object,
+    teacher: object,
+    markov: object,
+    labels: object,
+    temperature: Any,
+    logit_scale: Any,
+) -> None:
     """Raises unless each argument has the right type, and there is a teacher or labels."""
     if hasattr(head, "get_metadata"):
         raise TypeError("head is an nnx.Variable; pass its array, as `head[...]`")
@@ -14,6 +23,14 @@ def check_records(head: object, teacher: object, markov: object, labels: object)
         raise TypeError(f"head is a {type(head).__name__}; pass its [V, D] matrix")
     if teacher is not None:
         check_teacher_record(teacher, " or None")
+    own = getattr(teacher, "temperature", None)
+    numbers = [float(x) for x in (temperature, logit_scale) if isinstance(x, Real)]
+    if own and len(numbers) == 2 and numbers[1] > 0:
+        given = numbers[0], numbers[0] / numbers[1]  # a scale may stand in for a temperature
+        if not any(math.isclose(own, x, rel_tol=1e-6) for x in given):
+            raise ValueError(
+                f"temperature is {temperature}, but the teacher is at {own}; pass that"
+            )
     if markov is not None and not isinstance(markov, MarkovBias):
         raise TypeError(
             f"markov is a {type(markov).__name__}; pass MarkovBias(embed, proj, previous) or None"

@@ -2,6 +2,7 @@
 
 from twinspec.memory._files import read_state, state_from_arrays, state_to_arrays, write_state
 from twinspec.memory._records import (
+    NO_SEGMENT,
     LowRank,
     MemoryState,
     PolicyOutput,
@@ -17,6 +18,7 @@ from twinspec.memory._settings import (
     LAYER_NORM_EPSILON,
     LENGTH_EPSILON,
     LOSS_WEIGHT,
+    MAX_GRADIENT,
     PAIRS,
     SHARPNESS,
     SLOTS,
@@ -44,7 +46,9 @@ from twinspec.memory._shapes import (
     check_state,
     check_weights,
     chunk_size_error,
+    lower_id_error,
     no_initial_error,
+    positions_as_ids_error,
 )
 
 __all__ = [
@@ -54,6 +58,8 @@ __all__ = [
     "LAYER_NORM_EPSILON",
     "LENGTH_EPSILON",
     "LOSS_WEIGHT",
+    "MAX_GRADIENT",
+    "NO_SEGMENT",
     "PAIRS",
     "SHARPNESS",
     "SLOTS",
@@ -86,8 +92,10 @@ __all__ = [
     "checkpoint_stride",
     "chunk_size_error",
     "initial_layers",
+    "lower_id_error",
     "most_chunks",
     "no_initial_error",
+    "positions_as_ids_error",
     "read_state",
     "state_from_arrays",
     "state_to_arrays",

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from twinspec.files import read_sealed, write_sealed
-from twinspec.memory._records import MemoryState
+from twinspec.memory._records import NO_SEGMENT, MemoryState
 from twinspec.memory._shapes import check_state
 
 FORMAT = "gradtwin memory state"
@@ -27,6 +27,8 @@ def state_to_arrays(state: MemoryState[Any]) -> dict[str, Any]:
         for index, x in enumerate(getattr(state, field))
     }
     rest = {"position": state.position, "chunk_size": state.chunk_size, "recent": state.recent}
+    if state.segment_id is not None and (state.segment_id != NO_SEGMENT).any():
+        rest["segment_id"] = state.segment_id
     return arrays | {name: array for name, array in rest.items() if array is not None}
 
 
@@ -44,6 +46,7 @@ def state_from_arrays(arrays: Mapping[str, Any]) -> MemoryState[Any]:
             arrays["position"],
             arrays["chunk_size"],
             arrays.get("recent"),
+            arrays.get("segment_id", np.full(arrays["position"].shape, NO_SEGMENT, np.int32)),
         )
     except KeyError as error:
         raise ValueError(f"it lacks the array {error}") from None

@@ -5,6 +5,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 ArrayT = TypeVar("ArrayT")
 
+NO_SEGMENT = -(2**31)
+"""The `segment_id` of a row of a state that has been given no id."""
+
 
 class MemoryState(NamedTuple, Generic[ArrayT]):
     """The state of one neural memory for each row. The first axis of every array is the rows.
@@ -16,6 +19,7 @@ class MemoryState(NamedTuple, Generic[ArrayT]):
         position: `[B]`, the number of tokens written in that chunk so far.
         chunk_size: `[B]`, that chunk's size. It is 0 until a scan has run.
         recent: For a `NeuralMemory`, the last `conv_size - 1` inputs of its convolution. Otherwise `None`.
+        segment_id: `[B]`, the id of the document that the row is in, or `NO_SEGMENT` if none was given.
 
     Examples:
         Five tokens fill one chunk of 4, and leave one token in the next.
@@ -36,6 +40,7 @@ class MemoryState(NamedTuple, Generic[ArrayT]):
     position: ArrayT
     chunk_size: ArrayT
     recent: ArrayT | None = None
+    segment_id: ArrayT | None = None
 
     def map(self, change: Callable[[Any], Any]) -> "MemoryState[Any]":
         """Applies a function to every array, for instance to detach the state, move it or select rows.
@@ -47,10 +52,8 @@ class MemoryState(NamedTuple, Generic[ArrayT]):
             A new `MemoryState`.
         """
         weights, momentum, chunk_start = ([change(x) for x in layers] for layers in self[:3])
-        recent = None if self.recent is None else change(self.recent)
-        return MemoryState(
-            weights, momentum, chunk_start, change(self.position), change(self.chunk_size), recent
-        )
+        rest: Any = [None if x is None else change(x) for x in self[3:]]
+        return MemoryState(weights, momentum, chunk_start, *rest)
 
 
 class WriteReadOutput(NamedTuple, Generic[ArrayT]):

@@ -24,6 +24,9 @@ LAYER_NORM_EPSILON = 1e-5
 LENGTH_EPSILON = 1e-12
 """Added to a squared length before its root is taken, so that a zero vector has a finite gradient."""
 
+MAX_GRADIENT = 32.0
+"""The `max_gradient` of a `NeuralMemory`'s scan. Ordinary gradients are several times shorter."""
+
 # An untrained `NeuralMemory` writes at half its maximum learning rate, with momentum 1/2, and forgets
 # over a few thousand tokens.
 GATE_BIASES = (0.0, 0.0, -8.0)

@@ -34,7 +34,7 @@ def check_state(state: Any) -> None:
     for field in "momentum", "chunk_start":
         if (found := [list(layer.shape) for layer in getattr(state, field)]) != expected:
             raise ValueError(f"state.{field} has the shapes {found}, but state.weights {expected}")
-    for field in "position", "chunk_size":
+    for field in "position", "chunk_size", "segment_id":
         check_array(f"state.{field}", getattr(state, field), "integer", (expected[0][0],))
     check_array("state.recent", state.recent, "floating", (expected[0][0], "tokens", "channels"))
 
@@ -64,9 +64,12 @@ def check_scan(
     check_array("mask", mask, "any", tuple(q.shape[:2]))
 
 
-def check_segments(q: Any, state: Any, segment_ids: Any, initial: Any) -> None:
+def check_segments(q: Any, state: Any, segment_ids: Any, position_ids: Any, initial: Any) -> None:
     """Checks the arguments of `memory_scan` for packed sequences."""
     check_array("segment_ids", segment_ids, "integer", tuple(q.shape[:2]))
+    check_array("position_ids", position_ids, "integer", tuple(q.shape[:2]))
+    if segment_ids is not None and position_ids is not None:
+        raise ValueError("segment_ids and position_ids are both given; pass one")
     if initial is None:
         return
     check_weights(initial, "initial")
@@ -80,6 +83,21 @@ def no_initial_error() -> ValueError:
     return ValueError(
         "segment_ids start a new document, but the state has been written to; "
         "pass initial, the weights that each document starts from"
+    )
+
+
+def lower_id_error() -> ValueError:
+    """The error for ids that seem to start again in each call."""
+    return ValueError(
+        "a row's first segment id is lower than the last one of the previous call, so it is unclear "
+        "whether a document begins; let the ids go on from call to call, or pass position_ids"
+    )
+
+
+def positions_as_ids_error() -> ValueError:
+    """The error for ids that would make nearly every token a document."""
+    return ValueError(
+        "segment_ids rise by 1 at most tokens, as positions do; pass them as position_ids"
     )
 
 

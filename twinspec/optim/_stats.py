@@ -1,5 +1,6 @@
 """One step's statistics, by group and by slab."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -96,6 +97,26 @@ class StepStats:
             for (name, _), row in zip(stats_rows(self.plan), table, strict=True)
             for metric, value in zip(GroupStats._fields, row, strict=False)
         }
+
+    def with_grad_norms(self, norms: Sequence[float]) -> "StepStats":
+        """Replaces the gradient norms, such as by those from before clipping.
+
+        Args:
+            norms: One for each group, in the order of `plan`. The slabs' follow from them.
+
+        Returns:
+            The statistics with those norms.
+
+        Examples:
+            >>> import torch
+            >>> from torch_impl.optim import SlabAdamW
+            >>> stats = SlabAdamW({"h.0.attn.w": torch.ones(1, 1, requires_grad=True)}).step_with_stats()
+            >>> stats.with_grad_norms([3.0]).slabs["slab0"].grad_norm
+            3.0
+        """
+        totals = (math.hypot(*(norms[i] for i in groups)) for _, groups in stats_rows(self.plan))
+        rows = zip(totals, self.table, strict=True)
+        return StepStats([[total, *row[1:]] for total, row in rows], self.plan)
 
     def _records(self, span: slice) -> dict[str, GroupStats]:
         records = {}

@@ -81,7 +81,7 @@ def cache_jsonl(
                 if "meta_info" in response and "choices" not in response:
                     found = [_sglang.sequence(response, require_prompt, temperature)]
                 else:
-                    found = list(_openai.sequences(response, require_prompt, texts))
+                    found = list(_openai.sequences(response, require_prompt, texts, temperature))
                 sequences = [_to_arrays(positions, info) for positions in found]
                 name = model or optional(response, "model", str) or "unknown"
                 if writer is not None and name != writer.info.model:

@@ -27,6 +27,7 @@ class TeacherInfo:
             tokenizer.
         k: The number of slots at each position, from 1 to `vocab_size`.
         temperature: The temperature that the logits were divided by.
+        weights: A hash of its weights, or None. Resuming a cache with another raises an error.
 
     Examples:
         >>> from twinspec.teacher_cache import TeacherInfo
@@ -38,6 +39,7 @@ class TeacherInfo:
     vocab_size: int
     k: int
     temperature: float = 1.0
+    weights: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # NumPy scalars are accepted, but JSON cannot write them.

@@ -26,7 +26,7 @@ _Row = tuple[_Token, list[tuple[_Token, float]]]
 
 
 def sequences(
-    response: dict[str, Any], require_prompt: bool, texts: TokenTexts | None
+    response: dict[str, Any], require_prompt: bool, texts: TokenTexts | None, temperature: float
 ) -> Iterator[list[Position]]:
     """Yields one sequence for each choice."""
     choices = expect(response.get("choices"), list, "choices")
@@ -44,9 +44,15 @@ def sequences(
         prompt = _without_placeholder_rows(prompt)
         if echoed:
             generated = _without_placeholder_rows(generated)
+        if temperature != 1:  # a prompt is scored at 1, whatever the server samples at
+            length = _echoed_length(choice, response) if echoed else 0
+            prompt = [(token, {}) for token, _ in prompt]
+            generated[:length] = [(token, {}) for token, _ in generated[:length]]
         if not any(candidates for _, candidates in prompt + generated):
             raise ValueError(
                 "a choice has no log-probabilities; request logprobs or prompt_logprobs"
+                if temperature == 1
+                else f"only an answer can be at temperature {temperature:g}, and none has logprobs"
             )
         if require_prompt and not (prompt or echoed):
             raise ValueError(
@@ -62,6 +68,15 @@ def sequences(
         if texts and isinstance(answer, str) and any(is_token_text(own.name) for own, _ in rows):
             texts.check_spaces(tokens, answer, is_whole="text" in choice)
         yield prompt + generated
+
+
+def _echoed_length(choice: dict[str, Any], response: dict[str, Any]) -> int:
+    counted = optional(optional(response, "usage", dict) or {}, "prompt_tokens", int)
+    if length := len(optional(choice, "prompt_token_ids", list) or []) or counted:
+        return int(length)
+    raise ValueError(
+        "the echoed prompt is at temperature 1, and neither prompt_token_ids nor usage says where it ends"
+    )
 
 
 def _check_usage(usage: dict[str, Any], prompt: int, generated: int) -> None:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from twinspec.distill import EMPTY_SLOT, NO_LABEL, TeacherTopK
+from twinspec.distill import EMPTY_SLOT, NO_LABEL, TeacherTopK, at_temperature
 from twinspec.files import checksum
 from twinspec.teacher_cache._manifest import Manifest, shard_path
 
@@ -81,7 +81,7 @@ class TeacherCache:
     """Reads a cache folder as a sequence of `CachedSequence`, through memory maps.
 
     It supports `len`, indexing and iteration, and can be pickled for data-loader workers. Opening it
-    checks each shard's size, and `verify` checks their contents.
+    checks each shard's size. A shard's checksum is verified when it is first read.
 
     Args:
         folder: A folder written by `TeacherCacheWriter`, `cache_jsonl` or
@@ -124,6 +124,7 @@ class TeacherCache:
         self.info, self._shards = manifest.teacher, manifest.shards
         self._starts = list(itertools.accumulate((s.sequences for s in self._shards), initial=0))
         self._open: dict[int, Any] = {}
+        self._verified: set[int] = set()
         if vocab_size not in (None, self.info.vocab_size):
             raise ValueError(
                 f"{folder} holds {self.info.model} with a vocabulary of {self.info.vocab_size}, "
@@ -168,7 +169,8 @@ class TeacherCache:
             tokens, ids, logp, tail_mass = (shard.get_slice(name)[start:stop] for name in names)
         except (SafetensorError, OverflowError) as error:
             raise ValueError(f"{shard_path(self.folder, number)} is damaged: {error}") from None
-        return CachedSequence(tokens, TeacherTopK(ids, logp, tail_mass, (ids >= 0).any(-1)))
+        teacher = TeacherTopK(ids, logp, tail_mass, (ids >= 0).any(-1))
+        return CachedSequence(tokens, at_temperature(teacher, self.info.temperature))
 
     def batch(
         self, indices: Iterable[int], *, length: int | None = None, pad_id: int = 0
@@ -204,7 +206,9 @@ class TeacherCache:
             targets: Iterable[Any] = zip((labels, *padded), (tokens, *teacher), strict=True)
             for target, source in targets:
                 target[row, :count] = source[1 : count + 1]
-        return CachedBatch(inputs, padded, labels, labels != NO_LABEL)
+        return CachedBatch(
+            inputs, at_temperature(padded, self.info.temperature), labels, labels != NO_LABEL
+        )
 
     def highest_id(self) -> int:
         """Finds the highest id among all tokens and all of the teacher's ids, by reading every shard.
@@ -224,9 +228,13 @@ class TeacherCache:
         Raises:
             ValueError: If a shard has changed. The message names the first such file.
         """
-        for index, shard in enumerate(self._shards):
-            if checksum(path := shard_path(self.folder, index)) != shard.sha256:
-                raise ValueError(f"{path} is damaged: its checksum has changed; {_REMEDY}")
+        for number in range(len(self._shards)):
+            self._verify(number)
+
+    def _verify(self, number: int) -> None:
+        if checksum(path := shard_path(self.folder, number)) != self._shards[number].sha256:
+            raise ValueError(f"{path} is damaged: its checksum has changed; {_REMEDY}")
+        self._verified.add(number)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}  # a worker process opens its own memory maps
@@ -234,6 +242,8 @@ class TeacherCache:
     def _shard(self, number: int) -> Any:
         shard = self._open.get(number)
         if shard is None:
+            if number not in self._verified:
+                self._verify(number)
             if len(self._open) >= _MAX_OPEN_SHARDS:
                 self._open.clear()
             shard = self._open[number] = safe_open(shard_path(self.folder, number), "numpy")

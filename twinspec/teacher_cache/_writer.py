@@ -95,6 +95,10 @@ class TeacherCacheWriter:
                     f"{self.folder} holds {self._manifest.teacher}, not {self.info}; "
                     "choose another folder"
                 )
+            if len({self._manifest.teacher.weights, self.info.weights} - {None}) > 1:
+                raise ValueError(
+                    f"{self.folder} holds {self.info.model} with other weights; choose another folder"
+                )
             self._stored = TeacherCache(self.folder, allow_partial=True)
             self._seen, self._index_to_compare, self._has_compared = 0, None, False
             on_failure.pop_all()

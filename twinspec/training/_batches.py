@@ -1,6 +1,5 @@
 """What a batch holds, and the forms in which a step's micro-batches may come."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,19 +25,20 @@ def check_batch(batch: Any) -> None:
     given = [key for key in TEACHER_KEYS if batch.get(key) is not None]
     if given and (absent := [key for key in TEACHER_KEYS[:3] if key not in given]):
         raise ValueError(f"the batch has {given[0]!r} but no {absent[0]!r}")
-    _warn_of_other_names(batch)
+    _refuse_other_names(batch)
 
 
-def _warn_of_other_names(batch: Mapping[str, Any]) -> None:
-    """This is only a warning, since a subclass may read any key for its own losses."""
+def _refuse_other_names(batch: Mapping[str, Any]) -> None:
+    """A subclass may read such a key itself. It then passes ours too, if only as None."""
     for key in "pixel_values", "image", "frames":
         if batch.get(key) is not None and "images" not in batch:
-            warnings.warn(f"the batch's {key!r} is not read; call it 'images'", stacklevel=1)
+            raise ValueError(
+                f"the batch's {key!r} would not be read; call it 'images', or add 'images': None"
+            )
     if "mask" not in batch and getattr(batch.get("labels"), "shape", None) == batch["tokens"].shape:
-        warnings.warn(
-            "the batch's 'labels' is not read, so every token is predicted; "
-            f"pass 'mask': labels != {NO_LABEL}",
-            stacklevel=1,
+        raise ValueError(
+            "the batch's 'labels' would not be read, and every token would be predicted; "
+            f"add 'mask': labels != {NO_LABEL}, or 'mask': None"
         )
 
 

@@ -23,7 +23,9 @@ FORMAT = "gradtwin checkpoint"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
-_NAME = re.compile(r"step-(\d+)")
+# A folder cannot be replaced in one step, so the old one has this suffix until the new one is there.
+_REPLACED = ".replaced"
+_NAME = re.compile(rf"step-(\d+)(?:\{_REPLACED})?")
 
 
 class OtherSideError(ValueError):
@@ -67,13 +69,10 @@ class CheckpointFolder:
     ) -> Path:
         """`write` fills a folder with the arrays, on all ranks. `state` goes into the manifest.
 
-        `previous` is the checkpoint that this run last saved or resumed. A loop may end on that step.
+        `previous` is the checkpoint that this run last saved or resumed. Only that one may be replaced.
         """
         check_integer("keep", keep, 1)
         final = self._path / f"step-{step:08d}"
-        if previous == final and self._on_rank_zero(final.is_dir):
-            warnings.warn(f"{final} holds this step already, and is left as it is", stacklevel=3)
-            return final
         partial = None
         try:
             with self._explain_os_error(step):
@@ -98,7 +97,8 @@ class CheckpointFolder:
     def _folders(self) -> list[tuple[int, Path]]:
         """Newest first."""
         matches = ((_NAME.fullmatch(path.name), path) for path in self._path.glob("step-*"))
-        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+        found = ((int(match[1]), path) for match, path in matches if match)
+        return sorted(found, key=lambda item: (-item[0], item[1]))
 
     def _latest(self) -> tuple[Path, dict[str, Any]] | None:
         if self._path.is_file() or (self._path / "arrays").is_dir():
@@ -161,7 +161,8 @@ class CheckpointFolder:
                 and previous.parent == self._path
                 and previous.name < newest.name
             )
-            if newest_step >= step or from_another_run:
+            is_again = newest_step == step and previous == newest
+            if (newest_step >= step and not is_again) or from_another_run:
                 raise ValueError(
                     f"step {step} was not saved, since {newest} is there already; "
                     "resume from it, or use another folder"
@@ -188,11 +189,17 @@ class CheckpointFolder:
         write_json(partial / MANIFEST, manifest | {"sha256": _manifest_hash(manifest)})
         for path in *paths, partial:
             _fsync(path)
+        if final.exists():
+            shutil.rmtree(old := final.with_suffix(_REPLACED), ignore_errors=True)
+            final.rename(old)
         partial.rename(final)
         _fsync(self._path)
 
     def _prune(self, keep: int, partial: Path) -> None:
-        for _, folder in self._folders()[keep:]:
+        folders = self._folders()
+        by_step = dict(reversed(folders))  # without the replaced ones that have a successor
+        kept = [by_step[step] for step in sorted(by_step)[-keep:]]
+        for folder in (folder for _, folder in folders if folder not in kept):
             if folder.is_symlink():
                 folder.unlink()
             else:  # renamed first, so that a kill leaves no half of it under a checkpoint's name

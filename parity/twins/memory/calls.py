@@ -23,7 +23,7 @@ from torch_impl import memory as torch_side
 
 def call_scan(side: Any, case: Case, **options: Any) -> dict[str, Any]:
     options |= {name: case[name] for name in ("lr", "momentum", "decay", "mask", "chunk_size")}
-    options |= {name: case.get(name) for name in ("segment_ids", "initial")}
+    options |= {name: case.get(name) for name in ("segment_ids", "initial", "max_gradient")}
     y, state = side.memory_scan(
         case["q"], case["k"], case["v"], side.init_state(case["weights"]), **options
     )

@@ -181,6 +181,7 @@ SCAN_CASES: dict[str, Callable[[], Case]] = {
     "gates of 0 and 1": partial(scan_case, 2, 3, extreme=True),
     "masked": partial(scan_case, 2, 3, masked=True),
     "packed": packed_scan_case,
+    "damped": lambda: scan_case(3, 4) | {"max_gradient": 0.1},
 }
 
 

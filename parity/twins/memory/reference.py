@@ -24,6 +24,7 @@ def scan_by_hand(case: Case) -> dict[str, Any]:
                 list(zip(*tokens, strict=True)),
                 list(zip(mask, _restarts(case, row), strict=True)),
                 case["chunk_size"],
+                case.get("max_gradient"),
             )
         )
     return _stacked(rows)
@@ -54,7 +55,7 @@ def layer_by_hand(case: Case, silu: bool = False) -> dict[str, Any]:
         reads = []
         for index, head in enumerate(tokens):
             initial = [w[index] for w in _listed(params, "initial")]
-            rows.append(_scan_row(initial, initial, head[: len(x)], flags, chunk_size))
+            rows.append(_scan_row(initial, initial, head[: len(x)], flags, chunk_size, 32))
             later = torch.stack([_network(q, rows[-1]["weights"]) for q, *_ in head[len(x) :]])
             y = torch.stack([rows[-1].pop("y"), later * mask[:, None]])
             reads.append(y / (y.square().mean(2, True) + (0.5 / chunk_size) ** 2 / width).sqrt())
@@ -199,7 +200,12 @@ def _restarts(case: Case, row: int) -> list[bool]:
 
 
 def _scan_row(
-    weights: Layers, initial: Layers, tokens: list[Any], flags: list[Any], chunk_size: int
+    weights: Layers,
+    initial: Layers,
+    tokens: list[Any],
+    flags: list[Any],
+    chunk_size: int,
+    max_gradient: float | None,
 ) -> dict[str, Any]:
     """`flags` say of each token whether it is unmasked, and whether it begins a document."""
     velocity = [torch.zeros_like(w) for w in weights]
@@ -216,6 +222,9 @@ def _scan_row(
             )
         if unmasked:
             grads = _gradient(lambda at, k=k, v=v: (_network(k, at) - v).square().sum(), start)  # type: ignore[misc]
+            length = torch.cat([grad.flatten() for grad in grads]).norm()
+            if max_gradient and length > (bound := max_gradient * ((1 + v @ v) / 2).sqrt()):
+                grads = [grad * (bound / length) ** 2 for grad in grads]
             weights, velocity = _step(weights, velocity, grads, *gates)
             position += 1
             start = start if position % chunk_size else weights

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import signal
 from functools import partial
 
 import jax
@@ -15,7 +17,7 @@ import parity
 from tests.helpers.ranks import run_on_ranks
 
 either_way = pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
-LARGE = 1 << 15  # enough elements for an array to be shared rather than copied
+LARGE = 1 << 15
 
 
 def normal(*shape, dtype=jnp.float32):
@@ -98,24 +100,11 @@ def test_a_gradient_costs_one_forward_pass_and_an_unused_result_lets_no_nan_thro
     assert len(calls) == 1
 
 
-@either_way
-def test_a_large_argument_is_not_copied(transform):
-    seen, x = [], normal(LARGE)
-    transform(parity.as_jax(lambda x: seen.append(x.data_ptr()) or x.sum()))(x).block_until_ready()
-    assert seen[-1] == x.unsafe_buffer_pointer()
-
-
-def test_a_result_is_copied_only_if_torch_still_holds_it():
-    weights, seen = torch.ones(2, 64), []
+def test_a_result_that_torch_still_holds_may_be_written_to():
+    weights = torch.ones(2, 64)
     held = parity.as_jax(lambda: (weights, weights[1], weights.detach()))()
     weights.zero_()
     assert all((array == 1).all() for array in held)
-
-    def fresh(x):
-        seen.append((y := x + 1).data_ptr())
-        return y.view(2, -1)
-
-    assert [parity.as_jax(fresh)(normal(LARGE)).unsafe_buffer_pointer()] == seen
 
 
 class MutatingBackward(torch.autograd.Function):
@@ -142,13 +131,6 @@ def test_a_write_in_place_does_not_reach_jax(transform, size, fn):
     step = transform(lambda x, seed: (bridged(x), jax.vjp(bridged, x)[1](seed)[0]))
     for _ in range(2):
         assert [float(array.mean()) for array in (*step(x, seed), x, seed)] == [2, 2, 1, 1]
-
-
-def test_a_write_that_the_first_call_did_not_show_is_reported():
-    fn = parity.as_jax(lambda x: x.zero_() if x[0] else x + 1)
-    fn(jnp.zeros(LARGE))
-    with pytest.raises(RuntimeError, match="overwritten the JAX array"):
-        fn(jnp.ones(LARGE))
 
 
 def test_the_gradient_has_the_forward_passs_dropout():
@@ -270,12 +252,76 @@ def test_a_module_with_tied_and_frozen_weights(transform):
         apply({}, jnp.array([1]))
 
 
-def test_running_statistics_are_left_alone_with_a_warning():
-    module, x = nn.BatchNorm1d(3), normal(8, 3)
-    apply, params = parity.as_jax(module)
-    with pytest.warns(UserWarning, match="does not keep"):
-        assert_allclose(apply(params, x).mean(0), 0, atol=1e-6)
-    assert not module.running_mean.any()
+def test_a_module_that_would_update_its_buffers_is_refused():
+    apply, params = parity.as_jax(nn.BatchNorm1d(3))
+    with pytest.raises(ValueError, match="updates its buffer"):
+        apply(params, normal(8, 3))
+
+
+@either_way
+def test_a_captured_module_updates_its_buffers_once_for_each_call(transform):
+    captured, alone, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), normal(8, 3)
+    fn = parity.as_jax(lambda x: captured(x))
+
+    def with_a_recomputation(x):
+        y, pull = jax.vjp(fn, x)
+        return pull(y), pull(x)
+
+    jax.block_until_ready(transform(with_a_recomputation)(x))
+    alone(torch.tensor(x.tolist()))
+    torch.testing.assert_close(captured.state_dict(), alone.state_dict())
+
+
+def test_each_step_of_a_differentiated_scan_has_its_own_mask():
+    drop = parity.as_jax(partial(functional.dropout, p=0.5))
+
+    def total(x):
+        samples = jax.lax.scan(lambda carry, _: (carry, drop(x)), 0, length=6)[1]
+        return samples.sum(), samples
+
+    for transform in jax.jit, lambda fn: fn:
+        slope, samples = transform(jax.grad(total, has_aux=True))(jnp.ones(64))
+        assert len(np.unique(samples, axis=0)) == 6
+        assert_same(slope, samples.sum(0))
+
+
+def test_a_change_of_mode_is_followed_or_refused():
+    dropout, x = nn.Dropout(0.5).eval(), jnp.ones(64)
+    fn = parity.as_jax(lambda x: dropout(x))
+    compiled = jax.jit(lambda x: (fn(x) != fn(x)).any())
+    assert (fn(x) == 1).all()
+    assert not compiled(x)
+    dropout.train()
+    assert jax.jit(lambda x: (fn(x) != fn(x)).any())(x)
+    with pytest.raises(Exception, match="jit it again"):
+        compiled(x).block_until_ready()
+
+
+def test_a_cotangent_may_be_a_python_number():
+    assert jax.vjp(parity.as_jax(lambda x: (x * x).sum()), jnp.ones(2))[1](1.0)[0].tolist() == [
+        2,
+        2,
+    ]
+
+
+def test_ctrl_c_under_jit_is_no_error_that_a_loop_would_skip():
+    def interrupted(x):
+        if x[0]:
+            raise KeyboardInterrupt
+        return x
+
+    def loop():
+        for _ in range(100):
+            with contextlib.suppress(Exception):
+                step(jnp.ones(3)).block_until_ready()
+
+    step, before = (
+        jax.jit(parity.as_jax(interrupted)),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        loop()
+    signal.signal(signal.SIGINT, before)
 
 
 def test_a_checkpointed_module_does_not_use_its_old_weights():
@@ -303,6 +349,10 @@ def on_two_devices(_):
     assert_same(gradients(bridged), gradients(lambda w, x: (w * x).sum()))
     sharded = jax.device_put(jnp.arange(8.0), jax.NamedSharding(mesh, rows))
     assert bridged(sharded, sharded) == 140
+    drop, ones = parity.as_jax(functional.dropout), jax.device_put(jnp.ones(128), sharded.sharding)
+    for fn in drop, jax.shard_map(drop, mesh=mesh, in_specs=rows, out_specs=rows):
+        slope, y = jax.jit(jax.grad(lambda x, fn=fn: ((y := fn(x)).sum(), y), has_aux=True))(ones)
+        assert_same(slope, y)
 
 
 @pytest.mark.slow
@@ -330,11 +380,6 @@ def test_dropout_in_place_on_a_large_argument_has_one_mask_and_leaves_it_unchang
         y, pull = jax.vjp(use, x)
         assert_same([pull(x)[0], pull(x)[0]], [y, y])
     assert (x == 1).all()
-
-
-def test_a_write_through_numpy_is_reported():
-    with pytest.raises(RuntimeError, match="outside torch"):
-        parity.as_jax(lambda x: x.numpy().fill(2))(jnp.ones(LARGE))
 
 
 def test_a_mapped_branch_that_is_not_taken_does_no_harm():

@@ -65,17 +65,11 @@ def test_an_unused_result_lets_no_nan_through(jit):
 
 
 @either_way
-def test_large_arrays_are_shared_without_a_copy_and_a_write_to_one_is_noticed(jit):
-    seen = []
-    x = leaf(1 << 16) * 1
-    parity.as_torch(lambda x: seen.append(x.unsafe_buffer_pointer()))(x.detach())
-    assert seen == [x.data_ptr()]
-    assert parity.as_torch(lambda x: x, jit=jit)(x).data_ptr() == x.data_ptr()
-    for fn, written in (jnp.sin, lambda x, y: x), (jnp.exp, lambda x, y: y):
-        y = parity.as_torch(fn, jit=jit)(x := leaf(4) * 1)
-        written(x, y).mul_(2)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            y.sum().backward()
+def test_a_write_to_an_argument_before_the_backward_pass_is_noticed(jit):
+    y = parity.as_torch(jnp.sin, jit=jit)(x := leaf(4) * 1)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 @either_way
@@ -253,10 +247,6 @@ def test_a_numpy_argument_may_be_written_to_afterwards():
     assert torch.autograd.grad(y.sum(), x)[0].eq(1).all()
 
 
-def test_under_jit_flags_are_static_and_a_new_result_is_not_copied():
-    y = parity.as_torch(lambda x, *, twice: x + x if twice else x, jit=True)(
-        leaf(3, 17), twice=True
-    )
-    assert y.data_ptr() in [
-        x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == (3, 17)
-    ]
+def test_under_jit_flags_are_static():
+    fn = parity.as_torch(lambda x, *, twice: x + x if twice else x, jit=True)
+    assert [fn(torch.ones(()), twice=twice) for twice in (True, False)] == [2, 1]

@@ -7,7 +7,9 @@ import numpy as np
 import optax
 import pytest
 import torch
+import transformers
 from flax import linen, nnx
+from flax.training.train_state import TrainState
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
@@ -123,10 +125,11 @@ def test_twenty_steps_on_each_side_in_turn_equal_sixty_on_one(name):
     train_in_torch(first, optimizer := in_torch(first), 20)
     target = nnx.Optimizer(second, in_jax(nnx.state(second, nnx.Param)), wrt=nnx.Param)
     parity.copy_weights(first, second)
-    assert parity.copy_optimizer_state(optimizer, target, first, second) is target
+    allow = ["clipping"] * ("clipped" in name)
+    assert parity.copy_optimizer_state(optimizer, target, first, second, allow=allow) is target
     for _ in range(20):
         nnx_step(second, target)
-    optimizer = parity.copy_optimizer_state(target, in_torch(third), second, third)
+    optimizer = parity.copy_optimizer_state(target, in_torch(third), second, third, allow=allow)
     train_in_torch(parity.copy_weights(second, third), optimizer, 20)
     assert_close(third.state_dict(), expected.state_dict(), rtol=0, atol=1e-10)
 
@@ -292,23 +295,23 @@ def test_the_moments_of_16_bit_weights_keep_their_higher_precision():
     assert_close(again.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
-def to_optax(optimizer, model, tx):
+def to_optax(optimizer, model, tx, **options):
     other = port()
     target = nnx.Optimizer(other, tx, wrt=nnx.Param)
-    return parity.copy_optimizer_state(optimizer, target, model, other)
+    return parity.copy_optimizer_state(optimizer, target, model, other, **options)
 
 
-def test_what_the_next_step_cannot_show_is_probed_later_or_warned_of():
+def test_what_the_next_step_cannot_show_is_probed_later():
     model = original()
     adamw = optim.AdamW(model.parameters(), 0.01)
     warming = adamw, optim.lr_scheduler.LambdaLR(adamw, lambda step: min(step / 20, 1))
     with pytest.raises(ValueError, match="weight decays differ"):
         to_optax(warming, model, optax.adamw(optax.linear_schedule(0, 0.01, 20)))
-    with pytest.warns(UserWarning, match="learning rate is 0 now"):
+    with pytest.raises(ValueError, match="has a learning rate of 0"):
         to_optax(adamw, model, optax.adamw(optax.linear_schedule(0, 0.01, 20)))
-    with pytest.warns(UserWarning, match="schedules differ within 100 steps.* 2 times"):
+    with pytest.raises(ValueError, match="schedules differ at step 21"):
         to_optax(warming, model, optax.adamw(optax.linear_schedule(0, 0.02, 40), weight_decay=0.01))
-    with pytest.warns(UserWarning, match="SGD does not count its steps"):
+    with pytest.raises(ValueError, match="schedules differ"):
         to_optax(optim.SGD(model.parameters(), 0.01), model, optax.sgd(halving))
 
 
@@ -319,7 +322,10 @@ def test_a_scheduler_that_is_behind_does_not_set_the_step_and_an_unused_layer_ma
     model[0].requires_grad_(True)
     chained = optim.lr_scheduler.ChainedScheduler([optim.lr_scheduler.StepLR(optimizer, 50)])
     for given in scheduled(optimizer), (optimizer, chained):
-        assert to_optax(given, model, optax.adam(halving)).opt_state[1].count[...] == 5
+        moved = to_optax(given, model, optax.adam(halving), allow=["schedule"])
+        assert moved.opt_state[1].count[...] == 5
+    with pytest.raises(ValueError, match="once in an epoch"):
+        to_optax((optimizer, lr_scheduler.StepLR(optimizer, 50, 1.0)), model, optax.adam(0.01))
 
 
 def test_an_uninitialized_momentum_stays_uninitialized():
@@ -343,8 +349,8 @@ def optax_sgd(schedule):
     return nnx.Optimizer(other, optax.sgd(schedule), wrt=nnx.Param), other
 
 
-def move(source, target):
-    parity.copy_optimizer_state(source[0], target[0], source[1], target[1])
+def move(source, target, **options):
+    parity.copy_optimizer_state(source[0], target[0], source[1], target[1], **options)
 
 
 def warmup_cosine(optimizer):
@@ -366,27 +372,61 @@ def chained(optimizer):
 @pytest.mark.parametrize(
     ("build", "schedule", "message"),
     [
-        (lambda o: lr_scheduler.StepLR(o, 5, 0.1), 0.01, "within 10 steps.* is 100 times"),
-        (lambda o: lr_scheduler.StepLR(o, 9000, 0.5), 0.01, "within 10000 steps.* is 2 times"),
-        (warmup_cosine, optax_warmup_cosine(25), "within 10 steps"),
+        (lambda o: lr_scheduler.StepLR(o, 5, 0.1), 0.01, "at step 5: .* is 10 times"),
+        (lambda o: lr_scheduler.StepLR(o, 9000, 0.5), 0.01, "at step 9000: .* is 2 times"),
+        (lambda o: lr_scheduler.MultiStepLR(o, [120_000]), 0.01, "at step 120000"),
+        (
+            lambda o: lr_scheduler.MultiStepLR(o, [200]),
+            optax.piecewise_constant_schedule(0.01, {201: 0.1}),
+            "at step 200",
+        ),
+        (lambda o: None, lambda step: jnp.where(step == 777, 0.02, 0.01), "at step 777"),
+        (warmup_cosine, optax_warmup_cosine(25), "at step 6"),
     ],
 )
 def test_any_scheduler_is_compared_at_later_steps(build, schedule, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         move(with_scheduler(build), optax_sgd(schedule))
+    move(with_scheduler(build), optax_sgd(schedule), allow=["schedule"])
+    move(with_scheduler(build), optax_sgd(schedule), total_steps=5)
+
+
+def test_clipping_on_one_side_must_be_allowed():
+    model, tx = original(), optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
+    with pytest.raises(ValueError, match="only one clips"):
+        to_optax(optim.Adam(model.parameters(), 0.01), model, tx)
+    to_optax(optim.Adam(model.parameters(), 0.01), model, tx, allow=["clipping"])
+    with pytest.raises(ValueError, match="allow is 'clipping'"):
+        to_optax(optim.Adam(model.parameters(), 0.01), model, tx, allow="clipping")
+
+
+def test_a_train_state_is_returned_with_the_moments_and_the_step():
+    model, dense = nn.Linear(4, 2).double(), linen.Dense(2, param_dtype=float)
+    train_in_torch(model, optimizer := optim.Adam(model.parameters(), 0.01), 3)
+    variables = dense.init(jax.random.key(0), X)
+    state = TrainState.create(apply_fn=dense.apply, params=variables["params"], tx=optax.adam(0.01))
+    moved = parity.copy_optimizer_state(optimizer, state, model, (dense, variables))
+    assert moved.step == 3
+    np.testing.assert_array_equal(
+        moved.opt_state[0].mu["bias"], optimizer.state[model.bias]["exp_avg"]
+    )
 
 
 @pytest.mark.parametrize(
     ("build", "schedule"),
     [
         (warmup_cosine, optax_warmup_cosine(30)),
+        (
+            lambda o: transformers.get_cosine_schedule_with_warmup(o, 0, 30),
+            optax.cosine_decay_schedule(0.01, 30),
+        ),
         (chained, optax.cosine_decay_schedule(0.01, 30)),
         (lambda o: lr_scheduler.ExponentialLR(o, 0.999), optax.exponential_decay(0.01, 1, 0.999)),
         (lambda o: lr_scheduler.LambdaLR(o, ([1.0] * 30).__getitem__), lambda _: 0.01),
     ],
 )
 @pytest.mark.parametrize("steps", [2, 7])
-def test_equal_schedules_give_no_warning_whatever_follows_their_end(build, schedule, steps):
+def test_equal_schedules_are_accepted_whatever_follows_their_end(build, schedule, steps):
     move(with_scheduler(build, steps), in_jax := optax_sgd(schedule))
     move(in_jax, with_scheduler(build, 0))
 
