@@ -40,6 +40,7 @@ nav:
       - porting-by-layer.md
       - interop.md
       - parity.md
+      - exploring.md
       - parity-method.md
       - real-ports.md
       - gradcheck-study.md

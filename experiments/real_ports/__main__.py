@@ -1,5 +1,6 @@
 """Runs each case, and compares the harness's verdict with the expected one."""
 
+import itertools
 import multiprocessing
 import os
 import sys
@@ -11,7 +12,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from experiments._run import RunFolder, print_table, run_script
-from experiments.real_ports._running import Settings, chosen_cases, run_subject
+from experiments.real_ports._running import (
+    Settings,
+    chosen_cases,
+    run_subject,
+    use_own_transformers,
+)
 
 _MAX_WORKERS = 8
 
@@ -33,12 +39,16 @@ def main(settings: Settings) -> None:
     subjects = list(dict.fromkeys(case.subject for case in chosen_cases(settings)))
     folder = RunFolder(settings.out, settings)
     results: dict[str, Any] = {}
-    workers = min(os.cpu_count() or 1, len(subjects), _MAX_WORKERS)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for finished in pool.map(partial(run_subject, settings), subjects):
-            results |= finished
-            for name, result in finished.items():
-                folder.log(case=name, **result)
+    from experiments.real_ports._unreached import DECODERS  # which imports transformers
+
+    for start in None, partial(use_own_transformers, settings):
+        chosen = [subject for subject in subjects if (subject in DECODERS) == bool(start)]
+        workers = max(min(os.cpu_count() or 1, len(chosen), _MAX_WORKERS), 1)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start) as pool:
+            for finished in pool.map(partial(run_subject, settings), chosen):
+                results |= finished
+                for name, result in finished.items():
+                    folder.log(case=name, **result)
 
     columns = ("truth", "verdict", "judged_at", "place", "cause")
     rows = [(name, *(result[key] for key in columns)) for name, result in results.items()]
@@ -53,25 +63,26 @@ def main(settings: Settings) -> None:
 
 def _print_located_faults(results: dict[str, Any]) -> None:
     rows = []
-    for label, held_out in {"development": False, "held out": True}.items():
+    for truth, held_out in itertools.product(("planted", "unreached"), (False, True)):
         planted = {
-            n: r for n, r in results.items() if r["planted_line"] and r["held_out"] == held_out
+            name: result
+            for name, result in results.items()
+            if result["planted_line"] and (result["truth"], result["held_out"]) == (truth, held_out)
         }
+        found = sum(result["verdict"] == "differ" for result in planted.values())
         missed = [name for name, result in planted.items() if not result["is_placed"]]
+        label = f"{truth}, {'held out' if held_out else 'development'}"
         if planted:
-            rows.append(
-                (label, f"{len(planted) - len(missed)} of {len(planted)}", "; ".join(missed))
-            )
+            rows.append((label, len(planted), found, len(planted) - len(missed), "; ".join(missed)))
     if rows:
-        print_table(
-            "Faults whose line is among the origin's four", ("set", "located", "missed"), rows
-        )
+        header = "set", "faults", "differ", "located", "not located"
+        print_table("Faults whose line is among the origin's four", header, rows)
 
 
 def _draw(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
     axes = figure.subplots()
-    for truth, marker in {"right": "o", "planted": "x", "real": "s"}.items():
+    for truth, marker in {"right": "o", "planted": "x", "unreached": "+", "real": "s"}.items():
         points = {
             name: (name.partition(",")[0], max(result["excess"] or 0, 1e-5))
             for name, result in results.items()

@@ -5,12 +5,16 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+import torch
 
 import parity
 
 # "right": the two should agree. "real": they differ as published. "planted": a fault was injected.
-Truth = Literal["right", "real", "planted"]
+# "unreached": so was one that the example does not show.
+Truth = Literal["right", "real", "planted", "unreached"]
 Line = tuple[str, int]
+
+_MAX_UNTESTED = 3
 
 
 class Case(NamedTuple):
@@ -29,8 +33,15 @@ class Case(NamedTuple):
 
     def is_expected(self, report: parity.Report) -> bool:
         if self.truth == "right":
-            return report.verdict in ("agree", "precision") and report.origin is None
+            is_brief = len(report.untested) <= _MAX_UNTESTED
+            return report.verdict in ("agree", "precision") and report.origin is None and is_brief
         return report.verdict == "differ"
+
+
+def scale_weights(model: torch.nn.Module, scale: float | None) -> None:
+    """Draw every weight with this deviation, which saturates each softmax."""
+    for parameter in model.parameters() if scale else ():
+        parameter.data.normal_(0, scale or 0)
 
 
 def without_names(apply: Callable[..., Any], params: Any, seed: int) -> tuple[Any, list[Any]]:

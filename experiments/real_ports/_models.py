@@ -16,7 +16,7 @@ import transformers
 
 import parity
 from experiments._editing import Fault, edited
-from experiments.real_ports._case import Case, Line, Truth, without_names
+from experiments.real_ports._case import Case, Line, Truth, scale_weights, without_names
 from experiments.real_ports._faults import FAULTS
 from experiments.scanned_gpt2 import _port as scanned
 
@@ -128,6 +128,7 @@ def model_cases(name: str, seed: int, sources: Path) -> Iterator[Case]:
         settings, reason = _REAL_FAULTS[name]
         variant = ", ".join(f"{key}={value:g}" for key, value in settings.items())
         variants.append((variant, "real", settings, reason))
+    yield Case(name, "large weights", "right", partial(_compare, name, seed, scale=2))
     for variant, truth, options, reason in variants:
         run = partial(_compare, name, seed, **options)
         yield Case(name, variant, truth, run, reason)
@@ -178,6 +179,7 @@ def _compare(
     fault: str | None = None,
     *,
     named: bool = True,
+    scale: float | None = None,
     ports: Any = transformers,
     **settings: Any,
 ) -> parity.Report:
@@ -186,6 +188,7 @@ def _compare(
     configure = getattr(transformers, f"{name}Config")
     torch.manual_seed(seed)
     original = getattr(transformers, f"{name}Model")(configure(**family.config | settings))
+    scale_weights(original, scale)
     if fault == "epsilon":
         _change_one_epsilon(original)
     wrong = family.wrong_activation if fault == "activation" else {}

@@ -32,9 +32,16 @@ class Settings:
     """The models and optimizers to run, such as Bert Muon. By default all."""
     match: str = ""
     """Run only the variants whose name contains this text, such as "no names"."""
+    right_only: bool = False
+    """Run only the right ports, to look for false alarms with another seed."""
     seed: int = 0
     quick: bool = False
     """A few cases of one model and two optimizers."""
+
+
+def use_own_transformers(settings: Settings) -> None:
+    """For a worker that runs the decoders, whose originals are in transformers 5."""
+    sys.path.remove(str(settings.packages.resolve()))
 
 
 def run_subject(settings: Settings, subject: str) -> dict[str, Any]:
@@ -57,12 +64,15 @@ def chosen_cases(settings: Settings) -> list[Case]:
     from experiments.real_ports._layers import layer_cases
     from experiments.real_ports._models import FAMILIES, model_cases, scanned_cases
     from experiments.real_ports._optimizers import optimizer_cases
+    from experiments.real_ports._unreached import DECODERS, decoder_cases
 
     sources = settings.out / "sources"
     cases = [case for name in FAMILIES for case in model_cases(name, settings.seed, sources)]
     cases += [*scanned_cases(settings.seed, sources), *layer_cases(settings.seed)]
+    cases += [case for name in DECODERS for case in decoder_cases(name, settings.seed, sources)]
     cases += optimizer_cases(settings.seed)
     cases = [case for case in cases if settings.match in case.variant]
+    cases = [case for case in cases if case.truth == "right" or not settings.right_only]
     subjects = {case.subject.lower(): case.subject for case in cases}
     if unknown := [name for name in settings.only if name.lower() not in subjects]:
         raise ValueError(f"--only has {unknown[0]!r}; choose from {', '.join(subjects.values())}")
@@ -88,6 +98,7 @@ def _result(case: Case, report: parity.Report, line: Line | None) -> dict[str, A
         "cause": " ".join(causes),
         "hints": report.hints,
         "notes": report.notes,
+        "untested": report.untested,
         "error": report.worst and report.worst.error,
         "excess": report.worst and min(report.worst.excess, 1e20),
     }

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 
 from parity._backends.jax_compiling import Traced
 from parity._backends.jax_program import Unroller
@@ -124,6 +126,17 @@ class JaxSide(DifferentiableSide):
         program.outputs = dict(zip(paths, nodes, strict=False))
         program.gradients = dict(zip(inputs.variables, nodes[len(paths) :], strict=True))
         return program
+
+    def reads_out_of_bounds(self, inputs: Inputs, mode: Mode) -> bool:
+        with _settings(inputs, mode), suppress(Exception):  # checkify lacks rules for some loops
+            if traced := self._traced(inputs.varying(()), mode):
+                run = partial(jax.core.eval_jaxpr, traced.closed.jaxpr, traced.closed.consts)
+                checked = checkify.checkify(run, checkify.index_checks)
+                error = jax.jit(lambda args: checked(*args)[0])(
+                    [*map(inputs.array, traced.arguments)]
+                )
+                return error.get() is not None
+        return False
 
     def accelerator(self) -> str:
         device = default_jax_device()

@@ -65,7 +65,13 @@ class Replay:
         self.written = [i for i, x in enumerate(self.operands) if any(x is w for w in written)]
         self.kept: list[int] = []  # the results that have a storage of their own
 
-    def __call__(self, *arrays: Array) -> list[Array]:
+    @property
+    def literals(self) -> tuple[float, ...]:
+        return tuple(filter(_is_number, self._args))
+
+    def __call__(self, *arrays: Array, literals: Sequence[float] | None = None) -> list[Array]:
+        numbers = iter(self.literals if literals is None else literals)
+        args = [next(numbers) if _is_number(arg) else arg for arg in self._args]
         tensors, storages = [], []
         for index, (array, (device, layout)) in enumerate(zip(arrays, self._layouts, strict=True)):
             if index in self.written:
@@ -74,7 +80,7 @@ class Replay:
             else:
                 tensors.append(_from_numpy_strided(array).to(device))
         options = {name: _with_tensors(value, tensors) for name, value in self._kwargs.items()}
-        results = tensors_in([self._op(*_with_tensors(self._args, tensors), **options)])
+        results = tensors_in([self._op(*_with_tensors(args, tensors), **options)])
         storages += [whole_storage(results[index]) for index in self.kept]
         if "empty" in str(self._op):
             storages[0].zero_()
@@ -91,6 +97,10 @@ class Replay:
 
 class _Operand(NamedTuple):
     position: int
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def _with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:

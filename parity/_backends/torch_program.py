@@ -119,7 +119,8 @@ class Tracer(Widening):
         changed = [operands[i] for i in replay.written] + [results[i] for i in replay.kept]
         if changed:
             shapes = [whole_storage(x).shape for x in changed]
-            nodes = self.program.add(name, kind, replay, inputs, shapes, self._source())
+            source = self._source()
+            nodes = self.program.add(name, kind, replay, inputs, shapes, source, replay.literals)
             self._nodes.update(zip((x.untyped_storage() for x in changed), nodes, strict=True))
         return result
 

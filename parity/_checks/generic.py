@@ -30,6 +30,7 @@ _STEPS_TAKEN = 3  # for a counter of steps
 
 Finiteness = dict[object, tuple[tuple[int, ...], bool]]
 
+HIDDEN = "The model's own weights hide this, so the report is for the model with {}."
 UNUSABLE = (
     "The model does not run on random weights, so only its own were tried. Those hide a fault that a "
     "weight of 0 or 1 cancels."
@@ -56,10 +57,7 @@ def generic_weights(
             elif is_random and own.size == 1 and own.dtype.kind in "iu" and not own.any():
                 arrays[name] = own + _STEPS_TAKEN
         if arrays:
-            yield (
-                arrays,
-                f"The model's own weights hide this, so the report is for the model with {kind}.",
-            )
+            yield arrays, HIDDEN.format(kind)
 
 
 def unlearned(model: Model, names: Collection[str]) -> set[str]:

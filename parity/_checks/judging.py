@@ -15,10 +15,14 @@ _SEVERITY = ("agree", "inconclusive", "precision", "differ")
 
 
 class Judgement(NamedTuple):
-    """The comparison to report, and the pair with the weights that it was made on."""
+    """The comparison to report, and the pair with the weights that it was made on.
+
+    `generic` is the pair with generic weights, if it is another one and did no worse.
+    """
 
     pair: Pair
     comparison: Comparison
+    generic: Pair | None = None
 
 
 def judge(pair: Pair) -> Judgement:
@@ -50,7 +54,7 @@ def judge(pair: Pair) -> Judgement:
                 other = relinked
             found = other.outputs if _differs(other.outputs) else found
         elif _SEVERITY.index(found.report.verdict) <= _SEVERITY.index(given.report.verdict):
-            return Judgement(pair, _with_limits_of(found, given))
+            return Judgement(pair, _with_limits_of(found, given), other)
         found.report.notes.insert(0, note)
         return Judgement(other, found)
     given.report.notes += [generic.UNUSABLE] * is_tried
@@ -105,7 +109,12 @@ def _with_limits_of(other: Comparison, comparison: Comparison) -> Comparison:
     if is_coarser(*map(precision_named, (other.report.judged_at, report.judged_at))):
         report.judged_at = other.report.judged_at
         report.notes = list(dict.fromkeys([*report.notes, *other.report.notes]))
-    return comparison
+    zeros = {
+        path: rows & other.zeros[path]
+        for path, rows in comparison.zeros.items()
+        if path in other.zeros
+    }
+    return comparison._replace(zeros=zeros)
 
 
 def _differs(comparison: Comparison) -> bool:

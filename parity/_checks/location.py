@@ -22,6 +22,7 @@ from parity._core.runs import Run
 from parity._core.values import real_values
 from parity._hints.functions import cause_of, from_rewrites, with_hint
 from parity._hints.hint import NO_HINT, Hint, rendered
+from parity._hints.padding import from_padding
 from parity._hints.patterns import from_pattern
 from parity._hints.settings import from_settings
 from parity._models.interceptors import Activation, ModuleCall, Recorder, Scope
@@ -32,7 +33,7 @@ from parity._pairing.wiring import is_weight
 
 
 def locate(pair: Pair, comparison: Comparison) -> None:
-    report, compared, runs = comparison
+    report, compared, runs, _ = comparison
     assert runs is not None
     failures = [finding for finding in report.findings if finding.kind != "nan"]
     accuracy = report.verdict == "precision"
@@ -68,7 +69,8 @@ def locate(pair: Pair, comparison: Comparison) -> None:
     if divergence.detail:
         report.notes.append(f"{divergence.name or 'The top module'} diverges {divergence.detail}.")
     if compared and compared.failures and not (pair.pairing.findings or pair.audit.faults):
-        with_hint(report, _cause(pair, compared, divergence, context, failures[0].kind))
+        hint = from_padding(compared, is_weight)
+        with_hint(report, hint or _cause(pair, compared, divergence, context, failures[0].kind))
 
 
 def _refined(

@@ -1,8 +1,9 @@
 """Compares two models, and finds the first layer that differs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from parity._checks.beyond import judge_beyond, report_on_failure
 from parity._checks.judging import judge
 from parity._checks.location import locate
 from parity._checks.structure import report_on_buffers, report_on_dropout, report_on_weights
@@ -13,7 +14,7 @@ from parity._hints.hint import Hint
 from parity._isolation import isolated
 from parity._models import Layout, captures_of, framework_of
 from parity._models.names import Rename
-from parity._pairing.matching import Weights, load_models, pair_models
+from parity._pairing.matching import Weights, by_framework, load_models, pair_models
 from parity._pairing.pair import Pair
 from parity._pairing.weight_map import weight_map
 from parity._report import Report
@@ -39,13 +40,17 @@ def compare_modules(
     accept: Accept | None = None,
     seed: int = 0,
     weights: Weights = "auto",
+    calls: Sequence[Callable[..., Any] | None] | None = None,
+    explore: bool = True,
 ) -> Report:
     """Check that a port of a model gives the same outputs and gradients as the original.
 
     By default a copy of the port gets the original's weights. They are paired by name or, where names
     are not enough, by running both models. The outputs are then compared as in `compare`. If they
     agree, so are the gradients of the inputs and the parameters. Both are then compared again on
-    random weights, since those of a new model hide faults. Neither model is modified.
+    random weights, since those of a new model hide faults. Last, the outputs are compared on variations
+    of the inputs: other batch sizes, padded, longer, and with activations that reach every clamp.
+    Neither model is modified.
 
     Args:
         torch_module: The original. It can be a torch, nnx or Equinox module; a linen module that is
@@ -72,10 +77,14 @@ def compare_modules(
             and returns the port's params, a module that holds them, or a dict keyed by the names in
             `weight_map`. With "loaded" or a converter, the report also lists the port's arrays that
             hold the wrong values.
+        calls: A function `(module, *args)` or None for each model, in their order. It takes the place
+            of `torch_call` and `jax_call`, and lets two models of one framework be called differently.
+        explore: Whether to try the variations.
 
     Returns:
         A report in which `first_divergence` names the first submodule that differs, `origin` gives
-        the source lines, and `weight_map` shows how the weights were paired.
+        the source lines, and `weight_map` shows how the weights were paired. `counterexample` holds
+        the arguments of a variation that differs, and `untested` says what no input exercised.
 
     Raises:
         ValueError: If some weights cannot be paired. The message lists them, and includes a
@@ -106,15 +115,23 @@ def compare_modules(
     first, second = torch_module, flax_module
     if variables is not None:
         first, second = _with_variables([first, second], variables)
-    with isolated(
-        torch_call, jax_call, *captures_of(first, second), args=args, models=[first, second]
+    models = [first, second]
+    if calls is None:
+        calls = by_framework(models, torch_call, jax_call)
+    elif torch_call or jax_call:
+        raise ValueError("calls is given together with torch_call or jax_call; pass only calls")
+    elif not (
+        isinstance(calls, Sequence) and [x is None or callable(x) for x in calls] == [True] * 2
     ):
-        original, port = load_models([first, second], torch_call, jax_call, train)
-        return _report(pair_models(original, port, args, layout, rename, weights, seed, accept))
+        raise TypeError(f"calls is {calls!r:.60}; pass two functions, either of which may be None")
+    with isolated(*calls, *captures_of(*models), args=args, models=models):
+        original, port = load_models(models, calls, train)
+        pair = pair_models(original, port, args, layout, rename, weights, seed, accept)
+        return _report(pair, explore)
 
 
-def _report(given: Pair) -> Report:
-    pair, comparison = judge(given)
+def _report(given: Pair, explores: bool) -> Report:
+    (pair, comparison, _), failure = judge_beyond(judge(given), explores=explores)
     if given.converter:  # it may fill the caller's own port, which must not keep random weights
         given.converter.filled_port()
     report = comparison.report
@@ -123,6 +140,8 @@ def _report(given: Pair) -> Report:
             locate(pair, comparison)
         except SideError as error:
             report.notes.append(f"The layers' activations could not be compared: {error}")
+    if failure:
+        report_on_failure(failure, report)
     report_on_weights(pair, report)
     report.notes += pair.left.notes + pair.right.notes
     report_on_buffers(given, report)

@@ -46,7 +46,7 @@ def summarise(
     report = merge_reports(reports[0].title, reports)
     trajectories: list[Trajectory] = []
     report.findings = []
-    for magnitude, (one, compared, _) in comparisons.items():
+    for magnitude, (one, compared, *_) in comparisons.items():
         assert compared is not None
         trajectories += _trajectories(compared, magnitude, names)
         report.findings += _other_findings(one.findings, magnitude, names)

@@ -1,8 +1,9 @@
 """Compares two optimizers by giving them the same gradients, step by step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from twinspec.checks import check_integer
 
 # Each gets a run of its own: an epsilon shows under small gradients, and clipping under large ones.
 MAGNITUDES = (1.0, 1e-3, 1e-7, 1e3)
+# optax's Adafactor factors only a matrix whose sides are both 128 or more.
+_SMALL, _LARGE, _LARGE_STEPS = (4, 3), (160, 128), 10
 _PARAMS = KeyPath((), "params")
 
 
@@ -51,7 +54,7 @@ def compare_optimizers(
         jax_optimizer: The second optimizer, of either kind.
         params: The initial parameters: a pytree of floating arrays, or a torch module for its named
             parameters. optax receives the pytree, and torch its leaves in order. The default is a
-            small matrix and a vector.
+            small matrix and a vector, and then for ten steps a large one.
         missing_grads: Whether one parameter has no gradient on every third step. Its gradient is
             then None in torch and 0 in JAX.
         steps: The number of steps, which should cover any schedule. Above 2,000, only a sample of
@@ -76,29 +79,55 @@ def compare_optimizers(
         Likely `weight_decay`: it is 0.01 in torch, and JAX acts as if it were 0.0001.
         Pass `weight_decay=0.01` to optax.
     """
-    optimizers = [
-        _Optimizer(torch_optimizer, "torch_optimizer"),
-        _Optimizer(jax_optimizer, "jax_optimizer"),
-    ]
+    given = {"torch_optimizer": torch_optimizer, "jax_optimizer": jax_optimizer}
     check_integer("steps", steps, 1)
     check_integer("seed", seed)
-    allowed, rng = checked_accept(accept), np.random.default_rng(seed)
-    pytree = _parameters(params, rng)
+    rng = np.random.default_rng(seed)
+    compare = partial(_compare, given, missing_grads, checked_accept(accept), seed, rng)
+    report = compare(_parameters(params, _SMALL, rng), steps, MAGNITUDES)
+    if params is None and report.verdict != "differ":
+        large = compare(_parameters(None, _LARGE, rng), min(steps, _LARGE_STEPS), MAGNITUDES[:1])
+        if large.first_step is not None:
+            large.notes.insert(
+                0, f"They agree on a matrix of {_SMALL}, but not on one of {_LARGE}."
+            )
+            return large
+    if report.verdict != "differ":
+        last = int(report.steps[-1].where.split()[-1])
+        report.untested.append(
+            f"No step after {last} was compared. Pass the run's length as `steps`."
+        )
+    return report
+
+
+def _compare(
+    given: dict[str, Any],
+    missing_grads: bool,
+    allowed: Accept,
+    seed: int,
+    rng: np.random.Generator,
+    pytree: Any,
+    steps: int,
+    magnitudes: Sequence[float],
+) -> Report:
+    optimizers = [_Optimizer(optimizer, name) for name, optimizer in given.items()]
     start = leaves(pytree, _PARAMS)
     check_ignored(allowed, [path.name for path in start])
     names = {i: p.name for i, p in enumerate(start) if not is_ignored(p.name, allowed.ignore)}
+    if allowed.only_at is not None:
+        raise ValueError("only_at masks positions, which parameters do not have; use ignore")
     if not names:
         raise ValueError("accept ignores every parameter, so there is nothing to compare")
     accept_by_index = replace(
         allowed, ignore=[f"output[{i}]" for i in range(len(start)) if i not in names]
     )
 
-    with isolated(torch_optimizer, jax_optimizer):
+    with isolated(*given.values()):
         plan = _plan(optimizers, pytree, steps, missing_grads)
         first, second = (optimizer.loop(pytree, plan) for optimizer in optimizers)
         sides = make_sides(first, second, [optimizer.framework for optimizer in optimizers])
         comparisons = {}
-        for magnitude in MAGNITUDES:
+        for magnitude in magnitudes:
             gradients = [
                 (magnitude * rng.normal(size=(len(missing), *array.shape))).astype(array.dtype)
                 for array, missing in zip(start.values(), plan.absent.T, strict=True)
@@ -116,7 +145,7 @@ def compare_optimizers(
     report.notes = allowed.notes() + [
         note for note in report.notes if note not in accept_by_index.notes()
     ]
-    report.notes += _notes(optimizers, plan, steps, report.ok)
+    report.notes += _notes(plan, steps)
     return report
 
 
@@ -181,7 +210,7 @@ def _plan(optimizers: list[_Optimizer], pytree: Any, steps: int, missing_grads: 
         )
     taken = np.arange(min(steps, MAX_STEPS_TAKEN))
     if steps > MAX_STEPS_TAKEN and not uses_objective:
-        schedules = [rates for one in optimizers for rates in one.record_schedule(pytree, steps)]
+        schedules = [one.record_schedule(pytree, steps) for one in optimizers]
         taken = sample_steps(steps, schedules)
     absent = np.zeros((len(taken), len(leaves(pytree, _PARAMS))), bool)
     for turn, row in enumerate(range(2, len(taken), 3) if missing_grads else ()):
@@ -198,7 +227,7 @@ def _mismatch(
     ours = int([optimizer.framework for optimizer in optimizers] == ["jax", "torch"])
     pairs = {
         magnitude: (compared.pair[ours], compared.pair[1 - ours])
-        for magnitude, (_, compared, _) in sorted(comparisons.items(), reverse=True)
+        for magnitude, (_, compared, *_) in sorted(comparisons.items(), reverse=True)
         if compared is not None
     }
     failing = {trajectory.magnitude for trajectory in failed}
@@ -215,7 +244,7 @@ def _mismatch(
     )
 
 
-def _notes(optimizers: list[_Optimizer], plan: Plan, steps: int, ok: bool) -> list[str]:
+def _notes(plan: Plan, steps: int) -> list[str]:
     notes = []
     if plan.uses_objective:
         notes.append("One optimizer needs a closure, so both minimised the same convex loss.")
@@ -226,16 +255,12 @@ def _notes(optimizers: list[_Optimizer], plan: Plan, steps: int, ok: bool) -> li
         )
     elif len(plan.steps) < steps:
         notes.append(f"Only the first {len(plan.steps)} steps were compared.")
-    elif ok and any(one.built and one.built.scheduler is not None for one in optimizers):
-        notes.append(
-            f"Only the schedule's first {steps} steps were compared. Pass `steps=` to cover more."
-        )
     return notes
 
 
-def _parameters(params: Any, rng: np.random.Generator) -> Any:
+def _parameters(params: Any, shape: tuple[int, int], rng: np.random.Generator) -> Any:
     if params is None:
-        params = {"weight": rng.normal(size=(4, 3)), "bias": rng.normal(size=3)}
+        params = {"weight": rng.normal(size=shape), "bias": rng.normal(size=shape[1])}
     elif hasattr(params, "named_parameters"):
         params = dict(params.named_parameters())
 

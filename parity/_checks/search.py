@@ -92,6 +92,10 @@ def search(
     """
     check_integer("trials", trials, 1)
     check_integer("seed", seed)
+    if checked_accept(accept).only_at is not None:
+        raise ValueError(
+            "search changes the shapes, so only_at cannot hold; mask the outputs yourself"
+        )
     with isolated(torch_fn, jax_fn, args=example_args):
         sides = make_sides(torch_fn, jax_fn, frameworks)
         return _search(

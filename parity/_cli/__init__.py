@@ -36,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command.seed < 0:
             raise UsageError(f"--seed is {command.seed}; it must be 0 or more")
-        for path in (command.json, command.html, getattr(command, "search", None)):
-            _check_writable(path)
+        for flag in "json", "html", "search", "counterexample":
+            _check_writable(getattr(command, flag, None))
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -87,6 +87,12 @@ class Compare(_Command):
     """For modules: a function (module, *args) that calls the torch module."""
     jax_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
     """For modules: a function (module, *args) that calls the JAX model."""
+    calls: Annotated[tuple[str, str] | None, tyro.conf.arg(metavar="FILE:NAME FILE:NAME")] = None
+    """For modules: such a function for each model, in their order."""
+    explore: bool = True
+    """For modules: whether to also try other batch sizes, padding, lengths and larger activations."""
+    counterexample: Path | None = None
+    """For modules: save the inputs of a variation that differs to this .npz file."""
     search: Path | None = None
     """For functions: search for failing inputs, and save the smallest to this .npz file."""
     frameworks: tuple[Framework, Framework] | None = None
@@ -97,17 +103,23 @@ class Compare(_Command):
     """Allow a lower precision, such as bfloat16."""
     accept_ignore: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME ...")] = ()
     """Leave out these outputs and gradients, named as in a report."""
+    accept_only_at: Path | None = None
+    """An .npy file with a mask that is true where the outputs are to be compared."""
 
     def reports(self) -> Iterator[tuple[int, Report]]:
         self.inputs.stat()  # fail early, since the user's code may be slow to load
         try:
-            accept = Accept(self.accept_rtol, self.accept_precision, self.accept_ignore)
+            (only_at, *_) = load_inputs(self.accept_only_at) if self.accept_only_at else [None]
+            accept = Accept(self.accept_rtol, self.accept_precision, self.accept_ignore, only_at)
             original, port = load_object(self.torch), load_object(self.jax)
             are_models = framework_of(original) and framework_of(port)
             report = (self._models if are_models else self._functions)(original, port, accept)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from error
         report.title = f"{self.torch} against {self.jax}"
+        if (path := self.search or self.counterexample) and report.counterexample is not None:
+            save_inputs(path, *report.counterexample)
+            report.notes.append(f"To reproduce this, pass --inputs {path}")
         yield 0, report
 
     def _models(self, original: Any, port: Any, accept: Accept) -> Report:
@@ -121,7 +133,8 @@ class Compare(_Command):
         calls = {"torch": self.torch_call, "jax": self.jax_call}
         loaded = {framework: load_object(name) for framework, name in calls.items() if name}
         framework = self._frameworks(original, port)[0]
-        call = loaded.get(framework)
+        by_model = self.calls and [load_object(name) for name in self.calls]
+        call = by_model[0] if by_model else loaded.get(framework)
         advice = f". Pass --{framework}-call with a function (module, *args) that calls it on them"
         return compare_modules(
             original,
@@ -130,6 +143,8 @@ class Compare(_Command):
             weights=weights,
             torch_call=loaded.get("torch"),
             jax_call=loaded.get("jax"),
+            calls=by_model,
+            explore=self.explore,
             layout=self.layout,
             rename=dict(item.split("=", 1) for item in self.rename),
             train=self.train,
@@ -142,13 +157,11 @@ class Compare(_Command):
             raise UsageError("--rename, --layout and --train need a module on both sides")
         if self.weights != "auto" or self.torch_call or self.jax_call:
             raise UsageError("--weights, --torch-call and --jax-call need a module on both sides")
+        if self.calls or self.counterexample:
+            raise UsageError("--calls and --counterexample need a module on both sides")
         args, frameworks = self._arguments(_forward_of(original)), self._frameworks(original, port)
         check = compare if self.search is None else search
-        report = check(original, port, *args, frameworks=frameworks, accept=accept, seed=self.seed)
-        if self.search is not None and report.counterexample is not None:
-            save_inputs(self.search, *report.counterexample)
-            report.notes.append(f"To reproduce this, pass --inputs {self.search}")
-        return report
+        return check(original, port, *args, frameworks=frameworks, accept=accept, seed=self.seed)
 
     def _frameworks(self, original: Any, port: Any) -> tuple[Framework, Framework]:
         first, second = self.frameworks or ("torch", "jax")

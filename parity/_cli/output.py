@@ -28,7 +28,7 @@ def show_rows(arrivals: Iterable[tuple[int, Report]]) -> list[Report]:
 
 def show_details(reports: Sequence[Report]) -> None:
     for report in reports:
-        if report.findings or report.notes:
+        if report.findings or report.notes or report.untested:
             print(f"\n{_for_stdout(str(report))}")
     print(f"\n{sum(report.ok for report in reports)} of {len(reports)} checks agree")
 

@@ -1,9 +1,13 @@
 """The differences that the user tells a check to allow."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from parity._core.arrays import FLOAT64, Precision, precision_named
+import numpy as np
+
+from parity._core.arrays import FLOAT64, Array, Precision, is_array, precision_named, to_numpy
 from twinspec.checks import check_number
 
 _PRECISIONS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -23,6 +27,9 @@ class Accept:
         ignore: The outputs and gradients to leave out, by their names in a report, such as
             "output[1]", "x" or "head.weight". A name also covers everything nested under it. A check
             raises `ValueError` for a name that matches nothing.
+        only_at: A mask that is true where the outputs are to be compared, as at real tokens. Its axes
+            stand for an output's first axes of the same sizes, and one of size 1 for any. An output
+            without such axes is compared whole. No gradient flows back from the other elements.
 
     Examples:
         >>> import numpy as np
@@ -40,6 +47,7 @@ class Accept:
     rtol: float | None = None
     precision: str | None = None
     ignore: Sequence[str] = ()
+    only_at: Any = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.rtol is not None:
@@ -56,6 +64,11 @@ class Accept:
         if not all(isinstance(name, str) and name for name in names):
             raise TypeError(f"ignore is {self.ignore!r}; pass names, such as ['output[1]', 'x']")
         object.__setattr__(self, "ignore", names)
+        if self.only_at is not None:
+            mask = to_numpy(self.only_at) if is_array(self.only_at) else np.asarray(self.only_at)
+            if not (mask.ndim and np.isin(mask, (0, 1)).all() and mask.any()):
+                raise ValueError("only_at must be an array of 0 and 1, with at least one 1")
+            object.__setattr__(self, "only_at", mask.astype(bool))
 
     def notes(self) -> list[str]:
         """Describe what is allowed, as a report's notes do.
@@ -70,6 +83,10 @@ class Accept:
             notes.append(f"Accepted: the precision of {self.precision}.")
         if self.ignore:
             notes.append(f"Accepted without comparing: {', '.join(self.ignore)}.")
+        if self.only_at is not None:
+            notes.append(
+                f"Accepted without comparing: {np.mean(~self.only_at):.0%} of the positions."
+            )
         return notes
 
 
@@ -88,6 +105,15 @@ def accepted_precision(accept: Accept) -> Precision:
 
 def is_ignored(name: str, ignore: Iterable[str]) -> bool:
     return any(name == one or name.startswith((f"{one}[", f"{one}.")) for one in ignore)
+
+
+def aligned(mask: Array, shape: tuple[int, ...]) -> Array | None:
+    """The mask with axes of size 1 added, so that it broadcasts to `shape`. None if it cannot."""
+    for axes in itertools.combinations(range(len(shape)), mask.ndim):
+        sizes = dict(zip(axes, mask.shape, strict=True))
+        if all(size in (1, shape[axis]) for axis, size in sizes.items()):
+            return mask.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+    return None
 
 
 def check_ignored(accept: Accept, names: Sequence[str]) -> None:

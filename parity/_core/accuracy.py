@@ -165,7 +165,7 @@ def _inaccuracies_at(
 ) -> Inaccuracies:
     precision = required.precision
     actual = {run: run.evaluate(inputs, mode=mode) for run in pair[::-1]}
-    suspects: dict[Quantity, tuple[Run, Array]] = {}
+    suspects: dict[Quantity, tuple[Run, Array, Array]] = {}
     for quantity in quantities:
         exact = pair[0].results[quantity]
         values = {run: actual[run].pop(quantity, None) for run in pair}
@@ -181,13 +181,14 @@ def _inaccuracies_at(
         }
         better, worse = sorted(excess, key=excess.__getitem__)
         if excess[worse] > max(_TOLERANCE_FACTOR, _OTHER_SIDE_FACTOR * excess[better]):
-            suspects[quantity] = worse, results[worse]
+            is_lost = 2 * distance(results[better], exact) > np.abs(exact)
+            suspects[quantity] = worse, results[worse], is_lost
 
     inaccuracies: Inaccuracies = {}
-    of_run = {run: [q for q, (worse, _) in suspects.items() if worse is run] for run in pair}
+    of_run = {run: [q for q, (worse, *_) in suspects.items() if worse is run] for run in pair}
     sensitivities = {run: _sensitivity(run, precision, own) for run, own in of_run.items() if own}
     noise = functools.cache(lambda run: _sensitivity(run, FLOAT64, of_run[run]))
-    for quantity, (run, result) in suspects.items():
+    for quantity, (run, result, is_lost) in suspects.items():
         exact, sensitivity = run.results[quantity], sensitivities[run][quantity]
         allowed = _TOLERANCE_FACTOR * Tolerance(exact, precision, [sensitivity]).array()
         allowed = allowed + relative_tolerance(exact, required.rtol)
@@ -196,6 +197,9 @@ def _inaccuracies_at(
             allowed = allowed + _noise_around_zero(
                 pair, run, quantity, sensitivity, precision, noise
             )
+            # Where the better side has no digit left either, as in a saturated tanh, both give noise.
+            largest = max(map(max_abs, filter(is_inexact, run.outputs.values())), default=0)
+            allowed = allowed + is_lost * _NOISE * epsilon(precision) * min(largest, 1)
         if (worst := worst_element(error, allowed)).exceeded:
             inaccuracies[quantity] = run, worst
     return inaccuracies

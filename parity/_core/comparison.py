@@ -1,15 +1,16 @@
 """Compares two sides: first their structure, then their values in float64, then their accuracy."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from parity._core.accept import NOTHING, Accept, check_ignored, is_ignored
+from parity._core.accept import NOTHING, Accept, aligned, check_ignored, is_ignored
 from parity._core.accuracy import check_accuracy
 from parity._core.arrays import (
     FLOAT32,
+    Array,
     grouped,
     narrowest,
     precision_named,
@@ -37,11 +38,15 @@ _TF32_NOTE = (
 
 
 class Comparison(NamedTuple):
-    """A report and the runs behind it. `compared` is None if the results differ in structure."""
+    """A report and the runs behind it. `compared` is None if the results differ in structure.
+
+    `zeros` are the left side's gradients that are 0, as `zero_gradients` gives them.
+    """
 
     report: Report
     compared: ValueComparison | None = None
     runs: tuple[Run, Run] | None = None
+    zeros: Mapping[KeyPath, Array] = {}
 
     @property
     def failures(self) -> list[Quantity]:
@@ -96,7 +101,7 @@ def compare_sides(
 
     sizes = {path: inputs.stored[path].size for path in reversed(inputs.variables) if gradients}
     *earlier, last = grouped(sizes, _GROUP_SIZE) or [[]]
-    reports = []
+    reports, zeros = [], dict[KeyPath, Array]()
     for group in earlier:
         comparison = compare_group(group)
         if comparison.report.verdict == "differ":
@@ -106,9 +111,11 @@ def compare_sides(
             )
             return comparison
         reports.append(comparison.report)
+        zeros |= comparison.zeros
         del comparison
     comparison = compare_group(last)
-    return comparison._replace(report=_merge_groups(comparison.report, reports[::-1]))
+    report = _merge_groups(comparison.report, reports[::-1])
+    return comparison._replace(report=report, zeros={**comparison.zeros, **zeros})
 
 
 def _merge_groups(report: Report, others: list[Report]) -> Report:
@@ -163,7 +170,7 @@ def start_runs(
     started, errors = {}, {}
     # XLA needs the most memory, so it runs while no other side's results are held.
     for index, side in sorted(enumerate(sides), key=lambda item: item[1].framework != "jax"):
-        side.ignore = accept.ignore
+        side.ignore, side.only_at = accept.ignore, accept.only_at
         try:
             started[index] = Run(side, inputs, seed, setups[index] if setups else None)
         except SideError as error:
@@ -173,6 +180,12 @@ def start_runs(
         return [], inputs
     runs = [started[index] for index in sorted(started)]
     check_ignored(accept, [*{n: None for side in sides for n in side.output_names}, *names])
+    shapes = [array.shape for array in runs[0].outputs.values()]
+    if accept.only_at is not None and all(aligned(accept.only_at, x) is None for x in shapes):
+        raise ValueError(
+            f"only_at has shape {list(accept.only_at.shape)}, which fits no output; their shapes are "
+            + ", ".join(str(list(shape)) for shape in shapes[:10])
+        )
 
     marked = frozenset(path for run in runs for path in run.inspection.non_differentiable)
     try:
@@ -258,7 +271,18 @@ def compare_runs(
     elif accuracy and report.conclusive:
         check_accuracy(compared, inputs, report, accept)
     report.findings += shared_nan_findings(compared)
-    return Comparison(report, compared, (left, right))
+    return Comparison(report, compared, (left, right), zero_gradients(left))
+
+
+def zero_gradients(run: Run) -> dict[KeyPath, Array]:
+    """The gradients that are 0 or, for a stack of matrices, which of the matrices' gradients are."""
+    zeros = {}
+    for (kind, path), gradient in run.results.items():
+        is_stack = gradient.ndim == 4  # with the cotangents' axis
+        if kind == "gradient" and gradient.size and (is_stack or not gradient.flat[0]):
+            rows = ~gradient.any((0, 2, 3) if is_stack else None)
+            zeros |= {path: np.asarray(rows)} if rows.any() else {}
+    return zeros
 
 
 def _zero_frozen_gradients(

@@ -31,10 +31,32 @@ MISSING_OPERATOR = re.compile(
     r"|does not accept dtype"
 )
 
+# Settings that name a length at which a model's behaviour changes, and those that name its maximum.
+LENGTH_SETTING = re.compile(
+    r"^(?!.*(layer|pattern|feed_forward|num_|max_window))"
+    r".*(window|chunk|block_(size|len)|max_distance|local_radius|original_max_position|floor_scale)"
+)
+LONGEST_SETTING = re.compile(
+    r"max_(position_embeddings|target_positions|seq(uence)?_len(gth)?|len)|n_positions|n_ctx"
+    r"|context_length"
+)
+
+# The name of an array that holds one expert in each slice of its first axis.
+STACKED_EXPERTS = re.compile("expert|moe", re.I)
+
 _ROLE = re.compile(
     r"(?:^|[._/])(?:w_?|b_?|to_)?(q|k|v)(?:uery|ey|alue)?(?:_?proj|_w|_b)?(?=$|[._/])", re.I
 )
 _FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
+
+
+def padding_polarity(name: str) -> bool | None:
+    """The value that a padding mask of this name has at real tokens, or None if the name does not say."""
+    return True if "attention_mask" in name else False if "key_padding_mask" in name else None
+
+
+def is_positions(name: str) -> bool:
+    return bool(re.search(r"(?<![a-z])pos(ition)?s?(?![a-z])", name))
 
 
 def attention_role(name: str) -> str:

@@ -131,7 +131,7 @@ def _cancellation_noise(run: Run) -> float:
     pairs = [
         (wide, array) for wide, array in pairs if is_inexact(wide) and wide.shape == array.shape
     ]
-    noise = math.hypot(*(norm(cancellation(*pair)) for pair in pairs))
+    noise = math.hypot(*(norm(cancellation(*pair, terms=1)) for pair in pairs))
     expected = epsilon(FLOAT64) * math.hypot(*(norm(wide) for wide, _ in pairs))
     return noise if noise > 100 * expected else 0.0
 

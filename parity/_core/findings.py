@@ -65,7 +65,7 @@ def _sum_gradients(run: Run, compared: ValueComparison) -> dict[Quantity, comple
     """The worst element of each failing gradient, as `output.sum().backward()` would give it."""
 
     def ones(outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
-        return [{path: np.ones_like(widened(array)) for path, array in outputs.items()}]
+        return [{path: run.side.masked(np.ones_like(widened(x))) for path, x in outputs.items()}]
 
     failing = [quantity for quantity in compared.failures if quantity.kind == "gradient"]
     with suppress(SideError):

@@ -1,5 +1,6 @@
 """Checks whether two sides compute the same function, up to rounding."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from parity._core.arrays import (
     epsilon,
     grouped,
     is_inexact,
+    max_abs,
     narrowest,
     typical_magnitude,
 )
@@ -31,6 +33,9 @@ from parity._core.tolerance import (
 )
 
 _CANCELLATION_MARGIN = 64
+_MAX_TERMS = 4096  # keeps what is allowed for them under 1e-10, and real bugs start at 1e-8
+_MAX_NOISE = 2**-16  # of a gradient's largest element; the jump at a tie is larger
+_NOISE_PROBES, _NEARBY = 12, 2**-32  # such noise is absent at most inputs that are this near
 _CONSTANT_MARGIN = 3
 _INSTABILITY_RATIO = 32
 _PROBED_AT_ONCE = 40_000_000  # elements; a probe holds three copies of each, which is a gigabyte
@@ -80,6 +85,14 @@ class ValueComparison:
                 self._allow_for_cancellation()
         if not is_far:
             self._allow_for_constants()
+        if (
+            self.failures
+            and self.precision == FLOAT64
+            and not left.inputs.is_large
+            and all(map(self._may_be_noise, self.failures))
+        ):
+            with suppress(SideError):
+                self._allow_for_noise()
         if self.failures:
             # Opaque code is assumed to round to the precision that the user accepts.
             is_opaque = left.inspection.opaque or right.inspection.opaque
@@ -137,6 +150,38 @@ class ValueComparison:
                         break
                 del spread
 
+    def _may_be_noise(self, quantity: Quantity) -> bool:
+        """Whether it is a gradient whose error the rounding of large terms could explain."""
+        rounding = _CANCELLATION_MARGIN * epsilon(FLOAT64) * self._terms(quantity)
+        bound = min(rounding, _MAX_NOISE * max_abs(self.values(quantity)[0]))
+        return quantity.kind == "gradient" and self.worst_elements[quantity].error < bound
+
+    def _allow_for_noise(self) -> None:
+        """Allow a difference at the elements where it vanishes nearby, as a wrong formula's would not.
+
+        Large terms mostly cancel exactly, and their rare rounding error stays put under a small probe.
+        """
+        rng, inputs = np.random.default_rng(self.pair[0].seed), self.pair[0].inputs
+        for _ in range(_NOISE_PROBES):
+            if not (failures := self.failures):
+                return
+            nearby = inputs_for(inputs, failures).jittered(_NEARBY, rng)
+            ours, theirs = (run.evaluate(nearby) for run in self.pair)
+            for quantity in (q for q in failures if ours[q].shape == self.values(q)[0].shape):
+                error, allowed = distance(*self.values(quantity)), self.allowed(quantity)
+                vanishes = (error > allowed) & (
+                    distance(ours[quantity], theirs[quantity]) <= allowed
+                )
+                self._allow(quantity, np.where(vanishes, 2 * error, 0))
+
+    def _terms(self, quantity: Quantity) -> float:
+        """How large the terms that cancel may be. In a softmax's gradient, they are outputs times inputs."""
+        if quantity.kind != "gradient":
+            return 1.0
+        run = self.pair[0]
+        groups = run.outputs.values(), [run.inputs.stored[path] for path in run.inputs.variables]
+        return math.prod(max(1.0, *map(max_abs, filter(is_inexact, group)), 0) for group in groups)
+
     def _allow_for_cancellation(self) -> None:
         """Allow for the digits that a formula such as `log(1 + x)` loses. No perturbation reveals those.
 
@@ -150,12 +195,13 @@ class ValueComparison:
             narrow = [results.pop(quantity, np.empty(0)) for results in float32_results]
             if not all(is_inexact(array) and array.shape == values[0].shape for array in narrow):
                 continue
-            worst = self.worst_elements[quantity]
-            if worst.error > worst.tolerance + sum(_cancellation_errors(values, narrow, worst.at)):
+            worst, terms = self.worst_elements[quantity], min(self._terms(quantity), _MAX_TERMS)
+            at_worst = _cancellation_errors(values, narrow, worst.at, terms)
+            if worst.error > worst.tolerance + sum(at_worst):
                 continue  # a real bug stops here, before any pass over a large array
             error, allowed = distance(*values), self.allowed(quantity)
             failing = error > allowed
-            errors = _cancellation_errors(values, narrow, failing)
+            errors = _cancellation_errors(values, narrow, failing, terms)
             if (error[failing] > allowed[failing] + errors[0] + errors[1]).any():
                 continue
             stable, unstable = sorted((0, 1), key=lambda side: errors[side].max())
@@ -206,10 +252,12 @@ class ValueComparison:
                 return
 
 
-def _cancellation_errors(wide: list[Array], narrow: list[Array], elements: Any) -> list[Array]:
+def _cancellation_errors(
+    wide: list[Array], narrow: list[Array], elements: Any, terms: float
+) -> list[Array]:
     """The error that cancellation can cause on each side, at these elements."""
     pairs = zip(wide, narrow, strict=True)
-    return [_CANCELLATION_MARGIN * cancellation(w[elements], n[elements]) for w, n in pairs]
+    return [_CANCELLATION_MARGIN * cancellation(w[elements], n[elements], terms) for w, n in pairs]
 
 
 def _sensitivities_to_constants(

@@ -46,12 +46,15 @@ class Source(NamedTuple):
 
 
 class Step(NamedTuple):
+    """`literals` are the numbers among its arguments that are no nodes. `compute` takes others by keyword."""
+
     name: str
     kind: Kind
     compute: Callable[..., Sequence[Any]]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     source: Source
+    literals: tuple[float, ...] = ()
 
 
 class UntraceableError(Exception):
@@ -91,13 +94,14 @@ class Program:
         inputs: Iterable[Node],
         shapes: Iterable[Iterable[int]],
         source: Source,
+        literals: tuple[float, ...] = (),
     ) -> tuple[Node, ...]:
         if len(self.steps) >= MAX_STEPS:
             raise UntraceableError(
                 f"it runs more than {MAX_STEPS:,} operations; use a smaller input"
             )
         outputs = tuple(map(self.node, shapes))
-        self.steps.append(Step(name, kind, compute, tuple(inputs), outputs, source))
+        self.steps.append(Step(name, kind, compute, tuple(inputs), outputs, source, literals))
         return outputs
 
     def feed(

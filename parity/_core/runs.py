@@ -157,11 +157,11 @@ class Run:
                 (cotangents or self.cotangents) if gradients and self.side.has_backward else None
             )
             evaluation = self.side.evaluate(inputs, drawn, mode or self.mode(inputs))
-        return self._rearrange(_as_results(evaluation))
+        return self._rearrange(_as_results(evaluation, self.side))
 
     def cotangents(self, outputs: Mapping[KeyPath, Array]) -> list[dict[KeyPath, Array]]:
         return [
-            {path: _cotangent(self.seed, draw, path, array) for path, array in outputs.items()}
+            {p: self.side.masked(_cotangent(self.seed, draw, p, x)) for p, x in outputs.items()}
             for draw in (_DRAWS[-1:] if self.inputs.is_large else _DRAWS)
         ]
 
@@ -267,7 +267,7 @@ class Run:
             evaluation = self.side.warm_up(
                 inputs, self.cotangents if is_float64 and self.side.has_backward else None
             )
-            return _as_results(evaluation) if evaluation and is_float64 else None
+            return _as_results(evaluation, self.side) if evaluation and is_float64 else None
         return None
 
     def _resume(self, setup: Setup) -> bool:
@@ -275,7 +275,7 @@ class Run:
         _, self.is_widened, self.casts, self.float64_error = setup
         self.inputs = self._original_inputs.at(setup.precision)
         found = self.inspection = self.inspect(self.inputs, self.mode(self.inputs))
-        inspected = _take_results(found)
+        inspected = _take_results(found, self.side)
         if found.failed or found.widening_error or (found.is_narrow and not self.is_widened):
             return False
         with suppress(SideError):
@@ -290,7 +290,7 @@ class Run:
         self.is_widened = False
         self.casts = []
         self.inspection = self.inspect(self.inputs, UNCHANGED)
-        inspected = _take_results(self.inspection)
+        inspected = _take_results(self.inspection, self.side)
         if self.inspection.failed:
             self._require_that_it_runs()
         can_widen = self.side.may_widen and not is_coarser(self.inputs.precision, FLOAT32)
@@ -320,7 +320,9 @@ class Run:
             self.inspection.lacks_hook = remaining.lacks_hook
             return
         try:
-            self.results = _take_results(remaining) or self.evaluate(self.inputs, mode=wide)
+            self.results = _take_results(remaining, self.side) or self.evaluate(
+                self.inputs, mode=wide
+            )
         except SideError as error:
             self.float64_error = self.float64_error or error.summary
             if self.inputs.precision == FLOAT64 and self._widens_to_float32():
@@ -354,15 +356,16 @@ def inputs_for(inputs: Inputs, quantities: Iterable[Quantity]) -> Inputs:
     return inputs.varying(path for kind, path in quantities if kind == "gradient")
 
 
-def _as_results(evaluation: Evaluation) -> Results:
+def _as_results(evaluation: Evaluation, side: Side) -> Results:
     outputs, gradients = evaluation
+    outputs = {path: side.masked(array) for path, array in outputs.items()}
     results = {Quantity("layer" if is_layer(p) else "output", p): a for p, a in outputs.items()}
     return results | {Quantity("gradient", path): a for path, a in gradients.items()}
 
 
-def _take_results(inspection: Inspection) -> Results | None:
+def _take_results(inspection: Inspection, side: Side) -> Results | None:
     evaluation, inspection.evaluation = inspection.evaluation, None
-    return None if evaluation is None else _as_results(evaluation)
+    return None if evaluation is None else _as_results(evaluation, side)
 
 
 def _equal(first: Results | None, second: Results | None) -> bool:

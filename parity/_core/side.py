@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from parity._core.accept import is_ignored
+from parity._core.accept import aligned, is_ignored
 from parity._core.arrays import Array, Precision, is_array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Program, UntraceableError
@@ -81,6 +81,7 @@ class Side(ABC):
 
     Attributes:
         ignore: The names of outputs to drop.
+        only_at: Where the outputs count. They are 0 elsewhere, and get no cotangent there.
         non_differentiable: The outputs that get no cotangent.
         tables: The constants that the function may use, by name.
         contiguous: Whether to make every input and upstream gradient contiguous.
@@ -96,6 +97,7 @@ class Side(ABC):
     fn: Callable[..., Any]
     name: str
     ignore: Sequence[str] = ()
+    only_at: Array | None = None
     non_differentiable: frozenset[KeyPath] = frozenset()
     tables: Mapping[str, Any] = field(default_factory=dict)
     contiguous: bool = False
@@ -134,6 +136,14 @@ class Side(ABC):
         Where the framework runs them one by one, each is labelled with what `scope` then returns.
         """
         raise UntraceableError(f"{self.framework} code cannot be traced")
+
+    def masked(self, output: Array) -> Array:
+        mask = None if self.only_at is None else aligned(self.only_at, output.shape)
+        return output if mask is None else np.where(mask, output, np.zeros((), output.dtype))
+
+    def reads_out_of_bounds(self, inputs: Inputs, mode: Mode) -> bool:
+        """Whether it indexes past an array's end, in a framework that does not raise for that."""
+        return False
 
     def accelerator(self) -> str:
         """The name of the device that it runs on, or "" for a CPU."""

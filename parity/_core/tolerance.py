@@ -159,14 +159,15 @@ def _shared(largest_error: float, usual_error: float, precision: Precision) -> f
     return _margins(precision).neighbours * min(largest_error, cap)
 
 
-def cancellation(wide: Array, narrow: Array) -> Array:
+def cancellation(wide: Array, narrow: Array, terms: float) -> Array:
     """The rounding error of a float64 result, inferred from the same result in float32."""
     error = finite_or_zero(distance(wide, narrow))
     size = np.abs(finite_or_zero(wide))
-    # With every float32 digit gone the error no longer scales. What cancelled is then taken to be
-    # of order 1, as in `1 - tanh(x)^2`.
-    all_lost = (error > size / 4) & (size > smallest_normal(FLOAT32))
-    return np.asarray(epsilon(FLOAT64) * np.maximum(error / epsilon(FLOAT32), all_lost / 2))
+    # If float32 drops a whole term, the error no longer scales. What cancelled is then taken to be
+    # of the order of `terms`, as of 1 in `1 - tanh(x)^2`.
+    is_dropped = (error > size / 1024) & (size > smallest_normal(FLOAT32))
+    unscaled = np.minimum(is_dropped * epsilon(FLOAT64) * terms / 2, error)
+    return np.asarray(np.maximum(error * (epsilon(FLOAT64) / epsilon(FLOAT32)), unscaled))
 
 
 def distance(left: Array, right: Array) -> Array:

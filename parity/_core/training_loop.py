@@ -1,15 +1,17 @@
 """The steps and gradients that an optimizer is given, in either framework."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 MAX_STEPS_TAKEN = 2000  # a longer run is sampled
 _FIRST_STEPS = 100
 _SAMPLES = 200
 _MAX_CORNERS = 32
+_MAX_CHANGES = 32
 
 # Settings beyond those in a torch optimizer's groups, which a hint may name.
 LR_FACTOR = "lr factor"
@@ -48,15 +50,36 @@ def objective(params: Sequence[Any], start: Sequence[Any], gradients: Sequence[A
     return total
 
 
-def sample_steps(total: int, schedules: Iterable[Sequence[float]]) -> Int[np.ndarray, " steps"]:
-    """The first steps, a spread over the rest, and those where a schedule's slope changes most."""
+def sample_steps(total: int, schedules: Sequence[Sequence[Any]]) -> Int[np.ndarray, " steps"]:
+    """The first steps, a spread over the rest, and those where a slope or the sides' ratio changes.
+
+    `schedules` has each optimizer's learning rates at every step, for each of its groups.
+    """
     chosen = [
         np.arange(_FIRST_STEPS),
         np.geomspace(_FIRST_STEPS, total, _SAMPLES // 4),
         np.linspace(0, total, _SAMPLES),
         total - np.arange(4),
     ]
-    for schedule in schedules:
+    for rates in itertools.product(*(groups or [np.ones(total)] for groups in schedules)):
+        chosen.append(ratio_changes(*rates))
+    for schedule in itertools.chain(*schedules):
         corners = 1 + np.argsort(-np.abs(np.diff(schedule, 2)))[:_MAX_CORNERS]
         chosen += [corners + offset for offset in (-1, 0, 1, 2)]
     return np.unique(np.concatenate(chosen).astype(int).clip(0, total - 1))
+
+
+def ratio_changes(
+    ours: Float[np.ndarray, " steps"], theirs: Float[np.ndarray, " steps"]
+) -> Int[np.ndarray, " changes"]:
+    """Steps at which the ratio of two curves changes. While it does not, one step speaks for all."""
+    with np.errstate(all="ignore"):
+        ratio = np.nan_to_num(ours / theirs, nan=0, posinf=-1)
+    changes = 1 + np.flatnonzero(~np.isclose(ratio[1:], ratio[:-1], rtol=1e-9, atol=0))
+    # Of a stretch of steps that all change, the first and the last count, and some between.
+    is_inner = (np.diff(changes, prepend=-1) == 1) & (np.diff(changes, append=len(ours) + 1) == 1)
+    return np.concatenate([_thinned(changes[~is_inner]), _thinned(changes[is_inner])])
+
+
+def _thinned(steps: Int[np.ndarray, " steps"]) -> Int[np.ndarray, " fewer"]:
+    return steps[np.linspace(0, len(steps) - 1, min(len(steps), _MAX_CHANGES)).astype(int)]

@@ -15,6 +15,7 @@ from parity._core.runs import Run, inputs_for
 from parity._core.side import Side
 from parity._core.tolerance import relative_error
 from parity._hints.hint import NO_HINT, Hint, rendered
+from parity._hints.padding import from_padding
 from parity._hints.patterns import from_pattern
 from parity._hints.preconditions import from_preconditions
 from parity._origin import locate_origin
@@ -55,12 +56,12 @@ _EXCEPTION_HINTS = {
 
 def explain(comparison: Comparison) -> Report:
     """Add the origin of the mismatches to the report and, if there is evidence, their cause."""
-    report, compared, runs = comparison
+    report, compared, runs, _ = comparison
     if runs is not None:
         locate_origin(report, runs, comparison.failures)
     if compared is None or not compared.failures:
         return with_exception_hints(report)
-    return with_hint(report, cause_of(compared))
+    return with_hint(report, from_padding(compared) or cause_of(compared))
 
 
 def cause_of(compared: ValueComparison) -> Hint:

@@ -114,6 +114,10 @@ class Model(ABC):
         if note not in self.notes:
             self.notes.append(note)
 
+    def has_unread_cache(self) -> bool:
+        """Whether it has returned a KV cache, and has never been given one."""
+        return False
+
     def padding_row(self, name: str) -> int | None:
         """The row of an embedding table that is never trained."""
         return None

@@ -14,7 +14,7 @@ from parity._backends.torch_side import CURRENT_PASS
 from parity._backends.torch_tensors import sharded_like, to_torch
 from parity._core.arrays import to_numpy
 from parity._core.conventions import INPUTS_FIRST_LAYERS, KV_CACHE, RUNNING_STATISTICS
-from parity._core.pytrees import OUTPUT, leaves, map_leaves
+from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
 from parity._frameworks.torch_internals import is_compiled_in_place, is_under_functorch, swapped
 from parity._isolation.devices import device_for, keeps_devices
 from parity._models.interceptors import Interceptor
@@ -70,6 +70,8 @@ class TorchModel(Model):
                 layer.forward = partial(hooks.dropout, layer, layer.forward)  # type: ignore[method-assign]
             if name and not isinstance(layer, torch.jit.ScriptModule):
                 layer.forward = partial(hooks.call, name, layer.forward)
+            if hasattr(layer, "base_model_prefix"):  # a whole model of transformers
+                layer.register_forward_hook(hooks.watch_caches, with_kwargs=True)
             if is_compiled_in_place(module.get_submodule(name)):
                 layer.compile()  # a deep copy is no longer compiled
                 self.notes.append(
@@ -116,15 +118,14 @@ class TorchModel(Model):
         }
 
     def _without_caches(self, output: Any) -> Any:
-        caches = [
-            path
-            for path, leaf in leaves(output, OUTPUT).items()
-            if any((kind.__module__, kind.__name__) == KV_CACHE for kind in type(leaf).__mro__)
-        ]
+        caches = _caches_in(output)
         if not caches:
             return output
         self.add_note(f"{caches[0].name} is a transformers KV cache, and was not compared.")
         return map_leaves(lambda path, leaf: None if path in caches else leaf, output, OUTPUT)
+
+    def has_unread_cache(self) -> bool:
+        return self._hooks.has_made_cache and not self._hooks.has_read_cache
 
     def dropout_rates(self) -> dict[str, float]:
         return {name: rate for name, rate in self._dropout_rates.items() if rate is not None}
@@ -186,6 +187,13 @@ class _Hooks:
 
     interceptor: Interceptor | None = None
     replaces_dropout: bool = False
+    has_made_cache: bool = False
+    has_read_cache: bool = False
+
+    def watch_caches(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.has_read_cache |= bool(_caches_in([args, kwargs]))
+            self.has_made_cache |= bool(_caches_in(output))
 
     def call(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The tensors inside a compiled or transformed function must not leak out of it.
@@ -199,6 +207,14 @@ class _Hooks:
         shares_mask = not isinstance(layer, nn.Dropout)
         dropped = deterministic_dropout(input.clone(), layer.p, shares_mask=shares_mask)
         return input.copy_(dropped) if layer.inplace else dropped
+
+
+def _caches_in(pytree: Any) -> list[KeyPath]:
+    return [
+        path
+        for path, leaf in leaves(pytree, OUTPUT).items()
+        if any((kind.__module__, kind.__name__) == KV_CACHE for kind in type(leaf).__mro__)
+    ]
 
 
 def _named_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, Tensor]]:

@@ -152,6 +152,7 @@ def _trace(
     replayed |= {Quantity("gradient", path): node for path, node in program.gradients.items()}
     for quantity in replayed.keys() & untraced.keys():
         value = np.asarray(trace.results[replayed[quantity]])
+        value = run.side.masked(value) if quantity.kind == "output" else value
         if (
             relative_error(value, untraced[quantity].reshape(value.shape))
             > epsilon(run.precision) ** 0.5
@@ -166,7 +167,7 @@ def _trace(
 def _cotangents(run: Run) -> dict[KeyPath, Array]:
     """Return random cotangents that, unlike the comparison's, use the dtype's full precision."""
     return {
-        path: np.asarray(rng_for(path, run.seed).normal(size=x.shape), x.dtype)
+        path: run.side.masked(np.asarray(rng_for(path, run.seed).normal(size=x.shape), x.dtype))
         for path, x in differentiable(run.outputs, run.side).items()
     }
 

@@ -1,6 +1,6 @@
 """Pairs an original with its port: by name if the outputs then agree, and else by running both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -29,10 +29,13 @@ _SUBTLE = 1e-5  # a wrong pairing gives a larger relative error than this in the
 
 
 def load_models(
-    models: list[Any], torch_call: Call, jax_call: Call, train: bool, *, runs: bool = True
+    models: list[Any], calls: Sequence[Call], train: bool, *, runs: bool = True
 ) -> list[Model]:
-    calls = [torch_call if framework_of(model) == "torch" else jax_call for model in models]
     return [load_model(*given, train, runs=runs) for given in zip(models, calls, strict=True)]
+
+
+def by_framework(models: list[Any], torch_call: Call, jax_call: Call) -> list[Call]:
+    return [torch_call if framework_of(model) == "torch" else jax_call for model in models]
 
 
 def is_reversed(original: Model, port: Model) -> bool:

@@ -1,16 +1,17 @@
 """Two models with their weights paired: a frozen result, from which every comparison starts."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from parity._core.accept import Accept
-from parity._core.arrays import Array, is_constant
+from parity._core.arrays import Array, is_constant, is_inexact
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
-from parity._core.pytrees import NamedChildren
+from parity._core.pytrees import KeyPath, NamedChildren
 from parity._core.side import Side
 from parity._models.model import Model
 from parity._models.names import NameIndex, parent_name
@@ -20,7 +21,7 @@ from parity._pairing.channels import Channels
 from parity._pairing.converter import Converter
 from parity._pairing.links import Link, assemblies, invert_links
 from parity._pairing.pairing import Pairing
-from parity._pairing.wiring import REMAINDER, UNLINKED, Wiring
+from parity._pairing.wiring import REMAINDER, UNLINKED, Wiring, is_weight
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Pair:
         owner: The model whose weights both sides use. With "both", each keeps its own.
         converter: What filled the port, if the user gave one.
         earlier: The wiring and sides of the pair that this one was derived from, whose traces are reused.
+        variation: Arrays that take the place of those in `args`.
     """
 
     own_left: Model
@@ -46,6 +48,7 @@ class Pair:
     pairing: Pairing
     channels: Channels
     earlier: tuple[Wiring, tuple[Side, Side]] | None = None
+    variation: Mapping[KeyPath, Array] = field(default_factory=dict)
 
     @cached_property
     def left(self) -> Model:
@@ -120,7 +123,30 @@ class Pair:
         )
         weights |= {UNLINKED + name: Constant(self.right.values(name)) for name in self.unlinked}
         weights |= {REMAINDER + name: Constant(rest) for name, rest in self._remainders.items()}
-        return replace(Inputs.of((self.args, weights, *extra)), has_weights=True)
+        inputs = replace(Inputs.of((self.args, weights, *extra)), has_weights=True)
+        return inputs.updated(self.variation)
+
+    def with_inputs(self, arrays: Mapping[KeyPath, Array], accept: Accept) -> "Pair":
+        """The same pair on other arguments. It keeps all that it knows of the weights."""
+        pair, options = copy.copy(self), {"ignore": accept.ignore, "only_at": accept.only_at}
+        vars(pair).pop("outputs", None)
+        vars(pair).update(
+            variation=arrays,
+            accept=accept,
+            inputs=self.inputs.updated(arrays),
+            sides=tuple(replace(side, **options) for side in self.sides),
+        )
+        return pair
+
+    def arguments(self) -> tuple[object, ...]:
+        """The arguments as a caller would pass them, in the original's layout."""
+        inputs = self.inputs
+        arrays = {path: x for path, x in inputs.stored.items() if not is_weight(path)}
+        constants = {
+            p: Constant(x) for p, x in arrays.items() if is_inexact(x) and p not in inputs.variables
+        }
+        args = tuple(inputs.arguments({**arrays, **constants})[0].values())
+        return self.channels.moved(args) if self.is_reversed else args
 
     def with_weights(self, arrays: Mapping[str, Array]) -> "Pair":
         """The same pair with other values in the left model or, for a converter, in the original."""

@@ -22,6 +22,7 @@ class Pairing:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     caveat: str = ""
+    unreached: Sequence[str] = ()
 
 
 def reconcile(left: Model, right: Model, named: NamePairing, executed: ExecutionPairing) -> Pairing:
@@ -70,7 +71,9 @@ def reconcile(left: Model, right: Model, named: NamePairing, executed: Execution
                 " The first may be paired wrongly. If the port is right up to there, pass "
                 f"`weights=convert`, starting from:\n{converter(left, right, links, uncertain)}"
             )
-    return Pairing(links, swaps + findings, notes + unchecked, caveat)
+    unreached = [weight.name for weight in executed.left_over[0] if not weight.is_reached]
+    unreached += sorted(executed.unreached)
+    return Pairing(links, swaps + findings, notes + unchecked, caveat, unreached)
 
 
 def _unpaired(
@@ -108,9 +111,6 @@ def _unpaired(
         for weight in gates
     ]
     notes = []
-    unreached = [weight.name for weight in left_over if not weight.is_reached]
-    if unreached := unreached + sorted(executed.unreached):
-        notes.append(f"This input never reaches {join_names(unreached, 6)}, which went unchecked.")
     if executed.kept:
         notes.append(
             f"{ours} has no array for {join_names(executed.kept, 6)}, which kept the port's own values."

@@ -35,6 +35,7 @@ class Report:
         findings: Every failure, and any NaN that both sides share.
         measurements: The worst element of each tensor that was compared, whether it passed or not.
         notes: What limits the verdict, such as a side that casts to float32.
+        untested: What no input exercised, and what to pass to cover it.
         conclusive: False if the check could have missed a real difference. A note then says why.
         first_divergence: From `compare_modules`: the dotted name of the first submodule that differs.
             It is "" for the top module's own code, and None if nothing differs.
@@ -43,7 +44,8 @@ class Report:
             submodule's input, in the order of the backward pass.
         first_step: From `compare_optimizers`: the first step that differs, counted from 1.
         steps: From `compare_optimizers`: the worst error after each step.
-        counterexample: From `search`: the smallest failing arguments that were found.
+        counterexample: From `search`, and from `compare_modules` if only a variation differs: the
+            smallest failing arguments that were found.
         origin: The source lines at which two functions or models first differ. It is None if they
             agree, or if no line can be named.
         weight_map: From `compare_modules`: where each array of the port comes from, by dotted name.
@@ -78,6 +80,7 @@ class Report:
     counterexample: tuple[Any, ...] | None = None
     origin: Origin | None = None
     weight_map: dict[str, WeightSource] = field(default_factory=dict)
+    untested: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -159,6 +162,7 @@ class Report:
         lines = [f"{one_line(self.title)}: {self.verdict} (judged at {self.judged_at})"]
         if self.ok and (worst := self.worst):
             lines.append(f"Worst error {worst.error:.1e}, tolerance {worst.tolerance:.1e}.")
+        lines += [f"Untested: {line}" for line in self.untested]
         if self.origin is not None:
             lines.append(str(self.origin))
         lines += [f"Hint: {hint}" for hint in self.hints]
@@ -186,6 +190,7 @@ def merge_reports(title: str, reports: Iterable[Report]) -> Report:
             for measurement in report.measurements
         ]
         merged.notes += [note for note in report.notes if note not in merged.notes]
+        merged.untested += [line for line in report.untested if line not in merged.untested]
         merged.conclusive &= report.conclusive
         merged.origin = merged.origin or report.origin
     return merged

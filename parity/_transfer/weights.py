@@ -10,7 +10,7 @@ from parity._models.model import Call, Model
 from parity._models.names import Rename, renamer
 from parity._pairing.by_name import pair_by_name
 from parity._pairing.links import Link, assemblies, invert_links
-from parity._pairing.matching import is_reversed, load_models, pair_models
+from parity._pairing.matching import by_framework, is_reversed, load_models, pair_models
 
 
 def copy_weights(
@@ -112,11 +112,12 @@ def plan_transfer(
 ) -> Transfer:
     """Pair the two models' weights. The arguments are those of `copy_weights`."""
     models = [source, target]
+    calls = by_framework(models, torch_call, jax_call)
     if example_args:
         with isolated(
             torch_call, jax_call, *captures_of(*models), args=example_args, models=models
         ):
-            original, port = load_models(models, torch_call, jax_call, False)
+            original, port = load_models(models, calls, False)
             pairing = pair_models(original, port, example_args, layout, rename).pairing
         if doubts := [*map(str, pairing.findings), *filter(None, [pairing.caveat])]:
             raise ValueError(
@@ -124,7 +125,7 @@ def plan_transfer(
                 "pair by name alone, with rename= and no example inputs. " + " ".join(doubts)
             )
         return Transfer(original, port, pairing.links)
-    original, port = load_models(models, torch_call, jax_call, False, runs=False)
+    original, port = load_models(models, calls, False, runs=False)
     left, right = (port, original) if is_reversed(original, port) else (original, port)
     names = renamer(rename, [*left.aliases, *left.layers])
     links, problems = named = pair_by_name(left, right, names, is_checked=False)

@@ -211,3 +211,24 @@ def test_parameters_that_count_as_large_are_compared_step_by_step(monkeypatch):
     monkeypatch.setattr("parity._core.inputs._LARGE", 1)
     report = parity.compare_optimizers(lambda p: torch.optim.SGD(p, 0.1), optax.sgd(0.1), steps=3)
     assert (report.verdict, len(report.steps)) == ("agree", 3)
+
+
+def test_the_default_parameters_include_a_matrix_that_adafactor_factors():
+    report = parity.compare_optimizers(
+        optax.adafactor(1e-2), optax.adafactor(1e-2, factored=False), steps=3
+    )
+    assert (report.verdict, report.first_step) == ("differ", 1)
+
+
+def test_a_late_milestone_among_many_is_found_and_the_horizon_is_named():
+    def stepped(milestones):
+        def build(params):
+            optimizer = torch.optim.SGD(params, 0.1)
+            return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones, 0.9), None
+
+        return build
+
+    epochs = list(range(50, 4501, 50))
+    pair = stepped(epochs), stepped([*epochs[:70], 3551, *epochs[71:]])
+    assert parity.compare_optimizers(*pair, steps=4600).first_step == 3551
+    assert "No step after 5 " in parity.compare_optimizers(*pair, steps=5).untested[0]

@@ -301,11 +301,11 @@ def test_a_bad_converter_is_refused(weights, message):
         parity.compare_modules(two_layers(), MLP, X, weights=weights)
 
 
-def test_a_weight_that_the_input_never_reaches_gets_a_note():
+def test_a_weight_that_the_input_never_reaches_is_untested():
     original = two_layers()
     original.spare = nn.Parameter(torch.ones(3, 3))
     report = agrees(original, (mlp, MLP[1] | zeros(unused=5)), X)
-    assert "never reaches spare, unused" in str(report)
+    assert "No input reached spare, unused" in report.untested[0]
 
 
 @pytest.mark.slow
