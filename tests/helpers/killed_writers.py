@@ -50,7 +50,7 @@ class Written:
 class State:
     def save(self, folder, number):
         state = memory.init_state([torch.full((1, 64, 64), float(number))])
-        memory.save_state(state, folder / "state")
+        memory.save_state(folder / "state", state)
 
     def load(self, folder):
         return memory.load_state(folder / "state").weights

@@ -13,28 +13,27 @@ from torch_impl.optim import SlabAdamW
 class SlabStatsCallback(TrainerCallback):
     """Logs a `SlabAdamW`'s statistics at every logging step of a `transformers.Trainer`.
 
-        The values of `StepStats.flatten()` go to the `on_log` of every integration in `report_to` and of
-        your own callbacks. They are neither printed nor added to `log_history`. If the optimizer has
-        `stats_every`, that chooses the steps instead; otherwise `logging_strategy` must be "steps". The
-        gradient norms are those from before the Trainer's clipping.
+    The values of `StepStats.flatten()` go to the `on_log` of every integration in `report_to` and of
+    your own callbacks. They are neither printed nor added to `log_history`. If the optimizer has
+    `stats_every`, that chooses the steps instead; otherwise `logging_strategy` must be "steps". The
+    gradient norms are those from before the Trainer's clipping.
 
-        Args:
-            trainer: The Trainer that this callback is added to. Its optimizer must be a `SlabAdamW`.
+    Args:
+        trainer: The Trainer that this callback is added to. Its optimizer must be a `SlabAdamW`.
 
-        Examples:
-            >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-            >>> from torch_impl.hf import SlabStatsCallback
-            >>> from torch_impl.hf._spreading import allow_ddp
-    from torch_impl.optim import SlabAdamW
-            >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
-            >>> args = TrainingArguments("run", max_steps=2, logging_steps=2, disable_tqdm=True)
-            >>> optimizer, rows = SlabAdamW(model), [{"input_ids": [3, 1, 4], "labels": [3, 1, 4]}]
-            >>> trainer = Trainer(model, args, train_dataset=rows, optimizers=(optimizer, None))
-            >>> trainer.add_callback(SlabStatsCallback(trainer))
-            >>> _ = trainer.train()
-            {'loss': ...}
-            >>> sorted({name.split("/")[0] for name in optimizer.last_stats.flatten()})
-            ['grad_norm', 'update_ratio', 'update_ratio_l2', 'weight_norm']
+    Examples:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> from torch_impl.hf import SlabStatsCallback
+        >>> from torch_impl.optim import SlabAdamW
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
+        >>> args = TrainingArguments("run", max_steps=2, logging_steps=2, disable_tqdm=True)
+        >>> optimizer, rows = SlabAdamW(model), [{"input_ids": [3, 1, 4], "labels": [3, 1, 4]}]
+        >>> trainer = Trainer(model, args, train_dataset=rows, optimizers=(optimizer, None))
+        >>> trainer.add_callback(SlabStatsCallback(trainer))
+        >>> _ = trainer.train()
+        {'loss': ...}
+        >>> sorted({name.split("/")[0] for name in optimizer.last_stats.flatten()})
+        ['grad_norm', 'update_ratio', 'update_ratio_l2', 'weight_norm']
     """
 
     def __init__(self, trainer: Trainer) -> None:
