@@ -73,7 +73,8 @@ def _print_located_faults(results: dict[str, Any]) -> None:
         missed = [name for name, result in planted.items() if not result["is_placed"]]
         label = f"{truth}, {'held out' if held_out else 'development'}"
         if planted:
-            rows.append((label, len(planted), found, len(planted) - len(missed), "; ".join(missed)))
+            counts = len(planted), found, len(planted) - len(missed)
+            rows.append((label, *map(str, counts), "; ".join(missed)))
     if rows:
         header = "set", "faults", "differ", "located", "not located"
         print_table("Faults whose line is among the origin's four", header, rows)

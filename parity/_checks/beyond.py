@@ -34,6 +34,7 @@ def judge_beyond(judgement: Judgement, *, explores: bool) -> tuple[Judgement, Fa
                 found.report.notes = hidden + [x for x in found.report.notes if x not in ours]
                 found.report.counterexample = varied.arguments() if varied.variation else None
                 return Judgement(varied, found), failure
+        untested.append("A variation differed only once, and no further one was tried.")
     report.untested = untested + unused_parts(largest, comparison.zeros)
     return judgement, None
 

@@ -276,7 +276,7 @@ def compare_runs(
 
 def zero_gradients(run: Run) -> dict[KeyPath, Array]:
     """The gradients that are 0 or, for a stack of matrices, which of the matrices' gradients are."""
-    zeros = {}
+    zeros: dict[KeyPath, Array] = {}
     for (kind, path), gradient in run.results.items():
         is_stack = gradient.ndim == 4  # with the cotangents' axis
         if kind == "gradient" and gradient.size and (is_stack or not gradient.flat[0]):

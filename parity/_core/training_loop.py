@@ -82,4 +82,4 @@ def ratio_changes(
 
 
 def _thinned(steps: Int[np.ndarray, " steps"]) -> Int[np.ndarray, " fewer"]:
-    return steps[np.linspace(0, len(steps) - 1, min(len(steps), _MAX_CHANGES)).astype(int)]
+    return steps.take(np.linspace(0, len(steps) - 1, min(len(steps), _MAX_CHANGES)).astype(int))

@@ -42,14 +42,15 @@ class Example:
         self.masks = {p: keeps for p, keeps in polarities.items() if keeps is not None}
         named = {
             path: keeps
-            for path in (polarities if only_at is not None else ())
+            for path in polarities
             for keeps in (True, False)
-            if np.array_equal(((flags[path] != 0) == keeps).squeeze(), np.squeeze(only_at))
+            if only_at is not None
+            and np.array_equal(((flags[path] != 0) == keeps).squeeze(), only_at.squeeze())
         }
         self.masks = {p: k for p, k in (self.masks | named).items() if flags[p].min() >= 0}
         self.unnamed_masks = [p for p in polarities if p not in self.masks and "mask" in p.name]
         self.obstacle = ""
-        if only_at is not None and not (named or self.masks):
+        if only_at is not None and not named:
             self.obstacle = (
                 "`only_at` is not one of the arguments, so no other shape was tried. Pass the padding "
                 "mask to the models too."
@@ -126,7 +127,8 @@ class Example:
         return arrays, is_real
 
     def _sequence(self, data: KeyPath, axis: int) -> Sequence | None:
-        length, axes = self.arrays[data].shape[axis], {data: (axis,)}
+        length = self.arrays[data].shape[axis]
+        axes: dict[KeyPath, tuple[int, ...]] = {data: (axis,)}
         for path, array in self.arrays.items():
             found = [at for at, size in enumerate(array.shape) if size == length]
             if axis and len(array) == self.rows:
@@ -136,7 +138,7 @@ class Example:
             if length == 1:  # any other axis of size 1 is broadcast
                 found = [axis] * (array.shape[:2] == self.arrays[data].shape[:2])
             if found and path != data:
-                axes[path] = tuple(found[-2:] if is_mask(array) else found[:1])  # type: ignore[assignment]
+                axes[path] = tuple(found[-2:] if is_mask(array) else found[:1])
                 if len(axes[path]) == 2 and not _is_banded(array, axes[path]):
                     return None
         return Sequence(length, axes)
@@ -158,8 +160,8 @@ class Example:
             values, counts = np.unique(array, return_counts=True)
             longer[...] = values[counts.argmax()]  # padding is the rarer value
         elif array.dtype.kind != "c" and (np.diff(widened(array), axis=axis) >= 0).all():
-            counts = not is_inexact(array) and is_positions(path.name)
-            added = counts * (1 + steps[: len(new)]).reshape(-1, *[1] * (array.ndim - 1))
+            goes_on = not is_inexact(array) and is_positions(path.name)
+            added = goes_on * (1 + steps[: len(new)]).reshape(-1, *[1] * (array.ndim - 1))
             new[...] = array.take(-1, axis) + added
         return longer
 

@@ -72,7 +72,7 @@ def lengths_in(program: Program, sizes: Collection[float], given: Collection[Nod
     """
     counters = (step.outputs[0] for step in program.steps if step.name in _COUNTING)
     roots = [node for node in counters if any(size in sizes for size in program.shapes[node])]
-    positions, compared = {*roots, *given}, set()
+    positions, compared = {*roots, *given}, set[Node]()
     for step in program.steps:  # a lookup or a product leads away from positions
         is_kept = step.kind == "view" or _name(step) in (*_SHIFTING, *_BOUNDING, "abs", "neg")
         if (is_kept or step.name in ("select_n", "where")) and not positions.isdisjoint(

@@ -45,7 +45,7 @@ def test_a_right_port_is_compiled_three_times_and_freed_afterwards(weights):
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         options = {"weights": convert} if weights == "converter" else {}
-        assert parity.compare_modules(original, (apply, params), X, **options).ok
+        assert parity.compare_modules(original, (apply, params), X, explore=False, **options).ok
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert sum("backend_compile" in name for name in events) == 3  # forward, and both at two dtypes

@@ -16,10 +16,11 @@ from experiments.benchmarks.harness._jobs import Job, measure
 
 _KINDS = ("floor", "right", "faulty")
 _JOBS = [
-    *(Job("Llama", "tiny", kind) for kind in (*_KINDS, "untraceable")),
+    *(Job("Llama", "tiny", kind) for kind in (*_KINDS, "untraceable", "exploring")),
     *(Job("Llama", "tiny", "right", checks) for checks in (2, 20)),
     *(Job("scanned GPT-2", "tiny", kind) for kind in _KINDS),
     *(Job(model, "124M", kind) for model in ("GPT-2", "scanned GPT-2") for kind in _KINDS),
+    Job("GPT-2", "124M", "exploring"),
 ]
 _LARGE = [Job("GPT-2", "500M", kind) for kind in ("floor", "right")]
 

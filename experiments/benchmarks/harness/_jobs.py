@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
-    """`kind` is "floor", "right", "faulty" or "untraceable"."""
+    """`kind` is "floor", "right", "faulty", "untraceable" or "exploring". Only the last explores."""
 
     model: str
     size: str
@@ -26,13 +26,15 @@ def measure(job: Job, seed: int) -> dict[str, Any]:
     events: list[str] = []
     listener: Any = lambda name, *_, **__: events.append(name)  # noqa: E731
     jax.monitoring.register_event_duration_secs_listener(listener)
-    start = time.perf_counter()
+    start, explore = time.perf_counter(), job.kind == "exploring"
     result: dict[str, Any] = {
-        "verdict": subject.floor() if job.kind == "floor" else subject.verdict(seed),
+        "verdict": subject.floor()
+        if job.kind == "floor"
+        else subject.verdict(seed, explore=explore),
         "seconds": time.perf_counter() - start,
         "compilations": sum("backend_compile" in name for name in events),
     }
     for _ in range(job.checks - 1):
-        subject.verdict(seed)
+        subject.verdict(seed, explore=explore)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS, and else in KiB
     return result | {"peak_bytes": peak if sys.platform == "darwin" else 1024 * peak}

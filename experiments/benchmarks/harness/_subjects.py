@@ -28,10 +28,15 @@ class Subject(NamedTuple):
     params: Any
     tokens: Int[np.ndarray, "1 T"]
 
-    def verdict(self, seed: int) -> str:
+    def verdict(self, seed: int, *, explore: bool) -> str:
         port = self.apply, self.params
         return parity.compare_modules(
-            self.original, port, self.tokens, torch_call=lambda m, x: m(x)[0], seed=seed
+            self.original,
+            port,
+            self.tokens,
+            torch_call=lambda m, x: m(x)[0],
+            seed=seed,
+            explore=explore,
         ).verdict
 
     def floor(self) -> str:
