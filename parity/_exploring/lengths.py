@@ -60,8 +60,11 @@ class _Search:
         )
         self._tokens = sequence.length * (1 if is_rows else example.rows or 1)
         self._declared = explorer.settings.longest(sequence.length)
-        self._in_code = [self._limits_in(program) for program in explorer.programs]
-        self._limits = [*explorer.settings.lengths(), *self._in_code[0], *self._in_code[1]]
+        self._limits = explorer.settings.lengths()
+        for program in explorer.programs:
+            # A number that equals the example's length most likely is that length.
+            found = self._limits_in(program, sequence.length)
+            self._limits += [limit for limit in found if limit.value != sequence.length]
 
     def run(self) -> Failure | None:
         old, cap = self._sequence.length, self._cap()
@@ -84,9 +87,10 @@ class _Search:
             return None
         trial = self._explorer.confirmed(trial)
         if trial.outcome == "differ":
-            suspects = [
-                [x for x in side if abs(x.value + 1 - length) <= 1] for side in self._in_code
-            ]
+            # Recorded again, since code may build its mask only once the input is long enough.
+            programs = (self._explorer.program(trial.pair, side) for side in (0, 1))
+            in_code = (self._limits_in(program, length) for program in programs)
+            suspects = [[x for x in side if abs(x.value + 1 - length) <= 1] for side in in_code]
             named = [x for x in self._limits if x.setting and abs(x.value + 1 - length) <= 1]
             note = f"They agree up to {self.agreed} tokens, and differ from {length}."
             if self.agreed > length:
@@ -146,13 +150,12 @@ class _Search:
                 low = middle
         return high, trial
 
-    def _limits_in(self, program: Program | None) -> list[Limit]:
+    def _limits_in(self, program: Program | None, length: int) -> list[Limit]:
         if program is None:
             return []
-        sizes = {self._sequence.length, self._declared.value if self._declared else 0}
+        sizes = {length, self._declared.value if self._declared else 0}
         given = [n for p, n in program.inputs.items() if not is_weight(p) and is_positions(p.name)]
-        # A number that equals the example's length most likely is that length.
-        return [x for x in lengths_in(program, sizes, given) if x.value != self._sequence.length]
+        return lengths_in(program, sizes, given)
 
     def _cap(self) -> int:
         """The greatest length that may be tried. It also sets `obstacle`."""

@@ -4,6 +4,7 @@ They are read from the layers' settings, and from the constants in one recorded 
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +111,7 @@ def scalars_in(program: Program) -> dict[Node, Any]:
     known = {
         node: np.asarray(x)
         for node, x in program.constants.items()
-        if isinstance(x, np.ndarray | np.generic) and x.size == 1 and x.dtype.kind not in "bc"
+        if isinstance(x, np.ndarray | np.generic) and x.size == 1 and x.dtype.kind != "c"
     }
     for step in program.steps:
         if not (len(step.outputs) == 1 and all(node in known for node in step.inputs)):
@@ -119,9 +120,10 @@ def scalars_in(program: Program) -> dict[Node, Any]:
             known[step.outputs[0]] = known[step.inputs[0]]
         elif step.name in ("scalar_tensor", "full") and step.literals:
             known[step.outputs[0]] = np.asarray(step.literals[-1])
-        elif step.name in ("neg", "add", "sub") and not any(program.shapes[n] for n in step.inputs):
-            known[step.outputs[0]] = step.compute(*(known[node] for node in step.inputs))[0]
-    return {node: widened(x).item() for node, x in known.items()}
+        elif step.inputs and not any(program.shapes[n] for n in (*step.inputs, *step.outputs)):
+            with suppress(Exception):  # such as a step that makes a random key
+                known[step.outputs[0]] = np.asarray(step.compute(*map(known.get, step.inputs))[0])
+    return {n: widened(x).item() for n, x in known.items() if x.dtype.kind not in "bc"}
 
 
 def _numbers(step: Step, scalars: Mapping[Node, Any]) -> list[Any]:

@@ -76,6 +76,11 @@ def test_a_window_is_found_with_its_shortest_length_and_its_line(ours, theirs):
     assert "gaps < " in site.source[0]
 
 
+def test_positions_that_wrap_round_are_found():
+    report = check(Mixer(), mixer(positions=lambda mask: mask.cumsum(1) % 256))
+    assert "differ from 256" in report.notes[0]
+
+
 def test_a_fault_at_exactly_a_settings_length_is_found():
     port = mixer(then=lambda y: y * (1 + (y.shape[1] == 40)))
     assert "differ on exactly 40" in check(Mixer(chunk_size=40), port).notes[0]
