@@ -115,7 +115,7 @@ class Example:
         Without `pad_id` the padding holds other tokens of its row.
         """
         is_real = np.ones(arrays[mask].shape, bool)
-        count = is_real.shape[1] // 3 | 1  # odd, so that it fills no whole block
+        count = np.size(is_real, 1) // 3 | 1  # odd, so that it fills no whole block
         is_real[-1, slice(count) if side == "left" else slice(-count, None)] = False
         arrays = arrays | self._marked(mask, is_real)
         if (path := self._data_of(mask)) is not None:
