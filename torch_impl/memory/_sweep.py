@@ -114,6 +114,8 @@ def sweep(
 
     Damping is rarely needed, and the hand-written backward pass lacks it. So the first try is without.
     """
+    if tokens.q.is_meta:  # a dry run should cost what an ordinary run does
+        plan = plan._replace(damping=Damping(None))
     limit = plan.damping.max_gradient
     if (
         limit is not None

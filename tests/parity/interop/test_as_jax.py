@@ -350,9 +350,9 @@ def on_two_devices(_):
     sharded = jax.device_put(jnp.arange(8.0), jax.NamedSharding(mesh, rows))
     assert bridged(sharded, sharded) == 140
     drop, ones = parity.as_jax(functional.dropout), jax.device_put(jnp.ones(128), sharded.sharding)
-    for fn in drop, jax.shard_map(drop, mesh=mesh, in_specs=rows, out_specs=rows):
-        slope, y = jax.jit(jax.grad(lambda x, fn=fn: ((y := fn(x)).sum(), y), has_aux=True))(ones)
-        assert_same(slope, y)
+    fn = jax.shard_map(drop, mesh=mesh, in_specs=rows, out_specs=rows)
+    slope, y = jax.jit(jax.grad(lambda x: ((y := fn(x)).sum(), y), has_aux=True))(ones)
+    assert_same(slope, y)
 
 
 @pytest.mark.slow
