@@ -61,7 +61,7 @@ def run_in_workers(
     try:
         # One task for each worker, so that they all start at once.
         counts = [pool.submit(_count, selection) for _ in range(jobs)]
-        numbers = reversed(range(counts[0].result()))  # the components' longest checks are last
+        numbers = range(counts[0].result())
         futures = {pool.submit(_run_number, selection, number): number for number in numbers}
         for future in as_completed(futures):
             yield futures[future], future.result()
