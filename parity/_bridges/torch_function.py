@@ -230,10 +230,10 @@ def _refuse_derivative(*_: Any) -> Any:
 
 def _converted_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic):
-        array = jnp.asarray(leaf)
-        if array.dtype != leaf.dtype and (is_inexact(leaf) or (np.asarray(array) != leaf).any()):
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if dtype != leaf.dtype and (is_inexact(leaf) or (leaf.astype(dtype) != leaf).any()):
             raise x64_error(leaf.dtype)
-        return array
+        return jnp.asarray(leaf)
     if isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype):
         raise TypeError(
             f"an array of {leaf.dtype} has no torch equivalent; pass the random numbers"

@@ -388,3 +388,9 @@ def test_a_mapped_branch_that_is_not_taken_does_no_harm():
         return jax.vmap(choose)(jnp.array([1.0, -1.0]))
 
     assert_same(slopes(parity.as_jax(torch.sin)), slopes(jnp.sin))
+
+
+def test_numpys_int64_tokens_may_be_closed_over_under_jit():
+    apply, params = parity.as_jax(nn.Embedding(9, 2))
+    grads = jax.jit(jax.grad(lambda params: apply(params, np.array([3, 3])).sum()))(params)
+    assert grads["weight"][3].tolist() == [2, 2]
