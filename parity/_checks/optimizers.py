@@ -92,11 +92,6 @@ def compare_optimizers(
                 0, f"They agree on a matrix of {_SMALL}, but not on one of {_LARGE}."
             )
             return large
-    if report.verdict != "differ":
-        last = int(report.steps[-1].where.split()[-1])
-        report.untested.append(
-            f"No step after {last} was compared. Pass the run's length as `steps`."
-        )
     return report
 
 
@@ -146,6 +141,10 @@ def _compare(
         note for note in report.notes if note not in accept_by_index.notes()
     ]
     report.notes += _notes(plan, steps)
+    if report.verdict != "differ":
+        report.untested.append(
+            f"No step after {plan.steps[-1] + 1} was compared. Pass the run's length as `steps`."
+        )
     return report
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from parity._backends import make_sides
 from parity._core.accept import Accept, checked_accept
-from parity._core.arrays import Array, is_inexact, widened
+from parity._core.arrays import Array, widened
 from parity._core.comparison import Comparison, compare_sides
-from parity._core.inputs import Constant, Inputs
+from parity._core.inputs import Inputs
 from parity._core.pytrees import KeyPath
 from parity._core.side import Framework, Side
 from parity._hints.functions import explain, with_exception_hints
@@ -92,15 +92,14 @@ def search(
     """
     check_integer("trials", trials, 1)
     check_integer("seed", seed)
-    if checked_accept(accept).only_at is not None:
+    allowed = checked_accept(accept)
+    if allowed.only_at is not None:
         raise ValueError(
             "search changes the shapes, so only_at cannot hold; mask the outputs yourself"
         )
     with isolated(torch_fn, jax_fn, args=example_args):
         sides = make_sides(torch_fn, jax_fn, frameworks)
-        return _search(
-            sides, Inputs.of(example_args, torch_fn), checked_accept(accept), trials, seed
-        )
+        return _search(sides, Inputs.of(example_args, torch_fn), allowed, trials, seed)
 
 
 def _search(
@@ -135,13 +134,7 @@ def _search(
             report.notes.append(
                 f"These inputs were found at trial {number} ({kind}), and then shrunk."
             )
-            arrays = inputs.arrays()
-            constants = {
-                p: Constant(a)
-                for p, a in arrays.items()
-                if is_inexact(a) and p not in inputs.variables
-            }
-            report.counterexample = inputs.arguments({**arrays, **constants})
+            report.counterexample = inputs.as_passed(inputs.stored)
             return report
     first.notes.append(f"No mismatch in {trials} trials.")
     return first

@@ -133,6 +133,12 @@ class Inputs:
         fill = partial(_fill, arrays)
         return tuple(map_leaves(fill, arg, root) for root, arg in self.arguments_by_path.items())
 
+    def as_passed(self, paths: Iterable[KeyPath]) -> tuple[Any, ...]:
+        """The arguments with copies of these arrays, as a caller would pass them to another check."""
+        arrays = {path: self.array(path) for path in paths}
+        fixed = (p for p, array in arrays.items() if is_inexact(array) and p not in self.variables)
+        return self.arguments({**arrays, **{path: Constant(arrays[path]) for path in fixed}})
+
     def array(self, path: KeyPath) -> Array:
         """A new array, which the caller may overwrite."""
         array = stored = self.stored[path]

@@ -27,11 +27,21 @@ class Exploration(NamedTuple):
 def explore(pair: Pair, runs: tuple[Run, Run]) -> Exploration:
     """Stops at the first failure. The order puts the simplest explanation first."""
     explorer = Explorer(pair, runs)
-    # Padding is tried on several rows, and again on the long row, where it shifts windows and chunks.
-    stages = [explore_rows, explore_padding, explore_lengths, explore_padding]
     if explorer.example.obstacle:
-        explorer.untested, stages = [explorer.example.obstacle], []
-    failure = next(filter(None, (stage(explorer) for stage in [*stages, explore_scale])), None)
+        explorer.untested.append(explorer.example.obstacle)
+        failure = explore_scale(explorer)
+    else:
+        failure = _explore_shapes(explorer) or explore_scale(explorer)
     is_varied = explorer.largest is not explorer.example.arrays
     largest = explorer.varied(explorer.largest) if is_varied else pair
     return Exploration(failure, list(dict.fromkeys(explorer.untested)), largest)
+
+
+def _explore_shapes(explorer: Explorer) -> Failure | None:
+    """Padding is tried on several rows, and again on a longer one, where it shifts windows and chunks."""
+    if failure := explore_rows(explorer) or explore_padding(explorer):
+        return failure
+    padded = explorer.largest
+    if failure := explore_lengths(explorer):
+        return failure
+    return None if explorer.largest is padded else explore_padding(explorer)

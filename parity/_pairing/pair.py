@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from parity._core.accept import Accept
-from parity._core.arrays import Array, is_constant, is_inexact
+from parity._core.arrays import Array, is_constant
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Constant, Inputs
 from parity._core.pytrees import KeyPath, NamedChildren
@@ -140,12 +140,8 @@ class Pair:
 
     def arguments(self) -> tuple[object, ...]:
         """The arguments as a caller would pass them, in the original's layout."""
-        inputs = self.inputs
-        arrays = {path: x for path, x in inputs.stored.items() if not is_weight(path)}
-        constants = {
-            p: Constant(x) for p, x in arrays.items() if is_inexact(x) and p not in inputs.variables
-        }
-        args = tuple(inputs.arguments({**arrays, **constants})[0].values())
+        paths = [path for path in self.inputs.stored if not is_weight(path)]
+        args = tuple(self.inputs.as_passed(paths)[0].values())
         return self.channels.moved(args) if self.is_reversed else args
 
     def with_weights(self, arrays: Mapping[str, Array]) -> "Pair":
