@@ -20,8 +20,7 @@ _MAX_UNTESTED = 3
 class Case(NamedTuple):
     """One comparison and its expected result.
 
-    For a real difference, `reason` gives the cause in the two sources, and for an unreached
-    fault why the harness is known to miss it. For a fault that was
+    For a real difference, `reason` gives the cause in the two sources. For a fault that was
     injected into the source, `run` also returns its line.
     """
 
@@ -36,7 +35,7 @@ class Case(NamedTuple):
         if self.truth == "right":
             is_brief = len(report.untested) <= _MAX_UNTESTED
             return report.verdict in ("agree", "precision") and report.origin is None and is_brief
-        return report.verdict == "differ" or bool(self.truth == "unreached" and self.reason)
+        return report.verdict == "differ"
 
 
 def scale_weights(model: torch.nn.Module, scale: float | None) -> None:

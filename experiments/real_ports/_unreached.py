@@ -81,7 +81,6 @@ _HELD_OUT = [
     Fault("CachedLlama4", "cache keeps 32 keys", "_attention", "jnp.concatenate([cached[0], k], 1)", "jnp.concatenate([cached[0].at[:, :-32].set(0), k], 1)"),
 ]
 # fmt: on
-_MISSED = {"gate clamped from below too": "a gate below -7 is shut to within float32's rounding"}
 FAULTS = [*_DEVELOPMENT, *(fault._replace(held_out=True) for fault in _HELD_OUT)]
 
 
@@ -94,8 +93,7 @@ def decoder_cases(name: str, seed: int, sources: Path) -> Iterator[Case]:
     yield Case(name, "large weights", "right", partial(_compare, name, _decoder, seed, 2))
     for fault in (fault for fault in FAULTS if fault.model == name):
         run = partial(with_fault, fault)
-        reason = _MISSED.get(fault.name, "")
-        yield Case(name, f"unreached, {fault.name}", "unreached", run, reason, fault.held_out)
+        yield Case(name, f"unreached, {fault.name}", "unreached", run, held_out=fault.held_out)
 
 
 def _compare(name: str, port: Any, seed: int, scale: float | None = None) -> parity.Report:

@@ -71,7 +71,7 @@ _VIEWS: dict[str, Callable[..., Any]] = {
         ("device_put", "optimization_barrier"), _without_params(lambda *arrays: arrays)
     ),
     **dict.fromkeys(
-        ("copy", "stage", "name", "stop_gradient", "sharding_constraint"),
+        ("copy", "stage", "name", "stop_gradient", "sharding_constraint", "reshard", "pvary"),
         _without_params(lambda x: x),
     ),
 }
@@ -126,6 +126,7 @@ def on_host(value: Any, dtype: Any = None) -> Any:
 
 
 def _bind(equation: Any, x64: bool, *arrays: Any) -> list[Any]:
-    with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
-        result = equation.primitive.bind(*arrays, **equation.params)
+    params = {name: None if name.endswith("sharding") else x for name, x in equation.params.items()}
+    with jax.enable_x64(x64), jax.default_matmul_precision("highest"), jax.set_mesh(None):
+        result = equation.primitive.bind(*arrays, **params)
     return list(map(on_host, result if equation.primitive.multiple_results else [result]))

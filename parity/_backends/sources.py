@@ -2,15 +2,16 @@
 
 import functools
 import os
+import sys
 import sysconfig
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 from parity._core.program import Frame, Source
 
-_FRAMEWORKS = ("torch", "jax", "jaxlib", "flax", "equinox", "haiku", "optax", "numpy", "einops")
-_WRAPPERS = ("jaxtyping", "beartype", "typeguard", "opt_einsum", "chex")
+_FRAMEWORKS = ("torch", "jax", "jaxlib", "flax", "equinox", "haiku", "optax", "numpy")
 _LAYER_METHODS = ("forward", "__call__")
 _ACTIVATIONS = os.path.join("jax", "_src", "nn", "functions.py")  # noqa: PTH118
 HARNESS = f"{Path(__file__).parents[1]}{os.sep}_"
@@ -32,8 +33,24 @@ def extend_source(source: Source, frames: Iterable[Frame]) -> Source:
 
 @functools.cache
 def is_user_code(file: str) -> bool:
-    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    return not (is_standard or file.startswith((HARNESS, "<frozen", *_folders())))
+    if file.startswith((HARNESS, "<frozen", *_folders())):
+        return False
+    if "-packages" in file:
+        return _imports_a_framework(file)
+    return not file.startswith(sysconfig.get_path("stdlib"))
+
+
+def _imports_a_framework(file: str) -> bool:
+    """An installed model does. A library such as einops or beartype serves any, and imports none."""
+    spaces = (vars(x) for x in list(sys.modules.values()) if isinstance(x, ModuleType))
+    members = next((space.values() for space in spaces if space.get("__file__") == file), None)
+    names = (
+        x.__name__ if isinstance(x, ModuleType) else str(x.__module__)
+        for x in members or ()
+        if isinstance(x, ModuleType | FunctionType | type)
+    )
+    known = {*_FRAMEWORKS, "triton"} - {"numpy"}
+    return members is None or any(name.partition(".")[0] in known for name in names)
 
 
 @functools.cache
@@ -52,7 +69,7 @@ def _holds_layers(file: str) -> bool:
 
 @functools.cache
 def _folders() -> tuple[str, ...]:
-    found = filter(None, map(find_spec, (*_FRAMEWORKS, *_WRAPPERS)))
+    found = filter(None, map(find_spec, _FRAMEWORKS))
     return tuple(
         folder + os.sep for spec in found for folder in spec.submodule_search_locations or ()
     )

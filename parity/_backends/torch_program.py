@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from parity._backends.sources import HARNESS, extend_source
+from parity._backends.torch_equivalents import in_float64
 from parity._backends.torch_operators import Layout, Replay, intermediates, kind_of, whole_storage
 from parity._backends.torch_widening import (
     Target,
@@ -100,7 +101,7 @@ class Tracer(Widening):
             return op(*args, **kwargs)
         for function, arguments in intermediates(name, args, kwargs):
             self._record(name, "extra", function, arguments, {}, [])
-        return self._record(name, kind_of(name), op, args, kwargs, written)
+        return self._record(name, kind_of(name), in_float64(op, args), args, kwargs, written)
 
     def _record(
         self, name: str, kind: Kind, op: Any, args: Any, kwargs: Any, written: list[Tensor]

@@ -59,8 +59,8 @@ class TorchSide(DifferentiableSide):
         device: Where it runs.
         on_host: Whether it runs on the CPU instead. None means for float64, if the device has none.
         keeps_devices: Whether each input goes to the device that it came from instead.
-        uses_default: Whether it makes tensors of the default dtype, or None until it is inspected.
-            If it does not, it can run in float64 without the cost of a dispatch mode.
+        needs_mode: Whether it runs in float64 only under a dispatch mode, which is slower, as when it
+            makes tensors of the default dtype. None until it is inspected.
     """
 
     framework = "torch"
@@ -68,7 +68,7 @@ class TorchSide(DifferentiableSide):
     device: str = "cpu"
     on_host: bool | None = None
     keeps_devices: bool = False
-    uses_default: bool | None = None
+    needs_mode: bool | None = None
 
     @classmethod
     def on(cls, device: str | None, fn: Callable[..., Any], name: str) -> "TorchSide":
@@ -90,7 +90,7 @@ class TorchSide(DifferentiableSide):
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
         inspector = Inspector(mode, inputs.precision, self._target(inputs))
         inspector.found.evaluation = self._evaluate(inputs, cotangents, inspector)
-        self.uses_default = self.uses_default or inspector.uses_default
+        self.needs_mode = self.needs_mode or inspector.uses_default or inspector.lacks_kernel
         # Compiled code that makes float32 tensors by default is judged like one that casts.
         inspector.found.is_narrow |= inspector.uses_default and inspector.found.is_compiled
         if not inputs.variables:  # then no output has a gradient
@@ -186,7 +186,7 @@ class TorchSide(DifferentiableSide):
             mode.widen is not None
             or mode.perturb
             or target.on_host
-            or (target.default_float64 and self.uses_default is not False)
+            or (target.default_float64 and self.needs_mode is not False)
         )
         return Widening(mode, target) if is_needed else None
 

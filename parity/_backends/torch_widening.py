@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from parity._backends.torch_equivalents import in_float64
 from parity._backends.torch_tensors import to_torch
 from parity._core.arrays import FLOAT64, Precision, epsilon, to_numpy
 from parity._core.pytrees import KeyPath
@@ -69,6 +70,7 @@ class Widening(TorchDispatchMode):
 
     Attributes:
         uses_default: Whether `default_float64` has changed the dtype of any result.
+        lacks_kernel: Whether an operator had to be replaced by its equivalent in float64.
     """
 
     supports_higher_order_operators = True
@@ -77,7 +79,7 @@ class Widening(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode, self.on_host = mode, target.on_host
         self.default_float64 = target.default_float64 and torch.get_default_dtype() != torch.float64
-        self.uses_default = False
+        self.uses_default = self.lacks_kernel = False
         self._is_import = False
         self.in_operator = False  # calls made inside an operator are not the code under test
         self._computed: set[int] = set()  # the storages of the inputs and of all results
@@ -175,6 +177,9 @@ class Widening(TorchDispatchMode):
         return [cast(x) if isinstance(x, Tensor) else x for x in args], kwargs
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (equivalent := in_float64(op, args)) is not op:
+            self.lacks_kernel = True
+            return equivalent(*args, **kwargs)
         if is_built_in(op) or not (kernel := _kernel_of(op, args)):
             return op(*args, **kwargs)
         with _FunctionHooks(self), self:  # a custom operator is often written in torch itself

@@ -23,6 +23,7 @@ from jax.interpreters.partial_eval import dce_jaxpr_consts
 _MODULE = "jax._src.dtypes"
 # These choose the dtype that code asks for, that an integer is promoted to, and that arithmetic gives.
 _HOOKS = ("check_and_canonicalize_user_dtype", "to_inexact_dtype", "lattice_result_type")
+_SLICE_STARTS = "jax._src.lax.slicing", "_dynamic_slice_indices"
 _STAGING = (
     "stage_value",
     "process_primitive",
@@ -46,6 +47,8 @@ def widening(target: np.dtype[Any] | None) -> Iterator[None]:
     with ExitStack() as stack:
         for name in _HOOKS if target is not None else ():
             _patch(stack, _MODULE, name, _widening_hook)
+        if target is not None:
+            _patch(stack, *_SLICE_STARTS, _of_one_dtype)
         stack.enter_context(_TARGET(None if target is None else target.name))
         yield
 
@@ -146,6 +149,14 @@ def _widening_hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if any(isinstance(arg, str) and arg in ("view", "bitcast_convert_type") for arg in args):
         return result  # these reinterpret bits, and do not round
     return (_wide(result[0]), *result[1:]) if isinstance(result, tuple) else _wide(result)
+
+
+def _of_one_dtype(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """With 64-bit types a Python 0 is an int64, which may not stand beside an int32 position."""
+    starts = original(*args, **kwargs)
+    if _TARGET.value is None or len({jnp.result_type(start) for start in starts}) < 2:
+        return starts
+    return [jax.lax.convert_element_type(start, int) for start in starts]
 
 
 def _wide(dtype: Any) -> Any:

@@ -8,18 +8,18 @@ from parity._hints.hint import Hint
 FLOAT32_EPSILON = 2.0**-23  # what `eps=None` means in torch's RMSNorm, for float32 inputs
 
 
-def epsilon_hint(ours: float | None, theirs: float) -> Hint:
+def epsilon_hint(ours: float | None, theirs: float, *, is_flax: bool = False) -> Hint:
     if ours is None:  # no value in the port alone can match it in both float32 and float64
         return Hint(
             "epsilon",
             f"Likely the norm's epsilon: `eps=None` in $ours follows the dtype, and $theirs has {theirs:g}.",
             f"Set it on both sides. To keep torch's float32 value, pass `eps={FLOAT32_EPSILON:g}` to "
-            f"the torch layer and `epsilon={FLOAT32_EPSILON:g}` to the Flax layer.",
+            "the torch layer, and use the same in JAX.",
         )
     return Hint(
         "epsilon",
         f"Likely the norm's epsilon: {ours:g} in $ours and {theirs:g} in $theirs.",
-        f"Pass `epsilon={ours:g}` to the Flax layer.",
+        f"Pass `epsilon={ours:g}` to the Flax layer." if is_flax else f"Use {ours:g} in JAX too.",
     )
 
 
@@ -50,7 +50,8 @@ def from_settings(ours: Any, theirs: Any, kind: str, *, train: bool) -> list[Hin
     hints = []
     first, second = (getattr(one, "eps", getattr(one, "epsilon", "")) for one in (ours, theirs))
     if isinstance(first, float | None) and isinstance(second, float) and first != second:
-        hints.append(epsilon_hint(first, second))
+        is_flax = any(kind.__module__.startswith("flax.") for kind in type(theirs).__mro__[:2])
+        hints.append(epsilon_hint(first, second, is_flax=is_flax and hasattr(theirs, "epsilon")))
     first, second = map(_weight_of_the_batch, (ours, theirs))
     if train and first is not None and second is not None and not math.isclose(first, second):
         hints.append(momentum_hint(first, 1 - second))

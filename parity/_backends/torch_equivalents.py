@@ -1,0 +1,37 @@
+"""Operators that have no float64 kernel, written with those that do."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def in_float64(op: Any, args: Sequence[Any]) -> Callable[..., Any]:
+    """The operator itself, or its equivalent if it needs one for these arguments."""
+    equivalent = _EQUIVALENTS.get(getattr(op, "__name__", ""))
+    return equivalent if equivalent and args[0].dtype == torch.float64 else op  # type: ignore[no-any-return]
+
+
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """`offs` holds the end of each group, along the axis of whichever operand is a matrix."""
+    if bias is not None:
+        raise NotImplementedError("grouped_mm with a bias is not implemented for 'Double'")
+    if offs is None:
+        return a @ b
+    groups = list(itertools.starmap(slice, itertools.pairwise([0, *offs.tolist()])))
+    if a.ndim == b.ndim == 2:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    product = a.new_zeros(a.shape[-2], b.shape[-1])
+    for index, group in enumerate(groups):
+        if a.ndim == 2:
+            product[group] = a[group] @ b[index]
+        else:
+            product[:, group] = a[index] @ b[:, group]
+    return product
+
+
+_EQUIVALENTS = {"_grouped_mm.default": _grouped_mm}
