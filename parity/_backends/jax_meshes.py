@@ -23,7 +23,7 @@ class Devices(NamedTuple):
 
     @classmethod
     def of(cls, params: dict[str, Any]) -> "Devices":
-        manual = params.get("newly_manual_axes", params.get("manual_axes"))
+        manual = params.get("newly_manual_axes") or params["manual_axes"]
         axes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
         return cls(tuple(axes), tuple(axes.values()))
 

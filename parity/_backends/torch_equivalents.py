@@ -11,7 +11,7 @@ from torch import Tensor
 def in_float64(op: Any, args: Sequence[Any]) -> Callable[..., Any]:
     """The operator itself, or its equivalent if it needs one for these arguments."""
     equivalent = _EQUIVALENTS.get(getattr(op, "__name__", ""))
-    return equivalent if equivalent and args[0].dtype == torch.float64 else op  # type: ignore[no-any-return]
+    return equivalent if equivalent and args[0].dtype == torch.float64 else op
 
 
 def _grouped_mm(

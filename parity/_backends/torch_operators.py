@@ -117,23 +117,34 @@ def _from_numpy_strided(array: Array) -> Tensor:
 def intermediates(
     name: str, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Iterator[tuple[Call, list[Any]]]:
-    """Yield functions, with their arguments, for the intermediates that an unfused port computes."""
+    """Yield functions, with their arguments, for the intermediates that an unfused port computes.
+
+    Each takes only what all its results depend on, or they would match whatever the rest were.
+    """
     if name in ("addmm", "addmv", "baddbmm"):
         yield torch.matmul, [args[1], args[2]]
     elif name == "convolution" and args[2] is not None:
         yield torch.convolution, [args[0], args[1], None, *args[3:]]
     elif name == "native_layer_norm":
-        yield _layer_norm, [args[0], len(args[1]), args[2], args[4]]
+        yield _normalised_over, [args[0], list(range(-len(args[1]), 0)), args[4]]
+        if args[2] is not None:
+            yield torch.layer_norm, [*args[:3], None, args[4]]
     elif name == "native_group_norm":
-        yield _group_norm, [args[0], args[6], args[1], args[7]]
+        yield _group_norm, [args[0], args[6], args[7]]
+        if args[1] is not None:
+            yield torch.group_norm, [args[0], args[6], args[1], None, args[7]]
     elif name == "native_batch_norm":
         statistics = [None, None] if args[5] else args[3:5]
-        yield _batch_norm, [args[0], *statistics, args[1], args[7]]
+        yield _batch_norm, [args[0], *statistics, args[7]]
+        if args[1] is not None:
+            yield _scaled_batch_norm, [args[0], *statistics, args[1], args[7]]
     elif name in ("_softmax", "_safe_softmax", "_log_softmax"):
         yield _softmax, [args[0], args[1]]
     elif name == "_scaled_dot_product_flash_attention_for_cpu":
         is_causal = args[4] if len(args) > 4 else False
-        yield _attention, [*args[:2], is_causal, kwargs.get("attn_mask"), kwargs.get("scale")]
+        scale = kwargs.get("scale") or args[0].shape[-1] ** -0.5
+        yield from ((torch.mul, [x, scale]) for x in args[:2])
+        yield _attention, [*args[:2], is_causal, kwargs.get("attn_mask"), scale]
 
 
 def _softmax(x: Tensor, axis: int) -> list[Tensor]:
@@ -141,15 +152,12 @@ def _softmax(x: Tensor, axis: int) -> list[Tensor]:
     return [shifted, shifted.exp(), shifted.exp().sum(axis), x.softmax(axis)]
 
 
-def _attention(
-    q: Tensor, k: Tensor, is_causal: bool, mask: Any, scale: float | None
-) -> list[Tensor]:
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+def _attention(q: Tensor, k: Tensor, is_causal: bool, mask: Any, scale: float) -> list[Tensor]:
     products = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT
     scores = products * scale + (0 if mask is None else mask)
-    if is_causal:
-        scores = scores + torch.full_like(scores, -torch.inf).triu(1)
-    return [q * scale, k * scale, products, products * scale, scores, *_softmax(scores, -1)]
+    causal = [torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()] * is_causal
+    scores = scores.masked_fill(~causal[0], -torch.inf) if is_causal else scores
+    return [products, products * scale, scores, *_softmax(scores, -1), *causal]
 
 
 def _normalised(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> list[Tensor]:
@@ -167,21 +175,15 @@ def _by_channel(x: Tensor, like: Tensor) -> Tensor:
     return x.reshape(-1, *[1] * (like.ndim - 2))
 
 
-def _layer_norm(x: Tensor, axes: int, weight: Tensor | None, eps: float) -> list[Tensor]:
-    values = _normalised_over(x, list(range(-axes, 0)), eps)
-    return values if weight is None else [*values, values[-1] * weight]
+def _group_norm(x: Tensor, groups: int, eps: float) -> list[Tensor]:
+    return _normalised_over(x.reshape(len(x), groups, -1), [2], eps)
 
 
-def _group_norm(x: Tensor, groups: int, weight: Tensor | None, eps: float) -> list[Tensor]:
-    values = _normalised_over(x.reshape(len(x), groups, -1), [2], eps)
-    if weight is None:
-        return values
-    return [*values, values[-1].reshape(x.shape) * _by_channel(weight, x)]
-
-
-def _batch_norm(x: Tensor, mean: Any, variance: Any, weight: Any, eps: float) -> list[Tensor]:
+def _batch_norm(x: Tensor, mean: Any, variance: Any, eps: float) -> list[Tensor]:
     if mean is None:
-        values = _normalised_over(x, [0, *range(2, x.ndim)], eps)
-    else:
-        values = _normalised(x, _by_channel(mean, x), _by_channel(variance, x), eps)
-    return values if weight is None else [*values, values[-1] * _by_channel(weight, x)]
+        return _normalised_over(x, [0, *range(2, x.ndim)], eps)
+    return _normalised(x, _by_channel(mean, x), _by_channel(variance, x), eps)
+
+
+def _scaled_batch_norm(x: Tensor, mean: Any, variance: Any, weight: Tensor, eps: float) -> Tensor:
+    return _batch_norm(x, mean, variance, eps)[-1] * _by_channel(weight, x)

@@ -1,5 +1,6 @@
 """Judges a pair of models: outputs and gradients on their own weights, and then on generic ones."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ def judge(pair: Pair) -> Judgement:
         _release(found)
         if _differs(found):
             # Equal weights may also have hidden that the names pair them wrongly.
-            if other.is_paired_by_name and (relinked := with_links(other)).pairing != other.pairing:
+            may_relink = other.is_paired_by_name and not other.converter
+            if may_relink and (relinked := with_links(other)).pairing != other.pairing:
                 if not _differs(relinked.outputs) and not relinked.pairing.findings:
                     return judge(replace(pair, pairing=relinked.pairing))
                 other = relinked
@@ -59,6 +61,13 @@ def judge(pair: Pair) -> Judgement:
         return Judgement(other, found)
     given.report.notes += [generic.UNUSABLE] * is_tried
     return Judgement(pair, given)
+
+
+def with_generic_weights(pair: Pair) -> Pair | None:
+    for arrays, _ in generic.generic_weights(*_randomised(pair), pair.seed):
+        with suppress(Exception):  # the converter rejects such values
+            return pair.with_weights(arrays)
+    return None
 
 
 def _gradients(pair: Pair, earlier: Comparison, *, accuracy: bool = False) -> Comparison:

@@ -5,6 +5,7 @@ recorded activations give the submodule, and the lines may narrow that to a chil
 Otherwise it is the submodule that was running at those lines.
 """
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from parity._checks.judging import with_generic_weights
 from parity._checks.layers import ENDS, Divergence, Layers
 from parity._core.arrays import Array
 from parity._core.comparison import Comparison
@@ -27,12 +29,14 @@ from parity._hints.patterns import from_pattern
 from parity._hints.settings import from_settings
 from parity._models.interceptors import Activation, ModuleCall, Recorder, Scope
 from parity._models.names import parent_name
-from parity._origin import OriginContext, locate_origin
+from parity._origin import OriginContext, later_origins, locate_origin
 from parity._pairing.pair import Pair
 from parity._pairing.wiring import is_weight
+from parity._report import Origin
 
 
-def locate(pair: Pair, comparison: Comparison) -> None:
+def locate(pair: Pair, comparison: Comparison, *, is_explained: bool) -> None:
+    """With `is_explained`, the weights account for the mismatch, and it needs no hint."""
     report, compared, runs, _ = comparison
     assert runs is not None
     failures = [finding for finding in report.findings if finding.kind != "nan"]
@@ -47,6 +51,9 @@ def locate(pair: Pair, comparison: Comparison) -> None:
         is_weight=is_weight,
         scoped_left=(scoped, lambda: scope.current),
     )
+    # Padded positions differ in every block, and a restart passes on only the forward pass.
+    if context and failures and failures[0].kind == "output" and pair.accept.only_at is None:
+        report.later_origins = _later_origins(pair, runs, context, (scoped, lambda: scope.current))
     running: ModuleCall | None = context and context.step and context.step.source.scope
 
     divergence = None
@@ -68,9 +75,20 @@ def locate(pair: Pair, comparison: Comparison) -> None:
     report.first_divergence = divergence.name
     if divergence.detail:
         report.notes.append(f"{divergence.name or 'The top module'} diverges {divergence.detail}.")
-    if compared and compared.failures and not (pair.pairing.findings or pair.audit.faults):
+    if compared and compared.failures and not is_explained:
         hint = from_padding(compared, is_weight)
         with_hint(report, hint or _cause(pair, compared, divergence, context, failures[0].kind))
+
+
+def _later_origins(
+    pair: Pair, runs: tuple[Run, Run], context: OriginContext, scoped_left: Any
+) -> list[Origin]:
+    """On generic weights if possible, since the model's own may hide some faults."""
+    generic = with_generic_weights(pair)
+    both = [copy.copy(run) for run in runs]
+    for run in both if generic and generic.wiring == pair.wiring else ():
+        run.inputs = generic.inputs.varying(()).at(run.inputs.precision)  # type: ignore[union-attr]
+    return later_origins(both, context.walks, is_weight, scoped_left, int(not pair.is_reversed))
 
 
 def _refined(

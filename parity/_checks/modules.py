@@ -6,7 +6,13 @@ from typing import Any
 from parity._checks.beyond import judge_beyond, report_on_failure
 from parity._checks.judging import judge
 from parity._checks.location import locate
-from parity._checks.structure import report_on_buffers, report_on_dropout, report_on_weights
+from parity._checks.structure import (
+    outputs_differ,
+    report_on_buffers,
+    report_on_dropout,
+    report_on_weights,
+    withhold_verdict,
+)
 from parity._core.accept import Accept, checked_accept
 from parity._core.runs import SideError
 from parity._hints.functions import with_exception_hints
@@ -14,7 +20,14 @@ from parity._hints.hint import Hint
 from parity._isolation import isolated
 from parity._models import Layout, captures_of, framework_of
 from parity._models.names import Rename
-from parity._pairing.matching import Weights, by_framework, load_models, pair_models
+from parity._pairing.matching import (
+    Convert,
+    Weights,
+    by_framework,
+    converter_faults,
+    load_models,
+    pair_models,
+)
 from parity._pairing.pair import Pair
 from parity._pairing.weight_map import weight_map
 from parity._report import Report
@@ -42,6 +55,7 @@ def compare_modules(
     weights: Weights = "auto",
     calls: Sequence[Callable[..., Any] | None] | None = None,
     explore: bool = True,
+    partial_weights: Convert | None = None,
 ) -> Report:
     """Check that a port of a model gives the same outputs and gradients as the original.
 
@@ -80,15 +94,18 @@ def compare_modules(
         calls: A function `(module, *args)` or None for each model, in their order. It takes the place
             of `torch_call` and `jax_call`, and lets two models of one framework be called differently.
         explore: Whether to try the variations.
+        partial_weights: A converter that returns only some of the port's arrays, in a dict by their
+            names in `weight_map`. The others are paired as with "auto".
 
     Returns:
-        A report in which `first_divergence` names the first submodule that differs, `origin` gives
-        the source lines, and `weight_map` shows how the weights were paired. `counterexample` holds
-        the arguments of a variation that differs, and `untested` says what no input exercised.
+        A report in which `first_divergence` names the first submodule that differs, `origins` gives
+        the source lines of each fault, and `weight_map` shows how the weights were paired.
+        `counterexample` holds the arguments of a variation that differs, and `untested` says what no
+        input exercised.
 
     Raises:
         ValueError: If some weights cannot be paired. The message lists them, and includes a
-            converter to start from.
+            `partial_weights` to start from.
 
     Examples:
         The default epsilon of a layer norm is 1e-5 in torch and 1e-6 in Flax:
@@ -112,6 +129,8 @@ def compare_modules(
         raise ValueError(
             f'weights is {weights!r:.60}; pass "auto", "loaded" or a converter function'
         )
+    if partial_weights is not None and weights != "auto":
+        raise ValueError("partial_weights is given together with weights; pass only one")
     first, second = torch_module, flax_module
     if variables is not None:
         first, second = _with_variables([first, second], variables)
@@ -126,27 +145,36 @@ def compare_modules(
         raise TypeError(f"calls is {calls!r:.60}; pass two functions, either of which may be None")
     with isolated(*calls, *captures_of(*models), args=args, models=models):
         original, port = load_models(models, calls, train)
-        pair = pair_models(original, port, args, layout, rename, weights, seed, accept)
+        pair = pair_models(
+            original, port, args, layout, rename, weights, seed, accept, partial_weights
+        )
         return _report(pair, explore)
 
 
 def _report(given: Pair, explores: bool) -> Report:
     (pair, comparison, _), failure = judge_beyond(judge(given), explores=explores)
-    if given.converter:  # it may fill the caller's own port, which must not keep random weights
-        given.converter.filled_port()
     report = comparison.report
+    is_converted = pair.converter and outputs_differ(report)
+    faults = converter_faults(pair) if is_converted else pair.audit.faults * outputs_differ(report)
     if comparison.runs and not any(finding.kind == "exception" for finding in report.findings):
         try:
-            locate(pair, comparison)
+            locate(pair, comparison, is_explained=bool(faults or pair.pairing.findings))
         except SideError as error:
             report.notes.append(f"The layers' activations could not be compared: {error}")
+    if given.converter:  # it may fill the caller's own port, which must not keep random weights
+        given.converter.filled_port()
     if failure:
         report_on_failure(failure, report)
-    report_on_weights(pair, report)
+    is_loaded = not (given.copies or given.given)
+    if pair.pairing.doubt and outputs_differ(report) and not (is_loaded and pair is given):
+        withhold_verdict(report, pair.pairing.doubt)
+    report_on_weights(pair, report, faults)
     report.notes += pair.left.notes + pair.right.notes
     report_on_buffers(given, report)
     report_on_dropout(pair, report)
-    report.weight_map = weight_map(pair.right, pair.pairing.links, is_reversed=pair.is_reversed)
+    report.weight_map = weight_map(
+        pair.right, pair.pairing.links, pair.pairing.computed, is_reversed=pair.is_reversed
+    )
     return with_exception_hints(report, _WRONG_CALL)
 
 

@@ -17,25 +17,39 @@ from parity._pairing.wiring import is_weight
 from parity._report import Finding, Report
 
 
-def report_on_weights(pair: Pair, report: Report) -> None:
+def report_on_weights(pair: Pair, report: Report, faults: list[Finding]) -> None:
     """Add the findings about weights. Wrong weights explain any other failure, so they come first."""
-    pairing, audit = pair.pairing, pair.audit
-    differs = any(finding.kind in ("output", "structure") for finding in report.findings)
-    causes = [*pairing.findings, *(audit.faults if differs else ())]
+    pairing, audit, differs = pair.pairing, pair.audit, outputs_differ(report)
+    causes = [*pairing.findings, *faults]
     causes, others = (
         [finding for finding in findings if not is_ignored(finding.where, pair.accept.ignore)]
         for findings in (causes, [*audit.findings, *_untied(pair), *_untrained(pair)])
     )
     report.findings = [*causes, *report.findings, *others]
-    report.notes += (transpose_notes(pairing.links) if pair.copies else []) + pairing.notes
-    if differs and pairing.caveat and pair.copies:
-        report.notes.append(pairing.caveat)
+    is_ours = pair.copies or pair.given
+    report.notes += (transpose_notes(pairing.links) if is_ours else []) + pairing.notes
+    report.conclusive &= not pairing.is_partial
+    guessed = {link.right_name: None for link in pairing.links if link.paired_by == "order"}
+    if differs and is_ours and (names := [n for n in guessed if n not in pairing.unreached]):
+        report.notes.append(f"Behind a fault, order and shape alone paired {join_names(names, 4)}.")
     if audit.faults and not differs:
         listed = "; ".join(f"{finding.where}: {finding.message}" for finding in audit.faults[:4])
         report.notes.append(
             f"The outputs are not affected, but {len(audit.faults)} of the port's arrays may be "
             f"wrong. {listed}."
         )
+
+
+def outputs_differ(report: Report) -> bool:
+    return any(finding.kind in ("output", "structure") for finding in report.findings)
+
+
+def withhold_verdict(report: Report, doubt: str) -> None:
+    """The port is never blamed for a difference that a guess of the harness may have made."""
+    mismatches = [finding for finding in report.findings if finding.kind in ("output", "gradient")]
+    report.findings = [finding for finding in report.findings if finding not in mismatches]
+    report.notes[:0] = [doubt, *(f"With the guessed pairing, {x}" for x in mismatches[:1])]
+    report.conclusive = False
 
 
 def report_on_buffers(pair: Pair, report: Report) -> None:

@@ -83,6 +83,8 @@ class Compare(_Command):
     """For modules: compare in training mode."""
     weights: Annotated[str, tyro.conf.arg(metavar="auto|loaded|FILE:NAME")] = "auto"
     """For modules: pair and copy the weights, keep each model's own, or run this converter."""
+    partial_weights: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
+    """For modules: a converter for only some of the port's arrays."""
     torch_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
     """For modules: a function (module, *args) that calls the torch module."""
     jax_call: Annotated[str | None, tyro.conf.arg(metavar="FILE:NAME")] = None
@@ -141,6 +143,7 @@ class Compare(_Command):
             port,
             *self._arguments(partial(call, None) if call else _forward_of(original), advice),
             weights=weights,
+            partial_weights=load_object(self.partial_weights) if self.partial_weights else None,
             torch_call=loaded.get("torch"),
             jax_call=loaded.get("jax"),
             calls=by_model,

@@ -25,6 +25,12 @@ USED_FIRST = {"native_batch_norm": (3, 4)}
 # weights in this way until the second time step.
 PRODUCTS = ("dot_general", "mul", "mm")
 
+# The products with a matrix or a kernel, and which of their inputs are the factors.
+CONVOLUTIONS = ("convolution", "conv_general_dilated")
+MATRIX_PRODUCTS = dict.fromkeys(("addmm", "addmv", "baddbmm"), slice(1, 3)) | dict.fromkeys(
+    ("mm", "bmm", "mv", "_grouped_mm", "dot_general", "ragged_dot_general", *CONVOLUTIONS), slice(2)
+)
+
 # How the frameworks say that they have no kernel for a dtype on this device.
 MISSING_OPERATOR = re.compile(
     r"not implemented for '|[Uu]nsupported (input )?dtype|dtypes not supported|support tensors? of type"

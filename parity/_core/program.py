@@ -15,6 +15,8 @@ Node = int  # one array of a program
 # gradient. An "extra" is an intermediate value of a fused operator, which no later step uses.
 Kind = Literal["arithmetic", "view", "move", "cut", "extra"]
 LOOKUPS = ("embedding", "gather", "index", "index_select")
+# The operations that choose by value, as a router does, and which of their results is the choice.
+_CHOICES = {"topk": 1, "top_k": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "nonzero": 0}
 
 
 class Frame(NamedTuple):
@@ -126,6 +128,12 @@ class Program:
             if not found.isdisjoint(step.outputs):
                 found.update(step.inputs)
         return found
+
+    def choices(self, weights: Iterable[Node]) -> set[Node]:
+        """The indices that are chosen by values which depend on these weights, and are then used."""
+        learned, used = self.descendants(weights), {n for step in self.steps for n in step.inputs}
+        steps = (step for step in self.steps if step.name in _CHOICES)
+        return {n for step in steps for n in step.outputs[_CHOICES[step.name] :]} & learned & used
 
     def run(self, given: Mapping[Node, Callable[[], Any]]) -> Iterator[tuple[Node, Any]]:
         """Yield each step's results. An input is made at its first use, and freed after its last."""

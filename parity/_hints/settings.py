@@ -14,12 +14,14 @@ def epsilon_hint(ours: float | None, theirs: float, *, is_flax: bool = False) ->
             "epsilon",
             f"Likely the norm's epsilon: `eps=None` in $ours follows the dtype, and $theirs has {theirs:g}.",
             f"Set it on both sides. To keep torch's float32 value, pass `eps={FLOAT32_EPSILON:g}` to "
-            "the torch layer, and use the same in JAX.",
+            f"the torch layer and `epsilon={FLOAT32_EPSILON:g}` to {'the Flax layer' if is_flax else 'the port'}.",
         )
     return Hint(
         "epsilon",
         f"Likely the norm's epsilon: {ours:g} in $ours and {theirs:g} in $theirs.",
-        f"Pass `epsilon={ours:g}` to the Flax layer." if is_flax else f"Use {ours:g} in JAX too.",
+        f"Pass `epsilon={ours:g}` to the Flax layer."
+        if is_flax
+        else f"Use `epsilon={ours:g}` in JAX.",
     )
 
 

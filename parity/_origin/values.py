@@ -7,9 +7,21 @@ from typing import Any
 import numpy as np
 
 from parity._core.arrays import Array, norm, typical_magnitude
+from parity._core.conventions import MATRIX_PRODUCTS
 from parity._core.program import Node, Program
-from parity._core.values import RealValues, ValueIndex, non_integers, real_values, sample_of
+from parity._core.values import (
+    ROUNDED_RTOL,
+    RealValues,
+    ValueIndex,
+    non_integers,
+    real_values,
+    sample_of,
+)
 
+_MAX_INTEGERS = 1 << 20  # in an array whose histogram is taken
+_LEAST_SHARE = (
+    1 / 16
+)  # of a product's numbers that match, if it is for more experts than were chosen
 _CHUNK_SIZE = 1 << 22  # how many of the other side's numbers are sorted at a time
 
 
@@ -17,22 +29,28 @@ class Trace:
     """Samples of a program's values, and the distance of each from the other side's numbers.
 
     Attributes:
-        live: The nodes that depend on `roots`.
+        live: The nodes that depend on `roots` or on `starts`, whose numbers are the other side's own.
         results: The complete outputs and gradients.
         count: How many of this side's numbers the other side's samples were compared with.
     """
 
     def __init__(
-        self, program: Program, given: Mapping[Node, Callable[[], Any]], roots: Collection[Node]
+        self,
+        program: Program,
+        given: Mapping[Node, Callable[[], Any]],
+        roots: Collection[Node],
+        starts: Collection[Node] = (),
     ) -> None:
         self.program, self._given, self._roots = program, given, roots
-        self.live = program.descendants(roots)
+        self.live = program.descendants([*roots, *starts])
         self.producers = {node: i for i, step in enumerate(program.steps) for node in step.outputs}
         self.results: dict[Node, Array] = {}
         self.count = 0
         self._samples: dict[Node, RealValues] = {}
         self._distances: dict[Node, float] = {}
         self._with_nan: set[Node] = set()
+        self._histograms: dict[Node, bytes] = {}
+        self._lone: set[Node] = set()
 
     def sample(self) -> None:
         program = self.program
@@ -44,6 +62,8 @@ class Trace:
         for node, value in program.run(self._given):
             if node in wanted:
                 self.results[node] = value
+            if histogram := _histogram(value):
+                self._histograms[node] = histogram
             if not (node in wanted or self._is_new(node) or self._is_part(node)):
                 continue
             values = real_values(value)
@@ -74,10 +94,17 @@ class Trace:
         flush()
         errors, start = np.empty_like(nearest), 0
         errors[order] = nearest
+        by_node = {}
         for node, sample in self._samples.items():
             scale = np.abs(sample) + typical_magnitude(sample)
-            self._distances[node] = float((errors[start : start + len(sample)] / scale).max())
+            by_node[node] = np.sort(errors[start : start + len(sample)] / scale)
             start += len(sample)
+        is_routed = bool(other.program.choices(other.program.inputs.values()))
+        shares = self._shares_in_use(by_node, ROUNDED_RTOL * other.count) if is_routed else {}
+        for node, found in by_node.items():
+            self._distances[node] = float(found[int(shares.get(node, 1) * (len(found) - 1))])
+        theirs = set(other._histograms.values())
+        self._lone = {node for node, x in self._histograms.items() if x not in theirs}
         if not other._with_nan:
             self._distances |= dict.fromkeys(self._with_nan, math.inf)
 
@@ -87,6 +114,10 @@ class Trace:
         The result is None if the node has no distinctive number.
         """
         return self._distances.get(node)
+
+    def is_lone(self, node: Node) -> bool | None:
+        """Whether the other side has nothing like this mask or these indices. None for any other node."""
+        return node in self._lone if node in self._histograms else None
 
     def counterpart(self, values: RealValues) -> RealValues | None:
         """Return this side's value that is nearest to the sorted `values`, sorted too."""
@@ -102,6 +133,29 @@ class Trace:
                     best, least = candidate, error
         return best
 
+    def _shares_in_use(self, errors: Mapping[Node, Array], chance: float) -> dict[Node, float]:
+        """How much must match of each value that this side computes for every expert and every token.
+
+        The other side computes only what its router chose. The first product shows how much that is.
+        """
+        shares: dict[Node, float] = {}
+        partial = set[Node]()  # the values that do not match throughout
+        for step in self.program.steps:
+            data = [node for node in step.inputs if node in self.live]
+            inherited = [shares[node] for node in data if node in shares]
+            is_first = step.name in MATRIX_PRODUCTS and len(data) == 1 and partial.isdisjoint(data)
+            for node in step.outputs:
+                if node not in errors:
+                    partial.update([node] * (not partial.isdisjoint(data)))
+                    shares |= {node: min(inherited)} if inherited else {}
+                elif (share := float(np.mean(errors[node] <= ROUNDED_RTOL))) < 1:
+                    partial.add(node)
+                    if is_first and share > max(_LEAST_SHARE, 4 * chance):
+                        shares[node] = share / 2
+                    elif inherited and (step.name != "add" or len(inherited) == len(data)):
+                        shares[node] = min(inherited)  # as far as the residual stream
+        return shares
+
     def _is_new(self, node: Node) -> bool:
         """Return whether a node can hold numbers that the weights and its own inputs do not."""
         kind = self.program.steps[self.producers[node]].kind
@@ -110,3 +164,21 @@ class Trace:
     def _is_part(self, node: Node) -> bool:
         step, shapes = self.program.steps[self.producers[node]], self.program.shapes
         return node in self.live and math.prod(shapes[node]) < math.prod(shapes[step.inputs[0]])
+
+
+def _histogram(value: Any) -> bytes:
+    """What an array of whole numbers keeps in any layout or broadcast. Empty if it is no such array.
+
+    A mask may be flags or scores, of either polarity, so its two values are left out.
+    """
+    if not (isinstance(value, np.ndarray) and 1 < value.size <= _MAX_INTEGERS):
+        return b""
+    if value.dtype.kind not in "biu" and (
+        value.dtype.kind != "f" or any((x != np.rint(x)).any() for x in (value.flat[:8], value))
+    ):
+        return b""
+    values, counts = np.unique(value, return_counts=True)
+    counts //= np.gcd.reduce(counts)
+    if len(values) <= 2:
+        return np.sort(counts).tobytes() * (len(values) == 2)
+    return values.astype(float).tobytes() + counts.tobytes()

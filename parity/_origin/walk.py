@@ -24,15 +24,25 @@ class Walk:
     After a harmless difference, such as scaling before or after a product, the two sides meet again
     at a value that both have. The walk stops there, so it never reaches that difference.
 
+    Args:
+        stops: The nodes at which the other side was given this side's values.
+
     Attributes:
+        behind: The nodes that the walk has reached.
         unmatched: The arithmetic operations whose results the other side lacks, the farthest from
             the outputs first.
     """
 
-    def __init__(self, trace: Trace, results: Collection[Node], tolerance: float) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        results: Collection[Node],
+        tolerance: float,
+        stops: Collection[Node] = (),
+    ) -> None:
         self._trace, self._results, self._tolerance = trace, results, tolerance
-        self._steps = trace.program.steps
-        self.unmatched = self._unmatched_before(results, live=True)
+        self._steps, self._stops = trace.program.steps, stops
+        self.unmatched, self.behind = self._unmatched_before(results, live=True)
 
     @property
     def first(self) -> Step | None:
@@ -43,6 +53,13 @@ class Walk:
         """The distance of the first unmatched operation's results from the other side's numbers."""
         nodes = self.first.outputs if self.first else ()
         return max((self._trace.distance(node) or 0.0 for node in nodes), default=0.0)
+
+    @property
+    def line_before(self) -> Line | None:
+        """The line of the last arithmetic on the data before the first operation that differs."""
+        leading = self._leading_to(self.first.inputs if self.first else ())
+        lines = self._lines(i for i in leading if self._steps[i].kind == "arithmetic")
+        return lines[0][0] if lines else None
 
     def site(self, name: str, stops: Iterable[Step] = ()) -> Site:
         stop = next(iter(stops), None)
@@ -78,11 +95,26 @@ class Walk:
         before = _other_than(before, after[:1])
         moves = (index for index in distinctive if self._steps[index].kind != "arithmetic")
         layouts = _other_than(self._lines(moves), after[:1] + before[:1])
-        tables = _other_than(self._lines(self._unmatched_before(fixed, live=False)), after[:1])
+        wrong_tables = self._unmatched_before(fixed, live=False)[0]
+        tables = _other_than(self._lines(wrong_tables), after[:1])
+        into_tables = (node for index in wrong_tables[:1] for node in self._steps[index].inputs)
+        wrong_integers = self._wrong_integers([*operands_around, *into_tables])
+        integers = _other_than(self._lines(wrong_integers), after[:1])
         masks = self._lines([*self._lookups(), *self._masks(operands_around)])
         masks = _other_than(masks, after[:1] + before[:1])
         calls, returns, skipped = self._lines_between(distinctive)
-        kinds = after, tables, before, masks, layouts, skipped, calls, returns
+        kinds = (
+            after,
+            integers,
+            integers[1:],
+            tables,
+            before,
+            masks,
+            layouts,
+            skipped,
+            calls,
+            returns,
+        )
         firsts = (kind[:1] for kind in kinds)
         return chain(*firsts, after[1:2], layouts[1:], before[1:], after[2:])
 
@@ -131,7 +163,9 @@ class Walk:
         distance = self._trace.distance(node)
         return None if distance is None else distance > self._tolerance
 
-    def _unmatched_before(self, results: Iterable[Node], *, live: bool) -> list[int]:
+    def _unmatched_before(
+        self, results: Iterable[Node], *, live: bool
+    ) -> tuple[list[int], Collection[Node]]:
         """Walk back through unmatched values. Sort by depth, since a port may hoist operations."""
         depths = {node: 0 for node in results if self._is_unmatched(node) is not False}
         unmatched = {}
@@ -142,9 +176,20 @@ class Walk:
                 if step.kind == "arithmetic" and any(map(self._is_unmatched, reached)):
                     unmatched[index] = depth = depth + 1
                 for node in step.inputs:
-                    if (node in self._trace.live) == live and self._is_unmatched(node) is not False:
+                    leads_on = (node in self._trace.live) == live and node not in self._stops
+                    if leads_on and self._is_unmatched(node) is not False:
                         depths[node] = max(depths.get(node, 0), depth)
-        return sorted(unmatched, key=lambda index: (-unmatched[index], index))
+        return sorted(unmatched, key=lambda index: (-unmatched[index], index)), depths.keys()
+
+    def _wrong_integers(self, nodes: Iterable[Node]) -> list[int]:
+        """Return the operations behind the masks and indices that the other side lacks, farthest first."""
+        is_lone = self._trace.is_lone
+
+        def is_wrong(step: Step) -> bool:
+            return any(map(is_lone, step.outputs))
+
+        wrong = (i for i in self._back_from(nodes, through=is_wrong) if is_wrong(self._steps[i]))
+        return sorted(index for index in wrong if self._steps[index].kind != "view")
 
     def _leading_to(self, nodes: Iterable[Node]) -> list[int]:
         """Return the views and moves before `nodes` and the last matching arithmetic, nearest first."""

@@ -1,12 +1,29 @@
 """The change of layout from an array of the left model to one of the right model."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 
+class Regrouping(NamedTuple):
+    """Views an axis as matrices of these `sizes`, whose entries are runs of `width`, and transposes each.
+
+    That turns the two halves of each head into pairs of neighbours, or a fused QKV into one for each head.
+    """
+
+    axis: int
+    sizes: tuple[int, int]
+    width: int = 1
+
+    def of(self, array: Any, *, undoes: bool = False) -> Any:
+        shape, sizes = tuple(array.shape), self.sizes[:: -1 if undoes else 1]
+        split = array.reshape(-1, *sizes, self.width * math.prod(shape[self.axis + 1 :]))
+        return split.swapaxes(1, 2).reshape(shape)
+
+
 class Arrangement(NamedTuple):
-    """An invertible change of layout: reverse the spatial axes if `flipped`, permute, and reshape.
+    """An invertible change of layout: regroup, reverse the spatial axes if `flipped`, permute, reshape.
 
     It works on NumPy arrays and traced JAX arrays and, unless `flipped`, on tensors.
     """
@@ -15,6 +32,7 @@ class Arrangement(NamedTuple):
     axes: tuple[int, ...]
     right_shape: tuple[int, ...]
     flipped: bool = False
+    regrouping: Regrouping | None = None
 
     @property
     def reordered_shape(self) -> tuple[int, ...]:
@@ -34,11 +52,13 @@ class Arrangement(NamedTuple):
         return ours[-1] == theirs[-1] and (set(ours) <= set(theirs) or set(theirs) <= set(ours))
 
     def to_right(self, array: Any) -> Any:
+        array = self.regrouping.of(array) if self.regrouping else array
         return _transposed(self._flip(array), self.axes).reshape(self.right_shape)
 
     def to_left(self, array: Any) -> Any:
         reordered = array.reshape(self.reordered_shape)
-        return self._flip(_transposed(reordered, tuple(np.argsort(self.axes).tolist())))
+        array = self._flip(_transposed(reordered, tuple(np.argsort(self.axes).tolist())))
+        return self.regrouping.of(array, undoes=True) if self.regrouping else array
 
     def _flip(self, array: Any) -> Any:
         return array[..., *[slice(None, None, -1)] * (array.ndim - 2)] if self.flipped else array

@@ -1,6 +1,6 @@
 """Checks that the weights loaded into a port are the ones that its computation needs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,7 +40,10 @@ class Audit:
     unchecked: list[str] = field(default_factory=list)
 
 
-def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
+def audit(
+    left: Model, right: Model, links: Sequence[Link], explained: Collection[str] = ()
+) -> Audit:
+    """The right arrays in `explained` need no counterpart by value."""
     ours, theirs = model_names(left, right)
     weights = {name: left.values(name) for name in left.arrays}
     found, rounded, wrong = Audit(), {}, []
@@ -58,7 +61,7 @@ def audit(left: Model, right: Model, links: Sequence[Link]) -> Audit:
     faults: dict[str, Finding] = {}
     for link, expected, actual in wrong:
         faults.setdefault(link.right_name, _fault(link, expected, actual, known, ours))
-    linked = {link.right_name for link in links}
+    linked = {link.right_name for link in links}.union(explained)
     if unpaired := [n for n in (*right.parameters, *right.statistics) if n not in linked]:
         whole = {_fingerprint(array) for array in weights.values() if is_inexact(array)}
         message = f"it has no counterpart by value in {ours}"

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from parity._models.model import Model
@@ -17,26 +17,34 @@ class NamePairing(NamedTuple):
     links: list[Link]
     problems: list[str]
 
-    def error(self, advice: str) -> ValueError:
+    def error(self, advice: str, cause: str = "") -> ValueError:
+        """A `cause` that kept the models from being run comes first, since it is what to fix."""
         return ValueError(
-            f"the models' weights do not pair up by name; {'; '.join(self.problems)}. {advice}. Or "
-            "map the original's names to the port's with rename, as in {'fc1': 'Dense_0'}, and "
-            "compare the layers' sizes and options, such as use_bias"
+            f"the models' weights do not pair up by name{cause}. {advice}. Or map the original's names "
+            "to the port's with rename, as in {'fc1': 'Dense_0'}, and compare the layers' sizes and "
+            f"options, such as use_bias. By name: {'; '.join(self.problems)}"
         )
 
 
 def pair_by_name(
-    left: Model, right: Model, rename: Callable[[str], str], *, is_checked: bool
+    left: Model,
+    right: Model,
+    rename: Callable[[str], str],
+    *,
+    is_checked: bool,
+    placed: tuple[Collection[str], Collection[str]] = ((), ()),
 ) -> NamePairing:
     """Pair the parameters, the running statistics, and the buffers that both models would save.
 
-    Across frameworks, the torch model is the left one.
+    Across frameworks, the torch model is the left one. `placed` are each model's arrays that a
+    converter accounts for.
     """
     index = NameIndex(right.aliases)
     found = [
         (name, Link(left_name, right.aliases[alias], arrangement, part))
         for name, left_name in left.aliases.items()
         for part, alias, arrangement in _counterparts(left, right, index, name, rename, is_checked)
+        if right.aliases[alias] not in placed[1]
     ]
     is_same_framework = left.framework == right.framework
     if is_checked and not is_same_framework:
@@ -62,9 +70,12 @@ def pair_by_name(
             for name in (*left.parameters, *left.statistics)
             if covered[name] < math.prod(left.arrays[name].shape)
             and not (mismatches and name in covered)
+            and name not in placed[0]
         ],
         f"left over in {theirs}": [
-            name for name in (*right.parameters, *right.statistics) if name not in links
+            name
+            for name in (*right.parameters, *right.statistics)
+            if name not in links and name not in placed[1]
         ],
     }
     weights = {*right.parameters, *right.statistics}

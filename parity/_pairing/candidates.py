@@ -15,12 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from parity._core.arrays import Array, view_of
+from parity._core.conventions import STACKED_EXPERTS
 from parity._core.program import LOOKUPS
 from parity._models.model import InputAxis
-from parity._pairing.arrangement import Arrangement, in_order
+from parity._pairing.arrangement import Arrangement, Regrouping, in_order
 from parity._pairing.execution import Slot, Write
 from parity._pairing.links import Link, Part, Region
-from parity._pairing.reference import Weight
+from parity._pairing.weights import Weight
 
 _MAX_PARTS = 16
 
@@ -31,11 +32,19 @@ class Fill(NamedTuple):
     weight: Weight
     link: Link
     view: Array
+    groups: int = 1  # of whichever is a part
+
+    @property
+    def is_of_an_expert(self) -> bool:
+        return self.weight.values.ndim == 3 or bool(STACKED_EXPERTS.search(self.weight.name))
 
     @property
     def write(self) -> Write:
         link = self.link._replace(addend=None)  # the addend is 0 in this run
         return Write(link.right_name, self.view, link.value({link.left_name: self.weight.values}))
+
+
+Option = tuple[Fill, ...]
 
 
 class Candidates:
@@ -61,15 +70,50 @@ class Candidates:
 
     def parts(self, weight: Weight, groups: int = 1) -> Iterator[Fill]:
         """Yield a part of the weight in the whole slot, or the whole weight in a part of the slot."""
-        if weight.is_table or self.slot.use in LOOKUPS or not weight.free:
+        return (fill._replace(groups=groups) for fill in self._parts(weight, groups))
+
+    def _parts(self, weight: Weight, groups: int) -> Iterator[Fill]:
+        is_lookup = self.slot.use in LOOKUPS and self._view.ndim < 3  # or else of experts
+        if weight.is_table or is_lookup or not weight.free:
             return
+        for stack in self.slot.views[:-1] if weight.values.ndim == 3 else ():
+            if stack.ndim == 3 and len(stack) == len(weight.values) and np.isnan(stack).all():
+                for part in _parts_of(weight, stack.size, groups):
+                    yield from self._arranged(weight, part, stack, stack.shape)
         if weight.values.size < self._view.size and not weight.taken:
             yield from self._into_a_part(weight, groups)
         elif self._unknown.all() and (weight.gates or weight.name not in self._assigned):
             for part in _parts_of(weight, self._view.size, groups):
-                yield from self._arranged(weight, part, self._view, self._view.shape)
+                shape = part.shape_in(weight.values.shape)
+                if sum(size > 1 for size in shape) <= max(self._view.ndim, 1):  # no experts merge
+                    yield from self._arranged(weight, part, self._view, self._view.shape)
 
-    def gates(self, weight: Weight) -> Iterator[tuple[Fill, ...]]:
+    def by_head(self, weight: Weight) -> Iterator[Fill]:
+        """Yield a fused QKV with the heads and the three roles in the other order, if the shape says so."""
+        shape, axis = self._view.shape, weight.output_axis
+        if not 0 < weight.values.ndim < len(shape) or (length := weight.values.shape[axis]) % 3:
+            return
+        for heads in {size for size in shape[:-1] if length // 3 % size == 0}:
+            for sizes in {(3, heads), (heads, 3)}:
+                regrouping = Regrouping(axis, sizes, length // 3 // heads)
+                for fill in self.whole(weight):
+                    arrangement = fill.link.arrangement._replace(regrouping=regrouping)
+                    yield fill._replace(link=fill.link._replace(arrangement=arrangement))
+
+    def stacks(self, first: Weight, weights: Mapping[str, Weight]) -> Iterator[Option]:
+        """Yield `first` and the weights numbered after it, one in each matrix of the slot's stack."""
+        if self._view.ndim != 3 or first.values.ndim != 2 or first.taken:
+            return
+        rows = [
+            Candidates(self.slot._replace(views=(self.slot.views[0], row)), None, self._assigned)
+            for row in self._view
+        ]
+        for members in _numbered_from(first, len(rows), weights):
+            if not any(member.taken for member in members):
+                fills = [[*r.whole(w), *r.parts(w)] for r, w in zip(rows, members, strict=True)]
+                yield from zip(*fills, strict=False)
+
+    def gates(self, weight: Weight) -> Iterator[Option]:
         """Yield a recurrent weight's gates in the whole slot, in every order but the original."""
         count, shape = weight.gates, self._view.shape
         if (
@@ -126,7 +170,9 @@ class Candidates:
             for axes, flipped in (
                 [(known, False)] if known else _orders(left_shape, weight.input_axis)
             ):
-                arrangement = Arrangement(left_shape, axes, right_shape, flipped)
+                arrangement = weight.arranged(
+                    Arrangement(left_shape, axes, right_shape, flipped), part
+                )
                 if arrangement.fits:
                     is_searched = not known and (arrangement.is_transposed or target is not view)
                     link = Link(weight.name, self.slot.name, arrangement, part, region, addend)
@@ -137,16 +183,25 @@ class Candidates:
                     )
 
 
-def stack_members(first: Weight, array: Array, weights: Mapping[str, Weight]) -> list[Weight]:
-    """Return `first` and the weights numbered after it, if stacking them fills `array` exactly."""
-    if array.ndim <= first.values.ndim or array.size != len(array) * first.values.size:
-        return []
-    for number in re.finditer(r"\d+", first.name):
+def stack_members(
+    first: Weight, array: Array, weights: Mapping[str, Weight]
+) -> Iterator[list[Weight]]:
+    """Yield `first` and the weights numbered after it, if stacking them fills `array` exactly."""
+    if array.ndim > first.values.ndim and array.size == len(array) * first.values.size:
+        yield from _numbered_from(first, len(array), weights)
+
+
+def _numbered_from(
+    first: Weight, count: int, weights: Mapping[str, Weight]
+) -> Iterator[list[Weight]]:
+    """An expert's number comes after its layer's, and is tried first."""
+    for number in reversed(list(re.finditer(r"\d+", first.name))):
         before, after = first.name[: number.start()], first.name[number.end() :]
-        names = [f"{before}{int(number[0]) + index}{after}" for index in range(len(array))]
-        if all(name in weights for name in names):
-            return [weights[name] for name in names]
-    return []
+        names = [f"{before}{int(number[0]) + index}{after}" for index in range(count)]
+        if all(
+            name in weights and weights[name].values.shape == first.values.shape for name in names
+        ):
+            yield [weights[name] for name in names]
 
 
 def dummy_write(slot: Slot) -> Write:
@@ -173,17 +228,17 @@ def _parts_of(weight: Weight, size: int, groups: int) -> Iterator[Part]:
     """Yield the free parts that split an axis evenly, lie at either end, or follow a paired part."""
     shape = weight.values.shape
     input_axis = {"first": 0, "last": 1}.get(weight.input_axis or "") if len(shape) == 2 else None
-    for axis, span in _spans(shape, size, groups):
-        if axis == input_axis:
-            continue
-        length = shape[axis] // groups
-        starts = {0, length - span, *(part.stop for part in weight.taken if part)}
-        if length % span == 0:
-            starts.update(range(0, length, span))
-        for start in sorted(starts):
-            part = Part(axis, start, start + span, groups)
-            if part.stop <= length and weight.has_free(part):
-                yield part
+    stops = {part.stop for part in weight.taken if isinstance(part, Part)}
+    is_within_a_row = len(shape) == 3 and size < math.prod(shape[1:])
+    for row in [None, *range(shape[0] * is_within_a_row)]:
+        within = shape if row is None else shape[1:]
+        for axis, span in _spans(within, size, groups):
+            length = within[axis] // groups
+            starts = {0, length - span, *stops, *range(0, length * (length % span == 0), span)}
+            for start in sorted(starts) if axis != input_axis else ():
+                part = Part(axis, start, start + span, groups, row)
+                if part.stop <= length and weight.has_free(part):
+                    yield part
 
 
 def _known_order(left: InputAxis, right: InputAxis, ndim: int) -> tuple[int, ...] | None:

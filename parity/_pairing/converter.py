@@ -23,7 +23,7 @@ class Converter:
 
     def filled_port(self) -> Model:
         """The port with the converted arrays. Any that the converter omits keep their values."""
-        return self.port.with_arrays(self._run(lambda _, array: array.copy()))
+        return self.port.with_arrays(self.converted({}))
 
     def remainders(self, stored: Mapping[str, Array]) -> dict[str, Array]:
         """What these converted arrays lost by rounding to their dtype. A widened run adds it back."""
@@ -37,28 +37,26 @@ class Converter:
                     remainders[name] = np.asarray(rest, dtype)
         return remainders
 
-    def in_float64(self, deltas: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """Convert the weights in float64, after adding `deltas`. Empty if the converter raises."""
+    def state(self) -> dict[str, Array]:
+        """The original's arrays that a checkpoint would hold, each under its first name."""
+        original = self.original
+        return {n: original.values(n) for n in original.arrays if n not in original.non_persistent}
 
-        def widen(name: str, array: Array) -> Array:
-            return (
-                widened(array) + (deltas or {}).get(name, 0) if is_inexact(array) else array.copy()
-            )
-
+    def in_float64(self, replaced: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """Convert in float64, with these arrays replaced. Empty if the converter raises."""
+        state = self.state() | dict(replaced or {})
         try:
-            with jax_in_float64():
-                return {name: widened(to_numpy(x)) for name, x in self._run(widen).items()}
+            with jax_in_float64(), np.errstate(all="ignore"):
+                wide = {name: widened(x) for name, x in state.items() if is_inexact(x)}
+                return {name: widened(x) for name, x in self.converted(wide).items()}
         except Exception:
             return {}
 
-    def _run(self, prepare: Callable[[str, Array], Array]) -> dict[str, Any]:
-        original, port = self.original, self.port
-        aliases = {
-            n: first
-            for n, first in original.aliases.items()
-            if first not in original.non_persistent
-        }
-        state = {name: prepare(first, original.values(first)) for name, first in aliases.items()}
+    def converted(self, replaced: Mapping[str, Array]) -> dict[str, Array]:
+        """The port's arrays for the original's state, with these arrays replaced."""
+        port, arrays = self.port, self.state() | dict(replaced)
+        aliases = self.original.aliases.items()
+        state = {name: arrays[first].copy() for name, first in aliases if first in arrays}
         with running_checked_code(watches=True):  # it may build a module, with random weights
             result = self.function(state)
         arrays = {} if result is None else port.converted(result)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._core.arrays import Array
-from parity._core.conventions import PRODUCTS
-from parity._core.program import LOOKUPS, Node, Program, Step
+from parity._core.arrays import Array, is_inexact
+from parity._core.conventions import MATRIX_PRODUCTS, PRODUCTS
+from parity._core.program import LOOKUPS, Node, Step
+from parity._pairing.tracing import Traced
 
 _CONCATENATIONS = ("concatenate", "cat", "stack")
 # A trial ends at the first of these limits. Each is about one layer's worth: a right weight leads to a
@@ -68,11 +69,11 @@ class Execution:
     """A partial run that can be extended and undone. Steps are identified by their index.
 
     Args:
-        program: The right model's program.
-        unknown: The names of the weights, by node.
-        known: The values of the other inputs.
-        arguments: The known inputs that a value must depend on to count as a match.
-        has_match: Returns whether the left model computes a value too.
+        traced: The right model's program.
+        trace: Records it again, with other weights.
+        own: The values that the model holds for the weights to be found.
+        known: The values of the weights that are given.
+        has_match: `Reference.has`.
 
     Attributes:
         arrays: The weights, with NaN where they are still unknown.
@@ -82,43 +83,84 @@ class Execution:
 
     def __init__(
         self,
-        program: Program,
-        unknown: Mapping[Node, str],
-        known: Mapping[Node, Array],
-        arguments: Iterable[Node],
-        has_match: Callable[[Array], bool | None],
+        traced: Traced,
+        trace: Callable[[Mapping[str, Array]], Traced],
+        own: Mapping[str, Array],
+        known: Mapping[str, Array],
+        has_match: Callable[..., bool | None],
     ) -> None:
-        self.program, self._steps, self._has_match = program, program.steps, has_match
-        self.arrays = {
-            name: np.full(program.shapes[node], np.nan) for node, name in unknown.items()
+        self._trace, self._own, self._has_match = trace, own, has_match
+        self._known = {
+            name: np.asarray(x, np.float64 if is_inexact(x) else None) for name, x in known.items()
         }
-        self.matched = self.trials = 0
-        self._live = program.descendants(arguments)
+        self.arrays = {n: np.full(x.shape, np.nan) for n, x in own.items() if n not in known}
+        self.trials = 0
+        self._writes: list[Write] = []
+        self._start(traced)
+
+    def _start(self, traced: Traced) -> None:
+        program = self.program = traced.program
+        self._steps, self.blocks, self._routes = program.steps, traced.blocks, traced.routes
+        self.matched, self._traced_with = 0, len(self._writes)
+        self._live = traced.blocks.live
         self._reached = program.ancestors(program.outputs.values())
-        self.reached = {name for node, name in unknown.items() if node in self._reached}
-        self._values = {**program.constants, **known}
+        self.reached = {name for node, name in traced.weights.items() if node in self._reached}
+        self._values = {**program.constants, **traced.arguments}
         self._slots: dict[Node, Slot] = {}
         self._nodes: dict[str, dict[Node, None]] = defaultdict(dict)
         self._unknowns: dict[Node, tuple[bool, bool]] = {}  # (any unknown, all unknown)
-        for node, name in unknown.items():
-            self._values[node] = self.arrays[name]
-            self._record_view(node, Slot(name, (self.arrays[name],)))
+        for node, name in traced.weights.items():
+            self._values[node] = self._known[name] if name in self._known else self.arrays[name]
+            if name in self.arrays:
+                self._record_view(node, Slot(name, (self.arrays[name],)))
         self._users = defaultdict(list)
         for index, step in enumerate(self._steps):
             for node in set(step.inputs):
                 self._users[node].append(index)
         self._done: dict[int, None] = {}
         self._waiting: set[int] = set()  # the steps that lack only weights
-        self._writes: list[Write] = []
         self._advance(range(len(self._steps)))
+
+    def retrace(self) -> bool:
+        """Record the model again if the weights found so far route its tokens in another way."""
+        routes = (node for node in self._routes if node in self._values)
+        if self._traced_with == len(self._writes) or not any(map(self._is_rerouted, routes)):
+            return False
+        filled = {n: np.where(np.isnan(x), self._own[n], x) for n, x in self.arrays.items()}
+        self._start(self._trace(filled | self._known))
+        return True
+
+    @property
+    def may_restart(self) -> bool:
+        """A recording holds for one routing, and the model cannot be made to take a restart's."""
+        return not self._routes
+
+    def restart(self, node: Node, value: Array) -> None:
+        """Give a computed node another value. No earlier mark can be returned to."""
+        stale = {node}
+        for index in range(self.blocks.position(node) + 1, len(self._steps)):
+            if not stale.isdisjoint((step := self._steps[index]).inputs):
+                self._waiting.discard(index)
+                if self._done.pop(index, True) is None:
+                    stale.update(step.outputs)
+                    for output in step.outputs:
+                        del self._values[output]
+        self._values[node] = value
+        self._advance(self._users_of(stale))
+
+    def value(self, node: Node) -> Any:
+        return self._values.get(node)
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [self._values[n] for n in self.program.outputs.values() if n in self._live]
 
     @property
     def is_verified(self) -> bool:
         """Whether the program has run to the end, with outputs that match values of the left model."""
-        outputs = self.program.outputs.values()
-        if not all(node in self._values for node in outputs):
+        if not all(node in self._values for node in self.program.outputs.values()):
             return False
-        matches = [self._has_match(self._values[node]) for node in outputs if node in self._live]
+        matches = list(map(self._has_match, self.outputs))
         return True in matches and False not in matches
 
     def waiting(self) -> Iterable[tuple[Step, list[Slot]]]:
@@ -145,10 +187,55 @@ class Execution:
             for node in self._nodes[slot.name]
         )
 
-    def follows_matches(self, step: Step) -> bool:
-        """Return whether all the values that the step's weights are combined with have matched."""
+    def use_of(self, step: Step) -> Step:
+        """The step at which this one's result first meets the data."""
         while self._live.isdisjoint(step.inputs) and (users := self._users_of(step.outputs)):
             step = self._steps[min(users)]
+        return step
+
+    def slots_in_reach(self) -> set[Any]:
+        """The keys of the waiting slots whose data has been computed, unlike those of later layers."""
+        return {
+            slot.key
+            for step, slots in self.waiting()
+            if all(n in self._values for n in self.use_of(step).inputs if n in self._live)
+            for slot in slots
+        }
+
+    def views_behind(self, nodes: Iterable[Node]) -> list[Array]:
+        """The parts of weights that these nodes are computed from, since the last residual stream."""
+        pending, seen, views = list(nodes), set(), []
+        while pending:
+            if (node := pending.pop()) in self._slots:
+                views.append(self._slots[node].views[-1])
+            elif node not in seen and node in self.blocks.producers:
+                is_start = (
+                    bool(seen) and self.blocks.cuts.get(node) and self._has_match(self.value(node))
+                )
+                pending += () if is_start else self._steps[self.blocks.producers[node]].inputs
+                seen.add(node)
+        return views
+
+    def data_for(self, slot: Slot) -> list[Node]:
+        """The computed values that a waiting slot is about to be combined with."""
+        steps = (step for step, slots in self.waiting() if any(x.key == slot.key for x in slots))
+        inputs = (node for step in steps for node in self.use_of(step).inputs)
+        return [node for node in inputs if node in self._live and node in self._values]
+
+    def table_width(self) -> int:
+        """The width of the last fixed table that turned a matching value into another, or 0."""
+        for step in (self._steps[index] for index in reversed(self._done)):
+            tables = [node for node in step.inputs if node not in self._live]
+            if step.name != "mul" or len(tables) != 1 or tables[0] in self._slots:
+                continue
+            sizes = [size for size in self.program.shapes[tables[0]] if size > 1]
+            if len(sizes) > 1 and self.follows_matches(step):
+                return 0 if self._has_match(self._values[step.outputs[0]]) else sizes[-1]
+        return 0
+
+    def follows_matches(self, step: Step) -> bool:
+        """Return whether all the values that the step's weights are combined with have matched."""
+        step = self.use_of(step)
         inputs = [self._values.get(node) for node in step.inputs if node in self._live]
         return not any(x is not None and self._has_match(x) is False for x in inputs)
 
@@ -199,16 +286,15 @@ class Execution:
                 blockers += [self._slot(step, node) for node in empty]
                 continue
             count += 1
-            results = step.compute(*(new[n] if n in new else self._values[n] for n in step.inputs))
-            if all(map(_is_all_unknown, results)):
+            inputs = [new[n] if n in new else self._values[n] for n in step.inputs]
+            results = self._computed(step, inputs)
+            if results is None or all(map(_is_all_unknown, results)):
                 continue
             new.update(zip(step.outputs, results, strict=True))
-            if self._is_comparable(step) and (
-                matches := set(map(self._has_match, results)) - {None}
-            ):
-                tried, matched = tried + 1, matched + (True in matches)
-                is_direct |= matched == tried
-                misses = 0 if True in matches else misses + 1
+            if matches := self._matches(step, inputs, results):
+                is_direct |= any(matches) and not tried
+                tried, matched = tried + 1, matched + sum(matches)
+                misses = 0 if any(matches) else misses + 1
             for user in set(self._users_of(step.outputs)) - seen:
                 seen.add(user)
                 heapq.heappush(queue, user)
@@ -224,7 +310,7 @@ class Execution:
             self._done[index] = None
             self._waiting.discard(index)
             self._values.update(zip(step.outputs, results, strict=True))
-            self.matched += self._is_comparable(step) and any(map(self._has_match, results))
+            self.matched += sum(self._matches(step, map(self._values.get, step.inputs), results))
             for user in set(self._users_of(step.outputs)) - seen:
                 seen.add(user)
                 heapq.heappush(queue, user)
@@ -240,12 +326,23 @@ class Execution:
                     self._record_view(node, _narrowed(slot, result))
                 return results
         if is_ready and not any(map(self._has_unknowns, step.inputs)):
-            return step.compute(*inputs)
+            return self._computed(step, inputs)
         if step.name in PRODUCTS and any(x is not None and not np.any(x) for x in inputs):
             return [np.zeros(self.program.shapes[step.outputs[0]])]
         if is_ready and not self._reached.isdisjoint(step.outputs):
             self._waiting.add(index)
         return None
+
+    def _computed(self, step: Step, inputs: list[Any]) -> Any:
+        """The results, or None if the step was recorded for another routing."""
+        if self._routes:
+            routes = zip(step.inputs, inputs, strict=True)
+            if any(n in self._routes and not np.array_equal(self._routes[n], x) for n, x in routes):
+                return None
+        return step.compute(*inputs)
+
+    def _is_rerouted(self, node: Node) -> bool:
+        return not np.array_equal(self._routes[node], self._values[node])
 
     def _write(self, write: Write, *, erase: bool = False) -> list[Node]:
         """Apply or erase a write, and return the nodes that may have changed."""
@@ -256,9 +353,20 @@ class Execution:
             self._unknowns.pop(node, None)
         return changed
 
-    def _is_comparable(self, step: Step) -> bool:
+    def _matches(self, step: Step, inputs: Iterable[Any], results: Any) -> list[bool]:
+        """For each new and distinctive result. A norm's statistics do not depend on its weights."""
         is_new = step.kind in ("arithmetic", "extra") or step.name in LOOKUPS
-        return is_new and step.outputs[0] in self._live
+        if not (is_new and step.outputs[0] in self._live):
+            return []
+        matches = []
+        for result in results if step.kind == "extra" else results[:1]:
+            match = self._has_match(result)
+            # Behind a fault that spares some tokens, a part matches too.
+            if match and not self._has_match(result, in_part=False):
+                data = (x for n, x in zip(step.inputs, inputs, strict=True) if n in self._live)
+                match = step.name not in MATRIX_PRODUCTS or any(map(self._has_match, data))
+            matches += [] if match is None else [match]
+        return matches
 
     def _users_of(self, nodes: Iterable[Node]) -> list[int]:
         return [index for node in nodes for index in self._users[node]]

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -16,15 +17,20 @@ Concatenate = Callable[[list[Any]], Any]
 
 
 class Part(NamedTuple):
-    """A span of an axis, or of each of its equal `groups`, as when each head holds q, k and v."""
+    """A span of an axis, or of each of its equal `groups`, as when each head holds q, k and v.
+
+    With `row`, it is a span of that one matrix in a stack, as of one expert.
+    """
 
     axis: int
     start: int
     stop: int
     groups: int = 1
+    row: int | None = None
 
     def of(self, array: Any) -> Any:
         """Return the part as a view, with one more axis if there are groups."""
+        array = array if self.row is None else array[self.row]
         shape, axis = tuple(array.shape), self.axis
         if self.groups > 1:
             array, axis = (
@@ -33,12 +39,46 @@ class Part(NamedTuple):
             )
         return array[(*[slice(None)] * axis, slice(self.start, self.stop))]
 
+    def fill(self, array: Array, values: Array) -> None:
+        view = self.of(array)
+        view[...] = values.reshape(view.shape)
+
+    def is_apart_from(self, other: "Part") -> bool:
+        if (self.row is None) != (other.row is None) or self.row != other.row:
+            return None not in (self.row, other.row)
+        is_alike = (other.axis, other.groups) == (self.axis, self.groups)
+        return is_alike and (other.stop <= self.start or self.stop <= other.start)
+
     def shape_in(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        whole = whole if self.row is None else whole[1:]
         return (
             *whole[: self.axis],
             self.groups * (self.stop - self.start),
             *whole[self.axis + 1 :],
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """Any elements of an array in any order, by their flat indices."""
+
+    indices: Array
+
+    def of(self, array: Any) -> Any:
+        return array.reshape(-1)[self.indices]
+
+    def fill(self, array: Array, values: Array) -> None:
+        array.flat[self.indices] = values.ravel()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Elements) and np.array_equal(self.indices, other.indices)
+
+    def __hash__(self) -> int:
+        return hash(self.indices[:64].tobytes())
+
+
+Selection = Part | Elements
+PairedBy = Literal["name", "execution", "order", "converter"]
 
 
 class Region(NamedTuple):
@@ -78,10 +118,10 @@ class Link(NamedTuple):
     left_name: str  # for a tied array, its first name
     right_name: str
     arrangement: Arrangement
-    part: Part | None = None
+    part: Selection | None = None
     region: Region | None = None
     addend: Addend | None = None
-    paired_by: Literal["name", "execution", "order"] = "name"
+    paired_by: PairedBy = "name"
     is_searched: bool = False  # its axis order was found by search, not from a built-in layer
 
     @property
@@ -113,7 +153,10 @@ class Link(NamedTuple):
 
 
 class Assembly:
-    """Builds one right array from its links. It is differentiable, and works in all frameworks."""
+    """Builds one right array from its links. It is differentiable, and works in all frameworks.
+
+    An element that no link fills is 0.
+    """
 
     def __init__(self, links: list[Link], shape: tuple[int, ...]) -> None:
         self.links = sorted(links, key=lambda link: link.region.offset if link.region else 0)
@@ -125,16 +168,23 @@ class Assembly:
         if self.links[0].region is None:
             return self.links[0].value(weights, concatenate)
         flat = concatenate([link.value(weights, concatenate).reshape(-1) for link in self.links])
+        if len(flat) < math.prod(self.shape):
+            flat = concatenate([flat, 0 * flat[:1]])
         return (flat if self._order is None else flat[self._order]).reshape(self.shape)
+
+    @property
+    def is_complete(self) -> bool:
+        return sum(link.size for link in self.links) == math.prod(self.shape)
 
     @cached_property
     def _order(self) -> Array | None:
         regions = [link.region for link in self.links if link.region]
-        if all(region.is_contiguous for region in regions):
+        if self.is_complete and all(region.is_contiguous for region in regions):
             return None
         indices = np.arange(math.prod(self.shape), dtype=np.int32)
-        order = np.empty_like(indices)
-        order[np.concatenate([region.of(indices).ravel() for region in regions])] = indices
+        places = np.concatenate([region.of(indices).ravel() for region in regions])
+        order = np.full_like(indices, len(places))
+        order[places] = indices[: len(places)]
         return order
 
 
@@ -152,9 +202,11 @@ def invert_links(
     arrays: dict[str, Array] = {}
     for link in links:
         arrays |= {name: left(name).copy() for name in link.sources if name not in arrays}
-        target = link.part.of(arrays[link.left_name]) if link.part else arrays[link.left_name]
         values = link.arrangement.to_left(link.extract(right(link.right_name)))
-        target[...] = values.reshape(target.shape)
+        if link.part:
+            link.part.fill(arrays[link.left_name], values)
+        else:
+            arrays[link.left_name][...] = values
         if link.addend:
             arrays[link.addend.name][: link.addend.rows] = 0
     return arrays

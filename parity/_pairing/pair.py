@@ -21,6 +21,7 @@ from parity._pairing.channels import Channels
 from parity._pairing.converter import Converter
 from parity._pairing.links import Link, assemblies, invert_links
 from parity._pairing.pairing import Pairing
+from parity._pairing.provenance import Provenance
 from parity._pairing.wiring import REMAINDER, UNLINKED, Wiring, is_weight
 
 
@@ -32,6 +33,7 @@ class Pair:
         own_left: The left model with the weights that it was given with.
         owner: The model whose weights both sides use. With "both", each keeps its own.
         converter: What filled the port, if the user gave one.
+        given: The user's converter, if it is for only some arrays. `converter` then adds the others.
         earlier: The wiring and sides of the pair that this one was derived from, whose traces are reused.
         variation: Arrays that take the place of those in `args`.
     """
@@ -49,6 +51,7 @@ class Pair:
     channels: Channels
     earlier: tuple[Wiring, tuple[Side, Side]] | None = None
     variation: Mapping[KeyPath, Array] = field(default_factory=dict)
+    given: Provenance | None = None
 
     @cached_property
     def left(self) -> Model:
@@ -68,8 +71,11 @@ class Pair:
     @cached_property
     def audit(self) -> Audit:
         """How the right model's weights differ from the left's, if each keeps its own."""
-        links = self.pairing.links
-        return Audit(links) if self.copies else audit(self.left, self.right, links)
+        links, computed = self.pairing.links, self.pairing.computed
+        if self.copies:
+            return Audit(links)
+        explained = set[str]().union(*computed.values()) if self.is_reversed else computed
+        return audit(self.left, self.right, links, self.right.arrays if self.given else explained)
 
     @property
     def links(self) -> list[Link]:
@@ -89,7 +95,7 @@ class Pair:
             right,
             self.links,
             self.unlinked,
-            list(self._remainders),
+            ([*self._remainders], []) if self.is_reversed else ([], [*self._remainders]),
             self._tables,
             paired_buffers(left, right, self.links, self.rename) if left.train else [],
             self.channels,
@@ -191,6 +197,8 @@ class Pair:
 
     @cached_property
     def _remainders(self) -> dict[str, Array]:
-        if self.converter is None or self.is_reversed or not self.audit.unchecked:
+        if self.converter is None or not (names := self.pairing.computed):
             return {}
-        return self.converter.remainders({name: self.right.values(name) for name in self.unlinked})
+        port = self.left if self.is_reversed else self.right
+        inputs = {*port.parameters, *port.statistics} if self.is_reversed else self.unlinked
+        return self.converter.remainders({n: port.values(n) for n in names if n in inputs})

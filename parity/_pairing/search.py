@@ -1,291 +1,341 @@
-"""Assigns the right model's weights one use at a time, by backtracking on the values that match."""
+"""Assigns the right model's weights one use at a time, by the values that then match the left model's.
 
+Several weights may lead to matching values, as q, k and v do. A wrong choice among them ends at a use that
+nothing fits, and is undone. The end of a block settles the choices in it. If none gets that far, the block
+has a fault, and the run goes on from the left model's value.
+"""
+
+import bisect
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity._core.arrays import Array
+from parity._core.blocks import Counterparts
+from parity._core.conventions import CONVOLUTIONS, attention_role
+from parity._core.program import LOOKUPS, Node, Step
+from parity._core.values import ROUNDED_RTOL
 from parity._models.model import Model
-from parity._pairing.candidates import Candidates, Fill, dummy_write, stack_members
+from parity._pairing.candidates import Option
 from parity._pairing.execution import Execution, Mark, Slot, Write
 from parity._pairing.links import Link
-from parity._pairing.reference import Weight
+from parity._pairing.options import Options, has_source, kind_of
+from parity._pairing.reference import Reference, row_sums
 
-# How many weights are tried for a slot, in order of use: first about one attention layer's, since a port
-# reorders weights within a layer, and then two or three blocks'.
-_NEAR, _FAR = 10, 32
-_BEHIND = (
-    6  # they start this far before the last one paired, to take in a skipped q, k and v with biases
-)
-_SLOTS_TRIED = 16  # the waiting slots that are looked at, which are a block's worth
-# The choices that one dead end may undo: those of one block or, if names pair all, of one attention.
-_MAX_DEPTH, _NEAR_DEPTH = 16, 6
-_MAX_TRIALS = 16_000  # the trials that it may make; correct ports have needed up to 3,200
-
-Option = tuple[Fill, ...]
-T = TypeVar("T")
+_MAX_TRIALS = 16_000  # for one block, whose choices multiply; right ports have needed up to 3,200
 
 
 class _Choice(NamedTuple):
-    taken: Option
     others: Iterator[Option]
     before: Mark
 
 
 class Search:
-    """A backtracking search for the links.
-
-    Several weights may lead to matching values, as q, k and v do. A wrong choice among them ends at
-    a use that nothing fits, and is undone. If no choice gets further, the port has a fault there,
-    and the remaining weights are paired by order and shape.
+    """A search for the links, block by block.
 
     Args:
-        named: The links that the names suggest, by right array. They are tried first.
+        named: The links that the names suggest, by right array.
         groups: The axis sizes that may be numbers of heads.
-        port_values: Returns an array's values as the right model holds them.
 
     Attributes:
         kept: The right arrays whose own values match, such as a fixed table.
         unpaired: The right arrays that nothing fits.
-        is_ambiguous: Whether it failed at a weight although all earlier values matched.
+        unconfirmed: The right arrays that were paired in a block whose end did not match.
+        doubtful: The right arrays at which the values first part, if another form of them may be all
+            that is missing.
     """
 
     def __init__(
         self,
         execution: Execution,
-        weights: list[Weight],
+        reference: Reference,
         right: Model,
         named: Mapping[str, Link],
-        groups: list[int],
-        port_values: Callable[[str], Array],
+        groups: Sequence[int],
     ) -> None:
-        self._execution, self._weights, self._right = execution, weights, right
-        self._named, self._groups, self._port_values = named, groups, port_values
-        self._by_name = {weight.name: weight for weight in weights}
-        sizes = Counter(weight.values.size for weight in weights if weight.is_reached)
-        self._unmatched_sizes = sizes - execution.sizes_of_uses()  # a guess may split only these
-        self._assigned: dict[str, list[str]] = defaultdict(list)
+        self._execution, self._reference, self._right = execution, reference, right
+        self._options = Options(execution, reference.weights, right, named, groups)
+        self._counterparts = Counterparts(reference.blocks, reference.landmarks)
+        self._ends = list(map(reference.blocks.position, reference.blocks.cuts))
         self._choices: list[_Choice] = []
-        self._final = 0  # earlier choices are final
-        self._last_tried: dict[Any, int] = {}
-        self._has_diverged = False
+        self._final = self._settled = 0  # earlier choices are not undone, and are accounted for
+        self._passed: set[Node] = set()
+        self._dead_ends: set[Any] = set()  # the kinds of fill after which no other choice helped
+        self._has_diverged = self._has_restarted = False
         self.kept: list[str] = []
         self.unpaired: list[str] = []
-        self.is_ambiguous = False
+        self.unconfirmed: list[str] = []
+        self.doubtful: list[str] | None = None
+        self._move_window()
 
     @property
     def links(self) -> list[Link]:
-        return [fill.link for choice in self._choices for fill in choice.taken]
+        return list(filter(has_source, self._all_links()))
 
-    def run(self, *, trusts_names: bool) -> None:
-        """With `trusts_names`, only the weights just before a mismatch are in doubt, and none after it."""
-        while True:
-            if self._extend(everywhere=not (self._has_diverged or trusts_names)):
-                self._has_diverged = False
-                continue
-            first = next(iter(self._execution.waiting()), None)
-            if first is None and self._execution.is_verified:
-                break
-            if first and self._keep_port_values(first[1][0]):
-                continue
-            if not self._has_diverged and self._backtrack(
-                _NEAR_DEPTH if trusts_names else _MAX_DEPTH
-            ):
-                continue
-            if trusts_names:
-                return
-            if first is None:
-                break
-            if not self._has_diverged and self._execution.follows_matches(first[0]):
-                self.is_ambiguous = True
-            self._guess(first[1][0])
+    @property
+    def idle(self) -> list[str]:
+        """The right arrays that have no counterpart, and no effect."""
+        return [link.right_name for link in self._all_links() if not has_source(link)]
+
+    @property
+    def is_verified(self) -> bool:
+        return self._execution.is_verified and not self._has_restarted
+
+    def run(self) -> None:
+        while self._proceed():
+            self._pass_cuts()
+        self._settle(is_confirmed=self._execution.is_verified)
+        self._options.window = self._reference.weights
         for name, array in self._execution.arrays.items():
             while np.isnan(array).any():  # the input does not reach it
-                self._guess(Slot(name, (array,)), is_reached=False)
+                rows = (array[at, ...] for at in range(len(array)) if array.ndim > 2)
+                empty = [row for row in rows if np.isnan(row).all() and not np.isnan(array).all()]
+                self._guess(Slot(name, (array, *empty[:1])), is_reached=False)
 
-    def _extend(self, *, everywhere: bool = False) -> bool:
+    def _proceed(self) -> bool:
+        if self._extend():
+            self._has_diverged = False
+            return True
+        if self._execution.retrace():
+            self._passed.clear()
+            self._final = len(self._choices)
+            return True
+        first = next(iter(self._execution.waiting()), None)
+        if first is None and self._execution.is_verified:
+            return False
+        if (first and self._keep_port_values(first[1][0])) or self._recover():
+            return True
+        first = next(iter(self._execution.waiting()), None)
+        if self.doubtful is None:
+            self.doubtful = [s.name for s in first[1]] if first and self._is_open(*first) else []
+        if self._restart(first and first[0]):
+            return True
+        if first:
+            self._guess(first[1][0])
+        return first is not None
+
+    def _extend(self) -> bool:
         """Fill one waiting slot. One with no visible effect yet, such as an early bias, is skipped."""
-        waiting = list(itertools.islice(self._execution.waiting(), 4 * _SLOTS_TRIED))
+        waiting = list(self._execution.waiting())
         slots = list({slot.key: slot for _, missing in waiting for slot in missing}.values())
         # Past a fault, only a branch that it does not affect can lead to matching values.
         if not slots or (self._has_diverged and not self._execution.follows_matches(waiting[0][0])):
             return False
-        strategies = [self._single_fills(slots[0])]
-        if not self._has_diverged:
-            strategies += [self._joint_fills(slots), self._fused_fills(waiting[0][1])]
-            strategies += [
-                self._single_fills(slot, may_skip=True) for slot in slots[1:_SLOTS_TRIED]
-            ]
-        if everywhere and not self._has_diverged:
-            strategies += [self._single_fills(slots[0], count=None), self._joint_fills(slots, _FAR)]
-        return any(map(self._choose, strategies))
+        if self._fill(slots[0]) or self._choose(self._options.joint(slots)):
+            return True
+        ready = self._execution.slots_in_reach()
+        others = (slot for slot in slots[1:] if slot.key in ready and not self._has_diverged)
+        return any(map(self._fill, others))
 
-    def _choose(self, options: Iterator[Option]) -> bool:
-        if (option := next(options, None)) is not None:
-            self._choices.append(_Choice(option, options, self._execution.mark()))
-            self._record(option)
-            self._execution.commit(fill.write for fill in option)
-        return option is not None
-
-    def _record(self, option: Option) -> None:
-        for fill in option:
-            fill.weight.taken.append(fill.link.part)
-            self._assigned[fill.link.right_name].append(fill.weight.name)
-
-    def _forget(self, option: Option) -> None:
-        for fill in option:
-            fill.weight.taken.pop()
-            self._assigned[fill.link.right_name].pop()
-
-    def _undo(self) -> _Choice:
-        choice = self._choices.pop()
-        self._forget(choice.taken)
-        self._execution.undo(choice.before)
-        self._last_tried.clear()
-        return choice
-
-    def _backtrack(self, depth: int) -> bool:
-        """Return whether other choices get further. If not, keep those with the most matches."""
-        final, matched = max(self._final, len(self._choices) - depth), self._execution.matched
-        best, most, limit = self._choices[final:], matched, self._execution.trials + _MAX_TRIALS
-
-        def size() -> int:
-            return sum(fill.link.size for choice in self._choices[final:] for fill in choice.taken)
-
-        filled = size()
-        while len(self._choices) > final and self._execution.trials < limit:
-            if not self._choose(self._undo().others):
-                continue
-            while True:
-                if self._execution.is_verified or (
-                    size() > filled and self._execution.matched > matched
-                ):
-                    return True
-                if not self._extend():
-                    break
-            if self._execution.matched > most and size() == filled:
-                best, most = self._choices[final:], self._execution.matched
-        while len(self._choices) > final:
-            self._undo()
-        for choice in best:
-            self._choose(iter([choice.taken]))
+    def _recover(self) -> bool:
+        """Look for a way on: with a weight of another block, other choices, or another rotary order."""
+        taken = self._options.taken
+        if self._has_diverged or (taken and kind_of(taken[-1]) in self._dead_ends):
+            return False
+        if self._extend_from_anywhere() or self._backtrack() or self._reorder_rotary():
+            return True
+        self._dead_ends.update(map(kind_of, taken[-1:]))
         self._final = len(self._choices)
         return False
 
-    def _single_fills(
-        self, slot: Slot, count: int | None = _NEAR, *, may_skip: bool = False
-    ) -> Iterator[Option]:
-        """Yield the fills that lead to matches: the named one, the usual ones, then rarer ones."""
-        candidates = self._candidates(slot)
-        if not self._has_effect(slot, may_skip=may_skip):
-            return
-        named = self._named_fills(slot)
-        yield from self._confirmed([(fill,) for fill in named])
-        placements = [fill.link.placement for fill in named]
+    def _extend_from_anywhere(self) -> bool:
+        waiting = [slot for _, missing in self._execution.waiting() for slot in missing]
+        window = self._options.window
+        self._options.window = [w for w in self._reference.weights if w not in window]
+        option = next(self._options.single(waiting[0]), None) if waiting else None
+        self._options.window = window
+        return option is not None and self._choose(iter([option]))
 
-        def unnamed(fills: list[Fill]) -> list[Option]:
-            return [(fill,) for fill in fills if fill.link.placement not in placements]
-
-        # Whole weights come first, since any layer's weight also matches in a part of its
-        # neighbour's. Chance matches come last: any key bias matches after the softmax, and a fused
-        # QKV matches as the first of three stacked layers.
-        wholes, spanning, later = list[Option](), list[Option](), list[Option]()
-        for option in unnamed(self._from_nearby(candidates.whole, count)):
-            is_spanning = self._execution.spans_later_uses(slot, option[0].view)
-            (spanning if is_spanning else wholes).append(option)
-        yield from self._confirmed(wholes + self._from_nearby(candidates.gates, count), later)
-        yield from self._confirmed(unnamed(self._from_nearby(candidates.parts, count)), later)
-        yield from self._confirmed(spanning)
-        yield from later
-        if not count:
-            return
-        for groups in self._groups:
-            fills = self._from_nearby(lambda w, groups=groups: candidates.parts(w, groups), 3)  # type: ignore[misc]
-            yield from self._confirmed([(fill,) for fill in fills])
-
-    def _has_effect(self, slot: Slot, *, may_skip: bool) -> bool:
-        """Return whether filling the slot leads to values that can be compared.
-
-        With `may_skip`, a slot is passed over if it leads to as many as when it was last tried in vain.
-        """
-        tried = self._execution.trial([dummy_write(slot)]).tried
-        is_new = not may_skip or self._last_tried.get(slot.key) != tried
-        self._last_tried[slot.key] = tried
-        return tried > 0 and is_new
-
-    def _joint_fills(self, slots: list[Slot], count: int = _NEAR // 2) -> Iterator[Option]:
-        """Yield pairs of weights that match only together, as a variance and a scale do."""
-        blockers = self._execution.trial([dummy_write(slots[0])]).blockers
-        others = {
-            slot.key: slot for slot in (*blockers[:1], *slots[1:2]) if slot.key != slots[0].key
-        }
-        for other in others.values():
-            if self._execution.trial([dummy_write(slots[0]), dummy_write(other)]).tried:
-                firsts, seconds = (
-                    self._named_fills(slot) + self._from_nearby(self._candidates(slot).whole, count)
-                    for slot in (slots[0], other)
-                )
-                pairs = itertools.product(firsts, seconds)
-                yield from self._confirmed(
-                    [(a, b) for a, b in pairs if a.weight is not b.weight and a.view is not b.view]
-                )
-
-    def _fused_fills(self, slots: list[Slot]) -> Iterator[Option]:
-        """Yield one guess for all the weights of a fused operator at once."""
-        if len(slots) <= 2:
-            return
-        fills: list[Fill] = []
-        for slot in slots[2:] + slots[:2]:  # a norm's statistics come first
-            fills += (guess := self._guesses(slot)[:1])
-            self._record(tuple(guess))
-        self._forget(tuple(fills))
-        yield from self._confirmed([tuple(fills)] if fills else [])
-
-    def _confirmed(
-        self, options: list[Option], later: list[Option] | None = None
-    ) -> Iterator[Option]:
-        """Yield the options that match, best first. For gates, which have too many, only the best.
-
-        An option whose first value does not match is appended to `later` instead, if that is given.
-        """
-        outcomes = [self._execution.trial(fill.write for fill in option) for option in options]
-        ranked = sorted(zip(outcomes, options, strict=True), key=lambda pair: -pair[0].matched)
-        for outcome, option in ranked:
-            if not outcome.matched or (
-                option[0].weight.gates and outcome.matched < ranked[0][0].matched
-            ):
+    def _backtrack(self) -> bool:
+        """Return whether other choices get further. If not, keep those with the most matches."""
+        execution, taken, final = self._execution, self._options.taken, self._final
+        best, matched, filled = taken[final:], execution.matched, self._filled()
+        most, limit = matched, execution.trials + _MAX_TRIALS
+        self._jump_back()
+        while len(taken) > final and execution.trials < limit:
+            if not self._choose(self._undo().others):
                 continue
-            if later is None or outcome.is_direct or option[0].weight.gates:
-                yield option
-            else:
-                later.append(option)
+            while True:
+                is_further = self._filled() > filled and execution.matched > matched
+                if execution.is_verified or is_further or self._matching_cut():
+                    return True
+                if not self._extend():
+                    break
+            if execution.matched > most and self._filled() == filled:
+                best, most = taken[final:], execution.matched
+            self._jump_back()
+        if len(taken) > final and self.doubtful is None:
+            self.doubtful = [fill.link.right_name for option in best for fill in option]
+        self._replace_choices(best)
+        return False
 
-    def _from_nearby(self, fills_of: Callable[[Weight], Iterable[T]], count: int | None) -> list[T]:
-        last = self._choices[-1].taken[-1].weight.rank if self._choices else 0
-        start = max(last - _BEHIND, 0)
-        weights = (*self._weights[start:], *reversed(self._weights[:start]))
-        fills_by_weight = filter(None, (list(fills_of(w)) for w in weights if w.is_tied or w.free))
-        return [
-            fill for candidates in itertools.islice(fills_by_weight, count) for fill in candidates
-        ]
+    def _jump_back(self) -> None:
+        """Undo the last choices, as long as the value that does not match owes nothing to them."""
+        execution, taken = self._execution, self._options.taken
+        first = next(iter(execution.waiting()), None)
+        if first and not execution.follows_matches(first[0]):
+            views = execution.views_behind(execution.data_for(first[1][0]))
+            while len(taken) > self._final and not _fills_any(taken[-1], views):
+                self._undo()
 
-    def _candidates(self, slot: Slot) -> Candidates:
-        return Candidates(slot, self._right.input_axis(slot.name), set(self._assigned[slot.name]))
+    def _close_behind(self, slot: Slot, option: Option) -> None:
+        """A second product that matches proves the choices before it, unless branches may be swapped."""
+        execution, is_expert = self._execution, option[0].is_of_an_expert
+        is_alone = execution.slots_in_reach() == {slot.key} and option[0].weight.values.ndim > 1
+        if (is_expert or is_alone) and not option[0].weight.gates:
+            views = execution.views_behind(execution.data_for(slot))
+            choices = enumerate(self._options.taken[self._final :], self._final)
+            behind = [at for at, other in choices if _fills_any(other, views)]
+            is_only_branch = len(behind) == len(self._choices) - self._final
+            for at in behind:
+                if is_only_branch or self._options.taken[at][0].is_of_an_expert:
+                    self._choices[at] = self._choices[at]._replace(others=iter(()))
 
-    def _named_fills(self, slot: Slot) -> list[Fill]:
-        link = self._named.get(slot.name)
-        if link is None or self._assigned[slot.name] or not link.arrangement.fits:
-            return []
-        weight = self._by_name.get(link.left_name)
-        return [Fill(weight, link, slot.views[0])] if weight and weight.has_free(link.part) else []
+    def _fill(self, slot: Slot) -> bool:
+        options = self._options.single(slot)
+        if (option := next(options, None)) is not None:
+            self._close_behind(slot, option)
+        return option is not None and self._choose(itertools.chain([option], options))
+
+    def _reorder_rotary(self) -> bool:
+        """Try the block again with the features of queries and keys paired in the other way."""
+        weights, before = self._reference.weights, self._options.taken[self._final :]
+        has_queries = any(attention_role(x.weight.name) for option in before for x in option)
+        if not has_queries or weights[0].rotary or not (width := self._execution.table_width()):
+            return False
+        matched, filled, doubtful = self._execution.matched, self._filled(), self.doubtful
+        halves = [width] + [width // 2] * (width % 2 == 0 and width > 2)
+        for sizes in dict.fromkeys(x for half in halves for x in ((2, half), (half, 2))):
+            self._replace_choices([])
+            for weight in weights:
+                weight.rotary = sizes
+            while self._extend() or self._backtrack():
+                is_further = self._filled() > filled and self._execution.matched > matched
+                if is_further or self._execution.is_verified or self._matching_cut():
+                    return True
+        for weight in weights:
+            weight.rotary = None
+        self.doubtful = doubtful
+        self._replace_choices(before)
+        return False
+
+    def _is_open(self, step: Step, slots: list[Slot]) -> bool:
+        """Whether the port may be right where nothing fits, and only hold a weight in another form."""
+        if not self._execution.follows_matches(step):
+            return False
+        step = self._execution.use_of(step)
+        is_table = slots[0].use in LOOKUPS or (step.name == "add" and _is_a_slice(slots[0]))
+        if is_table or self._options.fits_otherwise(slots[0]):
+            return False
+        blocks = self._execution.blocks
+        if blocks.position(step.outputs[0]) not in blocks.operands:
+            return True
+        values = [self._execution.value(n) if n in blocks.live else None for n in step.inputs]
+        sums, ours = (
+            row_sums(blocks.program, step, values),
+            next(x for x in values if x is not None),
+        )
+        if (theirs := self._reference.operand_with(sums)) is None:
+            return not sums.size
+        # Features in another order are a fault, unless a flattened image or the weight's shape explains it.
+        is_reordered = ours.size == theirs.size and not np.allclose(ours.ravel(), theirs.ravel())
+        has_images = any(x.name in CONVOLUTIONS for x in blocks.program.steps)
+        return not is_reordered or has_images or slots[0].views[-1].ndim > 2
+
+    def _pass_cuts(self) -> None:
+        while found := self._matching_cut():
+            self._passed.add(found[0])
+            self._counterparts.passing(found[1])
+            self._move_window()
+            # What a matrix multiplies may be one of several branches, so it settles less.
+            final = len(self._choices) if self._execution.blocks.cuts[found[0]] else self._settled
+            self._final = max(self._final, final)
+            self._settle(is_confirmed=True)
+            self.doubtful = self.doubtful if self._has_restarted else None
+
+    def _open_cuts(self) -> Iterator[tuple[Node, Array]]:
+        for node in self._execution.blocks.cuts:
+            if node not in self._passed and (value := self._execution.value(node)) is not None:
+                yield node, value
+
+    def _matching_cut(self) -> tuple[Node, Node] | None:
+        for node, value in self._open_cuts():
+            if (other := self._counterparts.same(value, ROUNDED_RTOL)) is not None:
+                return node, other
+        return None
+
+    def _restart(self, waiting: Step | None) -> bool:
+        """Go on from the left model's value: at the last cut, or else at the waiting product."""
+        execution, blocks = self._execution, self._execution.blocks
+        last = max(map(blocks.position, self._passed & blocks.cuts.keys()), default=-1)
+        nodes = [node for node, _ in self._open_cuts() if blocks.position(node) > last][:1]
+        if waiting:
+            operand = blocks.operands.get(blocks.position(execution.use_of(waiting).outputs[0]))
+            nodes += [operand] if operand is not None and operand not in self._passed else []
+        for node in nodes if execution.may_restart else ():
+            self._passed.add(node)
+            value = execution.value(node)
+            if value is None or value.dtype.kind != "f" or node not in blocks.producers:
+                continue
+            if node not in blocks.cuts and self._reference.has(value):
+                continue
+            if found := self._counterparts.nearest(blocks, node, value):
+                self._counterparts.passing(found.node)
+                self._move_window()
+                self._settle(is_confirmed=False)
+                execution.restart(node, found.value)
+                self._final = len(self._choices)
+                self._has_diverged, self._has_restarted = False, True
+                return True
+        return False
+
+    def _settle(self, *, is_confirmed: bool) -> None:
+        if not is_confirmed:
+            options = self._options.taken[self._settled :]
+            self.unconfirmed += [fill.link.right_name for option in options for fill in option]
+        self._options.learn(self._settled)
+        self._settled = len(self._choices)
+
+    def _move_window(self) -> None:
+        """Two blocks' weights, since the port may lack a cut. Those that were passed over come last."""
+        start = self._counterparts.position
+        after = self._ends[bisect.bisect(self._ends, start) + 1 :]
+        weights = [w for w in self._reference.weights if not after or w.position <= after[0]]
+        self._options.window = sorted(weights, key=lambda weight: weight.position <= start)
+
+    def _choose(self, options: Iterator[Option]) -> bool:
+        if (option := next(options, None)) is not None:
+            self._choices.append(_Choice(options, self._execution.mark()))
+            self._options.take(option)
+            self._execution.commit(fill.write for fill in option)
+        return option is not None
+
+    def _undo(self) -> _Choice:
+        choice = self._choices.pop()
+        self._options.drop()
+        self._execution.undo(choice.before)
+        self._settled = min(self._settled, len(self._choices))
+        return choice
+
+    def _replace_choices(self, options: list[Option]) -> None:
+        while len(self._choices) > self._final:
+            self._undo()
+        for option in options:
+            self._choose(iter([option]))
+
+    def _filled(self) -> int:
+        return sum(fill.link.size for x in self._options.taken[self._final :] for fill in x)
+
+    def _all_links(self) -> list[Link]:
+        return [fill.link for option in self._options.taken for fill in option]
 
     def _keep_port_values(self, slot: Slot) -> bool:
-        write = Write(slot.name, slot.views[0], self._port_values(slot.name))
+        write = Write(slot.name, slot.views[0], self._right.values(slot.name))
         is_constant = write.values.min() == write.values.max()  # zeros or ones would change nothing
-        if is_constant or self._assigned[slot.name] or not self._execution.trial([write]).matched:
+        is_free = self._options.is_untouched(slot.name)
+        if is_constant or not is_free or not self._execution.trial([write]).matched:
             return False
         self._execution.commit([write])
         self.kept.append(slot.name)
@@ -293,63 +343,21 @@ class Search:
         return True
 
     def _guess(self, slot: Slot, *, is_reached: bool = True) -> None:
-        fills = self._guesses(slot, is_reached=is_reached)[:1]
         matched = self._execution.matched
-        if fills:
-            fill = fills[0]._replace(link=fills[0].link._replace(paired_by="order"))
-            self._choose(iter([(fill,)]))
+        if option := self._options.guess(slot, is_reached=is_reached):
+            by_order = (x._replace(link=x.link._replace(paired_by="order")) for x in option)
+            self._choose(iter([tuple(by_order)]))
         else:
             self.unpaired.append(slot.name)
-            whole = slot.views[0]
-            self._execution.commit([Write(slot.name, whole, np.where(np.isnan(whole), 0.5, whole))])
+            view = slot.views[-1]
+            self._execution.commit([Write(slot.name, view, np.where(np.isnan(view), 0.5, view))])
         self._final, self._has_diverged = len(self._choices), self._execution.matched == matched
 
-    def _guesses(self, slot: Slot, *, is_reached: bool = True) -> list[Fill]:
-        """Return fills by name, or else from the next weight that fits, in the last matrix's layout."""
-        candidates, used = self._candidates(slot), slot.views[-1]
 
-        def plausible(weight: Weight) -> list[Fill]:
-            if not (weight.free and (weight.is_reached or not is_reached)):
-                return []
-            lengths = sorted(weight.values.squeeze().shape)
-            whole = [
-                fill
-                for fill in candidates.whole(weight)
-                if fill.view.size == used.size or sorted(fill.view.squeeze().shape) == lengths
-            ]
-            if not is_reached and used.size == self._execution.arrays[slot.name].size:
-                return whole
-            # A bias may be stored per head, and the biases of q, k and v in one array.
-            is_bias = slot.use == "add" and len(lengths) < 2
-            if not (is_bias or (len(lengths) > 1) == (used.squeeze().ndim > 1)):
-                return []
-            may_split = weight.gates or self._unmatched_sizes[weight.values.size]
-            return whole or list(candidates.parts(weight) if may_split else ())
-
-        named = self._named.get(slot.name)
-        fills = self._named_fills(slot)
-        if named and named.part is None and named.left_name in self._by_name:
-            fills += plausible(self._by_name[named.left_name])
-        array, assigned = self._execution.arrays[slot.name], self._assigned[slot.name]
-        if assigned and (
-            members := stack_members(self._by_name[assigned[0]], array, self._by_name)
-        ):
-            fills = fills or self._from_nearby(lambda w: plausible(w) if w in members else [], 1)
-        elif not assigned and used.size == array.size:  # as a stack of experts is
-            fills = fills or self._from_nearby(
-                lambda w: plausible(w) if stack_members(w, array, self._by_name) else [], 1
-            )
-        fills = fills or self._from_nearby(plausible, 1)
-        earlier = (fill.link for choice in reversed(self._choices) for fill in choice.taken)
-        previous = next(
-            (link for link in earlier if link.is_searched or _is_plain_matrix(link)), None
-        )
-        if previous is None or self._right.input_axis(slot.name):
-            return fills
-        return sorted(
-            fills, key=lambda fill: fill.link.arrangement.axes != previous.arrangement.axes
-        )
+def _fills_any(option: Option, views: list[Array]) -> bool:
+    return any(np.may_share_memory(fill.view, view) for fill in option for view in views)
 
 
-def _is_plain_matrix(link: Link) -> bool:
-    return len(link.arrangement.left_shape) == 2 and link.paired_by != "order"
+def _is_a_slice(slot: Slot) -> bool:
+    """Whether it is some rows of a matrix, as of a table of positions."""
+    return len(slot.views) > 1 and slot.views[-1].ndim == slot.views[-2].squeeze().ndim == 2

@@ -2,47 +2,49 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from parity._models.model import Model
-from parity._pairing.links import Assembly, Link, assemblies
+from parity._pairing.links import Assembly, Elements, Link, PairedBy, assemblies
 from parity._report import WeightSource
 
 _MAX_LINES = 12
+_WEAKEST_FIRST: tuple[PairedBy, ...] = ("order", "execution", "converter", "name")
 
 
 def weight_map(
-    right: Model, links: Sequence[Link], *, is_reversed: bool
+    right: Model,
+    links: Sequence[Link],
+    computed: Mapping[str, Collection[str]],
+    *,
+    is_reversed: bool,
 ) -> dict[str, WeightSource]:
     """Return the source of each of the port's arrays. With `is_reversed`, the left model is the port."""
+    records = {
+        name: WeightSource(sources=tuple(sorted(sources)), paired_by="converter")
+        for name, sources in computed.items()
+    }
     if not is_reversed:
-        return {
-            name: _record(
-                assembly.links, [s for k in assembly.links for s in k.sources], _code(assembly)
-            )
-            for name, assembly in assemblies(links, right.arrays).items()
-        }
+        for name, assembly in assemblies(links, right.arrays).items():
+            sources = [source for link in assembly.links for source in link.sources]
+            records[name] = _record(assembly.links, sources, _code(assembly))
+        return records
     by_source = defaultdict(list)
     for link in links:
         mirrored = link._replace(part=link.region, region=link.part, addend=None)  # type: ignore[arg-type]
         by_source[link.left_name].append(mirrored)
-    return {
+    return records | {
         name: _record(group, [k.right_name for k in group], "") for name, group in by_source.items()
     }
 
 
-def converter(left: Model, right: Model, links: Sequence[Link], first: Sequence[str]) -> str:
-    """Return the source of a converter for the user to complete, with the arrays `first` on top."""
-    known = assemblies(links, right.arrays)
-    names = list(dict.fromkeys([*first, *right.parameters, *right.statistics]))
-    lines = [
-        f"        {name!r}: {(name in known and _code(known[name])) or '...'},"
-        f"  # {list(right.arrays[name].shape)}"
-        for name in names[:_MAX_LINES]
-    ]
+def partial_converter(port: Model, names: Sequence[str], sources: Sequence[str]) -> str:
+    """Return the source of a converter for just these arrays, for the user to complete."""
+    lines = [f"        {n!r}: ...,  # {list(port.arrays[n].shape)}" for n in names[:_MAX_LINES]]
     if (more := len(names) - _MAX_LINES) > 0:
-        lines.append(f"        # and {more} more, which keep their values if they are left out")
-    return "\n".join(["def convert(state):", "    return {", *lines, "    }"])
+        lines.append(f"        # and {more} more")
+    comment = [f"    # Likely from state[{name!r}]" for name in sources[:_MAX_LINES]]
+    return "\n".join(["def convert(state):", *comment, "    return {", *lines, "    }"])
 
 
 def _record(links: list[Link], sources: list[str], code: str) -> WeightSource:
@@ -50,21 +52,19 @@ def _record(links: list[Link], sources: list[str], code: str) -> WeightSource:
     return WeightSource(
         sources=tuple(dict.fromkeys(sources)),
         transposed=any(link.arrangement.is_transposed or link.is_searched for link in links),
-        split=any(link.part for link in links),
+        split=any(link.part and not isinstance(link.part, Elements) for link in links),
         stacked=len(links) > 1,
         summed=any(link.addend for link in links),
-        paired_by="order"
-        if "order" in methods
-        else "execution"
-        if "execution" in methods
-        else "name",
+        paired_by=next(method for method in _WEAKEST_FIRST if method in methods),
         code=code,
     )
 
 
 def _code(assembly: Assembly) -> str:
-    """Return a NumPy expression for the array, or "" if its regions interleave."""
+    """Return a NumPy expression for the array, or "" if it has no short one."""
     links, shape = assembly.links, assembly.shape
+    if not assembly.is_complete or any(isinstance(link.part, Elements) for link in links):
+        return ""
     if links[0].region is None:
         return _piece(links[0], shape)
     regions = [link.region for link in links if link.region]
@@ -86,19 +86,25 @@ def _code(assembly: Assembly) -> str:
 
 def _piece(link: Link, shape: tuple[int, ...]) -> str:
     code, arrangement = f"state[{link.left_name!r}]", link.arrangement
+    assert not isinstance(link.part, Elements)
     if link.addend:
         name, rows = link.addend
         is_whole = rows >= (link.part.stop if link.part else link.size)
         other = f"state[{name!r}]" + ("" if is_whole else f" * (np.arange({link.size}) < {rows})")
         code = f"({code} + {other})"
     if link.part:
-        axis, start, stop, groups = link.part
+        axis, start, stop, groups, row = link.part
+        code += "" if row is None else f"[{row}]"
         span = f"[{':, ' * (axis + (groups > 1))}{start}:{stop}]"
         left = arrangement.left_shape
         grouped = (
             f".reshape{(*left[:axis], groups, -1, *left[axis + 1 :])}{span}.reshape{_tuple(left)}"
         )
         code += grouped if groups > 1 else span
+    if regrouping := arrangement.regrouping:
+        left = arrangement.left_shape
+        split = -1, *regrouping.sizes, regrouping.width * math.prod(left[regrouping.axis + 1 :])
+        code += f".reshape{split}.swapaxes(1, 2).reshape{_tuple(left)}"
     if arrangement.flipped:
         code += f"[:, :{', ::-1' * (len(arrangement.axes) - 2)}]"
     if arrangement.is_transposed:

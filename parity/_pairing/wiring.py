@@ -19,7 +19,7 @@ from parity._models.model import Model
 from parity._pairing.channels import Channels, move_axis
 from parity._pairing.links import Assembly, Link, assemblies
 
-# The prefixes of weights that only the right function takes.
+# The prefixes of weights that only one function takes.
 UNLINKED, REMAINDER = "the port's ", "the rest of the port's "
 
 
@@ -30,7 +30,7 @@ class Wiring:
     Attributes:
         links: The right arrays that are built from the left weights.
         unlinked: The right arrays that are weights of their own.
-        remainders: Those of them that get a second term, for the digits that their dtype lacks.
+        remainders: Each model's arrays that get a second term, for the digits that their dtype lacks.
         tables: The frozen parameters that only the left model holds. They are constants there, so that
             their rounding is allowed for.
         updates: The buffers that count as outputs, since training changes them.
@@ -41,7 +41,7 @@ class Wiring:
     right: Model = field(compare=False)
     links: list[Link]
     unlinked: list[str]
-    remainders: list[str]
+    remainders: tuple[list[str], list[str]]
     tables: set[str]
     updates: list[Link]
     channels: Channels
@@ -74,6 +74,7 @@ class Wiring:
     ) -> NamedChildren:
         recorder = Recorder()
         arrays = {name: array for name, array in weights.items() if name in self.left.arrays}
+        arrays |= {name: arrays[name] + weights[REMAINDER + name] for name in self.remainders[0]}
         output, after = self.left.run(
             arrays, tuple(args.values()), recorder if records else interceptor
         )
@@ -96,7 +97,7 @@ class Wiring:
             name: make(weights, self.right.concatenate) for name, make in self._makers.items()
         }
         arrays |= {name: weights[UNLINKED + name] for name in self.unlinked}
-        arrays |= {name: arrays[name] + weights[REMAINDER + name] for name in self.remainders}
+        arrays |= {name: arrays[name] + weights[REMAINDER + name] for name in self.remainders[1]}
         output, after = self.right.run(
             arrays, self.channels.moved(tuple(args.values())), recorder if records else interceptor
         )

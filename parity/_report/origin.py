@@ -117,9 +117,7 @@ class Origin:
     right: Site
 
     def __str__(self) -> str:
-        rows = zip_longest(_column(self.left), _column(self.right), fillvalue="")
-        lines = [f"  {left:{_COLUMN_WIDTH}} | {right}".rstrip() for left, right in rows]
-        return "\n".join([f"The sides first differ in the {self.direction} pass:", *lines])
+        return f"The sides first differ in the {self.direction} pass:\n{side_by_side(self)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,8 +130,8 @@ class WeightSource:
         split: Whether it takes only part of a source, as a query matrix does of a fused QKV matrix.
         stacked: Whether it holds several sources, stacked or concatenated.
         summed: Whether it is a sum of sources, such as a recurrent layer's two biases.
-        paired_by: How the sources were found: "name", "execution" or "order". "order" means that the
-            models already differ before they use this array, so only its position and shape were used.
+        paired_by: How the sources were found: "name", "execution", "converter" or "order". "order"
+            means that no values confirm them, so only the array's position and shape were used.
         code: A NumPy expression that builds it from the original's state dict, `state`, or "".
 
     Examples:
@@ -152,8 +150,13 @@ class WeightSource:
     split: bool = False
     stacked: bool = False
     summed: bool = False
-    paired_by: Literal["name", "execution", "order"] = "name"
+    paired_by: Literal["name", "execution", "converter", "order"] = "name"
     code: str = ""
+
+
+def side_by_side(origin: Origin) -> str:
+    rows = zip_longest(_column(origin.left), _column(origin.right), fillvalue="")
+    return "\n".join(f"  {left:{_COLUMN_WIDTH}} | {right}".rstrip() for left, right in rows)
 
 
 def _column(site: Site) -> list[str]:

@@ -13,10 +13,10 @@ import ml_dtypes
 
 from parity._report.findings import Finding, Measurement, one_line, printable
 from parity._report.html import save_page
-from parity._report.origin import Origin, WeightSource
+from parity._report.origin import Origin, WeightSource, side_by_side
 
 FORMAT_VERSION = 1
-_FINDINGS_SHOWN = 12
+_FINDINGS_SHOWN, _ORIGINS_SHOWN = 12, 6
 
 Verdict = Literal["agree", "differ", "precision", "inconclusive"]
 
@@ -48,6 +48,7 @@ class Report:
             smallest failing arguments that were found.
         origin: The source lines at which two functions or models first differ. It is None if they
             agree, or if no line can be named.
+        later_origins: From `compare_modules`: the other faults that `origins` lists.
         weight_map: From `compare_modules`: where each array of the port comes from, by dotted name.
 
     Examples:
@@ -81,6 +82,12 @@ class Report:
     origin: Origin | None = None
     weight_map: dict[str, WeightSource] = field(default_factory=dict)
     untested: list[str] = field(default_factory=list)
+    later_origins: list[Origin] = field(default_factory=list)
+
+    @property
+    def origins(self) -> list[Origin]:
+        """Every distinct fault, starting with `origin`. The same lines in many layers are one."""
+        return [self.origin, *self.later_origins] if self.origin else []
 
     @property
     def verdict(self) -> Verdict:
@@ -123,8 +130,8 @@ class Report:
         """Convert the report to plain data that `json.dumps` accepts.
 
         Returns:
-            Every field except `counterexample`, and also `format_version`, `verdict` and `ok`.
-            A number that is not finite becomes None.
+            Every field except `counterexample` and `later_origins`, and also `format_version`,
+            `verdict`, `ok` and `origins`. A number that is not finite becomes None.
         """
 
         def finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -137,7 +144,8 @@ class Report:
             dataclasses.replace(self, counterexample=None), dict_factory=finite
         )
         del fields["counterexample"]  # arrays belong in `save_inputs`
-        return summary | fields
+        later = fields.pop("later_origins")
+        return summary | fields | {"origins": [fields["origin"], *later] if self.origin else []}
 
     def to_json(self) -> str:
         """Convert the report to JSON.
@@ -166,6 +174,10 @@ class Report:
         if self.origin is not None:
             lines.append(str(self.origin))
         lines += [f"Hint: {hint}" for hint in self.hints]
+        for origin in self.origins[1:_ORIGINS_SHOWN]:
+            lines += ["They also differ in another block:", side_by_side(origin)]
+        if (more := len(self.origins) - _ORIGINS_SHOWN) > 0:
+            lines.append(f"... and {more} more in report.origins")
         if self.first_divergence is not None:
             lines.append(f"First divergence: {self.first_divergence or 'the top module'}")
         lines += [f"- {finding}" for finding in self.findings[:_FINDINGS_SHOWN]]
@@ -192,5 +204,6 @@ def merge_reports(title: str, reports: Iterable[Report]) -> Report:
         merged.notes += [note for note in report.notes if note not in merged.notes]
         merged.untested += [line for line in report.untested if line not in merged.untested]
         merged.conclusive &= report.conclusive
-        merged.origin = merged.origin or report.origin
+        if merged.origin is None:
+            merged.origin, merged.later_origins = report.origin, report.later_origins
     return merged

@@ -8,9 +8,18 @@ from parity._isolation import isolated
 from parity._models import Layout, captures_of
 from parity._models.model import Call, Model
 from parity._models.names import Rename, renamer
-from parity._pairing.by_name import pair_by_name
+from parity._pairing.by_name import join_names
+from parity._pairing.converter import Converter
 from parity._pairing.links import Link, assemblies, invert_links
-from parity._pairing.matching import by_framework, is_reversed, load_models, pair_models
+from parity._pairing.matching import (
+    Convert,
+    by_framework,
+    is_reversed,
+    load_models,
+    named_pairing,
+    pair_models,
+    partial_provenance,
+)
 
 
 def copy_weights(
@@ -21,6 +30,7 @@ def copy_weights(
     layout: Layout = "auto",
     torch_call: Callable[..., Any] | None = None,
     jax_call: Callable[..., Any] | None = None,
+    partial_weights: Convert | None = None,
 ) -> Any:
     """Copy parameters and running statistics from one model to another, in either framework.
 
@@ -43,6 +53,8 @@ def copy_weights(
         torch_call: Runs a torch model as `torch_call(module, *args)`, for example to pass keywords
             or to select one output.
         jax_call: Runs a JAX model as `jax_call(module, *args)`.
+        partial_weights: A function from the source's state dict, as NumPy arrays, to a dict with some
+            of the target's arrays by their dotted names. The others are paired as usual.
 
     Returns:
         The target with the source's weights. A torch or nnx module is changed in place. Any other
@@ -65,16 +77,18 @@ def copy_weights(
         >>> port.kernel[...].tolist()
         [[1.0, 4.0], [2.0, 5.0], [3.0, 6.0]]
     """
-    transfer = plan_transfer(source, target, example_args, rename, layout, torch_call, jax_call)
+    options = rename, layout, torch_call, jax_call, partial_weights
+    transfer = plan_transfer(source, target, example_args, *options)
     return transfer.target.assign(transfer.weights())
 
 
 class Transfer(NamedTuple):
-    """Which of the source's arrays fill which of the target's."""
+    """Which of the source's arrays fill which of the target's. `given` gives some weights instead."""
 
     source: Model
     target: Model
     links: list[Link]
+    given: Converter | None = None
 
     def pairs(self) -> list[tuple[str, str]]:
         """Return the source's name and the target's name for each link."""
@@ -82,7 +96,8 @@ class Transfer(NamedTuple):
         return [pair[::-1] for pair in names] if is_reversed(self.source, self.target) else names
 
     def weights(self) -> dict[str, Array]:
-        return self.convert(self.source.values, self.target.values)
+        linked = self.convert(self.source.values, self.target.values)
+        return linked | (self.given.converted({}) if self.given else {})
 
     def convert(
         self, source_values: Callable[[str], Array], target_values: Callable[[str], Array]
@@ -109,6 +124,7 @@ def plan_transfer(
     layout: Layout,
     torch_call: Call,
     jax_call: Call,
+    partial_weights: Convert | None = None,
 ) -> Transfer:
     """Pair the two models' weights. The arguments are those of `copy_weights`."""
     models = [source, target]
@@ -118,17 +134,26 @@ def plan_transfer(
             torch_call, jax_call, *captures_of(*models), args=example_args, models=models
         ):
             original, port = load_models(models, calls, False)
-            pairing = pair_models(original, port, example_args, layout, rename).pairing
-        if doubts := [*map(str, pairing.findings), *filter(None, [pairing.caveat])]:
+            pair = pair_models(
+                original, port, example_args, layout, rename, partial_weights=partial_weights
+            )
+        pairing = pair.pairing
+        doubts = [*map(str, pairing.findings), *filter(None, [pairing.doubt])]
+        if pairing.uncertain:
+            listed = join_names(list(pairing.uncertain), 4)
+            doubts.append(f"The values differ in the block of {listed}, so nothing confirms those.")
+        if doubts or pairing.is_partial:
             raise ValueError(
                 "nothing was copied, since the pairing is in doubt. Fix what compare_modules finds, or "
-                "pair by name alone, with rename= and no example inputs. " + " ".join(doubts)
+                "pair by name alone, with rename= and no example inputs. "
+                + " ".join(doubts or pairing.notes)
             )
-        return Transfer(original, port, pairing.links)
+        return Transfer(original, port, pairing.links, pair.converter)
     original, port = load_models(models, calls, False, runs=False)
     left, right = (port, original) if is_reversed(original, port) else (original, port)
     names = renamer(rename, [*left.aliases, *left.layers])
-    links, problems = named = pair_by_name(left, right, names, is_checked=False)
+    given = partial_provenance(original, port, partial_weights)
+    links, problems = named = named_pairing(left, right, names, given, is_checked=False)
     if problems:
         raise named.error("Pass example inputs, so that running the models can pair them")
-    return Transfer(original, port, links)
+    return Transfer(original, port, links, given.converter if given else None)

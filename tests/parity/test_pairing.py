@@ -144,7 +144,6 @@ def test_a_builtin_layer_keeps_its_layout():
     ported = nnx.Sequential(jnp.tanh, Transposed(8, 8, rngs=nnx.Rngs(0)))
     report = parity.compare_modules(original, ported, X)
     assert report.verdict == "differ"
-    assert "weights=convert" in str(report)
 
 
 def bound(module, *args):
@@ -313,7 +312,7 @@ def test_what_cannot_be_paired_is_named_with_a_converter_to_start_from():
     ported = (lambda p, x: mlp(p, x) * p["e"].sum()), MLP[1] | zeros(e=5)
     with pytest.raises(
         ValueError,
-        match=r"(?s)left over in JAX: e.*weights=convert.*'e': \.\.\..*state\['0.weight'\].T",
+        match=r"(?s)left over in JAX: e.*partial_weights=convert.*\{\s+'e': \.\.\.,  # \[5\]\s+\}",
     ):
         parity.compare_modules(two_layers(), ported, X)
     with pytest.raises(ValueError, match=r"running the models, since jax raised.*converter"):
@@ -322,7 +321,7 @@ def test_what_cannot_be_paired_is_named_with_a_converter_to_start_from():
         )
     with pytest.raises(ValueError, match="Pass example inputs"):
         parity.copy_weights(two_layers(), MLP)
-    with pytest.raises(ValueError, match=r"nothing was copied.*order and shape alone"):
+    with pytest.raises(ValueError, match=r"nothing was copied.*nothing confirms"):
         parity.copy_weights(Gpt(), (port("gelu"), blank_params()), TOKENS)
 
 

@@ -1,0 +1,201 @@
+"""Cuts a model's program into blocks, so that each can start from the other model's value.
+
+A fault then spoils one block only. The cuts are the residual stream and, outside its branches, whatever
+a matrix multiplies. Two models' cuts correspond by their values, since one faulty block leaves a value
+close to what it should be.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from parity._core.arrays import Array, max_abs
+from parity._core.conventions import MATRIX_PRODUCTS
+from parity._core.program import Node, Program, Step
+
+_SUMS = ("add", "add_")
+_CANDIDATES = 4  # a faulty block may lack a cut or two, but not those of a whole layer
+_SAMPLE_SIZE = 4096
+_MAX_AXES = 5  # whose orders are all tried
+
+
+class Blocks:
+    """The structure of one program.
+
+    Attributes:
+        live: The nodes that depend on the arguments.
+        operands: For each step that multiplies by a matrix of weights, by index: what it multiplies.
+        cuts: The nodes between blocks in order, and whether each is a residual stream.
+    """
+
+    def __init__(
+        self, program: Program, arguments: Collection[Node], weights: Collection[Node]
+    ) -> None:
+        self.program, self.live = program, program.descendants(arguments)
+        self.producers = {n: i for i, step in enumerate(program.steps) for n in step.outputs}
+        self._users: dict[Node, list[Step]] = {}
+        learned, reached = program.descendants(weights), program.ancestors(program.outputs.values())
+        steps = {i: s for i, s in enumerate(program.steps) if not reached.isdisjoint(s.outputs)}
+        self.operands: dict[int, Node] = {}
+        for index, step in steps.items():
+            for node in step.inputs:
+                self._users.setdefault(node, []).append(step)
+            if step.name in MATRIX_PRODUCTS:
+                factors = step.inputs[MATRIX_PRODUCTS[step.name]]
+                ours = [node for node in factors if node in self.live]
+                if len(ours) == 1 and any(n in learned and n not in ours for n in factors):
+                    self.operands[index] = self.source(ours[0])
+        streams, inner = set[Node](), set[int]()
+        for step in (step for step in steps.values() if step.name in _SUMS):
+            terms = [self.source(node) for node in step.inputs if node in self.live]
+            for skip, branch in itertools.permutations(terms, 2):
+                if products := self._products_between(skip, branch):
+                    inner |= products
+                    streams |= {skip, *filter(self._is_complete_sum, step.outputs)}
+        outer = {node for index, node in self.operands.items() if index not in inner}
+        nodes = sorted((streams | outer) & learned & {*self.producers}, key=self.position)
+        self.cuts = {node: node in streams for node in nodes}
+
+    def position(self, node: Node) -> int:
+        return self.producers.get(node, -1)
+
+    def source(self, node: Node) -> Node:
+        """The node that this one only rearranges."""
+        shapes = self.program.shapes
+        while node in self.producers:
+            step = self.program.steps[self.producers[node]]
+            if step.kind != "view" or math.prod(shapes[step.inputs[0]]) != math.prod(shapes[node]):
+                break
+            node = step.inputs[step.outputs.index(node) if len(step.outputs) > 1 else 0]
+        return node
+
+    def indices(self, node: Node, value: Array) -> Array:
+        """Where each element of the tensor lies in the flattened node. In torch, that is a storage."""
+        indices = np.arange(value.size).reshape(value.shape)
+        for step in self._users.get(node, ()) if value.ndim == 1 else ():
+            if (
+                step.name == "view"
+                and math.prod(self.program.shapes[step.outputs[0]]) == value.size
+            ):
+                return np.asarray(step.compute(indices.astype(value.dtype))[0], int)
+        return indices
+
+    def _products_between(self, skip: Node, branch: Node) -> set[int]:
+        start, pending, behind = self.position(skip), [branch], set[int]()
+        while pending:
+            if (index := self.position(pending.pop())) > start and index not in behind:
+                behind.add(index)
+                pending += self.program.steps[index].inputs
+        after, products = {skip}, set()
+        for index in sorted(behind):
+            if not after.isdisjoint((step := self.program.steps[index]).inputs):
+                after.update(step.outputs)
+                products |= {index} & self.operands.keys()
+        return products
+
+    def _is_complete_sum(self, node: Node) -> bool:
+        """A sum that is only added to is a step on the way, which the other model may not take."""
+        return any(
+            any(map(self._is_complete_sum, step.outputs))
+            if step.kind == "view"
+            else step.name not in _SUMS
+            for step in self._users.get(node, ())
+        )
+
+
+class Restart(NamedTuple):
+    """The other model's node that corresponds to one of ours, and its value in our layout."""
+
+    node: Node
+    value: Array
+    correlation: float
+
+
+class Counterparts:
+    """One model's values at its cuts and operands, for another model to follow in order.
+
+    Attributes:
+        position: The step of the last cut that the other model has reached.
+    """
+
+    def __init__(self, blocks: Blocks, values: Mapping[Node, Array]) -> None:
+        self._blocks, self.position = blocks, -1
+        self._values = {node: values[node] for node in sorted(values, key=blocks.position)}
+        self._passed: set[Node] = set()
+
+    def same(self, value: Array, rtol: float) -> Node | None:
+        """The node that holds these numbers, in any order."""
+        scale, ordered = rtol * max_abs(value), None
+        for node, other in self._values.items():
+            if other.size == value.size > 0 and abs(other.max() - value.max()) <= scale:
+                ordered = np.sort(value, axis=None) if ordered is None else ordered
+                if max_abs(np.sort(other, axis=None) - ordered) <= scale:
+                    return node
+        return None
+
+    def passing(self, node: Node) -> None:
+        self._passed.add(node)
+        if node in self._blocks.cuts:
+            self.position = max(self.position, self._blocks.position(node))
+
+    def nearest(
+        self, blocks: Blocks, node: Node, value: Array, among: Collection[Node] | None = None
+    ) -> Restart | None:
+        """The value that `node` should most likely have. By default, one of the next of its kind."""
+        ours, is_stream = blocks.indices(node, value), blocks.cuts.get(node, False)
+        later = (x for x, stream in self._blocks.cuts.items() if stream and x not in self._passed)
+        is_inner = node not in blocks.cuts  # then it has its counterpart in the current block
+        stops = (at for at in map(self._blocks.position, later) if is_inner and at > self.position)
+        stop = next(stops, math.inf)
+        waiting = (
+            other
+            for other, x in self._values.items()
+            if x.size == value.size
+            and other not in self._passed
+            and self.position < self._blocks.position(other) < stop
+            and (self._blocks.cuts.get(other) if is_stream else other in self._operands)
+        )
+        sample = np.random.default_rng(0).permutation(value.size)[:_SAMPLE_SIZE]
+        best: tuple[float, Node, Array] | None = None
+        for other in itertools.islice(waiting if among is None else among, _CANDIDATES):
+            target = self._values[other]
+            for places in _placements(ours, self._blocks.indices(other, target)):
+                found = _correlation(value.flat[sample], target.flat[places[sample]])
+                if best is None or found > max(best[0] + 1e-12, chance(value.size)):
+                    best = found, other, places
+        if best is None:
+            return None
+        restarted = self._values[best[1]].reshape(-1)[best[2]].reshape(value.shape)
+        return Restart(best[1], restarted.astype(value.dtype), best[0])
+
+    @property
+    def _operands(self) -> Collection[Node]:
+        return self._blocks.operands.values()
+
+
+def chance(size: int) -> float:
+    """A correlation that unrelated arrays of this size do not reach."""
+    return min(4 / min(size, _SAMPLE_SIZE) ** 0.5, 0.8)
+
+
+def _placements(ours: Array, theirs: Array) -> Iterator[Array]:
+    """For each order of either's axes: which of their elements each of ours takes."""
+    ours, theirs = ours.squeeze(), theirs.squeeze()
+    is_ours = ours.ndim > theirs.ndim
+    finer = ours if is_ours else theirs
+    orders = itertools.permutations(range(finer.ndim))
+    for order in orders if finer.ndim <= _MAX_AXES else [tuple(range(finer.ndim))]:
+        moved = finer.transpose(order)
+        if ours.ndim != theirs.ndim or moved.shape == ours.shape or moved.shape == theirs.shape:
+            places = np.empty(ours.size, int)
+            places[(moved if is_ours else ours).ravel()] = (theirs if is_ours else moved).ravel()
+            yield places
+
+
+def _correlation(one: Array, other: Array) -> float:
+    with np.errstate(all="ignore"):
+        one, other = one - one.mean(), other - other.mean()
+        return float(np.nan_to_num(one @ other / np.sqrt((one @ one) * (other @ other))))
