@@ -18,6 +18,7 @@ from parity._core.program import Node, Program, Step
 
 _SUMS = ("add", "add_")
 _CANDIDATES = 4  # a faulty block may lack a cut or two, but not those of a whole layer
+_CERTAIN = 0.999  # a correlation that no wrong layout has
 _SAMPLE_SIZE = 4096
 _MAX_AXES = 5  # whose orders are all tried
 
@@ -27,6 +28,7 @@ class Blocks:
 
     Attributes:
         live: The nodes that depend on the arguments.
+        weights: Those that depend on the weights alone.
         operands: For each step that multiplies by a matrix of weights, by index: what it multiplies.
         cuts: The nodes between blocks in order, and whether each is a residual stream.
     """
@@ -38,8 +40,10 @@ class Blocks:
         self.producers = {n: i for i, step in enumerate(program.steps) for n in step.outputs}
         self._users: dict[Node, list[Step]] = {}
         learned, reached = program.descendants(weights), program.ancestors(program.outputs.values())
+        self.weights = learned - self.live
         steps = {i: s for i, s in enumerate(program.steps) if not reached.isdisjoint(s.outputs)}
         self.operands: dict[int, Node] = {}
+        self._weight_sizes = np.zeros(len(program.steps) + 1, int)
         for index, step in steps.items():
             for node in step.inputs:
                 self._users.setdefault(node, []).append(step)
@@ -48,6 +52,9 @@ class Blocks:
                 ours = [node for node in factors if node in self.live]
                 if len(ours) == 1 and any(n in learned and n not in ours for n in factors):
                     self.operands[index] = self.source(ours[0])
+                    (weight,) = {*factors} - {*ours}
+                    self._weight_sizes[index + 1] = math.prod(program.shapes[weight])
+        self._weight_sizes = self._weight_sizes.cumsum()
         streams, inner = set[Node](), set[int]()
         for step in (step for step in steps.values() if step.name in _SUMS):
             terms = [self.source(node) for node in step.inputs if node in self.live]
@@ -59,8 +66,17 @@ class Blocks:
         nodes = sorted((streams | outer) & learned & {*self.producers}, key=self.position)
         self.cuts = {node: node in streams for node in nodes}
 
+    @property
+    def landmarks(self) -> set[Node]:
+        """The nodes whose values another model is likely to have as well."""
+        return {*self.cuts, *self.operands.values()}
+
     def position(self, node: Node) -> int:
         return self.producers.get(node, -1)
+
+    def depth(self, node: Node) -> int:
+        """How many weights have been multiplied by the time that the node is computed."""
+        return int(self._weight_sizes[self.position(node) + 1])
 
     def source(self, node: Node) -> Node:
         """The node that this one only rearranges."""
@@ -107,11 +123,15 @@ class Blocks:
 
 
 class Restart(NamedTuple):
-    """The other model's node that corresponds to one of ours, and its value in our layout."""
+    """The other model's node that corresponds to one of ours, and its value in our layout.
+
+    It `is_credible` if the values are correlated, or else if its depth and a layout seen before say so.
+    """
 
     node: Node
     value: Array
     correlation: float
+    is_credible: bool
 
 
 class Counterparts:
@@ -125,6 +145,8 @@ class Counterparts:
         self._blocks, self.position = blocks, -1
         self._values = {node: values[node] for node in sorted(values, key=blocks.position)}
         self._passed: set[Node] = set()
+        self._layouts: dict[object, int] = {}  # by both shapes: the placement that has fitted
+        self._lead = 0  # by how much this model's depth exceeded the other's when they last met
 
     def same(self, value: Array, rtol: float) -> Node | None:
         """The node that holds these numbers, in any order."""
@@ -136,8 +158,10 @@ class Counterparts:
                     return node
         return None
 
-    def passing(self, node: Node) -> None:
+    def passing(self, node: Node, depth: int) -> None:
+        """The other model has reached this node, at its own `depth`."""
         self._passed.add(node)
+        self._lead = self._blocks.depth(node) - depth
         if node in self._blocks.cuts:
             self.position = max(self.position, self._blocks.position(node))
 
@@ -150,33 +174,37 @@ class Counterparts:
         is_inner = node not in blocks.cuts  # then it has its counterpart in the current block
         stops = (at for at in map(self._blocks.position, later) if is_inner and at > self.position)
         stop = next(stops, math.inf)
-        waiting = (
+        waiting = [
             other
             for other, x in self._values.items()
             if x.size == value.size
             and other not in self._passed
             and self.position < self._blocks.position(other) < stop
-            and (self._blocks.cuts.get(other) if is_stream else other in self._operands)
-        )
+        ]
+        # A fault seldom changes which weights are used, though it may change what is a cut.
+        depth = blocks.depth(node) + self._lead
+        waiting = [other for other in waiting if self._blocks.depth(other) == depth] or waiting
+        operands = self._blocks.operands.values()
+        waiting = [x for x in waiting if (self._blocks.cuts.get(x) if is_stream else x in operands)]
         sample = np.random.default_rng(0).permutation(value.size)[:_SAMPLE_SIZE]
-        best: tuple[float, Node, Array] | None = None
+        best, least = None, _chance(value.size)
         for other in itertools.islice(waiting if among is None else among, _CANDIDATES):
             target = self._values[other]
-            for places in _placements(ours, self._blocks.indices(other, target)):
+            theirs = self._blocks.indices(other, target)
+            known = self._layouts.get(shapes := (ours.shape, theirs.shape))
+            for number, places in enumerate(_placements(ours, theirs)):
                 found = _correlation(value.flat[sample], target.flat[places[sample]])
-                if best is None or found > max(best[0] + 1e-12, chance(value.size)):
-                    best = found, other, places
-        if best is None:
-            return None
-        restarted = self._values[best[1]].reshape(-1)[best[2]].reshape(value.shape)
-        return Restart(best[1], restarted.astype(value.dtype), best[0])
-
-    @property
-    def _operands(self) -> Collection[Node]:
-        return self._blocks.operands.values()
+                is_expected = number == known and self._blocks.depth(other) == depth
+                is_default = best is None or (is_expected and not best.is_credible)
+                if is_default or (best and found > max(best.correlation + 1e-12, least)):
+                    restarted = target.reshape(-1)[places].reshape(value.shape).astype(value.dtype)
+                    best = Restart(other, restarted, found, is_expected or found > least)
+                if found > _CERTAIN:
+                    self._layouts[shapes] = number
+        return best
 
 
-def chance(size: int) -> float:
+def _chance(size: int) -> float:
     """A correlation that unrelated arrays of this size do not reach."""
     return min(4 / min(size, _SAMPLE_SIZE) ** 0.5, 0.8)
 

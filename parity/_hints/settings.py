@@ -9,12 +9,13 @@ FLOAT32_EPSILON = 2.0**-23  # what `eps=None` means in torch's RMSNorm, for floa
 
 
 def epsilon_hint(ours: float | None, theirs: float, *, is_flax: bool = False) -> Hint:
+    port = "the Flax layer" if is_flax else "the port"
     if ours is None:  # no value in the port alone can match it in both float32 and float64
         return Hint(
             "epsilon",
             f"Likely the norm's epsilon: `eps=None` in $ours follows the dtype, and $theirs has {theirs:g}.",
             f"Set it on both sides. To keep torch's float32 value, pass `eps={FLOAT32_EPSILON:g}` to "
-            f"the torch layer and `epsilon={FLOAT32_EPSILON:g}` to {'the Flax layer' if is_flax else 'the port'}.",
+            f"the torch layer and `epsilon={FLOAT32_EPSILON:g}` to {port}.",
         )
     return Hint(
         "epsilon",

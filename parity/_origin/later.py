@@ -6,6 +6,7 @@ from contextlib import suppress
 from parity._core.arrays import FLOAT64, epsilon
 from parity._core.blocks import Blocks
 from parity._core.conventions import MATRIX_PRODUCTS
+from parity._core.program import Node
 from parity._core.pytrees import KeyPath
 from parity._core.runs import Run
 from parity._core.values import EXACT_RTOL, ROUNDED_RTOL
@@ -69,6 +70,7 @@ def _later_origins(
     traces[0].search(traces[1])
     traces[1].search(traces[0])
     starts = [{end.nodes[0] for end in right.ends}, set(right.starts)]
+    guessed = {end.nodes[1] for end in faulty}
     seen, found = {_identity(first, port)}, {}
     for end in faulty:
         for tolerance in tolerance_for(end.error), *[ROUNDED_RTOL] * is_rounded:
@@ -80,6 +82,8 @@ def _later_origins(
             if not is_rounded or min(distances, default=1) >= ROUNDED_RTOL:
                 break
         if max(distances, default=1) < _JUMP * tolerance:
+            continue
+        if _is_at_the_first_weight(walks[1], blocks[1], guessed):
             continue
         identity = _identity(walks, port)
         if identity not in seen and not _contains(walks, first):
@@ -96,6 +100,21 @@ def _identity(walks: Sequence[Walk], port: int) -> Hashable:
         return None
     before = walk.line_before if walk.first.name in MATRIX_PRODUCTS else None
     return walk.first.source.line, before
+
+
+def _is_at_the_first_weight(walk: Walk, blocks: Blocks, guessed: Collection[Node]) -> bool:
+    """Whether no weight has confirmed the restart before it, which may have taken another block's value."""
+    if walk.first is None:
+        return True
+    position = walk.unmatched[0]
+    starts = [at for at in map(blocks.position, guessed) if at < position]
+    uses = (
+        index
+        for index, step in enumerate(blocks.program.steps)
+        if index > max(starts) and step.kind == "arithmetic" and step.outputs[0] in blocks.live
+        if not blocks.weights.isdisjoint(step.inputs)
+    )
+    return bool(starts) and next(uses, None) == position
 
 
 def _contains(walks: Collection[Walk], first: Sequence[Walk]) -> bool:

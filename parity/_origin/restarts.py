@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._core.arrays import Array
-from parity._core.blocks import Blocks, Counterparts, chance
+from parity._core.blocks import Blocks, Counterparts
 from parity._core.program import Node, Program, Step
 from parity._core.tolerance import relative_error
 
@@ -43,9 +43,13 @@ def restarted(
 ) -> Restarted:
     """`routes` are the right program's choices that its recording depends on."""
     left, right = (one.program for one in blocks)
-    wanted = {*blocks[0].cuts, *left.outputs.values()}
+    wanted = {*blocks[0].landmarks, *left.outputs.values()}
     theirs = {node: x for node, x in left.run(given[0]) if node in wanted}
-    floating = {node: theirs[node] for node in blocks[0].cuts if theirs[node].dtype.kind == "f"}
+    floating = {
+        node: theirs[node]
+        for node in blocks[0].landmarks & theirs.keys()
+        if theirs[node].dtype.kind == "f"
+    }
     counterparts = Counterparts(blocks[0], floating)
     values: dict[Node, Array] = {}
     ends, outputs = [], []
@@ -57,13 +61,13 @@ def restarted(
             return value
         same = counterparts.same(value, 1e-5)
         found = counterparts.nearest(blocks[1], node, value, None if same is None else [same])
-        if found is None or found.correlation <= chance(value.size):
+        if found is None or not found.is_credible:
             return value
         error = relative_error(value, found.value)
         # A factor may rightly be applied on either side of a product.
         if same is None and not blocks[1].cuts[node] and found.correlation > _AFFINE:
             return value
-        counterparts.passing(found.node)
+        counterparts.passing(found.node, blocks[1].depth(node))
         ends.append(End((found.node, node), error))
         values[node] = found.value
         return found.value

@@ -102,20 +102,11 @@ class Walk:
         integers = _other_than(self._lines(wrong_integers), after[:1])
         masks = self._lines([*self._lookups(), *self._masks(operands_around)])
         masks = _other_than(masks, after[:1] + before[:1])
+        last = (i for i in distinctive if self._steps[i].kind == "arithmetic")
+        computed = _other_than(self._lines(last)[:1], after[:1] + before[:1])
         calls, returns, skipped = self._lines_between(distinctive)
-        kinds = (
-            after,
-            integers,
-            integers[1:],
-            tables,
-            before,
-            masks,
-            layouts,
-            skipped,
-            calls,
-            returns,
-        )
-        firsts = (kind[:1] for kind in kinds)
+        kinds = after, integers, integers[1:], tables, before, masks, layouts, skipped, computed
+        firsts = (kind[:1] for kind in (*kinds, calls, returns))
         return chain(*firsts, after[1:2], layouts[1:], before[1:], after[2:])
 
     def _line_inputs(self, first: int) -> list[Node]:

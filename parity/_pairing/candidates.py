@@ -230,7 +230,7 @@ def _parts_of(weight: Weight, size: int, groups: int) -> Iterator[Part]:
     input_axis = {"first": 0, "last": 1}.get(weight.input_axis or "") if len(shape) == 2 else None
     stops = {part.stop for part in weight.taken if isinstance(part, Part)}
     is_within_a_row = len(shape) == 3 and size < math.prod(shape[1:])
-    for row in [None, *range(shape[0] * is_within_a_row)]:
+    for row in [None, *range(shape[0] if is_within_a_row else 0)]:
         within = shape if row is None else shape[1:]
         for axis, span in _spans(within, size, groups):
             length = within[axis] // groups

@@ -173,18 +173,16 @@ class Options:
     def joint(self, slots: Sequence[Slot]) -> Iterator[Option]:
         """Yield whole weights that match only together, as a variance and a scale do."""
         pending, seen = [[slots[0]]], set[Any]()
+        # A slot that has an effect alone would give matches whatever the first one held.
+        silent = [
+            x for x in slots[1:_MAX_JOINT] if not self._execution.trial([dummy_write(x)]).tried
+        ]
         for chosen in pending:
             trial = self._execution.trial(map(dummy_write, chosen))
             if len(chosen) > 1 and trial.tried:
-                count = _MAX_JOINT + 1
-                fills = [
-                    self._named_fills(slot) + self._from_window(self._candidates(slot).whole, count)
-                    for slot in chosen
-                ]
-                options = itertools.product(*fills)
-                yield from (x for _, x in self._ranked(self._tried(filter(_are_distinct, options))))
+                yield from (x for _, x in self._ranked(self._tried(self._combinations(chosen))))
             keys = {slot.key for slot in chosen}
-            for others in trial.blockers, slots if len(chosen) == 1 or not trial.blockers else ():
+            for others in trial.blockers, silent if len(chosen) == 1 or not trial.blockers else ():
                 other = next((slot for slot in others if slot.key not in keys), None)
                 if other is None or (group := frozenset(keys | {other.key})) in seen:
                     continue
@@ -192,6 +190,17 @@ class Options:
                 are_vectors = all(slot.views[-1].squeeze().ndim < 2 for slot in (*chosen, other))
                 if len(group) <= (_MAX_JOINT if are_vectors else 2):
                     pending.append([*chosen, other])
+
+    def _combinations(self, slots: list[Slot]) -> Iterator[Option]:
+        """Of the next few weights, or of any one layer's."""
+        fills = [self._named_fills(x) + self._from_window(self._candidates(x).whole) for x in slots]
+        nearest = list(dict.fromkeys(fill.weight for found in fills for fill in found))
+        layers = dict.fromkeys(parent_name(weight.name) for weight in nearest)
+        groups = [[w for w in nearest if parent_name(w.name) == layer] for layer in layers]
+        firsts = [list(dict.fromkeys(x.weight for x in found))[: _MAX_JOINT + 1] for found in fills]
+        for allowed in firsts, *([x] * len(slots) for x in groups if len(x) <= _MAX_JOINT):
+            pools = ([x for x in f if x.weight in ws] for f, ws in zip(fills, allowed, strict=True))
+            yield from filter(_are_distinct, itertools.product(*pools))
 
     def fits_otherwise(self, slot: Slot) -> bool:
         """Whether a weight would match if the slot's built-in layer did not fix its layout."""

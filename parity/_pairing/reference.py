@@ -38,13 +38,13 @@ class Reference:
     def __init__(self, left: Traced, weights: Mapping[str, Weight]) -> None:
         program, blocks = left.program, left.blocks
         nodes = {node: weights[name] for node, name in left.weights.items()}
-        order = _order_of_use(program, nodes)
+        order = _order_of_use(program, nodes, blocks.live)
         self.weights, self.blocks = sorted(nodes.values(), key=order.__getitem__), blocks
         for weight in self.weights:
             weight.position = order[weight][0]
         self._products = [program.steps[index] for index in blocks.operands]
         outputs, routed = set(program.outputs.values()), _routed(left)
-        kept = {*blocks.cuts, *blocks.operands.values(), *outputs}
+        kept = blocks.landmarks | outputs
         kept |= {node for step in self._products for node in step.inputs if node in blocks.live}
         kinds = {node: step.kind for step in program.steps for node in step.outputs}
         given = {**left.arguments, **{node: weight.values for node, weight in nodes.items()}}
@@ -61,7 +61,7 @@ class Reference:
                     )
         self.landmarks = {
             node: self._kept[node]
-            for node in (*blocks.cuts, *blocks.operands.values())
+            for node in blocks.landmarks
             if self._kept[node].dtype.kind == "f"
         }
         self._index = ValueIndex(list(parts.values()))
@@ -161,7 +161,9 @@ def _routed(left: Traced) -> set[Node]:
     return routed
 
 
-def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight, tuple[int, ...]]:
+def _order_of_use(
+    program: Program, nodes: Mapping[Node, Weight], live: set[Node]
+) -> dict[Weight, tuple[int, ...]]:
     """Return a sort key for each weight by first use, and set the flags that its uses imply."""
     reached, views = program.ancestors(program.outputs.values()), dict(nodes)
     order: dict[Weight, tuple[int, ...]] = {}
@@ -176,6 +178,7 @@ def _order_of_use(program: Program, nodes: Mapping[Node, Weight]) -> dict[Weight
             is_early = position in USED_FIRST.get(step.name, ())
             order.setdefault(weight, (index, not is_early, position))
             weight.is_table |= step.name in LOOKUPS and position == 0 and weight.values.ndim < 3
+            weight.is_transformed |= step.kind == "arithmetic" and live.isdisjoint(step.inputs)
             if step.name in MATRIX_PRODUCTS:
                 multiplied.add(weight)
     for node, weight in nodes.items():

@@ -15,7 +15,7 @@ import numpy as np
 from parity._core.arrays import Array
 from parity._core.blocks import Counterparts
 from parity._core.conventions import CONVOLUTIONS, attention_role
-from parity._core.program import LOOKUPS, Node, Step
+from parity._core.program import Node, Step
 from parity._core.values import ROUNDED_RTOL
 from parity._models.model import Model
 from parity._pairing.candidates import Option
@@ -143,8 +143,9 @@ class Search:
     def _extend_from_anywhere(self) -> bool:
         waiting = [slot for _, missing in self._execution.waiting() for slot in missing]
         window = self._options.window
-        self._options.window = [w for w in self._reference.weights if w not in window]
-        option = next(self._options.single(waiting[0]), None) if waiting else None
+        self._options.window = self._reference.weights
+        found = (self._options.single(waiting[0]), self._options.joint(waiting)) if waiting else ()
+        option = next(itertools.chain(*found), None)
         self._options.window = window
         return option is not None and self._choose(iter([option]))
 
@@ -223,31 +224,29 @@ class Search:
 
     def _is_open(self, step: Step, slots: list[Slot]) -> bool:
         """Whether the port may be right where nothing fits, and only hold a weight in another form."""
-        if not self._execution.follows_matches(step):
+        execution, blocks = self._execution, self._execution.blocks
+        use, size = execution.use_of(step), slots[0].views[-1].size
+        if not execution.follows_matches(step) or self._options.fits_otherwise(slots[0]):
             return False
-        step = self._execution.use_of(step)
-        is_table = slots[0].use in LOOKUPS or (step.name == "add" and _is_a_slice(slots[0]))
-        if is_table or self._options.fits_otherwise(slots[0]):
+        alike = [w for w in self._options.window if w.free and w.values.size == size]
+        alike = alike or [w for w in self._reference.weights if w.free and w.values.size == size]
+        if (step is not use and step.kind == "arithmetic") or any(w.is_transformed for w in alike):
+            return not any(weight.is_statistic for weight in alike)
+        if (index := blocks.position(use.outputs[0])) not in blocks.operands:
             return False
-        blocks = self._execution.blocks
-        if blocks.position(step.outputs[0]) not in blocks.operands:
-            return True
-        values = [self._execution.value(n) if n in blocks.live else None for n in step.inputs]
-        sums, ours = (
-            row_sums(blocks.program, step, values),
-            next(x for x in values if x is not None),
-        )
+        values = [execution.value(node) if node in blocks.live else None for node in use.inputs]
+        sums, ours = row_sums(blocks.program, use, values), next(x for x in values if x is not None)
         if (theirs := self._reference.operand_with(sums)) is None:
             return not sums.size
         # Features in another order are a fault, unless a flattened image or the weight's shape explains it.
         is_reordered = ours.size == theirs.size and not np.allclose(ours.ravel(), theirs.ravel())
-        has_images = any(x.name in CONVOLUTIONS for x in blocks.program.steps)
-        return not is_reordered or has_images or slots[0].views[-1].ndim > 2
+        before = [blocks.program.steps[at].name for at in blocks.operands if at < index][-1:]
+        return not is_reordered or bool({*before} & {*CONVOLUTIONS}) or slots[0].views[-1].ndim > 2
 
     def _pass_cuts(self) -> None:
         while found := self._matching_cut():
             self._passed.add(found[0])
-            self._counterparts.passing(found[1])
+            self._counterparts.passing(found[1], self._execution.blocks.depth(found[0]))
             self._move_window()
             # What a matrix multiplies may be one of several branches, so it settles less.
             final = len(self._choices) if self._execution.blocks.cuts[found[0]] else self._settled
@@ -282,7 +281,7 @@ class Search:
             if node not in blocks.cuts and self._reference.has(value):
                 continue
             if found := self._counterparts.nearest(blocks, node, value):
-                self._counterparts.passing(found.node)
+                self._counterparts.passing(found.node, blocks.depth(node))
                 self._move_window()
                 self._settle(is_confirmed=False)
                 execution.restart(node, found.value)
@@ -356,8 +355,3 @@ class Search:
 
 def _fills_any(option: Option, views: list[Array]) -> bool:
     return any(np.may_share_memory(fill.view, view) for fill in option for view in views)
-
-
-def _is_a_slice(slot: Slot) -> bool:
-    """Whether it is some rows of a matrix, as of a table of positions."""
-    return len(slot.views) > 1 and slot.views[-1].ndim == slot.views[-2].squeeze().ndim == 2

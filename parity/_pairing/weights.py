@@ -21,6 +21,8 @@ class Weight:
         is_reached: Whether an output depends on it.
         is_table: Whether it is indexed, as an embedding is.
         is_tied: Whether the port may hold it twice.
+        is_transformed: Whether the model changes it before it meets the data, as in `1 + w`.
+        is_statistic: Whether it is a norm's running estimate.
         is_spare: Whether it may stay unpaired, since a converter has placed it.
         gates: The number of recurrent gates that are concatenated in it, or 0.
         rotary: If the port pairs other features in its rotary embedding: `Regrouping.sizes`.
@@ -34,6 +36,8 @@ class Weight:
     is_reached: bool = False
     is_table: bool = False
     is_tied: bool = False
+    is_transformed: bool = False
+    is_statistic: bool = False
     is_spare: bool = False
     gates: int = 0
     addend: Addend | None = None
@@ -86,6 +90,7 @@ def random_weights(
         is_random = name in learned or (real.ndim == 1 and not real.any())  # as a router's bias is
         values = random_like(real, rng) if is_random else np.array(real, np.float64)
         weights[name] = Weight(name, values, model.input_axis(name), gates=model.gates(name))
+        weights[name].is_statistic = name in model.statistics
         weights[name].is_tied = len(names) > len(arrays) and names.count(name) > 1
     if merges_biases:
         for name, (second, rows) in model.added_biases().items():

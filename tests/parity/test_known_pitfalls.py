@@ -271,7 +271,7 @@ def test_the_advice_for_rms_norms_default_epsilon_works():
     for epsilon in 1e-6, 1.19209e-07:
         port = nnx.RMSNorm(16, epsilon=epsilon, rngs=rngs())
         assert str(parity.compare_modules(nn.RMSNorm(16), port, X)).count(advice) == 1
-    assert advice in str(
+    assert advice.replace("Flax layer", "port") in str(
         parity.compare(lambda x: functional.rms_norm(x, [16]), lambda x: port(x), X)
     )
     assert parity.compare_modules(nn.RMSNorm(16, eps=1.19209e-07), port, X).ok
