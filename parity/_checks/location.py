@@ -44,16 +44,19 @@ def locate(pair: Pair, comparison: Comparison, *, is_explained: bool) -> None:
     backward = bool(failures) and failures[0].kind == "gradient"
     scope = Scope()
     scoped = replace(runs[0].side, fn=partial(pair.wiring.run_left, interceptor=scope))
-    context = locate_origin(
-        report,
-        runs,
-        comparison.failures,
-        is_weight=is_weight,
-        scoped_left=(scoped, lambda: scope.current),
-    )
+    options: Any = {"is_weight": is_weight, "scoped_left": (scoped, lambda: scope.current)}
+    notes = list(report.notes)
+    context = locate_origin(report, runs, comparison.failures, **options)
+    # Tiny weights may leave a fault too faint to follow.
+    if comparison.failures and not (context or backward) and (other := with_generic_weights(pair)):
+        found = other.outputs
+        if found.runs and (
+            context := locate_origin(found.report, found.runs, found.failures, **options)
+        ):
+            report.origin, report.notes = found.report.origin, notes
     # Padded positions differ in every block, and a restart passes on only the forward pass.
     if context and failures and failures[0].kind == "output" and pair.accept.only_at is None:
-        report.later_origins = _later_origins(pair, runs, context, (scoped, lambda: scope.current))
+        report.later_origins = _later_origins(pair, runs, context, options["scoped_left"])
     running: ModuleCall | None = context and context.step and context.step.source.scope
 
     divergence = None
@@ -88,7 +91,9 @@ def _later_origins(
     both = [copy.copy(run) for run in runs]
     for run in both if generic and generic.wiring == pair.wiring else ():
         run.inputs = generic.inputs.varying(()).at(run.inputs.precision)  # type: ignore[union-attr]
-    return later_origins(both, context.walks, is_weight, scoped_left, int(not pair.is_reversed))
+    guessed = {link.left_name for link in pair.links if link.paired_by == "order"}
+    port = int(not pair.is_reversed)
+    return later_origins(both, context.walks, is_weight, scoped_left, port, guessed)
 
 
 def _refined(

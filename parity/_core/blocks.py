@@ -28,7 +28,6 @@ class Blocks:
 
     Attributes:
         live: The nodes that depend on the arguments.
-        weights: Those that depend on the weights alone.
         operands: For each step that multiplies by a matrix of weights, by index: what it multiplies.
         cuts: The nodes between blocks in order, and whether each is a residual stream.
     """
@@ -40,10 +39,9 @@ class Blocks:
         self.producers = {n: i for i, step in enumerate(program.steps) for n in step.outputs}
         self._users: dict[Node, list[Step]] = {}
         learned, reached = program.descendants(weights), program.ancestors(program.outputs.values())
-        self.weights = learned - self.live
         steps = {i: s for i, s in enumerate(program.steps) if not reached.isdisjoint(s.outputs)}
         self.operands: dict[int, Node] = {}
-        self._weight_sizes = np.zeros(len(program.steps) + 1, int)
+        self._depths: dict[Node, int] = {}
         for index, step in steps.items():
             for node in step.inputs:
                 self._users.setdefault(node, []).append(step)
@@ -52,9 +50,8 @@ class Blocks:
                 ours = [node for node in factors if node in self.live]
                 if len(ours) == 1 and any(n in learned and n not in ours for n in factors):
                     self.operands[index] = self.source(ours[0])
-                    (weight,) = {*factors} - {*ours}
-                    self._weight_sizes[index + 1] = math.prod(program.shapes[weight])
-        self._weight_sizes = self._weight_sizes.cumsum()
+            depth = max(map(self.depth, step.inputs), default=0) + (index in self.operands)
+            self._depths |= dict.fromkeys(step.outputs, depth)
         streams, inner = set[Node](), set[int]()
         for step in (step for step in steps.values() if step.name in _SUMS):
             terms = [self.source(node) for node in step.inputs if node in self.live]
@@ -75,8 +72,8 @@ class Blocks:
         return self.producers.get(node, -1)
 
     def depth(self, node: Node) -> int:
-        """How many weights have been multiplied by the time that the node is computed."""
-        return int(self._weight_sizes[self.position(node) + 1])
+        """The most products with weights on any path to the node. No layout or order changes that."""
+        return self._depths.get(node, 0)
 
     def source(self, node: Node) -> Node:
         """The node that this one only rearranges."""
@@ -181,27 +178,37 @@ class Counterparts:
             and other not in self._passed
             and self.position < self._blocks.position(other) < stop
         ]
-        # A fault seldom changes which weights are used, though it may change what is a cut.
+        # A fault seldom changes the depth, though it may change what is a cut.
         depth = blocks.depth(node) + self._lead
         waiting = [other for other in waiting if self._blocks.depth(other) == depth] or waiting
         operands = self._blocks.operands.values()
         waiting = [x for x in waiting if (self._blocks.cuts.get(x) if is_stream else x in operands)]
-        sample = np.random.default_rng(0).permutation(value.size)[:_SAMPLE_SIZE]
-        best, least = None, _chance(value.size)
+        best: Restart | None = None
         for other in itertools.islice(waiting if among is None else among, _CANDIDATES):
-            target = self._values[other]
-            theirs = self._blocks.indices(other, target)
-            known = self._layouts.get(shapes := (ours.shape, theirs.shape))
-            for number, places in enumerate(_placements(ours, theirs)):
-                found = _correlation(value.flat[sample], target.flat[places[sample]])
-                is_expected = number == known and self._blocks.depth(other) == depth
-                is_default = best is None or (is_expected and not best.is_credible)
-                if is_default or (best and found > max(best.correlation + 1e-12, least)):
-                    restarted = target.reshape(-1)[places].reshape(value.shape).astype(value.dtype)
-                    best = Restart(other, restarted, found, is_expected or found > least)
-                if found > _CERTAIN:
-                    self._layouts[shapes] = number
+            found = self._placed(other, value, ours, is_at_depth=self._blocks.depth(other) == depth)
+            if best is None or (found.is_credible and found.correlation > best.correlation):
+                best = found
         return best
+
+    def _placed(self, node: Node, value: Array, ours: Array, *, is_at_depth: bool) -> Restart:
+        """In the layout that has fitted before, or else the plain one, unless another is clearly better."""
+        target, least = self._values[node], _chance(value.size)
+        theirs = self._blocks.indices(node, target)
+        sample = np.random.default_rng(0).permutation(value.size)[:_SAMPLE_SIZE]
+        found = [
+            _correlation(value.flat[sample], target.flat[places[sample]])
+            for places in _placements(ours, theirs)
+        ] or [-1.0]
+        known = self._layouts.get(shapes := (ours.shape, theirs.shape))
+        number, best = known or 0, int(np.argmax(found))
+        if found[best] > min(found[number] + least, _CERTAIN):
+            number = best
+        if found[number] > _CERTAIN:
+            self._layouts[shapes] = number
+        places = next(itertools.islice(_placements(ours, theirs), number, None), ours.ravel())
+        placed = target.reshape(-1)[places].reshape(value.shape).astype(value.dtype)
+        is_credible = found[number] > least or (is_at_depth and number == known)
+        return Restart(node, placed, found[number], is_credible)
 
 
 def _chance(size: int) -> float:

@@ -25,13 +25,15 @@ def later_origins(
     is_weight: Callable[[KeyPath], bool],
     scoped_left: ScopedSide,
     port: int,
+    guessed: Collection[str],
 ) -> list[Origin]:
     """The origins in the forward pass that are not at the port's line of the `first` one.
 
-    It is empty if the models cannot be replayed with restarts, which leaves the verdict as it is.
+    One that comes after a `guessed` weight in its block may be the guess's fault, and is left out. The list
+    is empty if the models cannot be replayed with restarts, which leaves the verdict as it is.
     """
     with suppress(Exception):
-        return _later_origins(pair, first, is_weight, scoped_left, port)
+        return _later_origins(pair, first, is_weight, scoped_left, port, guessed)
     return []
 
 
@@ -41,6 +43,7 @@ def _later_origins(
     is_weight: Callable[[KeyPath], bool],
     scoped_left: ScopedSide,
     port: int,
+    guessed: Collection[str],
 ) -> list[Origin]:
     blocks, given, roots = [], [], []
     for run, (side, scope) in zip(pair, (scoped_left, (pair[1].side, lambda: None)), strict=True):
@@ -70,7 +73,7 @@ def _later_origins(
     traces[0].search(traces[1])
     traces[1].search(traces[0])
     starts = [{end.nodes[0] for end in right.ends}, set(right.starts)]
-    guessed = {end.nodes[1] for end in faulty}
+    unsure = {node for path, node in blocks[0].program.inputs.items() if path.name in guessed}
     seen, found = {_identity(first, port)}, {}
     for end in faulty:
         for tolerance in tolerance_for(end.error), *[ROUNDED_RTOL] * is_rounded:
@@ -83,7 +86,9 @@ def _later_origins(
                 break
         if max(distances, default=1) < _JUMP * tolerance:
             continue
-        if _is_at_the_first_weight(walks[1], blocks[1], guessed):
+        if not _is_in_step(walks, blocks, end.nodes) or _follows(
+            walks[0], blocks[0], starts[0], unsure
+        ):
             continue
         identity = _identity(walks, port)
         if identity not in seen and not _contains(walks, first):
@@ -102,19 +107,31 @@ def _identity(walks: Sequence[Walk], port: int) -> Hashable:
     return walk.first.source.line, before
 
 
-def _is_at_the_first_weight(walk: Walk, blocks: Blocks, guessed: Collection[Node]) -> bool:
-    """Whether no weight has confirmed the restart before it, which may have taken another block's value."""
-    if walk.first is None:
-        return True
-    position = walk.unmatched[0]
-    starts = [at for at in map(blocks.position, guessed) if at < position]
-    uses = (
-        index
-        for index, step in enumerate(blocks.program.steps)
-        if index > max(starts) and step.kind == "arithmetic" and step.outputs[0] in blocks.live
-        if not blocks.weights.isdisjoint(step.inputs)
-    )
-    return bool(starts) and next(uses, None) == position
+def _is_in_step(walks: Sequence[Walk], blocks: Sequence[Blocks], ends: Sequence[Node]) -> bool:
+    """Whether both sides first differ at one depth. If not, a restart has taken another block's value."""
+    spans = [
+        [one.depth(end) - max(map(one.depth, nodes)) for nodes in (step.outputs, step.inputs)]
+        for walk, one, end in zip(walks, blocks, ends, strict=True)
+        for step in [one.program.steps[index] for index in walk.unmatched[:1]]
+    ]
+    return bool(spans) and max(span[0] for span in spans) <= min(span[1] for span in spans)
+
+
+def _follows(
+    walk: Walk, blocks: Blocks, starts: Collection[Node], weights: Collection[Node]
+) -> bool:
+    """Whether the first operation's data has met one of these weights since its block's start."""
+    inputs = walk.first.inputs if walk.first else ()
+    pending, seen = [node for node in inputs if node in blocks.live], set[Node]()
+    while pending:
+        if (node := pending.pop()) not in seen and node not in starts:
+            seen.add(node)
+            pending += (
+                blocks.program.steps[blocks.producers[node]].inputs
+                if node in blocks.producers
+                else ()
+            )
+    return not seen.isdisjoint(weights)
 
 
 def _contains(walks: Collection[Walk], first: Sequence[Walk]) -> bool:

@@ -1,20 +1,23 @@
 """Walks back from the results that differ to the operations at which the two sides diverge."""
 
-import linecache
-import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, groupby
+from functools import cached_property
+from itertools import chain, groupby, islice
 
+from parity._core.conventions import MATRIX_PRODUCTS
 from parity._core.program import LOOKUPS, Node, Step
+from parity._origin.silent_lines import Line, is_assignment, silent_definitions
 from parity._origin.values import Trace
 from parity._report import Site
 
 _MAX_LINES = 4
 _MAX_LINE_GAP = 4  # a line that runs no operation is a suspect only between operations this close
-_ASSIGNMENT = re.compile(r"\s*[\w, .]+ [-+*/]?= ")
+_MAX_NEARBY = (
+    64  # operations behind the first that differs, in which a mask may have hidden too much
+)
+_MASKING = ("select_n", "where", "masked_fill")
 
-Line = tuple[str, int]
 OrderedLine = tuple[Line, float]  # a line and its position in the program
 
 
@@ -98,15 +101,21 @@ class Walk:
         wrong_tables = self._unmatched_before(fixed, live=False)[0]
         tables = _other_than(self._lines(wrong_tables), after[:1])
         into_tables = (node for index in wrong_tables[:1] for node in self._steps[index].inputs)
-        wrong_integers = self._wrong_integers([*operands_around, *into_tables])
+        nearby = islice(self._back_from(starts, through=self._is_within_a_layer), _MAX_NEARBY)
+        masked = (
+            n for i in nearby if self._steps[i].name in _MASKING for n in self._steps[i].inputs
+        )
+        wrong_integers = self._wrong_integers([*operands_around, *into_tables, *masked])
         integers = _other_than(self._lines(wrong_integers), after[:1])
         masks = self._lines([*self._lookups(), *self._masks(operands_around)])
         masks = _other_than(masks, after[:1] + before[:1])
         last = (i for i in distinctive if self._steps[i].kind == "arithmetic")
         computed = _other_than(self._lines(last)[:1], after[:1] + before[:1])
         calls, returns, skipped = self._lines_between(distinctive)
-        kinds = after, integers, integers[1:], tables, before, masks, layouts, skipped, computed
-        firsts = (kind[:1] for kind in (*kinds, calls, returns))
+        defined = silent_definitions(self.first.source.stack if self.first else (), self._lines_run)
+        silent = [(line, self.unmatched[0] - 0.5) for line in defined]
+        kinds = after, integers, integers[1:], tables, before, masks, layouts, skipped
+        firsts = (kind[:1] for kind in (*kinds, silent, computed, calls, returns))
         return chain(*firsts, after[1:2], layouts[1:], before[1:], after[2:])
 
     def _line_inputs(self, first: int) -> list[Node]:
@@ -142,13 +151,19 @@ class Walk:
         between = range(here[depth].line - 1, there[depth].line, -1)
         passed = [(here[depth].file, number) for number in between if len(between) < _MAX_LINE_GAP]
         passed += [(there[-1].file, there[-1].line + 1)] if len(there) > depth + 1 else []
-        used = {frame[:2] for step in self._steps for frame in step.source.stack}
         skipped = [
             (line, position - 0.5)
             for line in passed
-            if line not in used and _ASSIGNMENT.match(linecache.getline(*line))
+            if line not in self._lines_run and is_assignment(line)
         ]
         return calls, returns, skipped
+
+    @cached_property
+    def _lines_run(self) -> set[Line]:
+        return {frame[:2] for step in self._steps for frame in step.source.stack}
+
+    def _is_within_a_layer(self, step: Step) -> bool:
+        return step.name not in MATRIX_PRODUCTS and step.outputs[0] in self._trace.live
 
     def _is_unmatched(self, node: Node) -> bool | None:
         distance = self._trace.distance(node)

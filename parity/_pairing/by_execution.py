@@ -33,6 +33,7 @@ class ExecutionPairing(NamedTuple):
         progress: The number of the right model's values that matched.
         left_over: The left weights that are not fully paired, and the unpaired right arrays.
         unreached: The right arrays that no output depends on.
+        stops_elsewhere: Whether the values first part at something other than an unpaired array.
     """
 
     links: list[Link]
@@ -45,6 +46,7 @@ class ExecutionPairing(NamedTuple):
     idle: list[str]
     unconfirmed: list[str]
     doubtful: list[str]
+    stops_elsewhere: bool
 
 
 def pair_by_execution(
@@ -171,6 +173,7 @@ def _search(
         list(dict.fromkeys(search.idle)),
         list(dict.fromkeys(search.unconfirmed)),
         [] if search.is_verified else search.doubtful or [],
+        search.first_stop not in search.unpaired,
     )
 
 

@@ -164,8 +164,10 @@ class Execution:
         return True in matches and False not in matches
 
     def waiting(self) -> Iterable[tuple[Step, list[Slot]]]:
-        """Yield, in order, each step that lacks only weights, with the slots that it lacks."""
-        for index in sorted(self._waiting):
+        """Yield each step that lacks only weights, with the slots that it lacks: first those with data."""
+        for index in sorted(
+            self._waiting, key=lambda at: (not self._has_data(self._steps[at]), at)
+        ):
             step = self._steps[index]
             nodes = filter(self._has_unknowns, step.inputs)
             yield step, [self._slot(step, node) for node in nodes]
@@ -194,13 +196,14 @@ class Execution:
         return step
 
     def slots_in_reach(self) -> set[Any]:
-        """The keys of the waiting slots whose data has been computed, unlike those of later layers."""
-        return {
-            slot.key
-            for step, slots in self.waiting()
-            if all(n in self._values for n in self.use_of(step).inputs if n in self._live)
-            for slot in slots
-        }
+        """The keys of the waiting slots whose data has been computed, in the first block that has any."""
+        steps = ((step, slots) for step, slots in self.waiting() if self._has_data(step))
+        ready = [
+            (self.blocks.position(self.use_of(step).outputs[0]), slots) for step, slots in steps
+        ]
+        first = min((at for at, _ in ready), default=0)
+        end = next((at for at in map(self.blocks.position, self.blocks.cuts) if at >= first), None)
+        return {slot.key for at, slots in ready if end is None or at <= end for slot in slots}
 
     def views_behind(self, nodes: Iterable[Node]) -> list[Array]:
         """The parts of weights that these nodes are computed from, since the last residual stream."""
@@ -332,6 +335,9 @@ class Execution:
         if is_ready and not self._reached.isdisjoint(step.outputs):
             self._waiting.add(index)
         return None
+
+    def _has_data(self, step: Step) -> bool:
+        return all(node in self._values for node in self.use_of(step).inputs if node in self._live)
 
     def _computed(self, step: Step, inputs: list[Any]) -> Any:
         """The results, or None if the step was recorded for another routing."""

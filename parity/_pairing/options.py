@@ -106,7 +106,7 @@ class Options:
             if later and not dummy.matched:
                 yield from later
                 later.clear()
-        if dummy.matched and _is_bias(slot):  # any values would do
+        if dummy.matched and is_bias(slot):  # any values would do
             yield self._without_source(slot)
         yield from later
 
@@ -224,8 +224,8 @@ class Options:
             if not is_reached and (whole or not (weight.taken or self._assigned[slot.name])):
                 return whole
             # A bias may be stored per head, and the biases of q, k and v in one array.
-            is_bias = slot.use == "add" and len(lengths) < 2
-            if is_reached and not (is_bias or (len(lengths) > 1) == (used.squeeze().ndim > 1)):
+            is_added = slot.use == "add" and len(lengths) < 2
+            if is_reached and not (is_added or (len(lengths) > 1) == (used.squeeze().ndim > 1)):
                 return []
             return whole or list(candidates.parts(weight) if may_split or weight.taken else ())
 
@@ -241,7 +241,14 @@ class Options:
         first = self._by_name.get(assigned[0]) if assigned else None
         for members in stack_members(first, slot.views[0], self._by_name) if first else ():
             fills = fills or next(filter(None, map(plausible, members)), [])
+        window = self.window
+        if is_reached and used.squeeze().ndim < 2:  # a vector lies before the next matrix
+            last = max((x.weight.position for option in self.taken[-3:] for x in option), default=0)
+            later = (w for w in window if w.position >= last and not (w.taken or w.is_spare))
+            stop = next((w for w in later if w.values.squeeze().ndim > 1), None)
+            self.window = [w for w in window if stop is None or w.position <= stop.position]
         options = _each(fills) or self._from_window(lambda w: _each(plausible(w)) or stacks(w), 1)
+        self.window = window
         earlier = (fill.link for option in reversed(self.taken) for fill in option)
         previous = next((k for k in earlier if k.is_searched or _is_plain_matrix(k)), None)
         if previous and not self._right.input_axis(slot.name):
@@ -346,7 +353,7 @@ def _are_distinct(option: Option) -> bool:
     return len(option) == len({id(x.weight) for x in option}) == len({id(x.view) for x in option})
 
 
-def _is_bias(slot: Slot) -> bool:
+def is_bias(slot: Slot) -> bool:
     return slot.use in ("add", "addmm") and bool(np.isnan(slot.views[-1]).all())
 
 

@@ -138,10 +138,13 @@ def _with_left_over(
     listed = [
         f"left over in {side}: {join_names(names)}" for side, names in missing.items() if names
     ]
-    # If as many elements are left on both sides, a fault has only hidden where they go.
-    unfilled = sum(math.prod(right.arrays[name].shape) for name in executed.left_over[1])
-    unfilled -= sum(k.size for k in pairing.links if k.right_name in executed.left_over[1])
-    if listed and unfilled != sum(by_name[name].free for name in missing[ours]):
+    # Behind a fault, the port's arrays may only have failed to find their sources.
+    spare = [*executed.left_over[1], *executed.idle]
+    unfilled = sum(math.prod(right.arrays[name].shape) for name in spare)
+    unfilled -= sum(k.size for k in pairing.links if k.right_name in spare)
+    lacking = sum(by_name[name].free for name in missing[ours])
+    is_extra = unfilled > lacking and (executed.is_verified or not executed.stops_elsewhere)
+    if listed and (unfilled < lacking or (is_extra and missing[theirs])):
         listed += [problem for problem in named.problems if problem.startswith("shapes")]
         port, names = (
             (left, missing.values()) if is_reversed else (right, [*missing.values()][::-1])

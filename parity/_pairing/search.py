@@ -21,7 +21,7 @@ from parity._models.model import Model
 from parity._pairing.candidates import Option
 from parity._pairing.execution import Execution, Mark, Slot, Write
 from parity._pairing.links import Link
-from parity._pairing.options import Options, has_source, kind_of
+from parity._pairing.options import Options, has_source, is_bias, kind_of
 from parity._pairing.reference import Reference, row_sums
 
 _MAX_TRIALS = 16_000  # for one block, whose choices multiply; right ports have needed up to 3,200
@@ -43,6 +43,7 @@ class Search:
         kept: The right arrays whose own values match, such as a fixed table.
         unpaired: The right arrays that nothing fits.
         unconfirmed: The right arrays that were paired in a block whose end did not match.
+        first_stop: The right array at which the values first part, or "" if they part between two.
         doubtful: The right arrays at which the values first part, if another form of them may be all
             that is missing.
     """
@@ -68,6 +69,7 @@ class Search:
         self.unpaired: list[str] = []
         self.unconfirmed: list[str] = []
         self.doubtful: list[str] | None = None
+        self.first_stop = ""
         self._move_window()
 
     @property
@@ -108,7 +110,12 @@ class Search:
         if (first and self._keep_port_values(first[1][0])) or self._recover():
             return True
         first = next(iter(self._execution.waiting()), None)
+        if first and self._leave_out(*first):
+            return True
         if self.doubtful is None:
+            self.first_stop = (
+                first[1][0].name if first and self._execution.follows_matches(first[0]) else ""
+            )
             self.doubtful = [s.name for s in first[1]] if first and self._is_open(*first) else []
         if self._restart(first and first[0]):
             return True
@@ -238,10 +245,10 @@ class Search:
         sums, ours = row_sums(blocks.program, use, values), next(x for x in values if x is not None)
         if (theirs := self._reference.operand_with(sums)) is None:
             return not sums.size
-        # Features in another order are a fault, unless a flattened image or the weight's shape explains it.
+        # Features in another order are a fault, unless an image has been flattened.
         is_reordered = ours.size == theirs.size and not np.allclose(ours.ravel(), theirs.ravel())
         before = [blocks.program.steps[at].name for at in blocks.operands if at < index][-1:]
-        return not is_reordered or bool({*before} & {*CONVOLUTIONS}) or slots[0].views[-1].ndim > 2
+        return not is_reordered or bool({*before} & {*CONVOLUTIONS})
 
     def _pass_cuts(self) -> None:
         while found := self._matching_cut():
@@ -334,10 +341,23 @@ class Search:
         write = Write(slot.name, slot.views[0], self._right.values(slot.name))
         is_constant = write.values.min() == write.values.max()  # zeros or ones would change nothing
         is_free = self._options.is_untouched(slot.name)
-        if is_constant or not is_free or not self._execution.trial([write]).matched:
+        if is_constant or not is_free or not self._execution.trial([write]).is_direct:
             return False
         self._execution.commit([write])
         self.kept.append(slot.name)
+        self._final = len(self._choices)
+        return True
+
+    def _leave_out(self, step: Step, slots: list[Slot]) -> bool:
+        """Go on with zeros in a bias that the left model lacks, since a fault may lie behind it."""
+        view = slots[0].views[-1]
+        write = Write(slots[0].name, view, np.zeros(view.shape))
+        if not (is_bias(slots[0]) and self._execution.follows_matches(step)):
+            return False
+        if self._execution.trial([write]).matched < 2:  # the first is the sum with zeros itself
+            return False
+        self._execution.commit([write])
+        self.unpaired.append(slots[0].name)
         self._final = len(self._choices)
         return True
 

@@ -11,6 +11,8 @@ from parity._models.model import InputAxis, Model
 from parity._pairing.arrangement import Arrangement, Regrouping
 from parity._pairing.links import Addend, Part, Selection
 
+_LEAST_SCALE = 0.3  # a layer scale of 1e-6 would hide its whole branch
+
 
 @dataclass(eq=False)
 class Weight:
@@ -107,5 +109,5 @@ def random_like(real: Array, rng: np.random.Generator) -> Array:
         return rng.normal(0, max(width, max(real.shape)) ** -0.5, real.shape)
     real = np.nan_to_num(real.astype(np.float64))
     if (real > 0).all():
-        return np.asarray(real * rng.uniform(0.5, 1.5, real.shape))
+        return np.asarray(real.clip(_LEAST_SCALE) * rng.uniform(0.5, 1.5, real.shape))
     return np.asarray(real + rng.normal(0, 0.2, real.shape))
