@@ -20,8 +20,9 @@ _MAX_UNTESTED = 3
 class Case(NamedTuple):
     """One comparison and its expected result.
 
-    For a real difference, `reason` gives the cause in the two sources. For a fault that was
-    injected into the source, `run` also returns its line.
+    For a real difference, `reason` gives the cause in the two sources, and for a planted fault why
+    it cannot be told from a weight in another form. For a fault that was injected into the source, `run`
+    also returns its line.
     """
 
     subject: str
@@ -35,7 +36,9 @@ class Case(NamedTuple):
         if self.truth == "right":
             is_brief = len(report.untested) <= _MAX_UNTESTED
             return report.verdict in ("agree", "precision") and report.origin is None and is_brief
-        return report.verdict == "differ"
+        return report.verdict == (
+            "inconclusive" if self.truth == "planted" and self.reason else "differ"
+        )
 
 
 def scale_weights(model: torch.nn.Module, scale: float | None) -> None:

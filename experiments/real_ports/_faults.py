@@ -79,4 +79,9 @@ _HELD_OUT = [
     Fault("Scanned", "activation cut", "_block", "jax.nn.gelu(hidden, approximate=True)", f"hidden + {_STOP}(jax.nn.gelu(hidden) - hidden)"),
 ]
 # fmt: on
+# A right port could hold these weights in another form, so the harness must not blame it.
+UNDECIDABLE = {
+    "gain plus one": "the port may hold the gain less one",
+    "scale not exponentiated": "the port may hold the scale and not its logarithm",
+}
 FAULTS = [*_DEVELOPMENT, *(fault._replace(held_out=True) for fault in _HELD_OUT)]

@@ -17,7 +17,7 @@ import transformers
 import parity
 from experiments._editing import Fault, edited
 from experiments.real_ports._case import Case, Line, Truth, scale_weights, without_names
-from experiments.real_ports._faults import FAULTS
+from experiments.real_ports._faults import FAULTS, UNDECIDABLE
 from experiments.scanned_gpt2 import _port as scanned
 
 _TEXT = {"vocab_size": 50, "max_position_embeddings": 32}
@@ -151,7 +151,8 @@ def _planted(name: str, run: Callable[[Fault], tuple[parity.Report, Line]]) -> I
     for fault in FAULTS:
         if fault.model == name:
             variant = f"edited, {fault.name}"
-            yield Case(name, variant, "planted", partial(run, fault), held_out=fault.held_out)
+            reason = UNDECIDABLE.get(fault.name, "")
+            yield Case(name, variant, "planted", partial(run, fault), reason, fault.held_out)
 
 
 def _compare_edited(fault: Fault, seed: int, sources: Path) -> tuple[parity.Report, Line]:

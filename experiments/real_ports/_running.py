@@ -92,6 +92,7 @@ def _result(case: Case, report: parity.Report, line: Line | None) -> dict[str, A
         "place": "the top module" if location == "" else location or "",
         "lines": report.origin and report.origin.right.lines,
         "direction": report.origin and report.origin.direction,
+        "origins": len(report.origins),
         "planted_line": line,
         "is_placed": line and bool(report.origin and line in report.origin.right.lines),
         "held_out": case.held_out,

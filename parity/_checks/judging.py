@@ -98,7 +98,7 @@ def _randomised(pair: Pair) -> tuple[Model, set[str], set[str]]:
     # A converter can pass on any weight, but may leave out a frozen table that the port builds itself.
     learned = {*model.parameters, *model.statistics}
     tables = {name for name in model.frozen if not is_constant(model.values(name))}
-    learned = learned - tables if pair.converter else learned & set(shared)
+    learned = learned - tables if pair.converter else learned & {*shared, *pair.pairing.idle}
     unlearned = generic.unlearned(model, shared)
     assert pair.outputs.runs is not None
     masks = generic.masks_among({shared[n] for n in unlearned}, pair.outputs.runs, pair.inputs)

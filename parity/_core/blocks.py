@@ -42,6 +42,7 @@ class Blocks:
         steps = {i: s for i, s in enumerate(program.steps) if not reached.isdisjoint(s.outputs)}
         self.operands: dict[int, Node] = {}
         self._depths: dict[Node, int] = {}
+        sizes = np.zeros(len(program.steps) + 1, int)
         for index, step in steps.items():
             for node in step.inputs:
                 self._users.setdefault(node, []).append(step)
@@ -50,8 +51,12 @@ class Blocks:
                 ours = [node for node in factors if node in self.live]
                 if len(ours) == 1 and any(n in learned and n not in ours for n in factors):
                     self.operands[index] = self.source(ours[0])
+                    sizes[index + 1] = sum(
+                        math.prod(program.shapes[n]) for n in {*factors} - {*ours}
+                    )
             depth = max(map(self.depth, step.inputs), default=0) + (index in self.operands)
             self._depths |= dict.fromkeys(step.outputs, depth)
+        self._used = sizes.cumsum()
         streams, inner = set[Node](), set[int]()
         for step in (step for step in steps.values() if step.name in _SUMS):
             terms = [self.source(node) for node in step.inputs if node in self.live]
@@ -74,6 +79,10 @@ class Blocks:
     def depth(self, node: Node) -> int:
         """The most products with weights on any path to the node. No layout or order changes that."""
         return self._depths.get(node, 0)
+
+    def progress(self, node: Node) -> Array:
+        """How many weights have been multiplied when the node is computed, and its depth."""
+        return np.array([self._used[self.position(node) + 1], self.depth(node)])
 
     def source(self, node: Node) -> Node:
         """The node that this one only rearranges."""
@@ -122,7 +131,7 @@ class Blocks:
 class Restart(NamedTuple):
     """The other model's node that corresponds to one of ours, and its value in our layout.
 
-    It `is_credible` if the values are correlated, or else if its depth and a layout seen before say so.
+    It `is_credible` if the values are correlated, or else if its progress and a layout seen before say so.
     """
 
     node: Node
@@ -143,7 +152,7 @@ class Counterparts:
         self._values = {node: values[node] for node in sorted(values, key=blocks.position)}
         self._passed: set[Node] = set()
         self._layouts: dict[object, int] = {}  # by both shapes: the placement that has fitted
-        self._lead = 0  # by how much this model's depth exceeded the other's when they last met
+        self._lead = np.zeros(2, int)  # this model's progress less the other's, when they last met
 
     def same(self, value: Array, rtol: float) -> Node | None:
         """The node that holds these numbers, in any order."""
@@ -155,10 +164,10 @@ class Counterparts:
                     return node
         return None
 
-    def passing(self, node: Node, depth: int) -> None:
-        """The other model has reached this node, at its own `depth`."""
+    def passing(self, node: Node, progress: Array) -> None:
+        """The other model has reached this node, with its own `progress`."""
         self._passed.add(node)
-        self._lead = self._blocks.depth(node) - depth
+        self._lead = self._blocks.progress(node) - progress
         if node in self._blocks.cuts:
             self.position = max(self.position, self._blocks.position(node))
 
@@ -167,30 +176,29 @@ class Counterparts:
     ) -> Restart | None:
         """The value that `node` should most likely have. By default, one of the next of its kind."""
         ours, is_stream = blocks.indices(node, value), blocks.cuts.get(node, False)
-        later = (x for x, stream in self._blocks.cuts.items() if stream and x not in self._passed)
-        is_inner = node not in blocks.cuts  # then it has its counterpart in the current block
-        stops = (at for at in map(self._blocks.position, later) if is_inner and at > self.position)
-        stop = next(stops, math.inf)
         waiting = [
             other
             for other, x in self._values.items()
             if x.size == value.size
             and other not in self._passed
-            and self.position < self._blocks.position(other) < stop
+            and self.position < self._blocks.position(other)
         ]
-        # A fault seldom changes the depth, though it may change what is a cut.
-        depth = blocks.depth(node) + self._lead
-        waiting = [other for other in waiting if self._blocks.depth(other) == depth] or waiting
+        # A fault may change what is a cut, but seldom both the weights that are used and the depth.
+        expected = blocks.progress(node) + self._lead
+        fits = {other: tuple(self._blocks.progress(other) == expected) for other in self._values}
         operands = self._blocks.operands.values()
         waiting = [x for x in waiting if (self._blocks.cuts.get(x) if is_stream else x in operands)]
+        closest = max(map(fits.__getitem__, waiting), default=None)
+        waiting = [other for other in waiting if fits[other] == closest]
+        given = (x for x in among or () if x in self._values and self._values[x].size == value.size)
         best: Restart | None = None
-        for other in itertools.islice(waiting if among is None else among, _CANDIDATES):
-            found = self._placed(other, value, ours, is_at_depth=self._blocks.depth(other) == depth)
+        for other in itertools.islice(waiting if among is None else given, _CANDIDATES):
+            found = self._placed(other, value, ours, is_expected=any(fits[other]))
             if best is None or (found.is_credible and found.correlation > best.correlation):
                 best = found
         return best
 
-    def _placed(self, node: Node, value: Array, ours: Array, *, is_at_depth: bool) -> Restart:
+    def _placed(self, node: Node, value: Array, ours: Array, *, is_expected: bool) -> Restart:
         """In the layout that has fitted before, or else the plain one, unless another is clearly better."""
         target, least = self._values[node], _chance(value.size)
         theirs = self._blocks.indices(node, target)
@@ -207,7 +215,7 @@ class Counterparts:
             self._layouts[shapes] = number
         places = next(itertools.islice(_placements(ours, theirs), number, None), ours.ravel())
         placed = target.reshape(-1)[places].reshape(value.shape).astype(value.dtype)
-        is_credible = found[number] > least or (is_at_depth and number == known)
+        is_credible = found[number] > least or (is_expected and number == known)
         return Restart(node, placed, found[number], is_credible)
 
 

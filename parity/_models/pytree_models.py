@@ -44,7 +44,9 @@ class PytreeModel(Model):
         args: tuple[Any, ...],
         interceptor: Interceptor | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        model = self._callable(self._with(arrays))
+        # An array that nothing has filled may be NumPy's, which a tracer cannot index.
+        own = {n: jax.device_put(self.values(n)) for n in self.parameters if n not in arrays}
+        model = self._callable(self._with({**own, **arrays}))
         return model(*args) if self._call is None else self._call(model, *args), {}
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:

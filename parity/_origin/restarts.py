@@ -67,7 +67,7 @@ def restarted(
         # A factor may rightly be applied on either side of a product.
         if same is None and not blocks[1].cuts[node] and found.correlation > _AFFINE:
             return value
-        counterparts.passing(found.node, blocks[1].depth(node))
+        counterparts.passing(found.node, blocks[1].progress(node))
         ends.append(End((found.node, node), error))
         values[node] = found.value
         return found.value

@@ -207,7 +207,7 @@ class Execution:
 
     def views_behind(self, nodes: Iterable[Node]) -> list[Array]:
         """The parts of weights that these nodes are computed from, since the last residual stream."""
-        pending, seen, views = list(nodes), set(), []
+        pending, seen, views = list(nodes), set[Node](), []
         while pending:
             if (node := pending.pop()) in self._slots:
                 views.append(self._slots[node].views[-1])

@@ -247,6 +247,8 @@ class Options:
             later = (w for w in window if w.position >= last and not (w.taken or w.is_spare))
             stop = next((w for w in later if w.values.squeeze().ndim > 1), None)
             self.window = [w for w in window if stop is None or w.position <= stop.position]
+        else:  # a window may end within a layer of experts
+            self.window = list(dict.fromkeys([*window, *self._by_name.values()]))
         options = _each(fills) or self._from_window(lambda w: _each(plausible(w)) or stacks(w), 1)
         self.window = window
         earlier = (fill.link for option in reversed(self.taken) for fill in option)

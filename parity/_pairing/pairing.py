@@ -29,6 +29,7 @@ class Pairing:
         computed: The sources of each array that a converter computes.
         doubt: Why a difference may be the pairing's and not the port's, or "".
         uncertain: The arrays whose links no values confirm.
+        idle: The left weights that have neither a counterpart nor, on the example, any effect.
         is_partial: Whether a fault kept some weights from being paired at all.
     """
 
@@ -39,6 +40,7 @@ class Pairing:
     computed: Mapping[str, Collection[str]] = field(default_factory=dict)
     doubt: str = ""
     uncertain: Sequence[str] = ()
+    idle: Sequence[str] = ()
     is_partial: bool = False
 
 
@@ -170,7 +172,7 @@ def _with_left_over(
         for weight in gates
     ]
     notes = [
-        f"Only {side} has {join_names(names, 6)}, which cannot change the outputs."
+        f"Only {side} has {join_names(names, 6)}, which has no effect on the outputs."
         for side, names in idle.items()
         if names
     ]
@@ -184,6 +186,7 @@ def _with_left_over(
         pairing,
         findings=pairing.findings + findings,
         notes=pairing.notes + notes,
+        idle=idle[ours],
         is_partial=bool(listed),
     )
 

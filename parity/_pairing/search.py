@@ -92,8 +92,9 @@ class Search:
         self._options.window = self._reference.weights
         for name, array in self._execution.arrays.items():
             while np.isnan(array).any():  # the input does not reach it
-                rows = (array[at, ...] for at in range(len(array)) if array.ndim > 2)
-                empty = [row for row in rows if np.isnan(row).all() and not np.isnan(array).all()]
+                unknown = np.isnan(array)
+                rows = range(len(array)) if array.ndim > 1 and not unknown.all() else ()
+                empty = [array[at] for at in rows if unknown[at].all()]  # a layer of a stack
                 self._guess(Slot(name, (array, *empty[:1])), is_reached=False)
 
     def _proceed(self) -> bool:
@@ -253,7 +254,7 @@ class Search:
     def _pass_cuts(self) -> None:
         while found := self._matching_cut():
             self._passed.add(found[0])
-            self._counterparts.passing(found[1], self._execution.blocks.depth(found[0]))
+            self._counterparts.passing(found[1], self._execution.blocks.progress(found[0]))
             self._move_window()
             # What a matrix multiplies may be one of several branches, so it settles less.
             final = len(self._choices) if self._execution.blocks.cuts[found[0]] else self._settled
@@ -280,15 +281,18 @@ class Search:
         if waiting:
             operand = blocks.operands.get(blocks.position(execution.use_of(waiting).outputs[0]))
             nodes += [operand] if operand is not None and operand not in self._passed else []
+        operands = self._reference.blocks.operands
+        free = (w for w in self._options.window if w.free and w.position in operands)
+        unused = list(dict.fromkeys(operands[weight.position] for weight in free))
         for node in nodes if execution.may_restart else ():
             self._passed.add(node)
             value = execution.value(node)
             if value is None or value.dtype.kind != "f" or node not in blocks.producers:
                 continue
-            if node not in blocks.cuts and self._reference.has(value):
+            if not (is_cut := node in blocks.cuts) and self._reference.has(value):
                 continue
-            if found := self._counterparts.nearest(blocks, node, value):
-                self._counterparts.passing(found.node, blocks.depth(node))
+            if found := self._counterparts.nearest(blocks, node, value, None if is_cut else unused):
+                self._counterparts.passing(found.node, blocks.progress(node))
                 self._move_window()
                 self._settle(is_confirmed=False)
                 execution.restart(node, found.value)

@@ -106,7 +106,7 @@ def port_of(original, layout, faults=(), seed=0):
         for at in range(depth):
             own = (
                 jax.tree.map(lambda w: w[at], p["layers"]) if layout.is_stacked else p["layers"][at]
-            )  # noqa: B023
+            )
             here = {name for layer, name in faults if layer == at}
             x = x + _attention(own, x, layout, here)
             x = x + _mlp(own, x, layout, here)
@@ -121,7 +121,7 @@ def _shapes(layout, depth, has_experts):
 
     count, size = (3, WIDTH) if layout.qkv == "split" else (1, 3 * WIDTH)
     has_axis = layout.has_head_axis and layout.qkv != "fused"
-    layer = {name: (WIDTH,) for name in ("gain", "shift", "scale", "bias")}
+    layer = dict.fromkeys(("gain", "shift", "scale", "bias"), (WIDTH,))
     layer["inward"] = [(WIDTH, HEADS, size // HEADS) if has_axis else matrix(WIDTH, size)] * count
     layer["offsets"] = [(HEADS, size // HEADS) if has_axis else (size,)] * count
     layer["outward"] = (HEADS, WIDTH // HEADS, WIDTH) if has_axis else matrix(WIDTH, WIDTH)

@@ -30,6 +30,11 @@ def test_patching_them_widens_a_cast():
     assert not jax_internals.casts_are_widened()
 
 
+def test_a_widened_slice_takes_starts_of_two_integer_types():
+    with jax.enable_x64(True), jax_internals.widening(np.dtype(float)):
+        assert jax.lax.dynamic_slice(jnp.eye(2), (0, jnp.int32(1)), (1, 1)) == 0
+
+
 def test_a_backward_rule_gets_its_own_line():
     def rule(_, upstream):
         return (jax.lax.sin(upstream),)
