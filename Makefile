@@ -3,6 +3,7 @@ BIN := .venv/bin
 PLAIN := .venv/.plain
 INSTALLED := .venv/.installed
 FLAX_MODELS := build/real_ports/.installed
+KERNELS := build/kernels/.installed
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Most tests spend their time compiling, so they run without XLA's optimisations. These keep them.
@@ -10,13 +11,16 @@ OPTIMIZED := $(shell grep -rl 'mark.optimized' --include '*.py' tests)
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
 
-.PHONY: parity real-ports gpu-check test test-slow test-all docs lint constraints
+.PHONY: parity real-ports kernel-study gpu-check test test-slow test-all docs lint constraints
 
 parity: $(PLAIN)
 	$(BIN)/gradtwin run
 
 real-ports: $(INSTALLED) $(FLAX_MODELS)
 	$(BIN)/python -m experiments.real_ports
+
+kernel-study: $(INSTALLED) $(KERNELS)
+	$(BIN)/python -m experiments.kernel_study
 
 # In the Python that it is given, which must have the extras cuda, experiments and bench.
 gpu-check:
@@ -26,7 +30,7 @@ test: $(INSTALLED)
 	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not slow and not optimized"
 	$(PYTEST) -m "not slow and optimized" $(OPTIMIZED)
 
-test-slow: $(INSTALLED) $(FLAX_MODELS)
+test-slow: $(INSTALLED) $(FLAX_MODELS) $(KERNELS)
 	XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "slow and not optimized"
 	$(PYTEST) -m "slow and optimized" $(OPTIMIZED)
 
@@ -56,6 +60,11 @@ $(INSTALLED): $(PLAIN)
 
 # In a folder of its own, since everything else needs transformers 5.
 $(FLAX_MODELS): experiments/real_ports/requirements.txt | $(PLAIN)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
+
+$(KERNELS): experiments/kernel_study/requirements.txt | $(PLAIN)
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@

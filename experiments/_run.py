@@ -52,7 +52,7 @@ class RunFolder:
         path = self.path / "metrics.jsonl"
         return [record for _, record in read_json_lines(path)] if path.exists() else []
 
-    def finish(self, results: Mapping[str, Any], figure: Figure) -> None:
+    def finish(self, results: Mapping[str, Any], figure: Figure | None = None) -> None:
         summary = {
             "settings": self._settings,
             "versions": {"python": platform.python_version()}
@@ -61,7 +61,8 @@ class RunFolder:
             "results": results,
         }
         write_json(self.path / "summary.json", summary, default=str)
-        figure.savefig(self.path / "figure.png", dpi=130)
+        if figure is not None:
+            figure.savefig(self.path / "figure.png", dpi=130)
         print(f"Wrote {self.path}")
 
 

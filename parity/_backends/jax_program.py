@@ -15,10 +15,12 @@ from jax.extend.core import Literal, jaxprs_in_params
 from parity._backends.jax_meshes import COLLECTIVES, REDUCTIONS, Devices
 from parity._backends.jax_primitives import kind_of, numpy_function, on_host
 from parity._backends.sources import extend_source
+from parity._core.kernels import GRID
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
-from parity._frameworks.jax_internals import frames_of
+from parity._frameworks.jax_internals import frames_of, pallas_as_jaxpr
 
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+_LAUNCH = "pallas_call"  # marks the way to a kernel's outermost loop, which is over its grid
 
 Value = Node | tuple[Node, ...]  # one node for all devices, or one for each
 
@@ -65,6 +67,8 @@ class Unroller:
             return self._scan(equation, args, source)
         if name == "while":
             return self._while(params, args, source)
+        if name == "pallas_call":
+            return self.call(pallas_as_jaxpr(equation), args, _in_loop(source, _LAUNCH, 0))
         if name == "cond":
             return self.call(params["branches"][int(self._value(args[0]))], args[1:], source)
         if name == "shard_map":
@@ -194,6 +198,8 @@ class Unroller:
 
 
 def _in_loop(source: Source, loop: str, index: int) -> Source:
+    if source.stack[-1:] == (Frame("", 0, _LAUNCH),):
+        return source._replace(stack=(*source.stack[:-1], Frame("", index, GRID)))
     return source._replace(stack=(*source.stack, Frame("", index, loop)))
 
 

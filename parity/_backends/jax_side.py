@@ -337,6 +337,7 @@ def _settings(inputs: Inputs, mode: Mode) -> Iterator[None]:
     with (
         jax.enable_x64(x64),
         jax.default_matmul_precision("highest"),
-        jax_internals.widening(mode.widen),
+        jax_internals.widening(mode.widen, float8=mode.widens_float8),
+        jax_internals.interpreting_pallas(),
     ):
         yield

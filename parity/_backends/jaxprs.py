@@ -26,7 +26,7 @@ _EXACT = {
 _REWRITABLE = {"exp", "log", "log1p", "pow", "integer_pow", "square", "sqrt", "rsqrt", "div"}
 _TRANSPARENT = {"broadcast_in_dim", "convert_element_type", "reshape", "neg"}
 _NEVER_FUSED = ("dot_general", "conv_general_dilated", "reduce_", "scatter", "sort")
-_OPAQUE = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "buffer_callback"}
+_OPAQUE = {"pure_callback", "io_callback", "ffi_call", "buffer_callback"}
 
 
 def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) -> Inspection:
@@ -43,6 +43,8 @@ def inspect_jaxpr(closed: Any, precision: Precision, *, constants: bool = True) 
             roundings[result] = Rounding(result, label + _location(equation))
         if name in _OPAQUE:
             found.opaque = name + _location(equation)
+        elif name == "pallas_call":
+            found.kernels[equation.params["jaxpr"].debug_info.func_name] = None
         elif name == "while":
             found.iterates |= bool(_precisions(_inputs(equation.params["cond_jaxpr"].jaxpr)))
         elif name == "bitcast_convert_type" and _splits_a_float(equation):

@@ -21,4 +21,8 @@ class NumpySide(Side):
         return Evaluation(export_outputs(self._results(self.fn, inputs, inputs.arrays())), {})
 
     def inspect(self, inputs: Inputs, cotangents: Cotangents | None, mode: Mode) -> Inspection:
-        return Inspection(opaque="NumPy code")
+        arrays = inputs.arrays()
+        evaluation = Evaluation(export_outputs(self._results(self.fn, inputs, arrays)), {})
+        return Inspection(
+            opaque="NumPy code", written=inputs.changed(arrays), evaluation=evaluation
+        )

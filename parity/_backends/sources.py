@@ -1,20 +1,47 @@
 """Distinguishes a model's own source lines from those of the frameworks and the harness."""
 
+import contextlib
 import functools
+import inspect
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 
 from parity._core.program import Frame, Source
+from parity._core.rounding import short_path
 
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "flax", "equinox", "haiku", "optax", "numpy")
 _LAYER_METHODS = ("forward", "__call__")
 _ACTIVATIONS = os.path.join("jax", "_src", "nn", "functions.py")  # noqa: PTH118
 HARNESS = f"{Path(__file__).parents[1]}{os.sep}_"
+
+
+def user_frame() -> FrameType | None:
+    """The innermost running frame of the code under test, outside torch, Triton and the harness."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if frame.f_code.co_name == "_evaluate" and file.startswith(HARNESS):
+            return None
+        if not file.startswith(_runtimes()):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def location() -> str:
+    """The line of `user_frame`, as the end of a phrase."""
+    frame = user_frame()
+    return f" at {short_path(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+@functools.cache
+def _runtimes() -> tuple[str, ...]:
+    return *_folders(("torch", "triton")), f"{Path(__file__).parent}{os.sep}", contextlib.__file__
 
 
 def extend_source(source: Source, frames: Iterable[Frame]) -> Source:
@@ -33,7 +60,7 @@ def extend_source(source: Source, frames: Iterable[Frame]) -> Source:
 
 @functools.cache
 def is_user_code(file: str) -> bool:
-    if file.startswith((HARNESS, "<frozen", *_folders())):
+    if file.startswith((HARNESS, "<frozen", *_folders((*_FRAMEWORKS, "triton")))):
         return False
     if "-packages" in file:
         return _imports_a_framework(file)
@@ -68,8 +95,8 @@ def _holds_layers(file: str) -> bool:
 
 
 @functools.cache
-def _folders() -> tuple[str, ...]:
-    found = filter(None, map(find_spec, _FRAMEWORKS))
+def _folders(libraries: tuple[str, ...]) -> tuple[str, ...]:
+    found = filter(None, map(find_spec, libraries))
     return tuple(
         folder + os.sep for spec in found for folder in spec.submodule_search_locations or ()
     )

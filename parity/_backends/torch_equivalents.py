@@ -34,4 +34,12 @@ def _grouped_mm(
     return product
 
 
-_EQUIVALENTS = {"_grouped_mm.default": _grouped_mm}
+def _hardsigmoid_backward(upstream: Tensor, x: Tensor) -> Tensor:
+    """torch's own kernel has its 1/6 in float32."""
+    return torch.where((x > -3) & (x < 3), upstream / 6, 0)
+
+
+_EQUIVALENTS: dict[str, Callable[..., Any]] = {
+    "_grouped_mm.default": _grouped_mm,
+    "hardsigmoid_backward.default": _hardsigmoid_backward,
+}

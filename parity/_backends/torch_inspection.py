@@ -1,11 +1,8 @@
 """Inspects the operators of a torch run for roundings, rounded constants and opaque code."""
 
-import inspect
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -14,27 +11,27 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from parity._backends.torch_widening import (
-    Target,
-    Widening,
-    is_built_in,
-    is_narrower,
-    storage_address,
-    tensors_in,
-)
+from parity._backends.sources import location, user_frame
+from parity._backends.torch_tensors import storage_address, tensors_in
+from parity._backends.torch_widening import Target, Widening, is_built_in, is_narrower
 from parity._core.arrays import Array, Precision, is_coarser, precision_named, to_numpy
 from parity._core.pytrees import KeyPath
-from parity._core.rounding import RoundedConstant, Rounding, rounded_to, short_path
+from parity._core.rounding import RoundedConstant, Rounding, rounded_to
 from parity._core.side import Inspection, Mode
 from parity._frameworks.torch_internals import ITEM, is_under_compile
 
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 _MIN_LOOP_CONDITIONS = 3
+_CAST_METHODS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 _CASTS = ("_to_copy", "copy_", "to", "type_as")
 
 
 class Inspector(Widening):
-    """Runs the code in `mode`, and records in `found` whatever is less precise than `precision`."""
+    """Runs the code in `mode`, and records in `found` whatever is less precise than `precision`.
+
+    Attributes:
+        reads_dtype: Whether the code looks at a tensor's dtype, and so may branch on it.
+        calls: The places in the code from which it called torch, other than to cast.
+    """
 
     def __init__(self, mode: Mode, precision: Precision, target: Target) -> None:
         super().__init__(mode, target)
@@ -43,6 +40,7 @@ class Inspector(Widening):
         self._seen: set[Any] = set()
         self._marked: set[int] = set()  # storages
         self._conditions: list[str] = []
+        self.reads_dtype, self.calls = False, set[Any]()
 
     @contextmanager
     def active(self, given: Iterable[Tensor]) -> Iterator[None]:
@@ -72,8 +70,30 @@ class Inspector(Widening):
         )
         return super().finish(results)
 
+    def on_call(self, fn: Any, result: Any) -> None:
+        name = getattr(fn, "__name__", "")
+        if name == "__get__":
+            self.reads_dtype |= isinstance(result, torch.dtype) and user_frame() is not None
+        elif name not in _CAST_METHODS and (frame := user_frame()):
+            self.calls.add((frame.f_code, frame.f_lasti))
+        # torch itself gives no gradient to some of a function's results, such as a norm's statistics.
+        if type(result) is tuple and any(x.requires_grad for x in tensors_in(result)):
+            fixed = (x for x in tensors_in(result) if not x.requires_grad)
+            self._marked.update(filter(None, map(storage_address, fixed)))
+
+    def on_launch(self, kernel: str) -> None:
+        self.found.kernels[kernel] = None
+        self.found.is_narrow = True
+
+    def on_rounding(self, precision: Precision, name: str, exact: Array, rounded: Array) -> None:
+        is_new = precision.name not in self._seen and is_coarser(precision, self._precision)
+        if is_new and not np.array_equal(exact, rounded, equal_nan=True):
+            self._seen.add(precision.name)
+            self.found.roundings.append(Rounding(precision, name + location()))
+
     def on_export(self, name: str) -> None:
-        self.found.opaque = self.found.opaque or f"code outside torch, after {name}(){_location()}"
+        self.found.exports_memory |= name == "data_ptr"
+        self.found.opaque = self.found.opaque or f"code outside torch, after {name}(){location()}"
 
     def on_constant(self, constant: Tensor | float) -> None:
         is_tensor = isinstance(constant, Tensor)
@@ -93,12 +113,12 @@ class Inspector(Widening):
             self._record_opaque_result(values, self.found.opaque)
         elif (rounded := rounded_to(values)) is not None and is_coarser(rounded, self._precision):
             name = f"a table of shape {list(values.shape)}" if is_tensor else f"{constant:.9g}"
-            self.found.constants.append(RoundedConstant(rounded, values, name + _location()))
+            self.found.constants.append(RoundedConstant(rounded, values, name + location()))
             self.found.is_narrow |= is_tensor
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is ITEM and args[0].dtype == torch.bool and not self.found.iterates:
-            self._conditions.append(where := _location())
+            self._conditions.append(where := location())
             self.found.iterates = self._conditions[-16:].count(where) >= _MIN_LOOP_CONDITIONS
         self.found.is_compiled = self.found.is_compiled or is_under_compile()
         operands = tensors_in(args)
@@ -114,9 +134,9 @@ class Inspector(Widening):
                 for tensor in filter(self._is_suspect, results):
                     self._record_rounding(op.overloadpacket.__name__, tensor, before, operands)
         if not is_built_in(op):
-            self.found.opaque = self.found.opaque or f"{op}{_location()}"
+            self.found.opaque = self.found.opaque or f"{op}{location()}"
             for tensor in filter(storage_address, results):
-                self._record_opaque_result(_values(tensor), f"{op}{_location()}")
+                self._record_opaque_result(_values(tensor), f"{op}{location()}")
         return result
 
     def _propagate_marks(self, operands: list[Tensor], results: list[Tensor]) -> None:
@@ -155,7 +175,7 @@ class Inspector(Widening):
             self._seen.add(result.dtype)
             precision = precision_named(str(result.dtype).removeprefix("torch."))
             self.found.roundings.append(
-                Rounding(precision, ("a cast" if is_cast else name) + _location())
+                Rounding(precision, ("a cast" if is_cast else name) + location())
             )
 
     def _record_opaque_result(self, values: Array, operation: str) -> None:
@@ -172,16 +192,3 @@ def _values(tensor: Tensor) -> Array:
     return to_numpy(
         tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
     )
-
-
-def _location() -> str:
-    """The innermost line of the code under test."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if frame.f_code.co_name == "_evaluate" and file.startswith(_LIBRARIES[1]):
-            break
-        if not file.startswith(_LIBRARIES):
-            return f" at {short_path(file)}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""

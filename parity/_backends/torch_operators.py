@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parity._backends.torch_tensors import to_torch
-from parity._backends.torch_widening import tensors_in
+from parity._backends.torch_tensors import tensors_in, to_torch
 from parity._core.arrays import Array, to_numpy
 from parity._core.program import Kind
 
@@ -15,6 +14,8 @@ _COPIES = {"clone", "_to_copy", "contiguous", "repeat", "flip", "roll"}
 _MOVES = {"cat", "stack", "embedding", "index", "index_select", "gather", "where", "masked_fill"}
 _MOVES |= {"copy", "constant_pad_nd", "relu", "neg", "maximum", "minimum", "clamp", "tril", "triu"}
 _MOVES |= {"index_put", "max_pool2d_with_indices", "select_backward", "slice_backward"}
+
+_NESTS = (list, tuple)
 
 Call = Callable[..., Any]
 
@@ -39,6 +40,11 @@ class Layout(NamedTuple):
     def read(self, storage: Array) -> list[Array]:
         return [to_numpy(self.within(to_torch(storage)), copy=False)]
 
+    def written(self, storage: Tensor, values: Array) -> list[Array]:
+        """A copy of the storage, with these values in the tensor's place."""
+        offsets = torch.arange(len(storage)).as_strided(self.shape, self.strides, self.offset)
+        return [to_numpy(storage.index_put([offsets], to_torch(values).to(storage)), copy=False)]
+
 
 def whole_storage(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
@@ -59,7 +65,7 @@ class Replay:
     def __init__(self, op: Call, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:
         self._op = op
         self.operands: list[Tensor] = []
-        self._args = self._with_placeholders(args)
+        self._args = self._with_placeholders(list(args))
         self._kwargs = {name: self._with_placeholders(value) for name, value in kwargs.items()}
         self._layouts = [(x.device, Layout.of(x)) for x in self.operands]
         self.written = [i for i, x in enumerate(self.operands) if any(x is w for w in written)]
@@ -90,9 +96,7 @@ class Replay:
         if isinstance(value, Tensor):
             self.operands.append(value)
             return _Operand(len(self.operands) - 1)
-        return (
-            list(map(self._with_placeholders, value)) if isinstance(value, list | tuple) else value
-        )
+        return type(value)(map(self._with_placeholders, value)) if type(value) in _NESTS else value
 
 
 class _Operand(NamedTuple):
@@ -106,12 +110,14 @@ def _is_number(value: Any) -> bool:
 def _with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     if isinstance(value, _Operand):
         return tensors[value.position]
-    return [_with_tensors(item, tensors) for item in value] if isinstance(value, list) else value
+    if type(value) in _NESTS:
+        return type(value)(_with_tensors(item, tensors) for item in value)
+    return value
 
 
 def _from_numpy_strided(array: Array) -> Tensor:
     """Convert with the same strides, since the strides of an operator's results depend on them."""
-    return torch.from_numpy(array) if array.dtype.kind in "biufc" else to_torch(array)
+    return torch.from_numpy(array) if array.dtype.isbuiltin == 1 else to_torch(array)
 
 
 def intermediates(

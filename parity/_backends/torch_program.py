@@ -17,19 +17,14 @@ from torch.overrides import TorchFunctionMode
 from parity._backends.sources import HARNESS, extend_source
 from parity._backends.torch_equivalents import in_float64
 from parity._backends.torch_operators import Layout, Replay, intermediates, kind_of, whole_storage
-from parity._backends.torch_widening import (
-    Target,
-    Widening,
-    mutated_arguments,
-    storage_address,
-    tensors_in,
-)
+from parity._backends.torch_tensors import storage_address, tensors_in
+from parity._backends.torch_widening import Target, Widening, mutated_arguments
 from parity._core.arrays import to_numpy
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
 from parity._core.side import Mode
 
 _VIEWS_KEPT = 4  # the last views before an operand are kept for their source lines
-_ENTRIES = ("TorchSide._call", "_gradients")
+_ENTRIES = ("TorchSide._call", "gradients_of")
 
 
 class Tracer(Widening):
@@ -40,7 +35,8 @@ class Tracer(Widening):
     ) -> None:
         super().__init__(mode, target)
         self._has_backward = has_backward
-        self.program = Program()
+        self.program, self.recorder = Program(), self
+        self._launch = Source()
         self._scope = scope
         self._nodes: WeakKeyDictionary[Any, Node] = WeakKeyDictionary()
         self._views: WeakKeyDictionary[Any, dict[Layout, list[tuple[str, Source]]]]
@@ -56,8 +52,13 @@ class Tracer(Widening):
             yield
 
     def add_input(self, tensor: Tensor) -> Node:
-        """Add a node for an input, which must be contiguous and the only user of its storage."""
-        node = self._nodes[tensor.untyped_storage()] = self.program.node(tensor.shape)
+        """Add a node for an input, which must be the only user of its storage."""
+        node = storage = self.program.node(tensor.shape)
+        if not tensor.is_contiguous():
+            memory = whole_storage(tensor).to("cpu", copy=True)
+            place = partial(Layout.of(tensor).written, memory)
+            (storage,) = self.program.add("view", "view", place, [node], [memory.shape], Source())
+        self._nodes[tensor.untyped_storage()] = storage
         return node
 
     def read(self, tensor: Tensor) -> Node:
@@ -79,6 +80,28 @@ class Tracer(Widening):
                 node.register_prehook(partial(self._enter, source))
                 pending += [parent for parent, _ in node.next_functions]
 
+    @contextmanager
+    def recording_in(self, memory: Any) -> Iterator[None]:
+        self._launch = self._source()
+        for storage in memory.storages.values():
+            storage.node = self._storage(storage.tensor)
+        yield
+        self._nodes.update({key: storage.node for key, storage in memory.storages.items()})
+        self.program.partial_accesses += memory.partial_accesses()
+
+    def add_in_kernel(
+        self,
+        name: str,
+        kind: Kind,
+        compute: Callable[..., Any],
+        inputs: list[Node],
+        shape: Iterable[int],
+        stack: list[Frame],
+    ) -> Node:
+        """`stack` starts with the line of the launch."""
+        source = self._launch._replace(stack=(*self._launch.stack[:-1], *stack), function="")
+        return self.program.add(name, kind, lambda *x: [compute(*x)], inputs, [shape], source)[0]
+
     def record_detach(self, tensor: Tensor) -> None:
         node = self.read(tensor)
         self.program.add("detach", "cut", _identity, [node], [tensor.shape], self._source())
@@ -87,6 +110,8 @@ class Tracer(Widening):
         self._forward = source
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hasattr(op, "overloadpacket"):  # a higher-order operator, such as flex_attention
+            return self._record(op.__name__, "arithmetic", op, args, kwargs, [])
         name = op.overloadpacket.__name__
         if op.is_view or name == "_unsafe_view":
             result = op(*args, **kwargs)

@@ -1,20 +1,25 @@
 """Makes torch use a higher precision wherever code asks for a lower one, forward and backward."""
 
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from parity._backends.sources import HARNESS, location
+from parity._backends.torch_dtypes import WrittenDtypes
 from parity._backends.torch_equivalents import in_float64
-from parity._backends.torch_tensors import to_torch
-from parity._core.arrays import FLOAT64, Precision, epsilon, to_numpy
+from parity._backends.torch_tensors import storage_address, tensors_in, to_torch
+from parity._core.arrays import FLOAT64, Array, Precision, epsilon, is_coarser, to_numpy
+from parity._core.kernels import UNWRITTEN
 from parity._core.pytrees import KeyPath
 from parity._core.side import Mode
+from parity._frameworks import is_imported
 from parity._frameworks.torch_internals import (
     CAST,
     TorchDispatchMode,
@@ -23,13 +28,17 @@ from parity._frameworks.torch_internals import (
     without_function_modes,
 )
 
+if TYPE_CHECKING:
+    from parity._backends.torch_program import Tracer
+
 # These round their data before any operator is dispatched.
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
 _IMPORT = torch.ops.aten.lift_fresh.default  # of `torch.tensor` and `torch.from_numpy`
 _REINTERPRET = torch.ops.aten.view.dtype
+_DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
+_EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _HOST = torch.device("cpu")
-_PLAIN = (Tensor, torch.nn.Parameter)
 _BUILT_IN = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 
 
@@ -39,16 +48,6 @@ def is_narrower(dtype: torch.dtype, precision: Precision) -> bool:
     return is_inexact and torch.finfo(dtype).eps > epsilon(precision)
 
 
-def storage_address(tensor: Tensor) -> int:
-    """The address of a plain tensor's storage. It is 0 for any other kind, which is left alone."""
-    if type(tensor) not in _PLAIN:
-        return 0
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # a sparse tensor has none, nor have autograd's symbolic zeros
-        return 0
-
-
 class Target(NamedTuple):
     """What a pass needs besides its `Mode`.
 
@@ -56,10 +55,14 @@ class Target(NamedTuple):
         default_float64: Whether to act as if that were torch's default dtype. Setting the real default
             would change it for every thread.
         on_host: Whether to run every operator on the CPU, for a device that has no float64.
+        shows_written: Whether the code is shown the dtypes that it would have had without widening.
+        compiles_kernels: Whether Triton's kernels run on the device, and not in the interpreter.
     """
 
     default_float64: bool = False
     on_host: bool = False
+    shows_written: bool = False
+    compiles_kernels: bool = False
 
 
 class Widening(TorchDispatchMode):
@@ -71,15 +74,21 @@ class Widening(TorchDispatchMode):
     Attributes:
         uses_default: Whether `default_float64` has changed the dtype of any result.
         lacks_kernel: Whether an operator had to be replaced by its equivalent in float64.
+        makes_empty: Whether the code allocates memory without filling it. It gets NaN.
+        written: The dtypes that the code is shown, if they are not the real ones.
+        recorder: What records the operations inside a kernel, if anything does.
     """
 
+    recorder: "Tracer | None" = None
     supports_higher_order_operators = True
 
     def __init__(self, mode: Mode, target: Target) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode, self.on_host = mode, target.on_host
         self.default_float64 = target.default_float64 and torch.get_default_dtype() != torch.float64
-        self.uses_default = self.lacks_kernel = False
+        self.uses_default = self.lacks_kernel = self.makes_empty = False
+        self.written = WrittenDtypes() if target.shows_written and mode.widen is not None else None
+        self._compiles_kernels = target.compiles_kernels
         self._is_import = False
         self.in_operator = False  # calls made inside an operator are not the code under test
         self._computed: set[int] = set()  # the storages of the inputs and of all results
@@ -89,8 +98,39 @@ class Widening(TorchDispatchMode):
     def active(self, given: Iterable[Tensor]) -> Iterator[None]:
         self._computed.update(map(storage_address, given))
         # Under a dispatch mode `torch.compile` would skip a function, and go on skipping it.
-        with torch.compiler.set_stance("force_eager"), _FunctionHooks(self), self:
+        with torch.compiler.set_stance("force_eager"), self.kernels(), _FunctionHooks(self), self:
             yield
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """While it is open, Triton's kernels are interpreted in this mode."""
+        if self._compiles_kernels or not is_imported("triton"):
+            return nullcontext()
+        from parity._backends.triton_launching import interpreting
+
+        return interpreting(self)
+
+    def memory_of(self, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        """The tensor that a kernel is to use in place of its argument, and the dtype that it sees."""
+        return self._widen_tensor(tensor), self.written[tensor] if self.written else tensor.dtype
+
+    def rounds_to(self, precision: Precision) -> bool:
+        """Whether a result of this precision is rounded, at the running line of a kernel."""
+        widen, keeps = self._mode.widen, self._mode.keeps
+        if widen is None or not is_coarser(precision, widen):
+            return True
+        if precision.itemsize == 1:
+            return not self._mode.widens_float8
+        return bool(keeps and precision.itemsize == 2 and keeps(location()))
+
+    def number(self, value: float) -> float:
+        if value.is_integer():
+            return value
+        self.on_constant(value)
+        return float(self._mode.perturb(np.array(value))) if self._mode.perturb else value
+
+    def recording_in(self, memory: Any) -> AbstractContextManager[None]:
+        """Spans the programs of one launch."""
+        return nullcontext()
 
     def finish(self, results: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
         """Clone the outputs, so that a captured tensor is read from its widened copy."""
@@ -103,7 +143,18 @@ class Widening(TorchDispatchMode):
         target = self._mode.widen
         if target is None or not is_narrower(dtype, target):
             return dtype
+        if dtype.itemsize == 1 and not self._mode.widens_float8:
+            return dtype
         return torch.complex128 if dtype.is_complex else getattr(torch, target.name)
+
+    def on_call(self, fn: Any, result: Any) -> None:
+        """Called after the code calls a function of torch, or reads a tensor's attribute."""
+
+    def on_launch(self, kernel: str) -> None:
+        """Called before a kernel is interpreted."""
+
+    def on_rounding(self, precision: Precision, name: str, exact: Array, rounded: Array) -> None:
+        """Called when an operation in a kernel rounds its result."""
 
     def on_export(self, name: str) -> None:
         """Called when a tensor's memory is passed to code outside torch."""
@@ -125,9 +176,12 @@ class Widening(TorchDispatchMode):
             self._computed.discard(storage_address(args[0]))
             self._copies.pop(storage_address(args[0]), None)
         elif op is _REINTERPRET and self._mode.widen is not None:
+            if self.written and self.written[args[0]] == args[1]:
+                return args[0].view(args[0].shape)
             if args[0].is_floating_point() and args[0].dtype.itemsize != args[1].itemsize:
                 raise TypeError("it reads the bits of a float")
             return op(*args)
+        written = self.written and self.written.of_result(args, kwargs)
         options = kwargs and {name: self._replace(value) for name, value in kwargs.items()}
         args = [self._replace(arg) for arg in args]
         if self.default_float64 and is_built_in(op):
@@ -136,12 +190,31 @@ class Widening(TorchDispatchMode):
         for tensor in tensors_in([result]):
             self._computed.add(storage_address(tensor))
         if (
+            self.makes_empty
+            and op.__name__.partition(".")[0] in _EMPTY
+            and result.is_floating_point()
+        ):
+            self._run(torch.ops.aten.fill_.Scalar, [result, UNWRITTEN], {})
+        if written:
+            self._follow(op, args, result, written)
+        if (
             self._copies
             and self._mode.perturb is None
             and getattr(schema_of(op), "is_mutable", False)
         ):
             self._write_back(op, args, options)
         return result
+
+    def _follow(self, op: Any, args: Any, result: Any, dtype: torch.dtype) -> None:
+        """Note the results' dtype as written, and round them to it if their line is to keep that."""
+        assert self.written is not None
+        operands, keeps = set(map(storage_address, tensors_in(args))), self._mode.keeps
+        for tensor in tensors_in([result]):
+            if self._is_import or storage_address(tensor) not in operands:
+                self.written[tensor] = tensor.dtype if self._is_import else dtype
+            is_narrow = self.written[tensor].itemsize == 2 and tensor.dtype == torch.float64
+            if keeps and is_narrow and not getattr(op, "is_view", False) and keeps(location()):
+                tensor.copy_(tensor.to(self.written[tensor]))
 
     def _with_float64_default(
         self, op: Any, args: list[Any], kwargs: dict[str, Any]
@@ -200,10 +273,7 @@ class Widening(TorchDispatchMode):
             return _HOST
         if kind is torch.dtype:
             return self.wide(value)
-        if kind is float and not value.is_integer():
-            self.on_constant(value)
-            return float(self._mode.perturb(np.array(value))) if self._mode.perturb else value
-        return value
+        return self.number(value) if kind is float else value
 
     def _widen_tensor(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype
@@ -231,6 +301,8 @@ class Widening(TorchDispatchMode):
             values = whole if perturb is None else to_torch(perturb(to_numpy(shaped))).flatten()
             self._copies[address] = whole, values.to(device).to(self.wide(dtype), copy=True)
             self._computed.add(storage_address(self._copies[address][1]))
+            if self.written:
+                self.written[self._copies[address][1]] = dtype
         whole, widened = self._copies[address]
         if whole.dtype != dtype:  # the same memory, viewed as another type
             return tensor.to(device).to(self.wide(dtype))
@@ -251,7 +323,24 @@ class _FunctionHooks(TorchFunctionMode):
         self._widening = widening
 
     def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        widening = self._widening
+        if widening.in_operator:
+            return self._call(fn, args, kwargs or {})
+        widening.makes_empty |= getattr(fn, "__name__", "") in _EMPTY
+        if written := widening.written:
+            if fn == _DTYPE and not _is_called_by_the_harness():
+                return written[args[0]]
+            if fn in (Tensor.type_as, Tensor.to) and args[1:] and isinstance(args[1], Tensor):
+                fn, args = Tensor.to, (args[0], args[1].device, written[args[1]], *args[2:])
+        result = self._call(fn, args, kwargs or {})
+        if written and fn in _CONSTRUCTORS and not tensors_in(args[-1:]):
+            is_python = args and not isinstance(args[-1], np.ndarray)
+            default = torch.get_default_dtype() if is_python else result.dtype
+            written[result] = (kwargs or {}).get("dtype") or default
+        widening.on_call(fn, result)
+        return result
+
+    def _call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if fn in _CONSTRUCTORS and self._widening.on_host:
             kwargs = kwargs | {"device": _HOST}
         if fn in _EXPORTS and not self._widening.in_operator:
@@ -267,19 +356,16 @@ class _FunctionHooks(TorchFunctionMode):
         return fn(*args, **kwargs)
 
 
+def _is_called_by_the_harness() -> bool:
+    frame = inspect.currentframe().f_back  # type: ignore[union-attr]
+    while frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame is None or frame.f_code.co_filename.startswith(HARNESS)
+
+
 @functools.cache
 def is_built_in(op: Any) -> bool:
     return getattr(op, "namespace", None) in _BUILT_IN
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if type(value) in (tuple, list):
-            found += tensors_in(value)
-        elif isinstance(value, Tensor):
-            found.append(value)
-    return found
 
 
 def mutated_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

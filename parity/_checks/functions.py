@@ -5,9 +5,10 @@ from typing import Any
 
 from parity._backends import make_sides
 from parity._core.accept import Accept, checked_accept
-from parity._core.comparison import compare_sides
+from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Inputs
-from parity._core.side import Framework
+from parity._core.side import Framework, Side
+from parity._core.usage import check_usage
 from parity._hints.functions import explain
 from parity._isolation import isolated
 from parity._report import Report
@@ -69,4 +70,13 @@ def compare(
     check_integer("seed", seed)
     with isolated(torch_fn, jax_fn, args=args):
         sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)
-        return explain(compare_sides(*sides, inputs, seed=seed, accept=checked_accept(accept)))
+        return explain(compare_functions(sides, inputs, checked_accept(accept), seed))
+
+
+def compare_functions(
+    sides: tuple[Side, Side], inputs: Inputs, accept: Accept, seed: int
+) -> Comparison:
+    comparison = compare_sides(*sides, inputs, seed=seed, accept=accept)
+    if comparison.runs and comparison.report.verdict != "differ":
+        check_usage(comparison.runs, comparison.report, accept)
+    return comparison

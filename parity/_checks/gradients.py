@@ -11,11 +11,14 @@ from parity._checks import generic
 from parity._core.accept import Accept, checked_accept
 from parity._core.comparison import start_runs
 from parity._core.derivatives import Derivative, check_derivative
+from parity._core.errors import SideError
+from parity._core.findings import unwritten_findings
 from parity._core.inputs import Constant, Inputs
 from parity._core.projections import ForwardProjection, ReverseProjection
 from parity._core.pytrees import KeyPath, NamedChildren
-from parity._core.runs import Run, SideError
+from parity._core.runs import Run
 from parity._core.side import DifferentiableSide, Side, differentiable
+from parity._core.usage import check_usage
 from parity._hints.functions import with_exception_hints, with_hint
 from parity._hints.hint import NO_HINT, Hint
 from parity._hints.preconditions import from_preconditions
@@ -110,10 +113,13 @@ def _check(
         raise ValueError("accept ignores every gradient, so there is none to check")
     try:
         for run in runs:
+            report.findings += unwritten_findings(run)
             for mode in modes:
                 _check_and_explain(run, _DERIVATIVES[mode], report, accept)
             if order == 2 and report.ok:
                 _check_second_order(run, report, accept)
+            if report.verdict != "differ":
+                check_usage(runs, report, accept)
     except SideError as error:
         report.findings.append(error.finding)
     report.notes = list(dict.fromkeys(report.notes))

@@ -8,6 +8,7 @@ from parity._checks import generic
 from parity._checks.unlinked import check_unlinked
 from parity._core.arrays import is_coarser, is_constant, precision_named
 from parity._core.comparison import Comparison, compare_sides
+from parity._core.usage import check_usage
 from parity._models.model import Model
 from parity._pairing.matching import with_links
 from parity._pairing.pair import Pair
@@ -82,6 +83,8 @@ def _gradients(pair: Pair, earlier: Comparison, *, accuracy: bool = False) -> Co
     )
     if not _differs(comparison):
         check_unlinked(pair, comparison.report)
+    if accuracy and comparison.runs and not _differs(comparison):
+        check_usage(comparison.runs, comparison.report, pair.accept)
     return comparison
 
 

@@ -14,7 +14,7 @@ from parity._checks.structure import (
     withhold_verdict,
 )
 from parity._core.accept import Accept, checked_accept
-from parity._core.runs import SideError
+from parity._core.errors import SideError
 from parity._hints.functions import with_exception_hints
 from parity._hints.hint import Hint
 from parity._isolation import isolated

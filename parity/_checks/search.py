@@ -1,16 +1,19 @@
 """Searches for inputs on which two functions disagree, and shrinks them."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parity._backends import make_sides
+from parity._checks.functions import compare_functions
 from parity._core.accept import Accept, checked_accept
 from parity._core.arrays import Array, widened
-from parity._core.comparison import Comparison, compare_sides
-from parity._core.inputs import Inputs
+from parity._core.comparison import Comparison
+from parity._core.inputs import Inputs, Strides
 from parity._core.pytrees import KeyPath
 from parity._core.side import Framework, Side
 from parity._hints.functions import explain, with_exception_hints
@@ -19,6 +22,8 @@ from parity._report import Report
 from twinspec.checks import check_integer
 
 _MAX_SHRINKS = 300
+_BLOCK_EDGES = (129, 17, 63, 33, 127, 65, 15, 31)
+_MAX_GROWN = 1 << 20  # elements of all inputs
 
 Mutation = Callable[[Array, np.random.Generator], Any]
 
@@ -44,7 +49,8 @@ class _Candidate(NamedTuple):
 
     Attributes:
         unclipped: The inputs before their integers were clipped. A failure must show in both.
-        shapes_may_conflict: Whether other arrays may share the shortened axis, so an exception means nothing.
+        shapes_may_conflict: Whether other arrays may share the axis, or its length may be refused, so
+            that an exception means nothing.
         control: The inputs with that axis shorter by one. If they raise too, its length is fixed.
     """
 
@@ -65,8 +71,9 @@ def search(
 ) -> Report:
     """Search for inputs on which two functions disagree.
 
-    It runs `compare` on variations of the example: zeros, ties, very large and very small values, and
-    axes of size 1. The first failing inputs are then shrunk to smaller shapes and simpler values.
+    It runs `compare` on variations of the example: zeros, ties, very large and very small values,
+    strided inputs, axes of size 1, and axes that are one shorter or longer than 16, 32, 64 and 128.
+    The first failing inputs are then shrunk to smaller shapes and simpler values.
 
     Args:
         torch_fn: The first function, as for `compare`.
@@ -106,7 +113,7 @@ def _search(
     sides: tuple[Side, Side], example: Inputs, allowed: Accept, trials: int, seed: int
 ) -> Report:
     def attempt(inputs: Inputs) -> Comparison:
-        return compare_sides(*sides, inputs, seed=seed, accept=allowed)
+        return compare_functions(sides, inputs, allowed, seed)
 
     def failure(candidate: _Candidate) -> str | None:
         failure_kind = _failure_kind(attempt(candidate.inputs).report)
@@ -146,7 +153,8 @@ def _both_raised(report: Report) -> bool:
 
 def _failure_kind(report: Report) -> str | None:
     """The kind of failure, which shrinking must preserve."""
-    kinds = [finding.kind for finding in report.findings if finding.kind != "nan"]
+    found = (finding for finding in report.findings if finding.kind != "nan")
+    kinds = [one.cause if one.cause == "out_of_bounds" else one.kind for one in found]
     return None if not kinds or _both_raised(report) else kinds[0]
 
 
@@ -159,6 +167,7 @@ def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
         )
         for size, cut in _axes(example)
     ]
+    layouts = itertools.chain(_strided(example), _resized(example, rng))
     for round_ in itertools.count():
         for kind, mutate in _MUTATIONS.items():
             # The first round changes every array. Later ones change only some, to keep the rest valid.
@@ -170,6 +179,35 @@ def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
             yield kind, _Candidate(example.updated(changed))
             if cuts:
                 yield "an axis of size 1", cuts.pop(0)
+            yield from itertools.islice(layouts, 1)
+
+
+def _strided(example: Inputs) -> Iterator[tuple[str, _Candidate]]:
+    for kind, is_transposed in (("transposed memory", True), ("gaps between rows", False)):
+        strides = {}
+        for path, array in example.stored.items():
+            room = [*array.shape[:-1], *(size + 3 for size in array.shape[-1:])]
+            sizes = array.shape if is_transposed else room[::-1]
+            steps = [math.prod(sizes[:axis]) for axis in range(array.ndim)]
+            if array.ndim > 1:
+                ordered = tuple(steps if is_transposed else steps[::-1])
+                strides[path] = Strides(array.shape, ordered, from_torch=False)
+        if strides:
+            yield kind, _Candidate(replace(example, strides=strides))
+
+
+def _resized(example: Inputs, rng: np.random.Generator) -> Iterator[tuple[str, _Candidate]]:
+    """Axes that end just before or after a kernel's block. Their new entries are near old ones."""
+    for length, (size, cut) in itertools.product(_BLOCK_EDGES, _axes(example)):
+        keep = (
+            np.resize(np.arange(size), length) if length < size else rng.integers(size, size=length)
+        )
+        inputs = (candidate := cut(example, keep)).inputs
+        if length != size and inputs.size <= max(_MAX_GROWN, example.size):
+            moved = inputs.jittered(1 / 4, rng)
+            grown = inputs.updated({path: moved.array(path) for path in inputs.variables})
+            candidate = candidate if length < size else _Candidate(grown)
+            yield f"an axis of size {length}", candidate._replace(shapes_may_conflict=True)
 
 
 def _cast_like(original: Array, values: Any) -> Array:
@@ -178,7 +216,7 @@ def _cast_like(original: Array, values: Any) -> Array:
     return np.where(np.isfinite(array), array, original)
 
 
-Cut = Callable[[Inputs, slice], _Candidate]
+Cut = Callable[[Inputs, slice | Array], _Candidate]
 
 
 def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
@@ -200,14 +238,14 @@ def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
             groups.append(aligned)
 
     def cutter(group: list[tuple[KeyPath, int, int]]) -> Cut:
-        def cut(inputs: Inputs, keep: slice) -> _Candidate:
+        def cut(inputs: Inputs, keep: slice | Array) -> _Candidate:
             arrays = dict(inputs.stored)
             for path, axis, _ in group:
                 arrays[path] = arrays[path][(slice(None),) * axis + (keep,)]
             old = group[0][2]
-            new = len(range(old)[keep])
+            new = len(np.arange(old)[keep])
             valid = {
-                path: _clip_indices(array, inputs.stored[path], old, new)
+                path: _clip_indices(array, inputs.stored[path], old, min(old, new))
                 for path, array in arrays.items()
             }
             changed = any(valid[path] is not array for path, array in arrays.items())

@@ -10,7 +10,8 @@ import numpy as np
 
 from parity._core.accept import is_ignored
 from parity._core.arrays import Array, epsilon, precision_named, typical_magnitude, widened
-from parity._core.runs import Run, SideError
+from parity._core.errors import SideError
+from parity._core.runs import Run
 from parity._pairing.by_name import join_names
 from parity._pairing.converter import Converter
 from parity._pairing.pair import Pair

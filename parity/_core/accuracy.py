@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,19 +15,22 @@ from parity._core.arrays import (
     Array,
     Precision,
     epsilon,
+    is_coarser,
     is_inexact,
     max_abs,
     narrowest,
 )
+from parity._core.errors import SideError
 from parity._core.findings import rounding_residual_findings
 from parity._core.inputs import Inputs
 from parity._core.mathematics import ValueComparison
-from parity._core.runs import Quantity, Results, Run, SideError, coarsest, inputs_for
+from parity._core.runs import Quantity, Results, Run, coarsest, inputs_for
 from parity._core.side import OWN_CALL, UNCHANGED, Mode
 from parity._core.tolerance import (
     Tolerance,
     WorstElement,
     distance,
+    relative_error,
     relative_tolerance,
     strict_comparison,
     worst_element,
@@ -123,7 +127,8 @@ def _confirmed_inaccuracies(
 
 def _findings(inaccuracies: Inaccuracies, inputs: Inputs) -> list[Finding]:
     runs = dict.fromkeys(run for run, _ in inaccuracies.values())
-    hints = {run: _hint(run, inputs) for run in runs}
+    first = {run: quantity for quantity, (run, _) in reversed(inaccuracies.items())}
+    hints = {run: _hint(run, inputs, first[run]) for run in runs}
     return [
         Finding(
             kind="precision",
@@ -140,7 +145,7 @@ def _findings(inaccuracies: Inaccuracies, inputs: Inputs) -> list[Finding]:
     ]
 
 
-def _hint(run: Run, inputs: Inputs) -> tuple[str, str]:
+def _hint(run: Run, inputs: Inputs, quantity: Quantity) -> tuple[str, str]:
     """The cause, and its description."""
     roundings = run.inspect(inputs, UNCHANGED).roundings
     if cast := coarsest(roundings, narrowest(inputs.precision, FLOAT32)):
@@ -148,12 +153,39 @@ def _hint(run: Run, inputs: Inputs) -> tuple[str, str]:
             f"The mathematics agrees, but {run.name} narrows to {cast.precision} ({cast.operation}). "
             f'If that is intended, pass `accept=parity.Accept(precision="{cast.precision}")`.'
         )
+    if is_coarser(inputs.precision, FLOAT32) and (line := _costliest_line(run, quantity)):
+        return "cast", (
+            f"The mathematics agrees. {run.name} loses most of these digits where it rounds to "
+            f"{inputs.precision}{line}. Keep that value in float32."
+        )
     return "unstable_formula", (
         f"The mathematics agrees, so {run.name} likely uses a numerically unstable formula. "
         "Common ones are a variance computed as E[x^2] - E[x]^2 (in Flax's norms, pass "
         "`use_fast_variance=False`), log(1 + x) instead of log1p, exp without subtracting the "
         "maximum, and a sum accumulated in 16 bits. Code that branches on the dtype can also cause this."
     )
+
+
+def _costliest_line(run: Run, quantity: Quantity) -> str:
+    """The line whose roundings alone cause most of the error. It is found by halving the lines."""
+    seen: dict[str, None] = {}
+
+    def error(kept: Collection[str]) -> float:
+        def keeps(line: str) -> bool:
+            seen[line] = None
+            return line in kept
+
+        mode = Mode(widen=run.inputs.precision, keeps=keeps)
+        found = run.evaluate(inputs_for(run.inputs, [quantity]), mode=mode)
+        return relative_error(found[quantity], run.results[quantity])
+
+    with suppress(SideError):
+        if run.side.framework == "torch" and error(()) < epsilon(FLOAT32):
+            whole = error(lines := list(seen))
+            while len(lines) > 1:
+                lines = max(lines[: len(lines) // 2], lines[len(lines) // 2 :], key=error)
+            return lines[0] if lines and error(lines) > whole / 4 else ""
+    return ""
 
 
 def _inaccuracies_at(

@@ -33,7 +33,12 @@ def to_numpy(value: Any, *, copy: bool = True) -> Array:
 
 
 def is_inexact(array: Array) -> bool:
-    return bool(array.dtype.kind in "fc" or array.dtype == BFLOAT16)
+    """An 8-bit float is not: like an integer, it is a code that is passed on as it is."""
+    return bool((array.dtype.kind in "fc" and array.itemsize > 1) or array.dtype == BFLOAT16)
+
+
+def is_float8(dtype: Any) -> bool:
+    return "float8" in str(dtype)
 
 
 def is_constant(array: Array) -> bool:

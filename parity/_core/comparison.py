@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from parity._core.arrays import (
     FLOAT32,
     Array,
     grouped,
+    is_float8,
     narrowest,
     precision_named,
     widened,
 )
+from parity._core.errors import SideError
 from parity._core.findings import (
     mismatch_findings,
     shared_nan_findings,
@@ -26,9 +28,9 @@ from parity._core.inputs import Inputs
 from parity._core.limits import how_to_accept, report_precision
 from parity._core.mathematics import ValueComparison
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, Setup, SideError
+from parity._core.runs import Quantity, Run, Setup
 from parity._core.side import Side
-from parity._report import Report
+from parity._report import Origin, Report, Site
 
 _GROUP_SIZE = 1 << 27  # gradient elements compared at a time, which take some 5 GB
 _TF32_NOTE = (
@@ -171,12 +173,13 @@ def start_runs(
     # XLA needs the most memory, so it runs while no other side's results are held.
     for index, side in sorted(enumerate(sides), key=lambda item: item[1].framework != "jax"):
         side.ignore, side.only_at = accept.ignore, accept.only_at
+        side.widens_float8 = is_float8(accept.precision)
         try:
             started[index] = Run(side, inputs, seed, setups[index] if setups else None)
         except SideError as error:
-            errors[index] = error.finding
+            errors[index] = error
     if errors:
-        report.findings += [errors[index] for index in sorted(errors)]
+        _report_errors(sides, errors, report)
         return [], inputs
     runs = [started[index] for index in sorted(started)]
     check_ignored(accept, [*{n: None for side in sides for n in side.output_names}, *names])
@@ -215,6 +218,22 @@ def start_runs(
                 f"Its results on the device were checked against the CPU's at {at}."
             )
     return [] if report.findings else runs, inputs
+
+
+def _report_errors(sides: list[Side], errors: Mapping[int, SideError], report: Report) -> None:
+    for index, error in sorted(errors.items()):
+        if error.cannot_run_here:
+            report.conclusive = False
+            report.notes.append(
+                f"{sides[index].name} needs a GPU, and was not run: {error.summary}"
+            )
+        else:
+            report.findings.append(error.finding)
+    sites = [(at in errors and errors[at].site) or Site(side=x.name) for at, x in enumerate(sides)]
+    if is_backward := [error.is_in_backward for error in errors.values() if error.site]:
+        left, right = (*sites, Site(side="finite differences"))[:2]
+        direction: Any = "backward" if is_backward[0] else "forward"
+        report.origin = Origin(direction=direction, left=left, right=right)
 
 
 def _check_stand_in(
@@ -266,6 +285,11 @@ def compare_runs(
         report.conclusive = False
         report.notes.append("No output contains a finite number, so nothing was compared.")
     report_precision(compared, report, accept)
+    report.notes += [
+        f"{count} of the {left.results[quantity].size} values of {quantity.path.name} lie at a "
+        "threshold of rounding, and fall on its other side."
+        for quantity, count in compared.at_thresholds.items()
+    ]
     if compared.failures:
         report.findings += mismatch_findings(compared)
     elif accuracy and report.conclusive:

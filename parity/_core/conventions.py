@@ -79,3 +79,14 @@ def error_of_sines(rows: Array) -> Array | None:
     if len(rows) == 1 or np.abs(rows).max() > 1 or not np.isin(rows[0], (0, 1)).all():
         return None
     return np.repeat(np.maximum(np.arange(len(rows)) / 4, 1), rows.shape[1])
+
+
+# Constants that kernels spell out to a few digits. Those of `exp2` and `log2` are in no reference.
+BASE_TWO_CONSTANTS = (np.log2(np.e), np.log(2))
+OTHER_CONSTANTS = (np.pi, np.e, *np.sqrt([2, 1 / 2, *np.array([1 / 2, 1, 2, 4, 8]) / np.pi]))
+
+# What code says, or the line at which it stops, when it needs a GPU that is not there.
+NEEDS_A_GPU = re.compile(
+    r"assert .*\bis_cuda\b|not compiled with CUDA|no NVIDIA driver|Expected a cuda device"
+    r"|active drivers"
+)

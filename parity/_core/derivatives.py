@@ -14,6 +14,7 @@ from parity._core.arrays import (
     Array,
     epsilon,
     finite_or_zero,
+    is_coarser,
     is_inexact,
     narrowest,
     norm,
@@ -22,10 +23,12 @@ from parity._core.arrays import (
 )
 from parity._core.bisection import Trial, locate
 from parity._core.differences import Projection
+from parity._core.errors import SideError
+from parity._core.half_precision import gradient_findings
 from parity._core.limits import report_limits
-from parity._core.projections import ForwardProjection
+from parity._core.projections import ForwardProjection, ReverseProjection
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, SideError
+from parity._core.runs import Quantity, Run
 from parity._core.side import differentiable
 from parity._core.tolerance import cancellation
 from parity._report import Finding, Measurement, Report, at_element
@@ -84,6 +87,10 @@ def check_derivative(run: Run, derivative: Derivative, report: Report, accept: A
         report.findings.append(finding)
         variables = tuple(other for other in variables if other != path)
         trials = try_directions() if variables else []
+    if not errors and is_coarser(precision, FLOAT32) and derivative.projection is ReverseProjection:
+        found = list(gradient_findings(run, precision, accept.rtol or 0.0, label))
+        report.findings += found
+        errors = [finding.error for finding in found]
     return max(errors, default=0.0)
 
 
@@ -132,6 +139,9 @@ def _cancellation_noise(run: Run) -> float:
         (wide, array) for wide, array in pairs if is_inexact(wide) and wide.shape == array.shape
     ]
     noise = math.hypot(*(norm(cancellation(*pair, terms=1)) for pair in pairs))
+    # What is left of a difference from 1, as in the tail of 1 + erf(x), is a multiple of its last digit.
+    if all(((np.abs(wide) < 2**-26) & (wide.real % 2**-54 == 0)).all() for wide, _ in pairs):
+        noise = max(noise, epsilon(FLOAT64) / 2)
     expected = epsilon(FLOAT64) * math.hypot(*(norm(wide) for wide, _ in pairs))
     return noise if noise > 100 * expected else 0.0
 

@@ -17,8 +17,9 @@ from parity._core.arrays import (
     norm,
     widened,
 )
+from parity._core.errors import SideError
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, SideError
+from parity._core.runs import Quantity, Run
 from parity._core.side import differentiable
 
 _FIRST_STEP = 2.0**-6

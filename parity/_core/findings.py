@@ -6,12 +6,17 @@ from contextlib import suppress
 import numpy as np
 
 from parity._core.arrays import FLOAT32, Array, is_inexact, widened
+from parity._core.errors import SideError
+from parity._core.extent import extent_of
+from parity._core.kernels import is_unwritten
 from parity._core.mathematics import ValueComparison
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, SideError, inputs_for
+from parity._core.runs import Quantity, Run, inputs_for
 from parity._core.side import UNCHANGED
-from parity._core.tolerance import strict_comparison
+from parity._core.tolerance import distance, strict_comparison
 from parity._report import Finding, at_element
+
+_MAX_DESCRIBED = 1 << 24  # elements; more would take gigabytes of temporaries
 
 
 def structure_findings(left: Run, right: Run) -> list[Finding]:
@@ -51,7 +56,17 @@ def mismatch_findings(compared: ValueComparison) -> Iterator[Finding]:
                     "although the gradients of the sum of the outputs agree"
                 )
         index = quantity.element(at)
+        if quantity in compared.misfits:
+            message += f"; {compared.misfits[quantity]}"
+        elif left.results[quantity].size <= _MAX_DESCRIBED:
+            failing = distance(*compared.values(quantity)) > compared.allowed(quantity)
+            message += extent_of(
+                np.asarray(failing.any(0)) if quantity.kind == "gradient" else failing
+            )
+        unwritten = [run.name for run in compared.pair if is_unwritten(run.results[quantity][at])]
         yield Finding(
+            hint=_never_written(unwritten[0]) if unwritten else "",
+            cause="unwritten" if unwritten else "",
             kind="gradient" if quantity.kind == "gradient" else "output",
             where=quantity.path.name,
             message=at_element(index) + message,
@@ -59,6 +74,26 @@ def mismatch_findings(compared: ValueComparison) -> Iterator[Finding]:
             tolerance=tolerance,
             index=index,
         )
+
+
+def unwritten_findings(run: Run) -> Iterator[Finding]:
+    """For a check of one side, in which a NaN is otherwise taken for the function's value."""
+    for path, array in run.outputs.items():
+        if (unwritten := is_unwritten(array)).any():
+            yield Finding(
+                kind="output",
+                where=path.name,
+                message=f"it holds memory that was never written{extent_of(unwritten)}",
+                hint=_never_written(run.name),
+                cause="unwritten",
+            )
+
+
+def _never_written(name: str) -> str:
+    return (
+        f"The NaN in {name} comes from a tensor of `torch.empty` that was not wholly written. Likely "
+        "a grid or a loop that rounds down, a mask that is too tight, or a sum that needs `torch.zeros`."
+    )
 
 
 def _sum_gradients(run: Run, compared: ValueComparison) -> dict[Quantity, complex]:

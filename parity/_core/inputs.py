@@ -20,6 +20,7 @@ from parity._core.arrays import (
     Precision,
     at_precision,
     is_array,
+    is_float8,
     is_inexact,
     narrowest,
     precision_of,
@@ -65,6 +66,13 @@ class Strides(NamedTuple):
     from_torch: bool
 
 
+class Sparsity(NamedTuple):
+    """A sparse torch tensor as the caller gave it, and which of its elements are stored."""
+
+    tensor: Any
+    mask: Array
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The array leaves of a call, and the pytrees to put them back into.
@@ -79,6 +87,7 @@ class Inputs:
     strides: Mapping[KeyPath, Strides] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     devices: Mapping[KeyPath, str] = field(default_factory=dict)  # of the torch tensors
+    sparsity: Mapping[KeyPath, Sparsity] = field(default_factory=dict)
     has_weights: bool = False  # then a float64 argument is meant for a model of the weights' dtype
     cast_to: Precision | None = None
     changes: tuple[Callable[[KeyPath, Array], Array], ...] = ()
@@ -89,6 +98,7 @@ class Inputs:
         arrays: dict[KeyPath, Array] = {}
         strides: dict[KeyPath, Strides] = {}
         devices: dict[KeyPath, str] = {}
+        sparsity: dict[KeyPath, Sparsity] = {}
         variables: list[KeyPath] = []
         notes: list[str] = []
 
@@ -100,7 +110,9 @@ class Inputs:
                     arrays[path] = array = to_numpy(
                         leaf, copy=math.prod(leaf.shape) < _MAX_COPIED_SIZE
                     )
-                    if not (is_inexact(array) or array.dtype.kind in "biu"):
+                    if not (
+                        is_inexact(array) or array.dtype.kind in "biu" or is_float8(array.dtype)
+                    ):
                         raise TypeError(
                             f"{path.name} has dtype {array.dtype}; arrays must be numeric"
                         )
@@ -110,6 +122,9 @@ class Inputs:
                         strides[path] = found
                     if hasattr(leaf, "is_cuda"):
                         devices[path] = str(leaf.device)
+                    if "sparse" in str(getattr(leaf, "layout", "")):
+                        sparsity[path] = Sparsity(leaf, mask := np.zeros(array.shape, bool))
+                        mask[tuple(to_numpy(leaf.detach().to_sparse().coalesce().indices()))] = True
                 elif _holds_arrays(leaf):
                     notes.append(
                         f"{path.name} is a {type(leaf).__name__} that holds arrays. It was passed on "
@@ -121,7 +136,7 @@ class Inputs:
         roots = {KeyPath((index,), names[index]): arg for index, arg in enumerate(args)}
         for root, arg in roots.items():
             collect(arg, root, constant=False)
-        return cls(arrays, tuple(variables), roots, strides, tuple(notes), devices)
+        return cls(arrays, tuple(variables), roots, strides, tuple(notes), devices, sparsity)
 
     @classmethod
     def flat(cls, arrays: Mapping[KeyPath, Array], variables: Sequence[KeyPath]) -> "Inputs":
@@ -135,7 +150,7 @@ class Inputs:
 
     def as_passed(self, paths: Iterable[KeyPath]) -> tuple[Any, ...]:
         """The arguments with copies of these arrays, as a caller would pass them to another check."""
-        arrays = {path: self.array(path) for path in paths}
+        arrays = {path: _strided(self.array(path), self.strides.get(path)) for path in paths}
         fixed = (p for p, array in arrays.items() if is_inexact(array) and p not in self.variables)
         return self.arguments({**arrays, **{path: Constant(arrays[path]) for path in fixed}})
 
@@ -146,6 +161,14 @@ class Inputs:
             for change in self.changes:
                 array = change(path, array)
         return array.copy() if array is stored else array
+
+    def changed(self, arrays: Mapping[KeyPath, Any]) -> list[KeyPath]:
+        """The inputs whose copies in `arrays` have been written to."""
+        return [
+            path
+            for path, array in arrays.items()
+            if to_numpy(array, copy=False).tobytes() != self.array(path).tobytes()
+        ]
 
     def dtype(self, path: KeyPath) -> np.dtype[Any]:
         empty = np.empty(0, self.stored[path].dtype)
@@ -269,6 +292,17 @@ def _strides_of(array: Any) -> Strides | None:
     if str(getattr(array, "layout", "")) == "torch.strided" and not array.is_contiguous():
         return Strides(tuple(array.shape), tuple(array.stride()), from_torch=True)
     return None
+
+
+def _strided(array: Array, strides: Strides | None) -> Array:
+    """The same values in the given layout, unless its elements overlap."""
+    if strides is None or strides.shape != array.shape or not (array.size and all(strides.steps)):
+        return array
+    memory = np.zeros(np.dot(np.subtract(array.shape, 1), strides.steps) + 1, array.dtype)
+    steps = [step * array.itemsize for step in strides.steps]
+    strided = np.ndarray(array.shape, array.dtype, memory, strides=steps)
+    strided[...] = array
+    return strided if strided.tobytes() == array.tobytes() else array
 
 
 def _holds_arrays(value: Any, depth: int = 4) -> bool:

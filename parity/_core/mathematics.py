@@ -17,19 +17,25 @@ from parity._core.arrays import (
     Precision,
     epsilon,
     grouped,
+    is_coarser,
     is_inexact,
     max_abs,
     narrowest,
+    norm,
     typical_magnitude,
 )
+from parity._core.errors import SideError
+from parity._core.half_precision import Fit
 from parity._core.rounding import RoundedConstant, has_own_values, perturb, values_of
-from parity._core.runs import Quantity, Results, Run, SideError, inputs_for
+from parity._core.runs import Quantity, Results, Run, inputs_for
+from parity._core.side import UNCHANGED
 from parity._core.tolerance import (
     Tolerance,
     WorstElement,
     cancellation,
     distance,
     relative_tolerance,
+    worst_element,
 )
 
 _CANCELLATION_MARGIN = 64
@@ -39,6 +45,10 @@ _NOISE_PROBES, _NEARBY = 12, 2**-32  # such noise is absent at most inputs that 
 _CONSTANT_MARGIN = 3
 _INSTABILITY_RATIO = 32
 _PROBED_AT_ONCE = 40_000_000  # elements; a probe holds three copies of each, which is a gigabyte
+_MAX_FLIPPED = 1e-3  # of an output's values; another rule for ties changes more
+_THRESHOLD_PROBES = 32  # each moves a value across its threshold with a chance of nearly a half
+_SAME_LEVEL = 1 / 16  # of the step between two levels
+_FEW = 256  # elements, whose rounding errors may all be small by chance
 _FAR = 16  # past this multiple of the tolerance, a rounded constant is likelier than conditioning
 
 
@@ -53,6 +63,8 @@ class ValueComparison:
         precision: The precision that the tolerance is based on.
         unstable: For each difference that only cancellation explains, the side that loses the digits.
         constants: The rounded constants that explain a difference, each with its side.
+        at_thresholds: For each output, how many values a quantiser rounds the other way.
+        misfits: The 16-bit tensors that are wrong as a whole, although no element is.
     """
 
     def __init__(
@@ -63,11 +75,13 @@ class ValueComparison:
         self.worst_elements: dict[Quantity, WorstElement] = {}
         self.unstable: dict[Quantity, tuple[Run, WorstElement]] = {}
         self.constants: list[tuple[Run, RoundedConstant]] = []
+        self.at_thresholds: dict[Quantity, int] = {}
+        self.misfits: dict[Quantity, Fit] = {}
         self._extra: Results = {}
         self._sensitivities: dict[Quantity, dict[Run, Array]] = defaultdict(dict)
         self._tolerances: dict[Quantity, Tolerance] = {}
         for quantity in quantities:
-            if accept.rtol:
+            if accept.rtol and is_inexact(self.values(quantity)[0]):
                 self._extra[quantity] = relative_tolerance(self.values(quantity)[0], accept.rtol)
             self._compare(quantity)
 
@@ -101,6 +115,10 @@ class ValueComparison:
             if limit != self.precision:
                 self.precision = limit
                 self._allow_for_conditioning(self._order)
+        with suppress(SideError):
+            self._allow_for_thresholds()
+        if is_coarser(self.precision, FLOAT32):
+            self._fit_whole_tensors()
 
     @property
     def failures(self) -> list[Quantity]:
@@ -149,6 +167,49 @@ class ValueComparison:
                     if not any(self.worst_elements[quantity].exceeded for quantity in group):
                         break
                 del spread
+
+    def _allow_for_thresholds(self) -> None:
+        """Allow the rare values that one side gives too, once the inputs move by a rounding error."""
+        outputs = [quantity for quantity in self.failures if quantity.kind == "output"]
+        flipped = {q: distance(*self.values(q)) > self.allowed(q) for q in outputs}
+        if not flipped or any(where.mean() > _MAX_FLIPPED for where in flipped.values()):
+            return
+        run, other = sorted(self.pair, key=lambda run: bool(run.inspection.opaque))
+        rng, left = np.random.default_rng(run.seed), {q: x.copy() for q, x in flipped.items()}
+        for _ in range(_THRESHOLD_PROBES):
+            nearby = run.inputs.jittered(8 * epsilon(self.precision), rng)
+            for quantity, moved in run.evaluate(nearby, gradients=False).items():
+                if quantity in left and moved.shape == left[quantity].shape:
+                    gap = distance(moved, other.results[quantity])
+                    left[quantity] &= ~(gap < _SAME_LEVEL * distance(*self.values(quantity)))
+            if not any(where.any() for where in left.values()):
+                for quantity, where in flipped.items():
+                    self.at_thresholds[quantity] = int(where.sum())
+                    self._allow(quantity, np.where(where, distance(*self.values(quantity)), 0))
+                return
+
+    def _fit_whole_tensors(self) -> None:
+        reference, other = sorted(self.pair, key=lambda run: epsilon(run.precision))
+        passing = [
+            quantity
+            for quantity, worst in self.worst_elements.items()
+            if worst.error and not worst.exceeded and is_inexact(reference.results[quantity])
+        ]
+        own: Results = {}
+        with suppress(SideError):
+            own = reference.evaluate(reference.inputs.at(self.precision), mode=UNCHANGED)
+        *_, spread = reference.sensitivities(self.precision, passing)
+        for quantity in passing:
+            exact, values = reference.results[quantity], other.results[quantity]
+            own_error = norm(distance(own.get(quantity, exact), exact))
+            if not own_error or exact.size < _FEW:
+                # A probe moves the inputs by four times what rounding does.
+                own_error = max(own_error, norm(spread[quantity]) / 4)
+            fit = Fit.of(values, exact, own_error)
+            if fit and fit.is_wrong(self.precision, self.accept.rtol or 0):
+                self.misfits[quantity] = fit
+                error = distance(values, exact)
+                self.worst_elements[quantity] = worst_element(error, np.zeros(error.shape))
 
     def _may_be_noise(self, quantity: Quantity) -> bool:
         """Whether it is a gradient whose error the rounding of large terms could explain."""

@@ -70,6 +70,7 @@ class Program:
     Attributes:
         shapes: The shape of each node.
         cotangents: The nodes of the upstream gradients, by output.
+        partial_accesses: The stacks of a kernel's loads and stores that do not cover their argument.
     """
 
     steps: list[Step] = field(default_factory=list)
@@ -79,6 +80,7 @@ class Program:
     cotangents: dict[KeyPath, Node] = field(default_factory=dict)
     outputs: dict[KeyPath, Node] = field(default_factory=dict)
     gradients: dict[KeyPath, Node] = field(default_factory=dict)
+    partial_accesses: list[list[Frame]] = field(default_factory=list)
 
     def node(self, shape: Iterable[int]) -> Node:
         self.shapes.append(tuple(shape))

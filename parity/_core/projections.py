@@ -4,8 +4,9 @@ import numpy as np
 
 from parity._core.arrays import Array, finite_or_zero, widened
 from parity._core.differences import Direction, Projection, products
+from parity._core.errors import raising_side_errors
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, raising_side_errors
+from parity._core.runs import Quantity
 from parity._core.side import DifferentiableSide
 
 

@@ -1,10 +1,9 @@
 """One side's run on one set of inputs: its results, and their sensitivity to rounding errors."""
 
 import copy
-import traceback
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -17,18 +16,26 @@ from parity._core.arrays import (
     Precision,
     epsilon,
     is_coarser,
+    is_float8,
+    max_abs,
     narrowest,
     widened,
 )
-from parity._core.conventions import MISSING_OPERATOR
+from parity._core.errors import SideError, raising_side_errors
 from parity._core.inputs import Inputs, jitter, rng_for
 from parity._core.pytrees import KeyPath
 from parity._core.rounding import Rounding, rounded_to
 from parity._core.side import UNCHANGED, Cotangents, Evaluation, Inspection, Mode, Side, is_layer
-from parity._core.tolerance import strict_comparison, update_max_distance
+from parity._core.tolerance import (
+    is_reordering,
+    relative_error,
+    strict_comparison,
+    update_max_distance,
+)
 from parity._report import Finding
 
 _DRAWS = (0, 1, 2)
+_GARBAGE = 0.25  # a relative error that no rounding explains
 _PROBES = 3  # one probe may leave an element unmoved by chance, and three seldom do
 
 
@@ -46,32 +53,6 @@ class Quantity(NamedTuple):
 Results = dict[Quantity, Array]
 
 
-class SideError(Exception):
-    """The function under test raised. It becomes a finding, and never reaches the caller."""
-
-    def __init__(self, side: Side, error: BaseException) -> None:
-        super().__init__("".join(traceback.format_exception_only(error)).strip())
-        self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
-        # Code that raises such an error by itself does so at a `raise` statement of its own.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        is_own = (frame.line or "").startswith(("raise", "assert")) and "/jax" not in frame.filename
-        # A CPU may lack a kernel that the user's device has. On that device, there is no excuse.
-        is_missing = bool(MISSING_OPERATOR.search(str(error)))
-        self.lacks_operator = is_missing and not is_own and not side.accelerator()
-
-    @property
-    def summary(self) -> str:
-        return str(self).splitlines()[0][:200]
-
-
-@contextmanager
-def raising_side_errors(side: Side) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise SideError(side, error) from error
-
-
 class Setup(NamedTuple):
     """How a side turned out to run best. A later run on other values starts from it."""
 
@@ -85,6 +66,7 @@ class Run:
     """A side, run at the highest precision that it accepts, with its own casts widened to that.
 
     Attributes:
+        given: The inputs in the dtypes of real use.
         inputs: The inputs as the side received them.
         is_widened: False if there was nothing to widen, or if the side raises when it is widened.
         casts: The roundings in the unchanged code, if they were widened.
@@ -97,7 +79,7 @@ class Run:
 
     def __init__(self, side: Side, inputs: Inputs, seed: int, setup: Setup | None = None) -> None:
         self.side, self.seed = side, seed
-        self.inputs = self._original_inputs = inputs
+        self.inputs = self.given = inputs
         self.float64_error = ""
         self.casts: list[Rounding] = []
         self.results: Results = {}
@@ -112,6 +94,11 @@ class Run:
         for self.inputs in attempts:
             try:
                 self._start(first)
+                if self._misreads_memory():
+                    side.may_widen = False
+                    self._start(first)
+                if self._misreads_memory():
+                    raise SideError(side, TypeError("it hands raw memory to code outside torch"))
                 return
             except SideError as error:
                 errors[self.inputs is inputs] = error
@@ -141,7 +128,7 @@ class Run:
         return {path: array for (kind, path), array in self.results.items() if kind == "output"}
 
     def mode(self, inputs: Inputs) -> Mode:
-        return Mode(widen=inputs.precision) if self.is_widened else UNCHANGED
+        return self._widened_to(inputs.precision) if self.is_widened else UNCHANGED
 
     def evaluate(
         self,
@@ -167,11 +154,14 @@ class Run:
 
     def inspect(self, inputs: Inputs, mode: Mode) -> Inspection:
         try:
-            return self.side.inspect(
+            found = self.side.inspect(
                 inputs, self.cotangents if self.side.has_backward else None, mode
             )
         except (Exception, SystemExit):  # a plain run then shows whether the function itself raises
             return Inspection(is_narrow=True, opaque="code that cannot be traced", failed=True)
+        if not self.side.widens_float8:
+            found.roundings = [one for one in found.roundings if not is_float8(one.precision)]
+        return found
 
     def sensitivities(
         self, precision: Precision, quantities: Collection[Quantity]
@@ -202,6 +192,7 @@ class Run:
         It only grows, so a caller may stop as soon as it explains a difference.
         """
         spread = {quantity: np.zeros(self.results[quantity].shape) for quantity in quantities}
+        repeated = set[Quantity]()
         try:
             start = {q: array for q, array in centre().items() if q in spread}
             for number in range(_PROBES):
@@ -211,9 +202,21 @@ class Run:
                     if ends[0].shape == ends[1].shape == max_change.shape:
                         update_max_distance(max_change, *ends)
                 del probed
+                if loose := [q for q in self._far_moved(spread) if q not in repeated]:
+                    repeated.update(loose)
+                    # Stale memory also changes from run to run, and is no conditioning.
+                    again = centre()
+                    for quantity in loose:
+                        if not is_reordering(start[quantity], again[quantity], self.precision):
+                            spread[quantity][...] = 0
+                            del start[quantity]
                 yield spread
         except SideError:  # inputs on the edge of the function's domain
             yield spread
+
+    def _far_moved(self, spread: Results) -> list[Quantity]:
+        bound = epsilon(self.inputs.precision) ** 0.5
+        return [q for q, x in spread.items() if max_abs(x) > bound * max_abs(self.results[q])]
 
     @cached_property
     def limit(self) -> Rounding | None:
@@ -245,7 +248,9 @@ class Run:
                 if np.array_equal(first, again[quantity]):
                     continue
                 error, allowed, _ = strict_comparison(first, again[quantity], self.inputs.precision)
-            if error > allowed:
+            if error > allowed and not (
+                quantity in again and is_reordering(first, again[quantity], self.precision)
+            ):
                 return Finding(
                     kind="nondeterministic",
                     where=quantity.path.name,
@@ -262,8 +267,9 @@ class Run:
 
     def _warm_up(self, inputs: Inputs) -> Results | None:
         """Returns the results if they are in float64, where they can stand for a repeated run."""
-        self.side.has_run, is_float64 = True, inputs.precision == FLOAT64
-        with suppress(Exception, SystemExit):
+        is_float64 = inputs.precision == FLOAT64
+        with suppress(Exception, SystemExit), ExitStack() as stack:
+            stack.callback(setattr, self.side, "has_run", True)
             evaluation = self.side.warm_up(
                 inputs, self.cotangents if is_float64 and self.side.has_backward else None
             )
@@ -273,7 +279,7 @@ class Run:
     def _resume(self, setup: Setup) -> bool:
         """Evaluate as an earlier run did. Returns False if that does not suit these inputs."""
         _, self.is_widened, self.casts, self.float64_error = setup
-        self.inputs = self._original_inputs.at(setup.precision)
+        self.inputs = self.given.at(setup.precision)
         found = self.inspection = self.inspect(self.inputs, self.mode(self.inputs))
         inspected = _take_results(found, self.side)
         if found.failed or found.widening_error or (found.is_narrow and not self.is_widened):
@@ -305,15 +311,28 @@ class Run:
 
     def _require_that_it_runs(self) -> None:
         """Raise if the unchanged code never runs. Widening would hide a mismatch of dtypes."""
-        given = self._original_inputs
+        given = self.given
         for inputs in given.at(FLOAT64), given.at(FLOAT32), *given.as_meant():
             with suppress(SideError):
                 self.evaluate(inputs, mode=UNCHANGED)
                 return
         self.evaluate(given, mode=UNCHANGED)
 
+    def _misreads_memory(self) -> bool:
+        """Whether code that gets a raw pointer gives other results than in its usual dtypes."""
+        is_as_given = self.inputs is self.given and not self.is_widened
+        if is_as_given or not self.inspection.exports_memory:
+            return False
+        with suppress(SideError):
+            usual = self.evaluate(self.given, mode=UNCHANGED)
+            return any(relative_error(self.results[q], x) > _GARBAGE for q, x in usual.items())
+        return False
+
+    def _widened_to(self, precision: Precision) -> Mode:
+        return Mode(widen=precision, widens_float8=self.side.widens_float8)
+
     def _widen(self) -> None:
-        wide = Mode(widen=self.inputs.precision)
+        wide = self._widened_to(self.inputs.precision)
         remaining = self.inspect(self.inputs, wide)
         if remaining.widening_error:
             self.inspection.widening_error = remaining.widening_error
@@ -336,7 +355,7 @@ class Run:
         if coarsest(self.inspection.roundings, FLOAT32) is None:
             return False
         with suppress(SideError):
-            self.evaluate(self.inputs.at(FLOAT32), mode=Mode(widen=FLOAT32))
+            self.evaluate(self.inputs.at(FLOAT32), mode=self._widened_to(FLOAT32))
             return True
         return False
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from parity._core.accept import aligned, is_ignored
-from parity._core.arrays import Array, Precision, is_array, is_inexact, to_numpy
-from parity._core.inputs import Inputs
+from parity._core.arrays import Array, Precision, is_array, is_float8, is_inexact, to_numpy
+from parity._core.inputs import Inputs, Sparsity
 from parity._core.program import Program, UntraceableError
 from parity._core.pytrees import LAYERS, OUTPUT, KeyPath, leaves
 from parity._core.rounding import RoundedConstant, Rounding
@@ -26,6 +26,8 @@ class Mode(NamedTuple):
     widen: Precision | None = None  # every narrower floating dtype becomes this one
     perturb: Callable[[Array], Array] | None = None  # applied to each constant
     is_own_call: bool = False  # nothing is compiled that the code does not compile itself
+    widens_float8: bool = False  # by default a cast to 8 bits is the function's purpose
+    keeps: Callable[[str], bool] | None = None  # whether a line still rounds to 16 bits, if widened
 
 
 UNCHANGED = Mode()  # test for it with `is`, since NumPy's float64 equals None
@@ -58,6 +60,11 @@ class Inspection:
         iterates: Whether a loop runs until a condition on floating values is met.
         non_differentiable: The outputs that the code marks as non-differentiable.
         detached: The floating outputs from which no gradient flows, marked or not.
+        kernels: The names of the kernels that were interpreted.
+        exports_memory: Whether it hands a tensor's address to code that cannot know the dtype.
+        has_own_backward: Whether part of its backward pass is written by hand.
+        written: The inputs that its forward pass changes.
+        overwritten: Describes the inputs and upstream gradients that its backward pass changes.
         evaluation: The results, if the inspection had to run the code.
     """
 
@@ -72,6 +79,11 @@ class Inspection:
     iterates: bool = False
     non_differentiable: frozenset[KeyPath] = frozenset()
     detached: frozenset[KeyPath] = frozenset()
+    kernels: dict[str, None] = field(default_factory=dict)
+    exports_memory: bool = False
+    has_own_backward: bool = False
+    written: list[KeyPath] = field(default_factory=list)
+    overwritten: list[str] = field(default_factory=list)
     evaluation: Evaluation | None = None
 
 
@@ -86,10 +98,12 @@ class Side(ABC):
         tables: The constants that the function may use, by name.
         contiguous: Whether to make every input and upstream gradient contiguous.
         may_widen: If False, the code always runs as it is written.
+        widens_float8: Whether 8-bit floats count as a loss of precision, and not as its purpose.
         has_backward: If False, no backward pass is run.
         has_run: Whether the function has run in its usual dtypes, which fills any cache in it.
         records: Whether `fn(..., records=True)` returns its layers' activations too, under `LAYERS`.
         output_names: The names of all outputs so far, including the dropped ones.
+        output_dtypes: The name of each output's dtype in the first run.
     """
 
     framework: ClassVar[Framework]
@@ -102,10 +116,12 @@ class Side(ABC):
     tables: Mapping[str, Any] = field(default_factory=dict)
     contiguous: bool = False
     may_widen: bool = True
+    widens_float8: bool = False
     has_backward: bool = True
     has_run: bool = False
     records: bool = False
     output_names: dict[str, None] = field(default_factory=dict)
+    output_dtypes: dict[KeyPath, str] = field(default_factory=dict)
 
     @abstractmethod
     def evaluate(
@@ -157,6 +173,18 @@ class Side(ABC):
         """The same side, with compiled code run eagerly."""
         return self
 
+    def for_float64(self) -> "Side | None":
+        """If it takes another path for float64 inputs than the one that was judged: that path."""
+        return None
+
+    def with_compiled_kernels(self) -> "Side | None":
+        """The same side with its kernels compiled, if its device can run them."""
+        return None
+
+    def _sparse(self, array: Any, layout: Sparsity) -> Any:
+        """An input that was given as a sparse tensor. Only its stored elements can vary."""
+        return array * layout.mask
+
     def _results(
         self,
         fn: Callable[..., Any],
@@ -167,11 +195,18 @@ class Side(ABC):
     ) -> dict[KeyPath, Any]:
         """Call `fn` on `arrays`. With `layers`, a pass without gradients records the activations."""
         options = {"records": True} if layers and self.records and not inputs.variables else {}
-        found = leaves(fn(*inputs.arguments(arrays), **options), OUTPUT)
-        self.output_names.update(dict.fromkeys(p.name for p in found if not is_layer(p)))
-        return {
-            path: leaf for path, leaf in found.items() if not is_ignored(path.name, self.ignore)
+        sparse = {
+            path: self._sparse(arrays[path], layout)
+            for path, layout in inputs.sparsity.items()
+            if layout.mask.shape == inputs.stored[path].shape
         }
+        found = leaves(fn(*inputs.arguments({**arrays, **sparse}), **options), OUTPUT)
+        self.output_names.update(dict.fromkeys(p.name for p in found if not is_layer(p)))
+        kept = {path: x for path, x in found.items() if not is_ignored(path.name, self.ignore)}
+        if not self.has_run:
+            typed = {path: str(x.dtype) for path, x in kept.items() if hasattr(x, "dtype")}
+            self.output_dtypes = {path: name.removeprefix("torch.") for path, name in typed.items()}
+        return kept
 
 
 class DifferentiableSide(Side):
@@ -208,7 +243,8 @@ def export_outputs(outputs: Mapping[KeyPath, Any]) -> dict[KeyPath, Array]:
                 f"{path.name} is a {type(leaf).__name__}; return arrays or numbers, "
                 "in tuples, lists, dicts, dataclasses or registered pytrees"
             )
-    return {path: to_numpy(leaf) for path, leaf in outputs.items()}
+    arrays = {path: to_numpy(leaf) for path, leaf in outputs.items()}
+    return {p: x.astype(np.float32) if is_float8(x.dtype) else x for p, x in arrays.items()}
 
 
 def stack_passes(passes: list[dict[KeyPath, Array]]) -> dict[KeyPath, Array]:

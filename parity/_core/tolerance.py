@@ -32,6 +32,7 @@ class _Margins(NamedTuple):
 _FLOAT64_MARGINS = _Margins(magnitude=4096, sensitivity=64, neighbours=16)
 _LOW_PRECISION_MARGINS = _Margins(magnitude=4, sensitivity=4, neighbours=2)
 _OUTLIER_FACTOR = 4096
+_REORDERING = 1024  # rounding errors; n terms added one by one make about the root of n
 _BLOCK_SIZE = 1 << 16
 
 
@@ -109,24 +110,38 @@ class Tolerance:
     def _allowed(self, span: slice) -> Array:
         rounding, change = self._errors(span)
         if not is_inexact(self._values):
-            return np.zeros_like(rounding)
+            return np.zeros_like(rounding) if self._extra is None else self._extra[span]
         margins = _margins(self._precision)
         allowed = margins.magnitude * rounding + (margins.sensitivity * change + self._shared)
         return np.asarray(allowed if self._extra is None else allowed + self._extra[span])
 
 
-def strict_comparison(values: Array, other: Array, precision: Precision) -> WorstElement:
-    return Tolerance(values, precision).worst_element(values, other)
+def strict_comparison(
+    values: Array, other: Array, precision: Precision, sensitivities: Sequence[Array] = ()
+) -> WorstElement:
+    return Tolerance(values, precision, sensitivities).worst_element(values, other)
+
+
+def is_reordering(first: Array, second: Array, precision: Precision) -> bool:
+    """Whether two results differ no more than two orders of a long sum may, as with atomic adds."""
+    if first.shape != second.shape or not is_inexact(first):
+        return np.array_equal(first, second)
+    bound = min(_REORDERING * epsilon(precision), epsilon(precision) ** 0.5)
+    size = np.abs(finite_or_zero(widened(first)))
+    return bool((distance(first, second) <= bound * np.maximum(size, _usual_size(size))).all())
 
 
 def relative_tolerance(values: Array, rtol: float) -> Array:
     """`rtol` of each element or of a typical one, since a solver bounds the error of the whole."""
     size = np.abs(finite_or_zero(widened(values) * 1.0))
-    # The median keeps a huge mask value from dominating the typical size.
-    usual = (
+    return np.asarray(rtol * np.maximum(size, _usual_size(size)))
+
+
+def _usual_size(size: Array) -> float:
+    """The median keeps a huge mask value from dominating it."""
+    return (
         min(typical_magnitude(size), 16 * float(np.median(size[size > 0]))) if size.any() else 0.0
     )
-    return np.asarray(rtol * np.maximum(size, usual))
 
 
 def update_max_distance(maximum: Array, left: Array, right: Array) -> None:

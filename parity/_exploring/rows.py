@@ -7,8 +7,8 @@ import numpy as np
 
 from parity._core.accept import aligned
 from parity._core.arrays import is_constant
+from parity._core.errors import SideError
 from parity._core.pytrees import KeyPath
-from parity._core.runs import SideError
 from parity._exploring.example import Arrays
 from parity._exploring.trials import Explorer, Failure, Trial
 

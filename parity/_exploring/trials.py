@@ -11,10 +11,11 @@ import numpy as np
 from parity._core.arrays import Array, is_constant, max_abs
 from parity._core.comparison import compare_runs
 from parity._core.conventions import is_positions
+from parity._core.errors import SideError
 from parity._core.inputs import Inputs
 from parity._core.program import Program
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Results, Run, SideError
+from parity._core.runs import Quantity, Results, Run
 from parity._core.side import UNCHANGED
 from parity._core.tolerance import distance
 from parity._exploring.example import Arrays, Example

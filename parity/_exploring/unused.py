@@ -8,8 +8,9 @@ import numpy as np
 from parity._core.arrays import Array
 from parity._core.comparison import zero_gradients
 from parity._core.conventions import STACKED_EXPERTS
+from parity._core.errors import SideError
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Run, SideError
+from parity._core.runs import Run
 from parity._pairing.by_name import join_names
 from parity._pairing.pair import Pair
 from parity._pairing.wiring import is_weight

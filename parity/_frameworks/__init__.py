@@ -25,8 +25,9 @@ def on_host(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             tensor = value.detach()
             tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
-            if tensor.dtype == torch.bfloat16:
-                return tensor.float().numpy(force=True).astype(ml_dtypes.bfloat16)
+            if dtype := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+                raw = torch.int16 if tensor.itemsize == 2 else torch.uint8
+                return tensor.resolve_neg().view(raw).numpy(force=True).view(dtype)
             return tensor.numpy(force=True)
     if not getattr(value, "is_fully_addressable", True):
         from jax.experimental.multihost_utils import process_allgather

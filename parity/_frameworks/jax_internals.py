@@ -6,6 +6,7 @@ Where a hook has moved, the code runs without it, and the report says what that 
 import functools
 import inspect
 import itertools
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,6 +25,21 @@ _MODULE = "jax._src.dtypes"
 # These choose the dtype that code asks for, that an integer is promoted to, and that arithmetic gives.
 _HOOKS = ("check_and_canonicalize_user_dtype", "to_inexact_dtype", "lattice_result_type")
 _SLICE_STARTS = "jax._src.lax.slicing", "_dynamic_slice_indices"
+_PALLAS, _PALLAS_CORE = "jax._src.pallas.pallas_call", "jax._src.pallas.core"
+_INTEGER_ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "rem",
+    "min",
+    "max",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+)
 _STAGING = (
     "stage_value",
     "process_primitive",
@@ -34,12 +50,14 @@ _STAGING = (
 # Part of every cache's key, so that the user's later calls never reuse a widened trace. It holds
 # a dtype's name, since NumPy's float64 compares equal to None.
 _TARGET = jax.make_user_context(None)
+_FLOAT8 = jax.make_user_context(True)  # whether 8-bit floats are widened too
+_INTERPRETS = jax.make_user_context(False)
 _OWN_LINES = jax.make_user_context(False)
 _PATCHING = threading.RLock()  # two threads would restore each other's patches
 
 
 @contextmanager
-def widening(target: np.dtype[Any] | None) -> Iterator[None]:
+def widening(target: np.dtype[Any] | None, *, float8: bool = True) -> Iterator[None]:
     """Trace with `target` for every narrower dtype, in this thread.
 
     It has to happen while tracing, since the constants in a finished jaxpr are already rounded.
@@ -50,7 +68,46 @@ def widening(target: np.dtype[Any] | None) -> Iterator[None]:
         if target is not None:
             _patch(stack, *_SLICE_STARTS, _of_one_dtype)
         stack.enter_context(_TARGET(None if target is None else target.name))
+        stack.enter_context(_FLOAT8(float8 or target is None))
         yield
+
+
+@contextmanager
+def interpreting_pallas() -> Iterator[None]:
+    """Trace every Pallas kernel for interpret mode, with its outputs and scratch memory widened."""
+    if _PALLAS not in sys.modules:
+        yield
+        return
+
+    def bind(original: Callable[..., Any], *args: Any, **params: Any) -> Any:
+        return original(*args, **params | {"interpret": params["interpret"] or _INTERPRETS.value})
+
+    def widen(original: Callable[..., Any], *args: Any) -> Any:
+        aval = original(*args)
+        inner = getattr(aval, "inner_aval", aval)
+        if _TARGET.value is None or not hasattr(inner, "dtype"):
+            return aval
+        wide = inner.update(dtype=_wide(inner.dtype))
+        return wide if inner is aval else aval.update(inner_aval=wide)
+
+    with ExitStack() as stack:
+        _patch(stack, sys.modules[_PALLAS].pallas_call_p, "bind", bind)
+        _patch(stack, _PALLAS_CORE, "_convert_out_shape_to_aval", widen)
+        reference = import_module(_PALLAS_CORE).MemoryRef
+        scratch = functools.partialmethod(lambda ref, get: widen(get, ref), reference.get_ref_aval)
+        stack.enter_context(patch.object(reference, "get_ref_aval", scratch))
+        for name in _INTEGER_ARITHMETIC if jax.enable_x64.value else ():
+            _patch(stack, getattr(jax.lax, f"{name}_p"), "bind", _with_one_integer_type)
+        stack.enter_context(_INTERPRETS(True))
+        yield
+
+
+def pallas_as_jaxpr(equation: Any) -> Any:
+    """A `pallas_call` as a loop over its grid, in which each operation keeps its source line."""
+    interpret = import_module("jax._src.pallas.hlo_interpreter").pallas_call_hlo_interpret
+    params = {name: x for name, x in equation.params.items() if name != "interpret"}
+    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+    return jax.make_jaxpr(functools.partial(interpret, **params))(*types)
 
 
 def casts_are_widened() -> bool:
@@ -134,11 +191,11 @@ def _evaluating(trace_type: type) -> type:
     return type(trace_type.__name__, (trace_type,), {"__slots__": (), **methods})
 
 
-def _patch(stack: ExitStack, module: str, name: str, hook: Callable[..., Any]) -> None:
+def _patch(stack: ExitStack, module: Any, name: str, hook: Callable[..., Any]) -> None:
     """Until the stack closes, call `hook(original, ...)` in place of a function, if it exists."""
     stack.enter_context(_PATCHING)
     with suppress(ImportError, AttributeError):
-        owner = import_module(module)
+        owner = import_module(module) if isinstance(module, str) else module
         original = getattr(owner, name)
         hooked = functools.update_wrapper(functools.partial(hook, original), original)
         stack.enter_context(patch.object(owner, name, hooked))
@@ -159,10 +216,18 @@ def _of_one_dtype(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return [jax.lax.convert_element_type(start, int) for start in starts]
 
 
+def _with_one_integer_type(original: Callable[..., Any], *args: Any, **params: Any) -> Any:
+    """The same for a program's number, which is always an int32, in `lax.div` and its kin."""
+    if _INTERPRETS.value and {str(jax.typeof(x).dtype) for x in args} == {"int32", "int64"}:
+        args = tuple(jax.lax.convert_element_type(x, "int32") for x in args)
+    return original(*args, **params)
+
+
 def _wide(dtype: Any) -> Any:
     if _TARGET.value is None or not jnp.issubdtype(dtype, jnp.inexact):
         return dtype
     target = jnp.dtype(_TARGET.value)
-    if jnp.finfo(dtype).eps <= jnp.finfo(target).eps:
+    is_kept = jnp.finfo(dtype).bits <= 8 and not _FLOAT8.value
+    if is_kept or jnp.finfo(dtype).eps <= jnp.finfo(target).eps:
         return dtype
     return jnp.dtype(complex) if jnp.issubdtype(dtype, jnp.complexfloating) else target

@@ -1,21 +1,31 @@
 """Every private API of torch that gradtwin's harness and bridges use. Each has a test of its own."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
 ITEM = torch.ops.aten._local_scalar_dense.default
 CAST = torch.ops.aten._to_copy.default
 without_function_modes = torch._C.DisableTorchFunction
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with without_function_modes(), _disable_current_modes():
+        yield
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def schema_of(op: Any) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from parity._core.arrays import Array, max_abs, widened
+from parity._core.errors import SideError
 from parity._core.pytrees import KeyPath, map_leaves
-from parity._core.runs import Run, SideError, inputs_for
+from parity._core.runs import Run, inputs_for
 from parity._core.side import Side
 from parity._core.tolerance import distance
 from parity._hints.hint import NO_HINT, Hint

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from parity._backends.torch_side import CURRENT_PASS
-from parity._backends.torch_tensors import sharded_like, to_torch
+from parity._backends.torch_tensors import sharded_like, to_torch, writable
 from parity._core.arrays import to_numpy
 from parity._core.conventions import INPUTS_FIRST_LAYERS, KV_CACHE, RUNNING_STATISTICS
 from parity._core.pytrees import OUTPUT, KeyPath, leaves, map_leaves
@@ -99,6 +99,11 @@ class TorchModel(Model):
         for name, layer in self.layers.items():
             if isinstance(layer, _WITH_DROPOUT):
                 layer.dropout = 0.0 if self.replaces_dropout else self._dropout_rates[name] or 0.0
+            if (
+                getattr(layer, "sparse", False) is True
+                and (key := f"{name}.weight".lstrip(".")) in self.aliases
+            ):
+                tensors[self.aliases[key]] = writable(tensors[self.aliases[key]])
         # They stay in place for the backward pass, in which a checkpoint runs its layers again.
         slots = {slot: tensors[self.aliases[slot]] for slot in self._slots}
         cleanup.enter_context(swapped(self.module, slots))

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._core.arrays import FLOAT32, FLOAT64, Array, epsilon, norm
+from parity._core.errors import SideError
 from parity._core.inputs import rng_for
 from parity._core.program import Step, UntraceableError
 from parity._core.pytrees import KeyPath
-from parity._core.runs import Quantity, Run, SideError
+from parity._core.runs import Quantity, Run
 from parity._core.side import Side, differentiable
 from parity._core.tolerance import relative_error
 from parity._core.values import ROUNDED_RTOL, real_values
+from parity._origin.kernels import walk_of
 from parity._origin.values import Trace
 from parity._origin.walk import Walk
 from parity._report import Origin, Report
@@ -107,7 +109,11 @@ def tolerance_for(error: float) -> float:
 
 def _walks(pair: tuple[Run, Run], traces: list[Trace], ends: list[list[int]]) -> list[Walk]:
     def within(tolerance: float) -> list[Walk]:
-        return [Walk(trace, nodes, tolerance) for trace, nodes in zip(traces, ends, strict=True)]
+        wanted = [
+            {a: traces[1 - at].results[b] for a, b in zip(ends[at], ends[1 - at], strict=True)}
+            for at in (0, 1)
+        ]
+        return [walk_of(*one, tolerance) for one in zip(traces, wanted, strict=True)]
 
     error = max(
         relative_error(traces[1].results[theirs], traces[0].results[ours])

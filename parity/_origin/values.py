@@ -41,13 +41,14 @@ class Trace:
         roots: Collection[Node],
         starts: Collection[Node] = (),
     ) -> None:
-        self.program, self._given, self._roots = program, given, roots
+        self.program, self.given, self._roots = program, given, roots
         self.live = program.descendants([*roots, *starts])
         self.producers = {node: i for i, step in enumerate(program.steps) for node in step.outputs}
         self.results: dict[Node, Array] = {}
         self.count = 0
         self._samples: dict[Node, RealValues] = {}
         self._distances: dict[Node, float] = {}
+        self._errors: dict[Node, Array] = {}  # of each sampled number
         self._with_nan: set[Node] = set()
         self._histograms: dict[Node, bytes] = {}
         self._lone: set[Node] = set()
@@ -55,11 +56,11 @@ class Trace:
     def sample(self) -> None:
         program = self.program
         wanted = {*program.outputs.values(), *program.gradients.values()}
-        self.results = {node: self._given[node]() for node in wanted if node in self._given}
+        self.results = {node: self.given[node]() for node in wanted if node in self.given}
         self.results |= {
             node: program.constants[node] for node in wanted & program.constants.keys()
         }
-        for node, value in program.run(self._given):
+        for node, value in program.run(self.given):
             if node in wanted:
                 self.results[node] = value
             if histogram := _histogram(value):
@@ -77,7 +78,7 @@ class Trace:
         wanted = np.concatenate([np.empty(0), *self._samples.values()])
         order = np.argsort(wanted)
         queries, nearest = wanted[order], np.full(len(wanted), np.inf)
-        pending, size = [real_values(other._given[node]()) for node in other._roots], 0
+        pending, size = [real_values(other.given[node]()) for node in other._roots], 0
 
         def flush() -> None:
             index = ValueIndex(list(map(non_integers, pending)))
@@ -85,7 +86,7 @@ class Trace:
             other.count += int(index.sizes.sum())
             pending.clear()
 
-        for node, value in other.program.run(other._given):
+        for node, value in other.program.run(other.given):
             if other._is_new(node):
                 pending.append(real_values(value))
                 if (size := size + len(pending[-1])) > _CHUNK_SIZE:
@@ -94,7 +95,7 @@ class Trace:
         flush()
         errors, start = np.empty_like(nearest), 0
         errors[order] = nearest
-        by_node = {}
+        by_node = self._errors
         for node, sample in self._samples.items():
             scale = np.abs(sample) + typical_magnitude(sample)
             by_node[node] = np.sort(errors[start : start + len(sample)] / scale)
@@ -115,6 +116,10 @@ class Trace:
         """
         return self._distances.get(node)
 
+    def share(self, node: Node, tolerance: float) -> float:
+        """How much of a value the other side has too."""
+        return float(np.mean(self._errors[node] <= tolerance)) if node in self._errors else 0.0
+
     def is_lone(self, node: Node) -> bool | None:
         """Whether the other side has nothing like this mask or these indices. None for any other node."""
         return node in self._lone if node in self._histograms else None
@@ -122,7 +127,7 @@ class Trace:
     def counterpart(self, values: RealValues) -> RealValues | None:
         """Return this side's value that is nearest to the sorted `values`, sorted too."""
         best, least = None, math.inf
-        for node, value in self.program.run(self._given):
+        for node, value in self.program.run(self.given):
             if (
                 node in self.live
                 and self._is_new(node)

@@ -8,10 +8,10 @@ import numpy as np
 
 from parity._core.arrays import FLOAT64, Array
 from parity._core.blocks import Blocks
+from parity._core.errors import SideError
 from parity._core.inputs import Inputs
 from parity._core.program import Node, Program, UntraceableError
 from parity._core.pytrees import NamedChildren
-from parity._core.runs import SideError
 from parity._core.side import UNCHANGED, Mode
 from parity._models.model import Model
 from parity._pairing.wiring import is_weight

@@ -1,6 +1,7 @@
 """A small decoder, and ports of it that hold their weights in random layouts and may have faults."""
 
 import itertools
+import operator
 from typing import NamedTuple
 
 import jax
@@ -104,9 +105,8 @@ def port_of(original, layout, faults=(), seed=0):
         p = jax.tree.unflatten(structure, [arrays[at] for at in np.argsort(order)])
         x = p["table"][tokens]
         for at in range(depth):
-            own = (
-                jax.tree.map(lambda w: w[at], p["layers"]) if layout.is_stacked else p["layers"][at]
-            )
+            layers = p["layers"]
+            own = jax.tree.map(operator.itemgetter(at), layers) if layout.is_stacked else layers[at]
             here = {name for layer, name in faults if layer == at}
             x = x + _attention(own, x, layout, here)
             x = x + _mlp(own, x, layout, here)

@@ -231,7 +231,7 @@ def test_the_same_opaque_kernel_on_both_sides_proves_nothing():
 
 def test_a_kernel_that_takes_float32_is_widened_to_that():
     def kernel(x):
-        assert x.dtype != torch.float64
+        assert x.element_size() != 8  # as a compiled extension would check
         return functional.gelu(x.bfloat16()).to(x.dtype)
 
     assert parity.compare(kernel, jax.nn.gelu, X).verdict == "differ"

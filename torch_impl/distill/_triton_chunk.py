@@ -1,6 +1,7 @@
 """`_chunk.score_softmax_` as one Triton kernel, which also casts the gradient."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 import triton
@@ -21,11 +22,6 @@ def score_softmax_(
     softcap: float | None,
     grad_dtype: torch.dtype,
 ) -> tuple[Float[Tensor, "C"], Float[Tensor, "C V"]]:
-    if not (logits.is_cuda or triton.knobs.runtime.interpret):
-        raise ValueError(
-            f"backend is 'triton', but the tensors are on {logits.device}; move them to a GPU, or "
-            "set TRITON_INTERPRET=1 before Python starts"
-        )
     if softcap is not None:
         logits.div_(softcap).tanh_()
     (rows, vocabulary), k = logits.shape, targets.ids.shape[1]
@@ -34,7 +30,7 @@ def score_softmax_(
     out = padded.view(grad_dtype)[:, -padded.shape[1] :][:, :vocabulary]
     scores = logits.new_empty(rows)
     by_row = targets.ids, targets.filled, targets.log_p, targets.label, targets.label_weight, weight
-    with torch.cuda.device(logits.device) if logits.is_cuda else contextlib.nullcontext():
+    with torch.cuda.device(logits.device) if logits.is_cuda else _interpreted(logits.device):
         _kernels.score_rows[(rows,)](
             logits,
             logits.stride(0),
@@ -55,3 +51,15 @@ def score_softmax_(
             num_warps=_kernels.WARPS,
         )
     return scores, out
+
+
+@contextlib.contextmanager
+def _interpreted(device: torch.device) -> Iterator[None]:
+    """Off a GPU, a launch works only in an interpreter: Triton's own, or the parity harness's."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"backend is 'triton', but the tensors are on {device}; move them to a GPU, or "
+            "set TRITON_INTERPRET=1 before Python starts"
+        ) from error
