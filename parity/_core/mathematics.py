@@ -95,6 +95,7 @@ class ValueComparison:
             self._allow_for_constants()
         self._allow_for_conditioning(self._order[1:])
         if self.failures and self.precision == FLOAT64:
+            self._allow_for_saturation()
             with suppress(SideError):
                 self._allow_for_cancellation()
         if not is_far:
@@ -136,7 +137,8 @@ class ValueComparison:
     def release(self) -> None:
         """Free the gradients that passed. Those of a large model take gigabytes."""
         failures = set(self.failures)
-        self._extra, self._tolerances, self._sensitivities = {}, {}, defaultdict(dict)
+        self._extra, self._sensitivities = {}, defaultdict(dict)
+        self._tolerances = {q: x for q, x in self._tolerances.items() if q.kind == "output"}
         for run in self.pair:
             run.results = {
                 q: x for q, x in run.results.items() if q.kind != "gradient" or q in failures
@@ -211,6 +213,16 @@ class ValueComparison:
                 error = distance(values, exact)
                 self.worst_elements[quantity] = worst_element(error, np.zeros(error.shape))
 
+    def _allow_for_saturation(self) -> None:
+        """A saturated layer's gradients may be all rounding error, from terms as large as the others."""
+        run = self.pair[0]
+        gradients = [q for q in self.failures if q.kind == "gradient" and run.inputs.has_weights]
+        sizes = (max_abs(x) for q, x in run.results.items() if gradients and q.kind == "gradient")
+        noise = _CANCELLATION_MARGIN * epsilon(FLOAT64) * min(max(sizes, default=0), _MAX_TERMS)
+        for quantity in gradients:
+            if max(map(max_abs, values := self.values(quantity))) < noise:
+                self._allow(quantity, np.full(values[0].shape, 2 * noise))
+
     def _may_be_noise(self, quantity: Quantity) -> bool:
         """Whether it is a gradient whose error the rounding of large terms could explain."""
         rounding = _CANCELLATION_MARGIN * epsilon(FLOAT64) * self._terms(quantity)
@@ -248,6 +260,8 @@ class ValueComparison:
 
         They are measured from the side's float32 run, since float64 loses as many digits as it does.
         """
+        if not self.failures:
+            return
         float32_results = [
             run.evaluate(inputs_for(run.inputs, self.failures).at(FLOAT32)) for run in self.pair
         ]
