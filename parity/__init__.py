@@ -3,9 +3,11 @@
 from parity._bridges.bridges import as_jax, as_torch
 from parity._checks.functions import compare
 from parity._checks.gradients import check_gradients
+from parity._checks.initialization import compare_initialization
 from parity._checks.modules import compare_modules
 from parity._checks.optimizers import compare_optimizers
 from parity._checks.search import search
+from parity._checks.training import compare_training
 from parity._checks.twin import Check, Twin, pytest_cases
 from parity._core.accept import Accept
 from parity._core.input_files import load_inputs, save_inputs
@@ -31,8 +33,10 @@ __all__ = [
     "as_torch",
     "check_gradients",
     "compare",
+    "compare_initialization",
     "compare_modules",
     "compare_optimizers",
+    "compare_training",
     "copy_optimizer_state",
     "copy_run",
     "copy_weights",

@@ -1,6 +1,7 @@
 """Compares two models, and finds the first layer that differs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from parity._checks.beyond import judge_beyond, report_on_failure
@@ -19,6 +20,7 @@ from parity._hints.functions import with_exception_hints
 from parity._hints.hint import Hint
 from parity._isolation import isolated
 from parity._models import Layout, captures_of, framework_of
+from parity._models.model import Call
 from parity._models.names import Rename
 from parity._pairing.matching import (
     Convert,
@@ -123,18 +125,38 @@ def compare_modules(
         Likely the norm's epsilon: 1e-05 in torch and 1e-06 in JAX.
         Pass `epsilon=1e-05` to the Flax layer.
     """
+    models = [torch_module, flax_module]
+    models = models if variables is None else _with_variables(models, variables)
+    options = layout, torch_call, jax_call, calls, rename, weights, partial_weights
+    with paired(models, args, *options, checked_accept(accept), seed, train=train) as pair:
+        return report_on(pair, explores=explore)
+
+
+@contextmanager
+def paired(
+    models: list[Any],
+    args: tuple[Any, ...],
+    layout: Layout,
+    torch_call: Call,
+    jax_call: Call,
+    calls: Sequence[Call] | None,
+    rename: Rename,
+    weights: Weights,
+    partial_weights: Convert | None,
+    accept: Accept,
+    seed: int,
+    *,
+    train: bool = False,
+    others: Sequence[Any] = (),
+) -> Iterator[Pair]:
+    """The scope of a check on two models. `others` are the user's other functions that it will call."""
     check_integer("seed", seed)
-    accept = checked_accept(accept)
     if not (callable(weights) or (isinstance(weights, str) and weights in ("auto", "loaded"))):
         raise ValueError(
             f'weights is {weights!r:.60}; pass "auto", "loaded" or a converter function'
         )
     if partial_weights is not None and weights != "auto":
         raise ValueError("partial_weights is given together with weights; pass only one")
-    first, second = torch_module, flax_module
-    if variables is not None:
-        first, second = _with_variables([first, second], variables)
-    models = [first, second]
     if calls is None:
         calls = by_framework(models, torch_call, jax_call)
     elif torch_call or jax_call:
@@ -143,15 +165,14 @@ def compare_modules(
         isinstance(calls, Sequence) and [x is None or callable(x) for x in calls] == [True] * 2
     ):
         raise TypeError(f"calls is {calls!r:.60}; pass two functions, either of which may be None")
-    with isolated(*calls, *captures_of(*models), args=args, models=models):
+    with isolated(*calls, *others, *captures_of(*models), args=args, models=models):
         original, port = load_models(models, calls, train)
-        pair = pair_models(
+        yield pair_models(
             original, port, args, layout, rename, weights, seed, accept, partial_weights
         )
-        return _report(pair, explore)
 
 
-def _report(given: Pair, explores: bool) -> Report:
+def report_on(given: Pair, *, explores: bool) -> Report:
     (pair, comparison, _), failure = judge_beyond(judge(given), explores=explores)
     report = comparison.report
     is_converted = pair.converter and outputs_differ(report)

@@ -28,6 +28,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def schema_of(op: Any) -> Any:
     """An operator's schema. A higher-order operator has None."""
     return getattr(op, "_schema", None)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.extend.core import get_opaque_trace_state
 from parity._models.interceptors import Interceptor
 from parity._models.model import Call, InputAxis, Model, deterministic_dropout
 from parity._models.names import parent_name
-from parity._models.pytree_models import cast_and_shard_like, named_arrays
+from parity._models.pytree_models import cast_and_shard_like, named_arrays, sharded_like
 
 _ATTENTIONS = (nnx.MultiHeadAttention, linen.MultiHeadDotProductAttention)
 _WEIGHT_NORMS = (nnx.WeightNorm, linen.WeightNorm)
@@ -176,11 +177,7 @@ class _NnxModel(FlaxModel):
             # Only Embed fixes its dtype when it is built, which would lower every run's precision.
             if isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype:
                 layer.dtype = layer.embedding.dtype
-            if self.replaces_dropout and isinstance(layer, nnx.Dropout):
-                object.__setattr__(layer, "__class__", _NnxDeterministicDropout)
-            elif self.replaces_dropout and isinstance(layer, _ATTENTIONS):
-                layer.dropout_rate = 0.0
-            self._drop_weight_norm_epsilon(layer)
+            self._adapt(layer)
             if interceptor and path and callable(layer):
                 names[id(layer)] = _dotted(path)
                 object.__setattr__(layer, "__class__", _intercepted(type(layer)))
@@ -200,6 +197,24 @@ class _NnxModel(FlaxModel):
         for name, array in arrays.items():
             variables[name].set_value(cast_and_shard_like(self.arrays[name], array))
         return self._module
+
+    def copy_with(self, arrays: Mapping[str, Any]) -> nnx.Module:
+        # Every array is new, since a step may donate its buffers.
+        module = nnx.clone(self._module)
+        nnx.update(module, jax.tree.map(jnp.copy, nnx.state(module, nnx.RngState)))
+        variables = self._variables(module)
+        for name, array in sharded_like(self.arrays, arrays).items():
+            variables[name].set_value(array)
+        for _, layer in nnx.iter_modules(module):
+            self._adapt(layer)
+        return module
+
+    def _adapt(self, layer: Any) -> None:
+        if self.replaces_dropout and isinstance(layer, nnx.Dropout):
+            object.__setattr__(layer, "__class__", _NnxDeterministicDropout)
+        elif self.replaces_dropout and isinstance(layer, _ATTENTIONS):
+            layer.dropout_rate = 0.0
+        self._drop_weight_norm_epsilon(layer)
 
     def converted(self, result: Any) -> dict[str, Any]:
         if isinstance(result, nnx.Module):
@@ -257,11 +272,7 @@ class _LinenModel(FlaxModel):
                 return call(*args, **kwargs)
             name = _dotted(context.module.path)
             self.layers.setdefault(name, context.module.clone(parent=None))
-            if self.replaces_dropout and isinstance(context.module, linen.Dropout):
-                call = functools.partial(_instead_of_dropout, call, context.module)
-            elif self.replaces_dropout and isinstance(context.module, _ATTENTIONS):
-                object.__setattr__(context.module, "dropout_rate", 0.0)
-            self._drop_weight_norm_epsilon(context.module)
+            call = self._adapted(call, context.module)
             return interceptor(name, call, args, kwargs) if name else call(*args, **kwargs)
 
         def call_module(module: linen.Module, *args: Any) -> Any:
@@ -283,9 +294,27 @@ class _LinenModel(FlaxModel):
         return output, self._buffers(lambda name: after[self._paths[name]])
 
     def assign(self, arrays: Mapping[str, Any]) -> Any:
-        plain = self._with(
-            {name: cast_and_shard_like(self.arrays[name], a) for name, a in arrays.items()}
+        return self.copy_with(
+            {n: cast_and_shard_like(self.arrays[n], x) for n, x in arrays.items()}
         )
+
+    def training(self) -> AbstractContextManager[Any]:
+        def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            is_call = context.method_name == "__call__" and context.module.scope is not None
+            return (self._adapted(call, context.module) if is_call else call)(*args, **kwargs)
+
+        return linen.intercept_methods(intercept)
+
+    def _adapted(self, call: Callable[..., Any], layer: Any) -> Callable[..., Any]:
+        if self.replaces_dropout and isinstance(layer, linen.Dropout):
+            return functools.partial(_instead_of_dropout, call, layer)
+        if self.replaces_dropout and isinstance(layer, _ATTENTIONS):
+            object.__setattr__(layer, "dropout_rate", 0.0)
+        self._drop_weight_norm_epsilon(layer)
+        return call
+
+    def copy_with(self, arrays: Mapping[str, Any]) -> Any:
+        plain = self._with(sharded_like(self.arrays, arrays))
         variables = linen.meta.replace_boxed(linen.FrozenDict(self._boxed).unfreeze(), plain)
         return self._module.bind(variables) if self._bound else (self._module, variables)
 

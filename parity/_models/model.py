@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -88,6 +88,18 @@ class Model(ABC):
     @abstractmethod
     def converted(self, result: Any) -> dict[str, Any]:
         """The arrays, by name, in a converter's result for this model."""
+
+    @abstractmethod
+    def copy_with(self, arrays: Mapping[str, Any]) -> Any:
+        """A new model of the caller's kind, to be trained, that holds these very arrays."""
+
+    def held_by(self, model: Any) -> dict[str, Any]:
+        """The arrays of a model of the caller's kind, by name."""
+        return self.converted(model)
+
+    def training(self) -> AbstractContextManager[Any]:
+        """The scope in which a result of `copy_with` is run."""
+        return nullcontext()
 
     def with_arrays(self, arrays: Mapping[str, Any]) -> Self:
         """The same model with other values in these arrays."""

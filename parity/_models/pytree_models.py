@@ -52,6 +52,13 @@ class PytreeModel(Model):
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         return self._apply, self._with_cast(arrays)
 
+    def copy_with(self, arrays: Mapping[str, Any]) -> Any:
+        return self._apply, self._with(sharded_like(self.arrays, arrays))
+
+    def held_by(self, model: Any) -> dict[str, Any]:
+        is_pair = isinstance(model, tuple | list) and len(model) == 2 and callable(model[0])
+        return named_arrays(model[1] if is_pair else model)
+
     def converted(self, result: Any) -> dict[str, Any]:
         return named_arrays(result)
 
@@ -90,6 +97,9 @@ class EquinoxModel(PytreeModel):
     def assign(self, arrays: Mapping[str, Any]) -> Any:
         return self._with_cast(arrays)
 
+    def copy_with(self, arrays: Mapping[str, Any]) -> Any:
+        return self._without_noise(self._with(sharded_like(self.arrays, arrays)))
+
     def dropout_rates(self) -> dict[str, float]:
         layers = self.layers.items()
         return {name: layer.p for name, layer in layers if isinstance(layer, self._nn.Dropout)}
@@ -101,6 +111,11 @@ class EquinoxModel(PytreeModel):
         return "last" if is_built_in and name.endswith("weight") else None
 
     def _callable(self, params: Any) -> Any:
+        if self.train is not None:
+            params = self._nn.inference_mode(params, not self.train)
+        return self._without_noise(params)
+
+    def _without_noise(self, params: Any) -> Any:
         def is_dropout(node: Any) -> bool:
             return isinstance(node, self._nn.Dropout)
 
@@ -109,8 +124,6 @@ class EquinoxModel(PytreeModel):
                 return node
             return lambda x, **_: deterministic_dropout(x, node.p, shares_mask=False)
 
-        if self.train is not None:
-            params = self._nn.inference_mode(params, not self.train)
         return (
             jax.tree.map(replaced, params, is_leaf=is_dropout) if self.replaces_dropout else params
         )
@@ -119,6 +132,16 @@ class EquinoxModel(PytreeModel):
 def named_arrays(pytree: Any) -> dict[str, Any]:
     keyed = jax.tree.leaves_with_path(pytree)
     return {to_dotted_name(path): leaf for path, leaf in keyed if is_numeric(leaf)}
+
+
+def sharded_like(own: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    shardings = {name: getattr(own[name], "sharding", None) for name in arrays}
+    return {
+        name: jax.device_put(x, shardings[name])
+        if isinstance(shardings[name], NamedSharding)
+        else x
+        for name, x in arrays.items()
+    }
 
 
 def cast_and_shard_like(like: Any, values: Any) -> jax.Array:

@@ -35,9 +35,12 @@ class TorchModel(Model):
         super().__init__(call, train)
         # Every run substitutes its own tensors, so the copy can share these.
         shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-        # A tensor with a history, such as the weight that `weight_norm` computes, cannot be copied.
-        members = (value for layer in module.modules() for value in vars(layer).values())
-        shared |= {id(x): x.detach() for x in members if isinstance(x, Tensor) and not x.is_leaf}
+        shared |= _computed_members(module)
+        if runs and any(hasattr(tensor, "placements") for tensor in module.parameters()):
+            raise ValueError(
+                "the model is sharded. Pass the whole model to `compare_training`, and shard the copy "
+                "that its loop receives"
+            )
         self.module = copy.deepcopy(module, shared) if runs else module
         self._original, self.concatenate = module, torch.cat
         self.signature = self.module.forward if call is None else partial(call, None)
@@ -142,6 +145,23 @@ class TorchModel(Model):
                 own[name].copy_(sharded_like(own[name], to_torch(array)))
         return self._original
 
+    def copy_with(self, arrays: Mapping[str, Any]) -> nn.Module:
+        own = dict(_named_tensors(self._original, recurse=True))
+        memo = _computed_members(self._original)
+        for name, array in arrays.items():
+            tensor = array.to(self._devices[name] if array.device.type != "cpu" else "cpu")
+            is_parameter = isinstance(own[name], nn.Parameter)
+            memo[id(own[name])] = (
+                nn.Parameter(tensor, own[name].requires_grad) if is_parameter else tensor
+            )
+        module, hooks = copy.deepcopy(self._original, memo), _Hooks(replaces_dropout=True)
+        for layer in module.modules() if self.replaces_dropout else ():
+            if isinstance(layer, _DROPOUTS):
+                layer.forward = partial(hooks.dropout, layer, layer.forward)  # type: ignore[method-assign]
+            elif isinstance(layer, _WITH_DROPOUT):
+                layer.dropout = 0.0
+        return module
+
     def converted(self, result: Any) -> dict[str, Any]:
         state = result.state_dict() if isinstance(result, nn.Module) else result
         return {self.aliases.get(name, name): value for name, value in state.items()}
@@ -212,6 +232,12 @@ class _Hooks:
         shares_mask = not isinstance(layer, nn.Dropout)
         dropped = deterministic_dropout(input.clone(), layer.p, shares_mask=shares_mask)
         return input.copy_(dropped) if layer.inplace else dropped
+
+
+def _computed_members(module: nn.Module) -> dict[int, Any]:
+    """A tensor with a history, such as the weight that `weight_norm` computes, cannot be copied."""
+    members = (value for layer in module.modules() for value in vars(layer).values())
+    return {id(x): x.detach() for x in members if isinstance(x, Tensor) and not x.is_leaf}
 
 
 def _caches_in(pytree: Any) -> list[KeyPath]:

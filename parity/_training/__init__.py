@@ -1,0 +1,1 @@
+"""Runs two training loops side by side, and explains the first step at which their weights part."""
