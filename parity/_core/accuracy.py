@@ -19,11 +19,12 @@ from parity._core.arrays import (
     is_inexact,
     max_abs,
     narrowest,
+    widened,
 )
 from parity._core.errors import SideError
 from parity._core.findings import rounding_residual_findings
 from parity._core.inputs import Inputs
-from parity._core.mathematics import ValueComparison
+from parity._core.mathematics import ValueComparison, gradient_noise
 from parity._core.runs import Quantity, Results, Run, coarsest, inputs_for
 from parity._core.side import OWN_CALL, UNCHANGED, Mode
 from parity._core.tolerance import (
@@ -220,8 +221,11 @@ def _inaccuracies_at(
     of_run = {run: [q for q, (worse, *_) in suspects.items() if worse is run] for run in pair}
     sensitivities = {run: _sensitivity(run, precision, own) for run, own in of_run.items() if own}
     noise = functools.cache(lambda run: _sensitivity(run, FLOAT64, of_run[run]))
+    negligible = gradient_noise(pair[0], FLOAT32) if suspects else 0.0
     for quantity, (run, result, is_lost) in suspects.items():
         exact, sensitivity = run.results[quantity], sensitivities[run][quantity]
+        if quantity.kind == "gradient" and np.abs([exact, widened(result)]).max() < negligible:
+            continue
         allowed = _TOLERANCE_FACTOR * Tolerance(exact, precision, [sensitivity]).array()
         allowed = allowed + relative_tolerance(exact, required.rtol)
         error = distance(result, exact)

@@ -39,6 +39,7 @@ from parity._core.tolerance import (
 )
 
 _CANCELLATION_MARGIN = 64
+_SATURATION_MARGIN = 16
 _MAX_TERMS = 4096  # keeps what is allowed for them under 1e-10, and real bugs start at 1e-8
 _MAX_NOISE = 2**-16  # of a gradient's largest element; the jump at a tie is larger
 _NOISE_PROBES, _NEARBY = 12, 2**-32  # such noise is absent at most inputs that are this near
@@ -214,11 +215,8 @@ class ValueComparison:
                 self.worst_elements[quantity] = worst_element(error, np.zeros(error.shape))
 
     def _allow_for_saturation(self) -> None:
-        """A saturated layer's gradients may be all rounding error, from terms as large as the others."""
-        run = self.pair[0]
-        gradients = [q for q in self.failures if q.kind == "gradient" and run.inputs.has_weights]
-        sizes = (max_abs(x) for q, x in run.results.items() if gradients and q.kind == "gradient")
-        noise = _CANCELLATION_MARGIN * epsilon(FLOAT64) * min(max(sizes, default=0), _MAX_TERMS)
+        gradients = [quantity for quantity in self.failures if quantity.kind == "gradient"]
+        noise = gradient_noise(self.pair[0], FLOAT64) if gradients else 0.0
         for quantity in gradients:
             if max(map(max_abs, values := self.values(quantity))) < noise:
                 self._allow(quantity, np.full(values[0].shape, 2 * noise))
@@ -325,6 +323,14 @@ class ValueComparison:
                 self._compare(quantity)
             if not self.failures:
                 return
+
+
+def gradient_noise(run: Run, precision: Precision) -> float:
+    """Below this, a saturated layer's gradient may be all rounding error, of terms like the others."""
+    if not run.inputs.has_weights:
+        return 0.0
+    sizes = (max_abs(array) for (kind, _), array in run.results.items() if kind == "gradient")
+    return _SATURATION_MARGIN * epsilon(precision) * min(max(sizes, default=0), _MAX_TERMS)
 
 
 def _cancellation_errors(

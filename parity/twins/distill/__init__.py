@@ -1,8 +1,8 @@
 """The bucket loss in torch, in JAX and from dense logits: each divergence on each case."""
 
-import os
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import ml_dtypes
@@ -61,9 +61,10 @@ def _twins(divergence: str) -> list[Twin]:
         Twin(name, torch_fn, jax_fn, cases, reference),
         Twin(f"{name}/finite differences", losses[0], losses[1], smooth, finite_differences=True),
     ]
-    if current_device() == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+    if find_spec("triton"):  # the harness interprets its kernels, which is slow
+        chosen = cases if current_device() == "cuda" else {"ordinary": cases["ordinary"]}
         kernels = partial(torch_fn, backend="triton")
-        twins.insert(0, Twin(f"{name}/triton", kernels, jax_fn, cases, reference))
+        twins.insert(0, Twin(f"{name}/triton", kernels, jax_fn, chosen, reference))
     return twins
 
 
