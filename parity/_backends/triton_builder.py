@@ -294,14 +294,16 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return value + (self._host.number(short) - short)
 
 
-@functools.cache
 def numpy_type(dtype: tl.dtype) -> np.dtype[Any]:
     """The type of its elements in a GPU's memory."""
     if dtype.is_floating() and dtype.name not in FLOATS:
         raise UninterpretableError(f"it uses {dtype.name}")
-    name = "uint64" if dtype.is_ptr() else "bool" if dtype.is_bool() else dtype.name
-    found: np.dtype[Any] = np.dtype(FLOATS.get(name, name))
-    return found
+    return _named("uint64" if dtype.is_ptr() else "bool" if dtype.is_bool() else dtype.name)
+
+
+@functools.cache
+def _named(name: str) -> np.dtype[Any]:
+    return np.empty(0, FLOATS.get(name, name)).dtype
 
 
 def _held_as(dtype: tl.dtype) -> np.dtype[Any]:

@@ -1,5 +1,6 @@
 """An exception of the function under test, as a finding."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,10 @@ class SideError(Exception):
     """
 
     def __init__(self, side: Side, error: BaseException) -> None:
-        super().__init__("".join(traceback.format_exception_only(error)).strip())
+        text = "".join(traceback.format_exception_only(error)).strip()
+        super().__init__(
+            re.sub(r"^parity\._\S+: ", "", text)
+        )  # the harness's own errors say it all
         self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
         self.site = error.site(side.name) if isinstance(error, OutOfBoundsError) else None
         self.is_in_backward = isinstance(error, OutOfBoundsError) and error.is_in_backward

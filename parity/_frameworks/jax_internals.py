@@ -26,20 +26,8 @@ _MODULE = "jax._src.dtypes"
 _HOOKS = ("check_and_canonicalize_user_dtype", "to_inexact_dtype", "lattice_result_type")
 _SLICE_STARTS = "jax._src.lax.slicing", "_dynamic_slice_indices"
 _PALLAS, _PALLAS_CORE = "jax._src.pallas.pallas_call", "jax._src.pallas.core"
-_INTEGER_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "rem",
-    "min",
-    "max",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-)
+_INTEGER_ARITHMETIC = {"add", "sub", "mul", "div", "rem", "min", "max", "select_n"}
+_INTEGER_ARITHMETIC |= {"lt", "le", "gt", "ge", "eq", "ne"}
 _STAGING = (
     "stage_value",
     "process_primitive",
@@ -218,8 +206,12 @@ def _of_one_dtype(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def _with_one_integer_type(original: Callable[..., Any], *args: Any, **params: Any) -> Any:
     """The same for a program's number, which is always an int32, in `lax.div` and its kin."""
-    if _INTERPRETS.value and {str(jax.typeof(x).dtype) for x in args} == {"int32", "int64"}:
-        args = tuple(jax.lax.convert_element_type(x, "int32") for x in args)
+    names = [str(jax.typeof(x).dtype) for x in args]
+    if _INTERPRETS.value and {*names} - {"bool"} == {"int32", "int64"}:
+        narrow = functools.partial(jax.lax.convert_element_type, new_dtype="int32")
+        args = tuple(
+            narrow(x) if name == "int64" else x for x, name in zip(args, names, strict=True)
+        )
     return original(*args, **params)
 
 

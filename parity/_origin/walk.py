@@ -195,7 +195,9 @@ class Walk:
             return any(map(is_lone, step.outputs))
 
         wrong = (i for i in self._back_from(nodes, through=is_wrong) if is_wrong(self._steps[i]))
-        return sorted(index for index in wrong if self._steps[index].kind != "view")
+        found = (index for index in wrong if self._steps[index].kind != "view")
+        # A range by itself is seldom wrong, and a fused operator on the other side shows none.
+        return sorted(found, key=lambda index: (self._steps[index].name == "iota", index))
 
     def _leading_to(self, nodes: Iterable[Node]) -> list[int]:
         """Return the views and moves before `nodes` and the last matching arithmetic, nearest first."""

@@ -304,3 +304,13 @@ def test_right_pairs_agree_over_50_steps(pair, seed):
 def test_the_factor_is_found_between_two_jax_loops():
     report = nnx_against_equinox(0, partial(nnx_loop, factor=4))
     assert "were 0.25 times" in report.hints[0]
+
+
+@pytest.mark.slow
+def test_gpt2_against_a_scanned_port():
+    from tests.helpers import gpt2_training
+
+    gpt2_training.compare(0, 50).raise_if_failed()
+    report = gpt2_training.compare(0, 2, decays=lambda _, x: x.ndim > 1)
+    gains = {f"transformer.h.{layer}.ln_{at}.weight" for layer in (0, 1) for at in (1, 2)}
+    assert summary(report) == (1, "weight_decay", gains)

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_impl import training as jax_side
 from jax_impl.distill import bucket_loss as jax_bucket_loss
-from parity.twins.training import TWINS
+from parity.twins.training import LEARNER, TWINS
 from tests.helpers.vlm_in_jax import assert_same_step, assert_same_weights, jax_learner
 from tests.helpers.vlm_problem import PLAIN, make_batch, rows_of, torch_learner
 from torch_impl import training as torch_side
@@ -32,6 +32,11 @@ def test_both_sides_and_the_reference_agree_in_float64(check):
     report = check.run()
     report.raise_if_failed()
     assert report.judged_at == "float64"
+
+
+@pytest.mark.slow
+def test_the_learners_agree_under_the_harness():
+    LEARNER.run().raise_if_failed()
 
 
 @pytest.mark.slow

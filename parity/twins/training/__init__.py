@@ -12,8 +12,9 @@ import jax_impl.models
 import jax_impl.training
 import torch_impl.models
 import torch_impl.training
-from parity import Constant, Twin
+from parity import Check, Constant, Twin
 from parity.twins.training import reference
+from parity.twins.training.learner import compare_learners
 from twinspec.models import VLMSettings
 
 _SIZES: dict[str, Any] = {"vocabulary": 7, "width": 8, "heads": 2, "vision_width": 4}
@@ -79,6 +80,8 @@ def _model_case() -> tuple[Any, ...]:
         "image_mask": np.array([[1, 1], [0, 1], [0, 0]], bool),
     }
 
+
+LEARNER = Check("training/learner", compare_learners)
 
 TWINS = [
     Twin(
