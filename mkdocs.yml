@@ -39,11 +39,15 @@ nav:
       - porting.md
       - porting-by-layer.md
       - interop.md
+      - kernels.md
+      - trains-worse.md
       - parity.md
       - exploring.md
       - parity-method.md
       - real-ports.md
       - gradcheck-study.md
+      - kernel-study.md
+      - known-bugs.md
   - benchmarks.md
   - API reference:
       - api/parity.md

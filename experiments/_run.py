@@ -52,7 +52,7 @@ class RunFolder:
         path = self.path / "metrics.jsonl"
         return [record for _, record in read_json_lines(path)] if path.exists() else []
 
-    def finish(self, results: Mapping[str, Any], figure: Figure | None = None) -> None:
+    def finish(self, results: Mapping[str, Any], figure: Figure) -> None:
         summary = {
             "settings": self._settings,
             "versions": {"python": platform.python_version()}
@@ -61,8 +61,7 @@ class RunFolder:
             "results": results,
         }
         write_json(self.path / "summary.json", summary, default=str)
-        if figure is not None:
-            figure.savefig(self.path / "figure.png", dpi=130)
+        figure.savefig(self.path / "figure.png", dpi=130)
         print(f"Wrote {self.path}")
 
 

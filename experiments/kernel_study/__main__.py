@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
+from matplotlib.figure import Figure
+
 import parity
 from experiments._editing import edited
 from experiments._run import RunFolder, print_table, progress, require_positive, run_script
@@ -51,7 +53,10 @@ def main(settings: Settings) -> None:
     results: dict[str, Any] = {name: parts[name](settings, folder) for name in settings.parts}
     for name, counts in results.items():
         print_table(name, ("what", "count"), [(what, str(n)) for what, n in counts.items()])
-    folder.finish(results)
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    faults = results.get("faults", {})
+    figure.subplots().barh(list(faults), list(faults.values()))
+    folder.finish(results, figure)
 
 
 def _trial(name: str, module: ModuleType, dtype: str, seed: int) -> tuple[parity.Report, Any]:

@@ -81,7 +81,8 @@ class Inspector(Widening):
             fixed = (x for x in tensors_in(result) if not x.requires_grad)
             self._marked.update(filter(None, map(storage_address, fixed)))
 
-    def on_launch(self, kernel: str) -> None:
+    def on_launch(self, kernel: str, *, has_idle_mask: bool) -> None:
+        self.found.has_idle_mask |= has_idle_mask
         self.found.kernels[kernel] = None
         self.found.is_narrow = True
 

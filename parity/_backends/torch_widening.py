@@ -150,8 +150,8 @@ class Widening(TorchDispatchMode):
     def on_call(self, fn: Any, result: Any) -> None:
         """Called after the code calls a function of torch, or reads a tensor's attribute."""
 
-    def on_launch(self, kernel: str) -> None:
-        """Called before a kernel is interpreted."""
+    def on_launch(self, kernel: str, *, has_idle_mask: bool) -> None:
+        """Called after a kernel was interpreted."""
 
     def on_rounding(self, precision: Precision, name: str, exact: Array, rounded: Array) -> None:
         """Called when an operation in a kernel rounds its result."""

@@ -51,12 +51,17 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 class Language(TritonSemantic):  # type: ignore[misc]
-    """What the functions and operators in a kernel mean, for one launch."""
+    """What the functions and operators in a kernel mean, for one launch.
+
+    Attributes:
+        masks: For each call with a mask, by its place in the source: whether that ever hid a lane.
+    """
 
     builder: Builder
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
+        self.masks: dict[Any, bool] = {}
         self._functions: dict[Any, Callable[..., Any]] = {}
 
     @contextmanager
@@ -64,7 +69,7 @@ class Language(TritonSemantic):  # type: ignore[misc]
         own: Any = {"reduce": self._reduce, "associative_scan": self._scan}
         # `x.sum()` and the like are kernels' functions, which Python does not bind to `x`.
         methods: Any = {
-            name: functools.partialmethod(self._call_method, member)
+            name: self._method(functools.partial(self.call, member))
             for name, member in vars(tl.tensor).items()
             if isinstance(member, KERNELS)
         }
@@ -80,6 +85,10 @@ class Language(TritonSemantic):  # type: ignore[misc]
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Every call in a kernel's source goes through here."""
+        if isinstance(mask := kwargs.get("mask"), tl.tensor):
+            caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+            place = caller.f_code, caller.f_lasti
+            self.masks[place] = self.masks.get(place) or not mask.handle.data.all()
         if isinstance(fn, KERNELS):
             return self._function(fn.fn)(*args, **kwargs)
         if str(getattr(fn, "__module__", "")).endswith("libdevice"):
@@ -122,9 +131,6 @@ class Language(TritonSemantic):  # type: ignore[misc]
     @staticmethod
     def _method(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: function(*args, **kwargs)
-
-    def _call_method(self, x: Any, member: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.call(member, x, *args, **kwargs)
 
     def _libdevice(self, name: str, args: Sequence[Any]) -> Any:
         plain = name.removeprefix("fast_").removesuffix("f" * name.startswith("fast_"))

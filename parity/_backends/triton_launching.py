@@ -79,7 +79,6 @@ class _Launch:
             hook(*args, **kwargs)
         sizes = [*map(int, grid(kwargs | bound.arguments) if callable(grid) else grid), 1, 1][:3]
         builder.set_grid_dim(*sizes)
-        self._host.on_launch(self._kernel.fn.__name__)
         with self._language.active():
             arguments = [
                 x
@@ -92,6 +91,8 @@ class _Launch:
                     builder.set_grid_idx(*ids)
                     self._run_program(arguments)
         builder.memory.write_back()
+        is_idle = not all(self._language.masks.values())
+        self._host.on_launch(self._kernel.fn.__name__, has_idle_mask=is_idle)
 
     def _run_program(self, arguments: list[Any]) -> None:
         try:

@@ -1,10 +1,8 @@
 """Searches for inputs on which two functions disagree, and shrinks them."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +11,8 @@ from parity._checks.functions import compare_functions
 from parity._core.accept import Accept, checked_accept
 from parity._core.arrays import Array, widened
 from parity._core.comparison import Comparison
-from parity._core.inputs import Inputs, Strides
-from parity._core.pytrees import KeyPath
+from parity._core.inputs import Inputs
+from parity._core.shapes import Candidate, axes_of, resized, strided
 from parity._core.side import Framework, Side
 from parity._hints.functions import explain, with_exception_hints
 from parity._isolation import isolated
@@ -22,8 +20,6 @@ from parity._report import Report
 from twinspec.checks import check_integer
 
 _MAX_SHRINKS = 300
-_BLOCK_EDGES = (129, 17, 63, 33, 127, 65, 15, 31)
-_MAX_GROWN = 1 << 20  # elements of all inputs
 
 Mutation = Callable[[Array, np.random.Generator], Any]
 
@@ -42,22 +38,6 @@ _MUTATIONS: dict[str, Mutation] = {
     "one outlier": lambda x, rng: np.where(rng.random(x.shape) < 1.5 / max(x.size, 1), 1e4 * x, x),
     "huge values": lambda x, rng: x * 10 ** rng.uniform(4, 12),
 }
-
-
-class _Candidate(NamedTuple):
-    """Inputs to try. The meaning of the function's arguments is unknown, so they may be invalid.
-
-    Attributes:
-        unclipped: The inputs before their integers were clipped. A failure must show in both.
-        shapes_may_conflict: Whether other arrays may share the axis, or its length may be refused, so
-            that an exception means nothing.
-        control: The inputs with that axis shorter by one. If they raise too, its length is fixed.
-    """
-
-    inputs: Inputs
-    unclipped: Inputs | None = None
-    shapes_may_conflict: bool = False
-    control: Inputs | None = None
 
 
 def search(
@@ -115,7 +95,7 @@ def _search(
     def attempt(inputs: Inputs) -> Comparison:
         return compare_functions(sides, inputs, allowed, seed)
 
-    def failure(candidate: _Candidate) -> str | None:
+    def failure(candidate: Candidate) -> str | None:
         failure_kind = _failure_kind(attempt(candidate.inputs).report)
         if failure_kind is None or (failure_kind == "exception" and candidate.shapes_may_conflict):
             return None
@@ -158,16 +138,16 @@ def _failure_kind(report: Report) -> str | None:
     return None if not kinds or _both_raised(report) else kinds[0]
 
 
-def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
+def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, Candidate]]:
     rng = np.random.default_rng(seed)
-    yield "the example itself", _Candidate(example)
+    yield "the example itself", Candidate(example)
     cuts = [
         cut(example, slice(1))._replace(
             control=cut(example, slice(-1)).inputs if size > 2 else None
         )
-        for size, cut in _axes(example)
+        for size, cut in axes_of(example)
     ]
-    layouts = itertools.chain(_strided(example), _resized(example, rng))
+    layouts = itertools.chain(strided(example), resized(example, rng))
     for round_ in itertools.count():
         for kind, mutate in _MUTATIONS.items():
             # The first round changes every array. Later ones change only some, to keep the rest valid.
@@ -176,38 +156,10 @@ def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, _Candidate]]:
                 p: _cast_like(example.stored[p], mutate(widened(example.stored[p]), rng))
                 for p in chosen
             }
-            yield kind, _Candidate(example.updated(changed))
+            yield kind, Candidate(example.updated(changed))
             if cuts:
                 yield "an axis of size 1", cuts.pop(0)
             yield from itertools.islice(layouts, 1)
-
-
-def _strided(example: Inputs) -> Iterator[tuple[str, _Candidate]]:
-    for kind, is_transposed in (("transposed memory", True), ("gaps between rows", False)):
-        strides = {}
-        for path, array in example.stored.items():
-            room = [*array.shape[:-1], *(size + 3 for size in array.shape[-1:])]
-            sizes = array.shape if is_transposed else room[::-1]
-            steps = [math.prod(sizes[:axis]) for axis in range(array.ndim)]
-            if array.ndim > 1:
-                ordered = tuple(steps if is_transposed else steps[::-1])
-                strides[path] = Strides(array.shape, ordered, from_torch=False)
-        if strides:
-            yield kind, _Candidate(replace(example, strides=strides))
-
-
-def _resized(example: Inputs, rng: np.random.Generator) -> Iterator[tuple[str, _Candidate]]:
-    """Axes that end just before or after a kernel's block. Their new entries are near old ones."""
-    for length, (size, cut) in itertools.product(_BLOCK_EDGES, _axes(example)):
-        keep = (
-            np.resize(np.arange(size), length) if length < size else rng.integers(size, size=length)
-        )
-        inputs = (candidate := cut(example, keep)).inputs
-        if length != size and inputs.size <= max(_MAX_GROWN, example.size):
-            moved = inputs.jittered(1 / 4, rng)
-            grown = inputs.updated({path: moved.array(path) for path in inputs.variables})
-            candidate = candidate if length < size else _Candidate(grown)
-            yield f"an axis of size {length}", candidate._replace(shapes_may_conflict=True)
 
 
 def _cast_like(original: Array, values: Any) -> Array:
@@ -216,63 +168,7 @@ def _cast_like(original: Array, values: Any) -> Array:
     return np.where(np.isfinite(array), array, original)
 
 
-Cut = Callable[[Inputs, slice | Array], _Candidate]
-
-
-def _axes(inputs: Inputs) -> list[tuple[int, Cut]]:
-    """Each way to shorten the inputs, with the length of the axes that it shortens.
-
-    The first ways shorten all axes of one length, and the rest only those at one position. Those are
-    never separated, since a kernel that is given two batch sizes may write out of bounds.
-    """
-    axes = [
-        (p, axis, size)
-        for p, array in inputs.stored.items()
-        for axis, size in enumerate(array.shape)
-        if size > 1
-    ]
-    sizes = sorted({size for *_, size in axes}, reverse=True)
-    groups = [[entry for entry in axes if entry[2] == size] for size in sizes]
-    for entry in axes:
-        if (aligned := [other for other in axes if other[1:] == entry[1:]]) not in groups:
-            groups.append(aligned)
-
-    def cutter(group: list[tuple[KeyPath, int, int]]) -> Cut:
-        def cut(inputs: Inputs, keep: slice | Array) -> _Candidate:
-            arrays = dict(inputs.stored)
-            for path, axis, _ in group:
-                arrays[path] = arrays[path][(slice(None),) * axis + (keep,)]
-            old = group[0][2]
-            new = len(np.arange(old)[keep])
-            valid = {
-                path: _clip_indices(array, inputs.stored[path], old, min(old, new))
-                for path, array in arrays.items()
-            }
-            changed = any(valid[path] is not array for path, array in arrays.items())
-            same_length = [entry for entry in axes if entry[2] == old]
-            return _Candidate(
-                inputs.updated(valid),
-                inputs.updated(arrays) if changed else None,
-                shapes_may_conflict=len(group) < len(same_length)
-                and len({path for path, *_ in same_length}) > 1,
-            )
-
-        return cut
-
-    return [(group[0][2], cutter(group)) for group in groups]
-
-
-def _clip_indices(array: Array, unsliced: Array, old: int, new: int) -> Array:
-    """Clip `array` for an axis of length `new`, if `unsliced` may be indices or lengths for `old`."""
-    if array.dtype.kind not in "iu" or not array.size or int(unsliced.max()) > old:
-        return array
-    highest = new if int(unsliced.max()) == old else new - 1
-    wide = array.astype(np.int64)
-    valid = np.where(wide < -old, wide, wide.clip(-new, highest))  # a marker such as -100 stays
-    return array if (valid == wide).all() else valid.astype(array.dtype)
-
-
-def _shrink(inputs: Inputs, still_fails: Callable[[_Candidate], bool]) -> Inputs:
+def _shrink(inputs: Inputs, still_fails: Callable[[Candidate], bool]) -> Inputs:
     """Greedily take simpler inputs that still fail, until there are none or the budget is spent."""
     budget = iter(range(_MAX_SHRINKS))
     while True:
@@ -283,8 +179,8 @@ def _shrink(inputs: Inputs, still_fails: Callable[[_Candidate], bool]) -> Inputs
         inputs = smaller.inputs
 
 
-def _simpler(inputs: Inputs) -> Iterator[_Candidate]:
-    for size, cut in _axes(inputs):
+def _simpler(inputs: Inputs) -> Iterator[Candidate]:
+    for size, cut in axes_of(inputs):
         yield cut(inputs, slice(size // 2))
         yield cut(inputs, slice(size // 2, None))
         if 2 < size <= 8:
@@ -297,4 +193,4 @@ def _simpler(inputs: Inputs) -> Iterator[_Candidate]:
             continue
         for values in (np.ones_like(wide), wide.round(), wide.round(1)):
             if not np.array_equal(simple := _cast_like(array, values), array, equal_nan=True):
-                yield _Candidate(inputs.updated({path: simple}))
+                yield Candidate(inputs.updated({path: simple}))

@@ -1,8 +1,11 @@
 """Compares two training loops, weight by weight after each step."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +33,7 @@ from parity._training.weights import Alignment
 
 # Once rounding alone moves a weight by this share of its update, a fault could hide behind it.
 _LOST = 1e-3
+_LARGER, _LARGER_STEPS = 4, 2
 
 
 def compare_training(
@@ -52,7 +56,8 @@ def compare_training(
 
     Each loop gets a copy of its model with the original's weights. Both run in float64, with their
     casts widened, and every weight and buffer is compared after each step until one differs. If none
-    does, they run again as they are written. Under `torchrun`, every rank must make the same call.
+    does, they take two steps from larger weights, and then run as they are written.
+    Under `torchrun`, every rank must make the same call.
 
     Args:
         original: A model of any kind that `compare_modules` takes. It is not modified.
@@ -123,7 +128,10 @@ def _compare(pair: Pair, loops: Sequence[Loop], batches: Sequence[Any], accept: 
         Trainee(*one, batches, ranks)
         for one in zip(models, pair.sides, loops, alignment.starts(), strict=True)
     ]
-    stepper = Lockstep(trainees, alignment, precision, accept, pair.seed)
+    stepper_for = partial(
+        Lockstep, alignment=alignment, precision=precision, accept=accept, seed=pair.seed
+    )
+    stepper = stepper_for(trainees)
     try:
         step = _walk(stepper, report)
         if step and step.failures:
@@ -137,8 +145,9 @@ def _compare(pair: Pair, loops: Sequence[Loop], batches: Sequence[Any], accept: 
             report.first_step = first.steps + 1
         elif step is None:
             raise ValueError("the loops yield nothing; yield the model after each optimizer step")
-        elif not is_coarser(accepted_precision(accept), FLOAT32):
-            report.findings += accuracy_findings(stepper, names)
+        elif not _differs_from_larger_weights(stepper, stepper_for, pair, report):
+            is_accepted = is_coarser(accepted_precision(accept), FLOAT32)
+            report.findings += () if is_accepted else accuracy_findings(stepper, names)
     except SideError as error:
         report.findings.append(error.finding)
     report_on_dropout(pair, report)
@@ -181,6 +190,26 @@ def _walk(stepper: Lockstep, report: Report) -> Step | None:
             report.notes.append("On both sides, the weights did not move or are not finite.")
         report.untested.append(f"No step after {step.number} was compared. Pass more `batches`.")
     return step
+
+
+def _differs_from_larger_weights(
+    stepper: Lockstep, stepper_for: Callable[..., Lockstep], pair: Pair, report: Report
+) -> bool:
+    """A new model's gradients seldom reach the limit at which a loop clips them."""
+    starts = stepper.alignment.starts(_LARGER)
+    larger = [replace(run.trainee, start=x) for run, x in zip(stepper.runs, starts, strict=True)]
+    stepper = stepper_for(larger)
+    with suppress(SideError):  # a loop may refuse a loss that is not finite
+        for step in itertools.islice(stepper, _LARGER_STEPS):
+            if step.failures and all(math.isfinite(x.error) for x in step.worst_elements.values()):
+                _explain(step, stepper, pair, report)
+                report.notes.insert(
+                    0,
+                    f"The loops agree from the model's own weights. This is from {_LARGER} times "
+                    "those, whose gradients are larger, as they may be later in training.",
+                )
+                return True
+    return False
 
 
 def _explain(step: Step, stepper: Lockstep, pair: Pair, report: Report) -> None:

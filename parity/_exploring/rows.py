@@ -82,4 +82,6 @@ def _padded(explorer: Explorer, unpadded: Arrays, mask: KeyPath, side: str) -> T
     if all(quantity.path in tainted for quantity in trial.failures):
         return Trial("agree", pair)
     ignored = [*pair.accept.ignore, *(path.name for path in tainted)]
-    return trial._replace(pair=pair.with_inputs(arrays, replace(pair.accept, ignore=ignored)))
+    has_positions = any(aligned(is_real, array.shape) is not None for array in outputs.values())
+    accept = replace(pair.accept, ignore=ignored, only_at=is_real if has_positions else None)
+    return trial._replace(pair=pair.with_inputs(arrays, accept))

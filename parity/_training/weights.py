@@ -39,8 +39,12 @@ class Alignment:
             if not (name in linked or name in model.frozen or is_ignored(name, pair.accept.ignore))
         ]
 
-    def starts(self) -> list[dict[str, Array]]:
-        """Each model's arrays with the original's values, which the port's dtype has not rounded."""
+    def starts(self, factor: int = 1) -> list[dict[str, Array]]:
+        """Each model's arrays with the original's values, which the port's dtype has not rounded.
+
+        Args:
+            factor: For the trained parameters that both models hold.
+        """
         pair = self._pair
         left, right = (
             {n: model.values(n) for n in model.arrays} for model in (pair.left, pair.right)
@@ -50,6 +54,10 @@ class Alignment:
             left |= invert_links(self._all_links, wide.__getitem__, right.__getitem__)
         elif pair.owner == "left":
             right |= {n: make(left) for n, make in assemblies(self._all_links, right).items()}
+        trained = {*pair.left.parameters} - pair.frozen()
+        links = [link for link in self._all_links if link.left_name in trained and factor != 1]
+        left |= {name: factor * left[name] for link in links for name in link.sources}
+        right |= {link.right_name: factor * right[link.right_name] for link in links}
         return [left, right]
 
     def aligned(self, side: int, arrays: Mapping[str, Array]) -> dict[str, Array]:

@@ -243,3 +243,18 @@ def test_the_command_saves_the_counterexample_and_shows_what_is_untested(
     (line,) = json.loads((tmp_path / "r.json").read_text())["checks"][0]["untested"]
     assert line in capsys.readouterr().out
     assert "Untested:" in (tmp_path / "r.html").read_text()
+
+
+def test_padding_that_enters_a_mean_over_positions_is_found():
+    def pooled(model, tokens, attention_mask):
+        return (model(tokens) * attention_mask[..., None]).sum(1) / attention_mask.sum(1, True)
+
+    table, calls = (
+        torch.nn.Embedding(9, 4),
+        (pooled, lambda model, tokens, _: model(tokens).mean(1)),
+    )
+    tokens = torch.tensor([[1, 2, 3, 4, 5, 6]])
+    assert (
+        parity.compare_modules(table, table, tokens, torch.ones_like(tokens), calls=calls).verdict
+        == "differ"
+    )

@@ -99,3 +99,23 @@ def test_torch_describes_operators_and_counts_writes():
     assert torch_internals.schema_of(torch.ops.aten.add_.Tensor).is_mutable
     x = torch.ones(2)
     assert [torch_internals.version_of(x), torch_internals.version_of(x.add_(1))] == [0, 1]
+
+
+def test_tritons_language_runs_through_a_semantic_of_our_choice():
+    tl = pytest.importorskip("triton.language")
+    from parity._frameworks import triton_internals
+
+    semantic = triton_internals.TritonSemantic(triton_internals.InterpreterBuilder())
+    with triton_internals.language_run_by(semantic):
+        assert (tl.arange(0, 2) + 1).handle.data.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="_semantic"):
+        tl.arange(0, 2)
+
+
+def test_torch_tells_a_backward_pass_and_suspends_its_modes():
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(torch_internals.is_in_backward()))
+    x.backward()
+    assert (seen, torch_internals.is_in_backward()) == ([True], False)
+    with torch.device("meta"), torch_internals.without_modes():
+        assert torch.ones(1).is_cpu

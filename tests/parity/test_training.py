@@ -84,6 +84,12 @@ def test_clipping_on_one_side():
     assert summary(against_itself(clip=0.01))[:2] == (1, "gradient_scale")
 
 
+def test_clipping_that_only_larger_gradients_reach():
+    report = against_itself(clip=1)
+    assert report.verdict == "differ"
+    assert report.notes[0].startswith("The loops agree from the model's own weights")
+
+
 def test_a_schedule_that_parts_later():
     report = against_itself(rate=lambda step: 0.5 if step >= 3 else 1)
     assert summary(report) == (4, "learning_rate", EVERY)

@@ -1,0 +1,160 @@
+"""Triton and Pallas kernels on a CPU: their mathematics, memory, accuracy and lines."""
+
+import linecache
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from jax.experimental import pallas
+
+import parity
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+libdevice = pytest.importorskip("triton.language.extra.libdevice")
+
+X = torch.randn(5, 24, generator=torch.Generator().manual_seed(0))
+
+
+@triton.jit
+def normalize(source, target, width, FAULT: tl.constexpr):
+    columns = tl.arange(0, 32)
+    inside = columns < width + (FAULT == "mask")
+    at = tl.program_id(0) * width + columns
+    x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+    if FAULT == "cast":
+        x = (x + 64).to(tl.bfloat16).to(tl.float32) - 64
+    scale = libdevice.rsqrt((x * x).sum(0) / width)
+    if FAULT == "scale":
+        scale = scale * 1.0001
+    if FAULT == "assembly":
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    tl.store(target + at, x * scale, mask=inside)
+
+
+def kernel(fault=""):
+    def run(x):
+        assert x.dtype != torch.float64
+        y = torch.empty_like(x)
+        normalize[(len(x) - (fault == "grid"),)](x, y, x.shape[1], fault)
+        return y
+
+    return run
+
+
+def reference(x):
+    return (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+
+
+def compare(first, second, *args):
+    return parity.compare(first, second, *map(parity.Constant, args), frameworks=("torch", "torch"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_right_kernel_agrees_at_float64_and_triton_is_left_as_it_was(dtype):
+    before = triton.JITFunction.run, tl.load, tl.tensor.__add__, tl.reduce
+    report = compare(reference, kernel(), X.to(dtype))
+    assert (report.verdict, report.judged_at) == ("agree", "float64")
+    assert before == (triton.JITFunction.run, tl.load, tl.tensor.__add__, tl.reduce)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "text"),
+    [
+        ("scale", "scale", "1.0001"),
+        ("mask", "out_of_bounds", "inside ="),
+        ("grid", "unwritten", "len(x)"),
+    ],
+)
+def test_a_fault_gets_its_cause_and_its_line(fault, cause, text):
+    report = compare(reference, kernel(fault), X.bfloat16())
+    assert (report.verdict, report.findings[0].cause) == ("differ", cause)
+    assert text in "".join(report.origin.right.source)
+
+
+def test_a_mask_that_the_example_leaves_idle_is_tried():
+    x = torch.randn(3, 32)
+    assert "fill a kernel's blocks" in compare(reference, kernel(), x).untested[0]
+    assert compare(reference, kernel("mask"), x).counterexample[0].value.shape == (3, 31)
+
+
+def test_a_finding_says_which_rows_fail():
+    assert "24 of 120 elements fail: rows 4 only" in str(compare(reference, kernel("grid"), X))
+
+
+def test_the_cast_that_costs_the_digits_is_named():
+    report = compare(reference, kernel("cast"), X.half())
+    line = int(report.hints[0].partition("test_kernels.py:")[2].split(")")[0].split(".")[0])
+    assert report.verdict == "precision"
+    assert "x + 64" in linecache.getline(__file__, line)
+
+
+def test_what_needs_a_gpu_is_never_agreed():
+    def asserting(x):
+        assert x.is_cuda
+
+    for fn, words in (kernel("assembly"), "inline assembly"), (asserting, "AssertionError"):
+        report = compare(reference, fn, X)
+        assert report.verdict == "inconclusive"
+        assert words in report.notes[0]
+
+
+@triton.jit
+def combine(gate, value, later_gate, later_value):
+    return gate * later_gate, value * later_gate + later_value
+
+
+@triton.autotune([triton.Config({"SIZE": 8}), triton.Config({"SIZE": 8}, num_warps=2)], [])
+@triton.jit
+def assorted(source, scanned, places, top, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    x = tl.load(tl.make_block_ptr(source, (SIZE,), (1,), (0,), (SIZE,), (0,)))
+    _, states = tl.associative_scan((tl.exp2(-x * x * 1.44269504), x), 0, combine)
+    tl.store(scanned + at, tl.where(at > 1 and at < 6, states, 0.0))
+    tl.store(places, tl.argmax(x, 0))
+    tl.atomic_max(top + at % 2, x)
+
+
+def test_scans_atomics_block_pointers_and_autotuning():
+    def run(x):
+        results = torch.empty_like(x), torch.empty((), dtype=torch.int32), x.new_full((2,), -9)
+        assorted[(1,)](x, *results)
+        return results
+
+    def plain(x):
+        states = [x[0]]
+        for value in x[1:]:
+            states.append((-value * value).exp() * states[-1] + value)
+        kept = (torch.arange(8) > 1) & (torch.arange(8) < 6)
+        return torch.stack(states) * kept, x.argmax(), x.view(4, 2).amax(0)
+
+    report = compare(plain, run, X[0, :8])
+    assert (report.verdict, report.judged_at, assorted.cache) == ("agree", "float64", {})
+
+
+def test_a_kernel_with_a_backward_pass():
+    from experiments.kernel_study._flash import FlashAttention
+
+    q, k, v = torch.randn(3, 1, 1, 35, 16).bfloat16()
+    report = parity.check_gradients(FlashAttention.apply, q, k, v)
+    assert (report.verdict, report.judged_at) == ("agree", "float64")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "agree"), (1.0001, "differ")])
+def test_pallas_with_a_partial_last_block(factor, verdict):
+    def body(source, target):
+        x = source[...].astype(jnp.float32)
+        target[...] = factor * jnp.sin(x) + jax.lax.div(pallas.program_id(0), 100)
+
+    def port(x):
+        block, out = (
+            pallas.BlockSpec((2, 24), lambda i: (i, 0)),
+            jax.ShapeDtypeStruct(x.shape, "f4"),
+        )
+        call = pallas.pallas_call(body, out, grid=(3,), in_specs=[block], out_specs=block)
+        return call(x).astype(x.dtype)
+
+    report = parity.compare(torch.sin, port, parity.Constant(X.bfloat16()))
+    assert (report.verdict, report.judged_at) == (verdict, "float64")
+    assert report.ok or "factor * jnp.sin" in "".join(report.origin.right.source)
