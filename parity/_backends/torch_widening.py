@@ -26,6 +26,7 @@ from parity._frameworks.torch_internals import (
     pytree,
     schema_of,
     without_function_modes,
+    without_modes,
 )
 
 if TYPE_CHECKING:
@@ -326,6 +327,9 @@ class _FunctionHooks(TorchFunctionMode):
         widening = self._widening
         if widening.in_operator:
             return self._call(fn, args, kwargs or {})
+        if fn is Tensor.__deepcopy__:  # it copies a storage, whose type must stay as it is
+            with without_modes():
+                return fn(*args)
         widening.makes_empty |= getattr(fn, "__name__", "") in _EMPTY
         if written := widening.written:
             if fn == _DTYPE and not _is_called_by_the_harness():

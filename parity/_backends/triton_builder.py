@@ -303,7 +303,8 @@ def numpy_type(dtype: tl.dtype) -> np.dtype[Any]:
 
 @functools.cache
 def _named(name: str) -> np.dtype[Any]:
-    return np.empty(0, FLOATS.get(name, name)).dtype
+    found: np.dtype[Any] = np.dtype(FLOATS.get(name, name))
+    return found
 
 
 def _held_as(dtype: tl.dtype) -> np.dtype[Any]:

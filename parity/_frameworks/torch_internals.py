@@ -28,9 +28,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def default_store() -> Any:
-    """The key-value store through which the ranks found each other."""
-    return torch.distributed.distributed_c10d._get_default_store()
+def store_under(prefix: str) -> Any:
+    """A part of the key-value store through which the ranks found each other."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def schema_of(op: Any) -> Any:

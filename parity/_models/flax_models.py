@@ -198,7 +198,7 @@ class _NnxModel(FlaxModel):
             variables[name].set_value(cast_and_shard_like(self.arrays[name], array))
         return self._module
 
-    def copy_with(self, arrays: Mapping[str, Any]) -> nnx.Module:
+    def copy_with(self, arrays: Mapping[str, Any]) -> Any:
         # Every array is new, since a step may donate its buffers.
         module = nnx.clone(self._module)
         nnx.update(module, jax.tree.map(jnp.copy, nnx.state(module, nnx.RngState)))

@@ -131,7 +131,7 @@ def _gradient_factor(step: Step, loops: Lockstep, side: int, failures: list[str]
     def residual(log_factor: float) -> Array:
         run = Training(loops.runs[side].trainee, scales=True).after(step.number - 1)
         run.advance(math.exp(log_factor))
-        return _flat(loops.alignment.aligned(side, run.weights), failures) - target
+        return np.asarray(_flat(loops.alignment.aligned(side, run.weights), failures) - target)
 
     first = _flat(step.after[side], failures) - target
     (a, at_a), b = (0.0, first), math.log(2)

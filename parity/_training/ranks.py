@@ -32,10 +32,10 @@ class Ranks:
         if is_imported("torch"):
             import torch.distributed as dist
 
-            from parity._frameworks.torch_internals import default_store
+            from parity._frameworks.torch_internals import store_under
 
             if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-                self._store = dist.PrefixStore(f"parity/{next(_CHECKS)}", default_store())
+                self._store = store_under(f"parity/{next(_CHECKS)}")
                 self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._turns = itertools.count()
 

@@ -58,6 +58,7 @@ def summary(report):
 
 def test_a_loop_agrees_with_itself_and_leaves_the_model_alone():
     model = mlp()
+    model.table = torch.ones(3)  # a plain tensor is copied with it
     report = against_itself(model)
     assert (report.verdict, len(report.steps)) == ("agree", len(BATCHES))
     assert torch.equal(model[0].weight, mlp()[0].weight)
