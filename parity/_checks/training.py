@@ -150,6 +150,7 @@ def _compare(pair: Pair, loops: Sequence[Loop], batches: Sequence[Any], accept: 
             report.findings += () if is_accepted else accuracy_findings(stepper, names)
     except SideError as error:
         report.findings.append(error.finding)
+    report.findings += pair.pairing.findings
     report_on_dropout(pair, report)
     report_limits(report, [], precision, accept)
     if precision != FLOAT64:

@@ -24,6 +24,8 @@ def chance_of(ours: Array, theirs: Array, rng: np.random.Generator) -> float:
     a, b = (widened(at_precision(x.ravel()[at], precision)).real for x in (ours, theirs))
     if np.array_equal(a, b):
         return 1.0
+    if not np.isfinite([a, b]).all():
+        return 0.0
     if is_constant(a) or is_constant(b):
         return 0.0 if len(a) > 1 else 1.0
     centre = np.median([a, b])

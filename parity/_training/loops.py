@@ -7,7 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from parity._core.arrays import FLOAT64, Array, at_precision, is_array, to_numpy, widened
+from parity._core.arrays import (
+    FLOAT64,
+    Array,
+    at_precision,
+    is_array,
+    is_inexact,
+    narrowest,
+    precision_of,
+    to_numpy,
+    widened,
+)
 from parity._core.errors import raising_side_errors
 from parity._core.inputs import jitter
 from parity._core.pytrees import OUTPUT, map_leaves
@@ -67,12 +77,20 @@ class Training:
             array = widened(array) if is_widened else array
             return jitter(array, nudge, rng) if nudge and array.dtype.kind in "fc" else array
 
-        own = {name: _like(model.values(name), x) for name, x in trainee.start.items()}
+        own = {name: x.astype(model.values(name).dtype) for name, x in trainee.start.items()}
         self.start = {n: prepared(x) for n, x in (trainee.start if is_widened else own).items()}
         self.weights: Weights = self.start
-        self._batches = map_leaves(
-            lambda _, x: prepared(to_numpy(x)) if is_array(x) else x, [*trainee.batches], OUTPUT
-        )
+        weights = (own[name] for name in model.parameters)
+        precision = narrowest(*map(precision_of, filter(is_inexact, weights)))
+
+        def batch(_: Any, leaf: Any) -> Any:
+            if not is_array(leaf):
+                return leaf
+            # NumPy makes float64 by default, which is meant for a model of any dtype.
+            is_default = (array := to_numpy(leaf)).dtype == FLOAT64 and not is_widened
+            return prepared(at_precision(array, precision) if is_default else array)
+
+        self._batches = map_leaves(batch, [*trainee.batches], OUTPUT)
         self._runtime = _runtime_for(model, is_widened, scales)
         self._generator: Iterator[Any] | None = None
 
@@ -126,10 +144,6 @@ def _runtime_for(model: Model, is_widened: bool, scales: bool) -> Runtime:
 
     has_float64 = any(model.values(name).dtype == FLOAT64 for name in model.parameters)
     return JaxRuntime(is_widened, scales, has_float64)
-
-
-def _like(own: Array, array: Array) -> Array:
-    return at_precision(array, own.dtype) if own.dtype.kind == "f" else array.astype(own.dtype)
 
 
 def _unwrapped(name: str) -> str:

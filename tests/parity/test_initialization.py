@@ -50,4 +50,5 @@ def test_small_weights_are_untested_and_others_can_be_ignored():
 def test_the_chances_are_not_too_small_for_arrays_that_match():
     rng = np.random.default_rng(0)
     chances = [chance_of(*rng.normal(size=(2, 200)), rng) for _ in range(300)]
+    assert chance_of(np.arange(9.0), np.append(np.arange(8.0), np.nan), rng) == 0
     assert np.mean(np.less(chances, 0.02)) < 3 * 0.02

@@ -64,6 +64,10 @@ def test_a_loop_agrees_with_itself_and_leaves_the_model_alone():
     assert torch.equal(model[0].weight, mlp()[0].weight)
 
 
+def test_numpys_float64_batches_suit_a_float32_model():
+    assert against_itself(batches=[one | {"x": one["x"].astype(float)} for one in BATCHES]).ok
+
+
 def test_decay_of_some_weights():
     def groups(model):
         biases = {"params": [model[0].bias, model[2].bias], "weight_decay": 0.1}
