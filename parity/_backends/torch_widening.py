@@ -39,6 +39,7 @@ _IMPORT = torch.ops.aten.lift_fresh.default  # of `torch.tensor` and `torch.from
 _REINTERPRET = torch.ops.aten.view.dtype
 _DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_DEEP_COPY: Any = Tensor.__deepcopy__
 _HOST = torch.device("cpu")
 _BUILT_IN = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 
@@ -327,7 +328,7 @@ class _FunctionHooks(TorchFunctionMode):
         widening = self._widening
         if widening.in_operator:
             return self._call(fn, args, kwargs or {})
-        if fn is Tensor.__deepcopy__:  # it copies a storage, whose type must stay as it is
+        if fn is _DEEP_COPY:  # it copies a storage, whose type must stay as it is
             with without_modes():
                 return fn(*args)
         widening.makes_empty |= getattr(fn, "__name__", "") in _EMPTY
