@@ -165,7 +165,7 @@ def _search(
     return ExecutionPairing(
         search.links,
         search.is_verified,
-        search.is_verified and reference.returns(execution.outputs),
+        search.is_verified and bool(reference.returns(execution.outputs)),
         execution.matched,
         (left_over, list(dict.fromkeys(search.unpaired))),
         execution.arrays.keys() - execution.reached,

@@ -83,7 +83,7 @@ class Search:
 
     @property
     def is_verified(self) -> bool:
-        return self._execution.is_verified and not self._has_restarted
+        return bool(self._execution.is_verified) and not self._has_restarted
 
     def run(self) -> None:
         while self._proceed():
