@@ -17,7 +17,7 @@ import scipy.special
 import triton
 import triton.language as tl
 
-from parity._backends.triton_builder import Builder
+from parity._backends.triton_builder import Builder, Value
 from parity._core.kernels import UninterpretableError
 from parity._frameworks.triton_internals import (
     SEMANTIC,
@@ -75,6 +75,11 @@ class Language(TritonSemantic):  # type: ignore[misc]
         }
         with ExitStack() as stack:
             stack.enter_context(language_run_by(self))
+            # Triton's own interpreter would take our pointers for real addresses, and crash.
+            if not isinstance(tl.full([1], 0, tl.int32).handle, Value):
+                raise UninterpretableError(
+                    f"Triton {triton.__version__} lacks the interpreter's hook"
+                )
             stack.enter_context(patch.multiple(tl, **own))
             stack.enter_context(patch.multiple(tl.core, **own))
             transposed = property(lambda x: tl.permute(x, (1, 0)))

@@ -32,6 +32,8 @@ def language_run_by(semantic: Any) -> Iterator[None]:
     """Let `triton.language`'s functions and a tensor's operators run at once, through `semantic`."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(interpreter, "interpreter_semantic", semantic))
+        # Triton 3.6 makes a new one for each function.
+        stack.enter_context(patch.object(interpreter, "TritonSemantic", lambda _: semantic))
         kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(kernel).restore)
         yield
