@@ -82,8 +82,9 @@ class Language(TritonSemantic):  # type: ignore[misc]
                 )
             stack.enter_context(patch.multiple(tl, **own))
             stack.enter_context(patch.multiple(tl.core, **own))
-            transposed = property(lambda x: tl.permute(x, (1, 0)))
-            stack.enter_context(patch.multiple(tl.tensor, T=transposed, **methods))
+            methods["T"] = property(lambda x: tl.permute(x, (1, 0)))
+            methods["__index__"] = lambda x: int(x.handle.data.item())  # 3.6's fails on a new NumPy
+            stack.enter_context(patch.multiple(tl.tensor, **methods))
             for kind in KERNELS:
                 stack.enter_context(patch.object(kind, "__call__", self._method(self.call)))
             yield
