@@ -62,7 +62,8 @@ def search(
             does too, except that it is clipped when an axis that it may index is shortened.
         frameworks: The frameworks of the two functions, each "torch", "jax" or "numpy".
         accept: Differences to allow.
-        trials: The number of inputs to try. Inputs on which both functions raise are skipped.
+        trials: The number of inputs to try, and then up to half as many with other strides and block
+            sizes, in turns. Inputs on which both functions raise are skipped.
         seed: The seed for the variations and the comparisons.
 
     Returns:
@@ -113,7 +114,10 @@ def _search(
     first = attempt(example).report
     if _both_raised(first):
         return with_exception_hints(first)
-    candidates = itertools.islice(_candidates(example, seed), trials)
+    values = itertools.islice(_candidates(example, seed), trials)
+    layouts = itertools.chain(strided(example), resized(example, np.random.default_rng(seed)))
+    turns = itertools.zip_longest(values, itertools.islice(layouts, trials // 2))
+    candidates = filter(None, itertools.chain.from_iterable(turns))
     for number, (kind, candidate) in enumerate(candidates, 1):
         if failure_kind := failure(candidate):
             inputs = _shrink(candidate.inputs, lambda smaller: failure(smaller) == failure_kind)
@@ -147,7 +151,6 @@ def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, Candidate]]:
         )
         for size, cut in axes_of(example)
     ]
-    layouts = itertools.chain(strided(example), resized(example, rng))
     for round_ in itertools.count():
         for kind, mutate in _MUTATIONS.items():
             # The first round changes every array. Later ones change only some, to keep the rest valid.
@@ -159,7 +162,6 @@ def _candidates(example: Inputs, seed: int) -> Iterator[tuple[str, Candidate]]:
             yield kind, Candidate(example.updated(changed))
             if cuts:
                 yield "an axis of size 1", cuts.pop(0)
-            yield from itertools.islice(layouts, 1)
 
 
 def _cast_like(original: Array, values: Any) -> Array:

@@ -175,9 +175,8 @@ def _walk(stepper: Lockstep, report: Report) -> Step | None:
         report.steps.append(replace(worst, where=f"step {step.number}"))
         if step.failures:
             return step
-        largest = max(np.abs(update).max(initial=0) for update in step.updates(0).values())
         noise = max(one.error for one in step.worst_elements.values())
-        if is_sharp and not stepper.rtol and noise > _LOST * largest > 0:
+        if is_sharp and not stepper.rtol and noise > _LOST * step.largest_update > 0:
             is_sharp = report.conclusive = False
             report.notes.append(
                 f"From step {step.number} on, rounding errors have grown too large to compare the "
@@ -202,7 +201,9 @@ def _differs_from_larger_weights(
     stepper = stepper_for(larger)
     with suppress(SideError):  # a loop may refuse a loss that is not finite
         for step in itertools.islice(stepper, _LARGER_STEPS):
-            if step.failures and all(math.isfinite(x.error) for x in step.worst_elements.values()):
+            # Saturated units leave noise that no shadow shows, but clipping changes whole updates.
+            errors = [step.worst_elements[name].error for name in step.failures]
+            if _LOST * step.largest_update < max(errors, default=0) < math.inf:
                 _explain(step, stepper, pair, report)
                 report.notes.insert(
                     0,

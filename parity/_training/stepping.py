@@ -31,6 +31,10 @@ class Step(NamedTuple):
     def failures(self) -> list[str]:
         return [name for name, worst in self.worst_elements.items() if worst.exceeded]
 
+    @property
+    def largest_update(self) -> float:
+        return max(map(max_abs, self.updates(0).values()))
+
     def updates(self, side: int) -> Weights:
         return {n: widened(x) * 1.0 - self.before[side][n] for n, x in self.after[side].items()}
 

@@ -38,6 +38,9 @@ def with_constant_teacher(case: Case) -> Case:
     return case | {name: Constant(case[name]) for name in ("logp", "tail_mass") if name in case}
 
 
+_FEW = ("ordinary", "bfloat16 head")
+
+
 def _low_precision_heads() -> dict[str, Callable[[], Case]]:
     vocabulary = 128256 if current_device() == "cuda" else 8200
     dtypes = {"bfloat16 head": ml_dtypes.bfloat16, "float16 head": np.float16}
@@ -62,7 +65,7 @@ def _twins(divergence: str) -> list[Twin]:
         Twin(f"{name}/finite differences", losses[0], losses[1], smooth, finite_differences=True),
     ]
     if find_spec("triton"):  # the harness interprets its kernels, which is slow
-        chosen = cases if current_device() == "cuda" else {"ordinary": cases["ordinary"]}
+        chosen = cases if current_device() == "cuda" else {n: cases[n] for n in cases if n in _FEW}
         kernels = partial(torch_fn, backend="triton")
         twins.insert(0, Twin(f"{name}/triton", kernels, jax_fn, chosen, reference))
     return twins
