@@ -100,6 +100,8 @@ def _search(
         failure_kind = _failure_kind(attempt(candidate.inputs).report)
         if failure_kind is None or (failure_kind == "exception" and candidate.shapes_may_conflict):
             return None
+        if failure_kind == "precision" and not candidate.judges_accuracy:
+            return None
         if (
             failure_kind == "exception"
             and candidate.control

@@ -24,12 +24,14 @@ class Candidate(NamedTuple):
         shapes_may_conflict: Whether other arrays may share the axis, or its length may be refused, so
             that an exception means nothing.
         control: The inputs with that axis shorter by one. If they raise too, its length is fixed.
+        judges_accuracy: False for a longer sum, which saturates what follows as real use would not.
     """
 
     inputs: Inputs
     unclipped: Inputs | None = None
     shapes_may_conflict: bool = False
     control: Inputs | None = None
+    judges_accuracy: bool = True
 
 
 Cut = Callable[[Inputs, slice | Array], Candidate]
@@ -113,4 +115,7 @@ def resized(example: Inputs, rng: np.random.Generator) -> Iterator[tuple[str, Ca
             moved = inputs.jittered(1 / 4, rng)
             grown = inputs.updated({path: moved.array(path) for path in inputs.variables})
             candidate = candidate if length < size else Candidate(grown)
-            yield f"an axis of size {length}", candidate._replace(shapes_may_conflict=True)
+            yield (
+                f"an axis of size {length}",
+                candidate._replace(shapes_may_conflict=True, judges_accuracy=False),
+            )
