@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,11 @@ def accepted_precision(accept: Accept) -> Precision:
 
 def is_ignored(name: str, ignore: Iterable[str]) -> bool:
     return any(name == one or name.startswith((f"{one}[", f"{one}.")) for one in ignore)
+
+
+def for_outputs(accept: Accept, outputs: Iterable[str]) -> Accept:
+    """For a repeated comparison, whose variables no longer include the ignored gradients."""
+    return replace(accept, ignore=[name for name in outputs if is_ignored(name, accept.ignore)])
 
 
 def aligned(mask: Array, shape: tuple[int, ...]) -> Array | None:

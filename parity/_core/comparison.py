@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parity._core.accept import NOTHING, Accept, aligned, check_ignored, is_ignored
+from parity._core.accept import NOTHING, Accept, aligned, check_ignored, for_outputs, is_ignored
 from parity._core.accuracy import check_accuracy
 from parity._core.arrays import (
     FLOAT32,
@@ -240,8 +240,7 @@ def _check_stand_in(
     sides: tuple[Side, Side], inputs: Inputs, report: Report, seed: int, accept: Accept
 ) -> str:
     """Compare code that cannot be widened with the form that stands in for it. Returns the precision."""
-    ignored_outputs = [name for name in sides[0].output_names if is_ignored(name, accept.ignore)]
-    allowed = replace(accept, ignore=ignored_outputs)
+    allowed = for_outputs(accept, sides[0].output_names)
     found = compare_sides(*sides, inputs, seed=seed, accept=allowed, accuracy=False).report
     report.findings += [finding for finding in found.findings if finding.kind != "nan"]
     report.conclusive &= found.conclusive

@@ -29,7 +29,7 @@ from parity._core.side import differentiable
 from parity._report import Finding
 
 _NORM_MARGIN = 16  # a right kernel has up to a few times the error of its reference
-_FINEST = 2**-7  # the error from a function's kinks shrinks too slowly to see a finer fault
+_FINEST = 2**-7  # the error at non-differentiable points shrinks too slowly to see a finer fault
 _STEPS = 2.0 ** -np.arange(2, 7)  # relative to each input; bfloat16 has no finer one to spare
 
 _FEWEST_VALUES = 256  # of the outputs at each step, which a scalar loss takes as many runs to give

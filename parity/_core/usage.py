@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from parity._core.accept import Accept, accepted_precision, is_ignored
+from parity._core.accept import Accept, accepted_precision, for_outputs, is_ignored
 from parity._core.arrays import FLOAT32, is_coarser, narrowest, precision_named
 from parity._core.comparison import compare_sides
 from parity._core.errors import SideError
@@ -82,8 +82,7 @@ def _changed_gradients(
 def _check_other_paths(run: Run, report: Report, accept: Accept) -> None:
     """Compare the path that was judged with the one for float64, and with the compiled kernels."""
     side = run.side
-    outputs = [name for name in side.output_names if is_ignored(name, accept.ignore)]
-    allowed = replace(accept, ignore=outputs)
+    allowed = for_outputs(accept, side.output_names)
     if run.inspection.kernels:
         report.notes.append(
             f"{run.name}'s kernels were run in an interpreter, one program at a time: "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parity._core.accept import Accept, is_ignored
+from parity._core.accept import for_outputs
 from parity._core.arrays import Array, epsilon
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Inputs
@@ -70,8 +70,7 @@ def cause_of(compared: ValueComparison) -> Hint:
     inputs = inputs_for(left.inputs, failures[-1:])  # one failing gradient is enough to test a hint
 
     def passes(sides: list[Side], inputs: Inputs = inputs) -> bool:
-        # Ignored gradients are no longer among the variables.
-        accept = replace(compared.accept, ignore=_ignored_outputs(left, right, compared.accept))
+        accept = for_outputs(compared.accept, [*left.side.output_names, *right.side.output_names])
         return compare_sides(
             sides[0], sides[1], inputs, seed=left.seed, accept=accept, accuracy=False
         ).report.ok
@@ -126,11 +125,6 @@ def with_exception_hints(report: Report, for_wrong_arguments: Hint = NO_HINT) ->
 
     report.findings = [explained(f) if f.kind == "exception" else f for f in report.findings]
     return report
-
-
-def _ignored_outputs(left: Run, right: Run, accept: Accept) -> list[str]:
-    names = [*left.side.output_names, *right.side.output_names]
-    return [name for name in names if is_ignored(name, accept.ignore)]
 
 
 def _opaque_rounding(compared: ValueComparison, error: float) -> Hint:

@@ -11,7 +11,8 @@ from parity._core.errors import SideError
 from parity._core.values import real_values
 from parity._hints.hint import NO_HINT, Hint
 from parity._pairing.by_name import join_names
-from parity._training.loops import Training, Weights
+from parity._training.loops import Training
+from parity._training.ranks import Weights
 from parity._training.stepping import Lockstep, Step
 
 _EXPLAINED = 1e-3  # the share of the difference that an explanation may leave

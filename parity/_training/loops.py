@@ -23,10 +23,9 @@ from parity._core.inputs import jitter
 from parity._core.pytrees import OUTPUT, map_leaves
 from parity._core.side import Side
 from parity._models.model import Model
-from parity._training.ranks import Ranks
+from parity._training.ranks import Ranks, Weights
 
 Loop = Callable[[Any, list[Any]], Iterator[Any]]
-Weights = dict[str, Array]
 
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")  # of DDP, compile and others
 

@@ -12,7 +12,8 @@ import numpy as np
 from parity._core.accept import Accept
 from parity._core.arrays import FLOAT64, Precision, epsilon, is_inexact, max_abs, widened
 from parity._core.tolerance import Tolerance, WorstElement, distance, relative_tolerance
-from parity._training.loops import Trainee, Training, Weights
+from parity._training.loops import Trainee, Training
+from parity._training.ranks import Weights
 from parity._training.weights import Alignment
 
 _SHADOWS = 3
