@@ -16,7 +16,7 @@ from torch_impl.hf import (
     evaluate_recall,
     score_answers,
 )
-from torch_impl.hf._audit import audit
+from torch_impl.hf._memory.audit import audit
 
 FAMILIES = ["gpt2", "llama", "qwen3", "phi3", "gemma2", "idefics3"]
 STORES = ["neural", "slots", "adapter"]

@@ -3,18 +3,18 @@
 This package needs the `hf` extra.
 """
 
-from torch_impl.hf._attach import attach_memory
-from torch_impl.hf._balanced import BalancedTrainer, BalancerCallback
-from torch_impl.hf._callback import MemoryCallback
-from torch_impl.hf._chat import ChatDataset
-from torch_impl.hf._distillation import DistillationTrainer
-from torch_impl.hf._examples import Example, collate_examples
-from torch_impl.hf._memory import Memory
-from torch_impl.hf._model import MemoryModel
-from torch_impl.hf._recall import evaluate_policy, evaluate_recall, score_answers
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._slab_stats import SlabStatsCallback
-from torch_impl.hf._teacher import cache_teacher
+from torch_impl.hf._callbacks.balanced import BalancedTrainer, BalancerCallback
+from torch_impl.hf._callbacks.slab_stats import SlabStatsCallback
+from torch_impl.hf._chat.dataset import ChatDataset
+from torch_impl.hf._chat.examples import Example, collate_examples
+from torch_impl.hf._distillation.teacher import cache_teacher
+from torch_impl.hf._distillation.trainer import DistillationTrainer
+from torch_impl.hf._memory.attach import attach_memory
+from torch_impl.hf._memory.callback import MemoryCallback
+from torch_impl.hf._memory.contents import Memory
+from torch_impl.hf._memory.model import MemoryModel
+from torch_impl.hf._memory.recall import evaluate_policy, evaluate_recall, score_answers
+from torch_impl.hf._memory.settings import AttachSettings
 from twinspec.teacher_cache import TeacherCache
 
 __all__ = [

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from torch_impl.balance import Balancer, BalanceReport
-from torch_impl.hf._shares import CountItems, item_shares
+from torch_impl.hf._callbacks.shares import CountItems, item_shares
 from torch_impl.hf._spreading import SpreadingTrainer
 
 # Under the callback's class name, the Trainer could try to rebuild the callback without its balancer.

@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from torch_impl.hf._layout import ModelLayout
-from torch_impl.hf._passes import DecoderCall, SourceBatch
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import GAIN, Arrays, AuxiliaryLosses, Supervision, write_linear
+from torch_impl.hf._memory.passes import DecoderCall, SourceBatch
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import GAIN, Arrays, AuxiliaryLosses, Supervision, write_linear
 from torch_impl.memory import Port, PortMemory
 from torch_impl.memory._network import widen, without_autocast
 from torch_impl.memory._packing import pick, unmasked_first

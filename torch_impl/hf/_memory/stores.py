@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from torch_impl.hf._layout import ModelLayout
-from torch_impl.hf._passes import DecoderCall, SourceBatch
-from torch_impl.hf._settings import AttachSettings
+from torch_impl.hf._memory.passes import DecoderCall, SourceBatch
+from torch_impl.hf._memory.settings import AttachSettings
 from torch_impl.memory import init_state, memory_scan
 
 # Training must move gates and convolution taps by about 1, and matrices by far less. Multiplying the

@@ -10,8 +10,8 @@ import jinja2
 import torch
 from PIL import Image, ImageOps
 
-from torch_impl.hf._conversations import Conversation, Message, read_conversations
-from torch_impl.hf._examples import Example
+from torch_impl.hf._chat.conversations import Conversation, Message, read_conversations
+from torch_impl.hf._chat.examples import Example
 from twinspec.checks import check_integer
 from twinspec.distill import NO_LABEL
 from twinspec.files import blame_line

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch_impl._modes import evaluating
 from torch_impl.distill import TeacherTopK, teacher_top_k
 from torch_impl.hf._digest import model_digest
+from torch_impl.hf._distillation.padding import SpecialIds
 from torch_impl.hf._layout import input_device
-from torch_impl.hf._padding import SpecialIds
 from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter, TeacherInfo, stored_tokens
 
 _CHUNK_ROWS = 256  # positions whose logits are converted to float32 at a time

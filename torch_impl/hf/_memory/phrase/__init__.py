@@ -1,12 +1,12 @@
 """The stores of `recall="phrase"`. Each reads through its own hooks on the model."""
 
 from torch_impl.hf._layout import ModelLayout
-from torch_impl.hf._passes import DecoderCall, SourceBatch
-from torch_impl.hf._phrase._adapter import AdapterStore
-from torch_impl.hf._phrase._neural import NeuralStore
-from torch_impl.hf._phrase._slots import SlotStore
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import Arrays, AuxiliaryLosses, Stores
+from torch_impl.hf._memory.passes import DecoderCall, SourceBatch
+from torch_impl.hf._memory.phrase._adapter import AdapterStore
+from torch_impl.hf._memory.phrase._neural import NeuralStore
+from torch_impl.hf._memory.phrase._slots import SlotStore
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import Arrays, AuxiliaryLosses, Stores
 
 # In the order of writing: the slots take their keys from the adapter's pass.
 _STORES = {"neural": NeuralStore, "adapter": AdapterStore, "slots": SlotStore}

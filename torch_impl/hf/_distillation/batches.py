@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from torch_impl._masks import as_mask
-from torch_impl.hf._padding import SpecialIds
+from torch_impl.hf._distillation.padding import SpecialIds
 from twinspec.distill import EMPTY_SLOT, NO_LABEL
 from twinspec.teacher_cache import CachedSequence
 

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torch_impl.hf._meaning._head import Head
-from torch_impl.hf._settings import AttachSettings
+from torch_impl.hf._memory.meaning._head import Head
+from torch_impl.hf._memory.settings import AttachSettings
 from torch_impl.memory import policy_loss
 from twinspec.distill import NO_LABEL
 

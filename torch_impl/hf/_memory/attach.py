@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from torch_impl.hf._model import MemoryModel
-from torch_impl.hf._settings import AttachSettings
+from torch_impl.hf._memory.model import MemoryModel
+from torch_impl.hf._memory.settings import AttachSettings
 
 
 def attach_memory(

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_impl.hf._layout import ModelLayout
-from torch_impl.hf._passes import DecoderCall, Projections, SourceBatch
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import GAIN, Arrays, AuxiliaryLosses, Supervision
+from torch_impl.hf._memory.passes import DecoderCall, Projections, SourceBatch
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import GAIN, Arrays, AuxiliaryLosses, Supervision
 from torch_impl.memory import SlotReader, Slots
 
 

@@ -12,8 +12,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._weights import (
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.weights import (
     DESCRIPTION,
     FORMAT,
     FORMAT_VERSION,

@@ -13,11 +13,11 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from torch_impl.hf._audit import GradientMonitor, audit, outside_graph
-from torch_impl.hf._examples import Example
-from torch_impl.hf._files import RECEIPT_FILE, write_receipt
-from torch_impl.hf._model import MemoryModel
-from torch_impl.hf._recall import evaluate_recall, group_by_source
+from torch_impl.hf._chat.examples import Example
+from torch_impl.hf._memory.audit import GradientMonitor, audit, outside_graph
+from torch_impl.hf._memory.files import RECEIPT_FILE, write_receipt
+from torch_impl.hf._memory.model import MemoryModel
+from torch_impl.hf._memory.recall import evaluate_recall, group_by_source
 from torch_impl.hf._spreading import use_one_gpu
 from twinspec.checks import check_integer, check_number
 from twinspec.files import read_json, write_json

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_impl.hf._stores import AuxiliaryLosses, Supervision
+from torch_impl.hf._memory.stores import AuxiliaryLosses, Supervision
 from torch_impl.memory import joint_loss, prompt_mask
 from twinspec.distill import NO_LABEL
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import TrainingArguments
 
 from torch_impl.distill import Divergence, TeacherTopK, bucket_loss, restrict_vocabulary
-from torch_impl.hf import _distillation_checks as checks
-from torch_impl.hf._distillation_data import (
+from torch_impl.hf._distillation import checks
+from torch_impl.hf._distillation.batches import (
     LOSS_MASKS,
     TEACHER_KEYS,
     Batch,
@@ -24,10 +24,15 @@ from torch_impl.hf._distillation_data import (
     with_padding_as_documents,
     without_left_padding,
 )
-from torch_impl.hf._headless import LiveTeacher, Student, check_documents_are_isolated, head_input
-from torch_impl.hf._padding import SpecialIds
+from torch_impl.hf._distillation.headless import (
+    LiveTeacher,
+    Student,
+    check_documents_are_isolated,
+    head_input,
+)
+from torch_impl.hf._distillation.padding import SpecialIds
+from torch_impl.hf._distillation.tokenizers import check_same_tokens, find_vocabulary
 from torch_impl.hf._spreading import SpreadingTrainer
-from torch_impl.hf._tokenizers import check_same_tokens, find_vocabulary
 from twinspec.checks import check_integer
 from twinspec.distill import LossSettings
 

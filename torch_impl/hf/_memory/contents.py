@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torch_impl.hf._files import read_memory, write_memory
+from torch_impl.hf._memory.files import read_memory, write_memory
 
 
 @dataclass(frozen=True, eq=False)

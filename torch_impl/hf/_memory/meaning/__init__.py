@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._layout import ModelLayout
 from torch_impl.hf._logits import is_linear, logit_settings, probe
-from torch_impl.hf._meaning._head import Head
-from torch_impl.hf._meaning._keys import WINDOW, Keys, Window, normalized
-from torch_impl.hf._meaning._reading import Reading, Scores, read_actions
-from torch_impl.hf._meaning._stores import STORES, KeyValuePairs, Store
-from torch_impl.hf._passes import DecoderCall, SourceBatch
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import GAIN, Arrays, Stores, Supervision
+from torch_impl.hf._memory.meaning._head import Head
+from torch_impl.hf._memory.meaning._keys import WINDOW, Keys, Window, normalized
+from torch_impl.hf._memory.meaning._reading import Reading, Scores, read_actions
+from torch_impl.hf._memory.meaning._stores import STORES, KeyValuePairs, Store
+from torch_impl.hf._memory.passes import DecoderCall, SourceBatch
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import GAIN, Arrays, Stores, Supervision
 from torch_impl.memory import policy_logits
 from torch_impl.memory._network import widen, without_autocast
 

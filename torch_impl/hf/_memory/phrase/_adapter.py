@@ -13,9 +13,9 @@ from torch_impl.distill import bucket_loss
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._layout import ModelLayout
 from torch_impl.hf._logits import logit_settings
-from torch_impl.hf._passes import DecoderCall, SourceBatch
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import GAIN, Arrays, AuxiliaryLosses
+from torch_impl.hf._memory.passes import DecoderCall, SourceBatch
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import GAIN, Arrays, AuxiliaryLosses
 from torch_impl.memory import EpisodicAdapter, LowRank
 
 _ADAPTED_LAYERS = 2

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from torch_impl.hf._settings import AttachSettings
-from torch_impl.hf._stores import GAIN, Arrays, write_linear
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import GAIN, Arrays, write_linear
 from torch_impl.memory._network import unit
 from torch_impl.memory._packing import pick
 

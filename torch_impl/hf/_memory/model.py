@@ -11,17 +11,17 @@ from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
 from torch_impl._sums import wide_dtype
-from torch_impl.hf import _files, _weights
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._layout import ModelLayout
-from torch_impl.hf._loss import training_loss
-from torch_impl.hf._meaning import MeaningStores
-from torch_impl.hf._memory import Memory
-from torch_impl.hf._passes import DecoderCall, SourceBatch
-from torch_impl.hf._phrase import PhraseStores
-from torch_impl.hf._settings import AttachSettings
+from torch_impl.hf._memory import files, weights
+from torch_impl.hf._memory.contents import Memory
+from torch_impl.hf._memory.loss import training_loss
+from torch_impl.hf._memory.meaning import MeaningStores
+from torch_impl.hf._memory.passes import DecoderCall, SourceBatch
+from torch_impl.hf._memory.phrase import PhraseStores
+from torch_impl.hf._memory.settings import AttachSettings
+from torch_impl.hf._memory.stores import Arrays
 from torch_impl.hf._spreading import PREPARED
-from torch_impl.hf._stores import Arrays
 
 
 class MemoryModel(nn.Module):
@@ -89,7 +89,7 @@ class MemoryModel(nn.Module):
                 "load it with a device_map of GPUs alone"
             )
         self.stores: Any = stores.to(layout.device, wide_dtype(layout.embedding.weight.dtype))
-        self._trained = _weights.TrainedWeights(self)
+        self._trained = weights.TrainedWeights(self)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -134,7 +134,7 @@ class MemoryModel(nn.Module):
             ValueError: If an id is outside the vocabulary, or another model wrote `memory`.
         """
         stored = self._write(source_ids, attention_mask, self._checked_stores(memory))
-        return Memory(stored, _weights.model_name(self), _weights.fingerprint(self))
+        return Memory(stored, weights.model_name(self), weights.fingerprint(self))
 
     def forward(
         self,
@@ -254,7 +254,7 @@ class MemoryModel(nn.Module):
             ValueError: If `folder` holds a whole model, or a frozen weight has changed, as it does
                 when LoRA is merged.
         """
-        _files.save_weights(self, folder)
+        files.save_weights(self, folder)
 
     @classmethod
     def from_pretrained(cls, base: Any, folder: str | os.PathLike[str]) -> "MemoryModel":
@@ -270,7 +270,7 @@ class MemoryModel(nn.Module):
         Raises:
             ValueError: If the files are missing or damaged, or belong to another base model.
         """
-        return _files.load_weights(cls, base, folder)  # type: ignore[no-any-return]
+        return files.load_weights(cls, base, folder)  # type: ignore[no-any-return]
 
     def _write(
         self, ids: Tensor, mask: Tensor | None, stored: dict[str, Arrays]
@@ -326,11 +326,11 @@ class MemoryModel(nn.Module):
             raise TypeError(
                 f"memory is a {type(memory).__name__}; pass what write or Memory.load returns"
             )
-        if not _weights.has_fingerprint(self, memory.fingerprint):
+        if not weights.has_fingerprint(self, memory.fingerprint):
             raise ValueError(
                 f"the memory was written by another model, or before further training: {memory.model} "
-                f"with weights {memory.fingerprint}, and this is {_weights.model_name(self)} with weights "
-                f"{_weights.fingerprint(self)}; load those, or write it again"
+                f"with weights {memory.fingerprint}, and this is {weights.model_name(self)} with weights "
+                f"{weights.fingerprint(self)}; load those, or write it again"
             )
         return memory.stores
 

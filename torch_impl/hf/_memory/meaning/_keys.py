@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from torch_impl.hf._stores import GAIN
+from torch_impl.hf._memory.stores import GAIN
 from torch_impl.memory._network import unit, widen
 from torch_impl.memory._packing import pick, unmasked_first
 

@@ -10,11 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl._modes import evaluating
-from torch_impl.hf._examples import Example, as_example, collate_examples
+from torch_impl.hf._chat.examples import Example, as_example, collate_examples
 from torch_impl.hf._layout import input_device
-from torch_impl.hf._memory import Memory
-from torch_impl.hf._model import MemoryModel
-from torch_impl.hf._passes import window_length
+from torch_impl.hf._memory.contents import Memory
+from torch_impl.hf._memory.model import MemoryModel
+from torch_impl.hf._memory.passes import window_length
 from torch_impl.memory import policy_loss
 from twinspec.checks import check_integer
 from twinspec.distill import NO_LABEL

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import BatchEncoding
 
-from torch_impl.hf._distillation_data import example_tokens, first_examples, leaf_datasets
-from torch_impl.hf._headless import LiveTeacher
+from torch_impl.hf._distillation.batches import example_tokens, first_examples, leaf_datasets
+from torch_impl.hf._distillation.headless import LiveTeacher
 from twinspec.teacher_cache import CachedSequence, TeacherCache
 
 _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128

@@ -1,0 +1,1 @@
+"""Brings the balancer and the slabs' statistics to `transformers.Trainer`."""

@@ -1,0 +1,1 @@
+"""Reads conversations, and tokenizes them with labels on the assistant's turns."""

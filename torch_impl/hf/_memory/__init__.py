@@ -1,0 +1,1 @@
+"""A memory that is attached to a pretrained model."""
