@@ -1,4 +1,4 @@
-"""Generated facts such as " Anna likes copper.", whose names and answers are one token each."""
+"""Generated sources of facts such as "Anna likes a plum.", and questions about them."""
 
 import re
 from collections.abc import Sequence
@@ -6,13 +6,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from experiments.recall._statements import PLAIN, UNSEEN_STATEMENTS, random_statement
 from experiments.recall._wordings import AS_WRITTEN, OTHERS, RELATIONS, TRAINING, UNSEEN
 from torch_impl.hf import Example
 
 FACTS = 8
 _FACTS_PER_NAME = 2
-# Each training source comes with this many questions, and this many scored tokens of other text.
-_QUESTIONS, _PASSAGE_TOKENS = 6, 8
+# Each training source comes with questions that it answers, questions about a name that it lacks,
+# and scored tokens of other text.
+_QUESTIONS, _ABSENT_NAMES, _PASSAGE_TOKENS = 6, 2, 8
+_COMMON_WORDS = 1500
+_ANSWER_WORDS = (1, 1, 1, 2, 2, 3)  # training draws an answer's length from these
 
 Split = Literal["train", "validation", "test"]
 _SPLITS = {"train": slice(0, 6), "validation": slice(6, 8), "test": slice(8, 10)}  # in tenths
@@ -23,27 +27,35 @@ class Fact(NamedTuple):
     relation: int
     answer: str
 
+    def worded(self, wording: str) -> str:
+        verb, verbs, synonym = RELATIONS[self.relation]
+        return " " + wording.format(**self._asdict(), verb=verb, verbs=verbs, synonym=synonym)
+
 
 class Facts:
     """Generates sources and questions from a tokenizer's vocabulary.
 
-    Names are its capitalised words, and answers its lowercase ones. No two splits share a word.
+    Names are its capitalised words, and answers are made of its lowercase ones, each of which is one
+    token. No two splits share a word.
 
     Args:
-        wordings: Further wordings whose words must not be drawn as names or answers.
+        held_out: Users' wordings. Training uses none, and their words are no names or answers.
     """
 
     def __init__(
-        self, tokenizer: Any, split: Split, seed: int, wordings: Sequence[str] = ()
+        self, tokenizer: Any, split: Split, seed: int, held_out: Sequence[str] = ()
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._held_out = tokenizer, set(held_out)
         self._rng = np.random.default_rng([seed, _SPLITS[split].start])
         tokens = tokenizer.batch_decode([[index] for index in range(len(tokenizer))])
         words = {
             x[1:] for x in tokens if len(x) > 4 and x[0] == " " and x[1:].isalpha() and x.isascii()
         }
-        texts = [*wordings, *TRAINING, *OTHERS.values(), *np.ravel([*UNSEEN.values()])]
-        used = re.findall(r"\w+", " ".join([*texts, *np.ravel(RELATIONS)]))
+        unseen = np.ravel([*UNSEEN.values(), *UNSEEN_STATEMENTS.values()])
+        texts = [*held_out, *TRAINING, *OTHERS.values(), *unseen, *np.ravel(RELATIONS)]
+        used = re.findall(r"\w+", " ".join(texts))
+        # A tokenizer lists the commonest words first.
+        self._common = [x[1:] for x in tokens if re.fullmatch(" [a-z]{2,}", x)][:_COMMON_WORDS]
         self.names, self.answers = (
             np.setdiff1d(np.concatenate(np.array_split(shuffled, 10)[_SPLITS[split]]), used)
             for kind in (str.istitle, str.islower)
@@ -51,13 +63,18 @@ class Facts:
         )
 
     def training_rows(self, wordings: Sequence[str], text: Sequence[int]) -> list[Example]:
-        """Returns one source's examples: questions that it answers, one that it does not, and text."""
-        source, facts = self._sample(FACTS)
+        """Returns one source's examples: questions that it answers, some that it does not, and text."""
+        lengths = self._rng.choice(_ANSWER_WORDS, FACTS + _FACTS_PER_NAME * _ABSENT_NAMES)
+        facts = self._facts(lengths)
+        stated, absent = facts[:FACTS], facts[FACTS::_FACTS_PER_NAME]
+        source = self._source(stated, [self._training_statement() for _ in stated])
         rows = []
-        for fact in [*facts[:_QUESTIONS], self._sample(1)[1][0]]:
+        for fact in [*self._shuffled(stated)[:_QUESTIONS], *absent]:
             is_plain = self._rng.random() < 0.1 and AS_WRITTEN in wordings
             wording = AS_WRITTEN if is_plain else self._with_distractors(self._rng.choice(wordings))
-            ending = "." if self._rng.random() < 0.25 else ""
+            if fact in absent:
+                fact = fact._replace(answer=fact.answer.split()[0])
+            ending = "." if fact in stated and self._rng.random() < 0.25 else ""
             rows.append(self._question(fact, wording, source, ending))
         # The context is often one token, where the keys have the least information.
         context = max(1, int(self._rng.integers(-_PASSAGE_TOKENS, 2 * _PASSAGE_TOKENS)))
@@ -68,22 +85,51 @@ class Facts:
         ]
 
     def questions(
-        self, sources: int, size: int = FACTS, wording: str = AS_WRITTEN, ending: str = ""
+        self,
+        sources: int,
+        wordings: Sequence[str] = (AS_WRITTEN,),
+        statements: Sequence[str] = (PLAIN,),
+        *,
+        size: int = FACTS,
+        words: int = 1,
+        ending: str = "",
     ) -> list[Example]:
-        """Returns eight questions, each a separate example, for each source of `size` facts."""
-        sampled = (self._sample(size) for _ in range(sources))
-        return [
-            self._question(fact, wording, source, ending)
-            for source, facts in sampled
-            for fact in facts[:FACTS]
-        ]
+        """Returns eight questions, each a separate example, for each source of `size` facts.
 
-    def passages(self, text: Sequence[int], count: int, length: int, context: int) -> list[Example]:
+        Each question and each stated fact draws its wording. Each answer has that many `words`.
+        """
+        examples = []
+        for _ in range(sources):
+            facts = self._facts([words] * size)
+            source = self._source(facts, self._rng.choice(statements, size).tolist())
+            examples += [
+                self._question(fact, self._rng.choice(wordings), source, ending)
+                for fact in self._shuffled(facts)[:FACTS]
+            ]
+        return examples
+
+    def about_absent_names(
+        self, wordings: Sequence[str], statements: Sequence[str]
+    ) -> tuple[list[int], list[list[int]], set[int]]:
+        """Returns a source, eight questions about names that it lacks, and its answers' tokens."""
+        facts = self._facts([1] * (FACTS + _FACTS_PER_NAME * FACTS))
+        stated, absent = facts[:FACTS], facts[FACTS::_FACTS_PER_NAME]
+        return (
+            self._source(stated, self._rng.choice(statements, FACTS).tolist()),
+            [self.encode(fact.worded(self._rng.choice(wordings))) for fact in absent],
+            {token for fact in stated for token in self.encode(f" {fact.answer}")},
+        )
+
+    def passages(
+        self, text: Sequence[int], count: int, length: int, context: int, statements: Sequence[str]
+    ) -> list[Example]:
         """Returns passages of `text` with unrelated sources. All but `context` tokens are labels."""
         starts = np.linspace(0, len(text) - length, count).astype(int)
         return [
             Example.answering(
-                text[at : at + context], text[at + context : at + length], self._sample(FACTS)[0]
+                text[at : at + context],
+                text[at + context : at + length],
+                self.questions(1, statements=statements)[0].source_ids,
             )
             for at in starts
         ]
@@ -91,32 +137,49 @@ class Facts:
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _sample(self, size: int) -> tuple[list[int], list[Fact]]:
-        """Returns a source in which each name has two relations, and its facts in another order."""
-        names = self._rng.choice(self.names, -(-size // _FACTS_PER_NAME), replace=False)
+    def _facts(self, lengths: Any) -> list[Fact]:
+        """Returns a fact for each answer's length in words. Two in a row share their name."""
+        names = self._rng.choice(self.names, -(-len(lengths) // _FACTS_PER_NAME), replace=False)
         pairs = [
             (name, relation)
             for name in names
             for relation in self._rng.choice(len(RELATIONS), _FACTS_PER_NAME, replace=False)
         ]
-        answers = self._rng.choice(self.answers, size, replace=False)
-        facts = [
-            Fact(pairs[at][0], pairs[at][1], answers[at]) for at in self._rng.permutation(size)
-        ]
-        source = "".join(f" {x.name} {RELATIONS[x.relation][1]} {x.answer}." for x in facts)
-        return self.encode(source), [facts[at] for at in self._rng.permutation(size)]
+        words = self._rng.choice(self.answers, sum(lengths), replace=False)
+        answers = np.split(words, np.cumsum(lengths)[:-1])
+        return [Fact(*pair, " ".join(x)) for pair, x in zip(pairs, answers, strict=False)]
+
+    def _source(self, facts: list[Fact], statements: Sequence[str]) -> list[int]:
+        sentences = map(Fact.worded, self._shuffled(facts), statements)
+        return self.encode("".join(x + "." * x[-1].isalnum() for x in sentences))
+
+    def _shuffled(self, facts: list[Fact]) -> list[Fact]:
+        return [facts[at] for at in self._rng.permutation(len(facts))]
+
+    def _training_statement(self) -> str:
+        while True:
+            wording = random_statement(self._rng, self._filler)
+            if self._held_out.isdisjoint((wording, wording[:-1])):
+                return wording
+
+    def _filler(self) -> str:
+        """Returns one to three words, each as often a common one as one that could be an answer."""
+        pools = (self._common, self.answers)
+        chosen = [pools[at] for at in self._rng.integers(2, size=self._rng.choice([1, 1, 2, 3]))]
+        return " ".join(pool[self._rng.integers(len(pool))] for pool in chosen)
 
     def _with_distractors(self, wording: str) -> str:
-        """Inserts up to two random words, so that the keys do not overfit the training wordings."""
+        """Inserts random words, so that the keys do not overfit the training wordings."""
         words = wording.split()
         for _ in range(self._rng.integers(3)):
-            distractor = self._rng.choice(self.names if self._rng.random() < 0.25 else self.answers)
-            words.insert(self._rng.integers(len(words) + 1), distractor)
+            distractor = self._filler().split()[0]
+            if self._rng.random() < 0.35:
+                distractor = distractor.title() + self._rng.choice(["", ",", ":"])
+            # The end is likelier than any other place, since a key may rest on the last token.
+            words.insert(self._rng.integers(len(words) + 3), distractor)
         return " ".join(words)
 
     def _question(self, fact: Fact, wording: str, source: list[int], ending: str = "") -> Example:
-        verb, verbs, synonym = RELATIONS[fact.relation]
-        text = wording.format(name=fact.name, verb=verb, verbs=verbs, synonym=synonym)
         return Example.answering(
-            self.encode(f" {text}"), self.encode(f" {fact.answer}{ending}"), source
+            self.encode(fact.worded(wording)), self.encode(f" {fact.answer}{ending}"), source
         )

@@ -1,4 +1,4 @@
-"""Ways to ask for a fact. The answer is the next token after each."""
+"""Ways to ask for a fact, which the answer follows, and the reader of users' own wordings."""
 
 import string
 from pathlib import Path
@@ -60,7 +60,7 @@ OTHERS = {
 }
 
 
-def read_wordings(path: Path) -> list[str]:
+def read_wordings(path: Path, *, with_answer: bool = False) -> list[str]:
     """Reads one wording per line, ignoring blank lines, repeats and surrounding spaces."""
     if path.stat().st_size > MAX_WORDINGS_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_WORDINGS_BYTES >> 20} MiB")
@@ -68,7 +68,7 @@ def read_wordings(path: Path) -> list[str]:
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
             if wording := line.decode("utf-8-sig").strip():
-                _check(wording)
+                _check(wording, {"name", "answer"} if with_answer else {"name"})
                 wordings.append(wording)
         except UnicodeDecodeError:
             raise ValueError(f"{path}, line {number}: it is not UTF-8; save it as UTF-8") from None
@@ -79,9 +79,12 @@ def read_wordings(path: Path) -> list[str]:
     return list(dict.fromkeys(wordings))
 
 
-def _check(wording: str) -> None:
+def _check(wording: str, needed: set[str]) -> None:
     parts = [part[1:] for part in string.Formatter().parse(wording) if part[1] is not None]
     fields = {name for name, _, _ in parts}
-    is_plain = fields <= {"name", "verb", "verbs"} and not any(any(rest) for _, *rest in parts)
-    if not (is_plain and "name" in fields and len(fields) > 1):
-        raise ValueError("a wording needs {name}, and {verb} or {verbs}, and takes no other field")
+    is_plain = fields - {"verb", "verbs"} == needed and not any(any(rest) for _, *rest in parts)
+    if not (is_plain and fields > needed):
+        listed = ", ".join(f"{{{name}}}" for name in sorted(needed, reverse=True))
+        raise ValueError(
+            f"a wording needs {listed}, and {{verb}} or {{verbs}}, and takes no other field"
+        )

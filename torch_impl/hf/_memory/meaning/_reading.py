@@ -13,6 +13,7 @@ from torch_impl.memory import policy_loss
 from twinspec.distill import NO_LABEL
 
 _MIN_NLL_SAVING = 5.0  # above this, a position counts as one that the memory answers
+_OTHER_WEIGHT = 0.3  # of other positions. At 0, a store gives an absent name someone else's answer.
 # `policy_loss` favours the action that is most often best, however badly it fails elsewhere. So the
 # main term is the expected regret, and `policy_loss` only keeps the policy from collapsing early.
 _TARGET_WEIGHT = 1 / 8
@@ -68,11 +69,12 @@ class Scores(NamedTuple):
     def losses(self, head: Head, settings: AttachSettings) -> dict[str, Float[Tensor, ""]]:
         """Returns the mean losses. Each action that reads has its own, so that every store trains.
 
-        Those losses weight a position by whether some read lowers its NLL a lot. The stores
-        therefore learn to answer, and deciding when not to read is left to the policy.
+        Those losses give most weight to the positions where some read lowers the NLL a lot. The
+        stores therefore learn above all to answer, and the policy decides when not to read.
         """
         count, nll = max(1, len(self.nll)), self.nll.detach()
-        weights = (nll[:, 0] - nll[:, 1:].amin(1) - _MIN_NLL_SAVING).sigmoid()
+        is_answered = (nll[:, 0] - nll[:, 1:].amin(1) - _MIN_NLL_SAVING).sigmoid()
+        weights = _OTHER_WEIGHT + (1 - _OTHER_WEIGHT) * is_answered
         sums = {"supervised": self.chosen_nll.sum()}
         sums |= {
             f"read_{x}": weights @ self.nll[:, index]
