@@ -8,6 +8,7 @@ from tests.helpers.public_api import COMPONENTS, SNAPSHOT, lines
 
 ONE_SIDED = {"SlabAdamW", "StatsRecorder", "materialize", "clip_grad_norm_"}
 ONE_SIDED |= {"slab_adamw", "step_stats", "SlabAdamWState", "SlabTransformation", "shard_batch"}
+ONE_SIDED |= {"cache_teacher"}  # torch's is in `hf`
 
 
 def test_the_public_names_signatures_and_flags_are_as_recorded():

@@ -1,13 +1,16 @@
 """Callbacks for Lightning's Trainer. This module needs the `lightning` extra."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.utils import get_total_norm
 
 from torch_impl.balance import Balancer
-from torch_impl.optim import SlabAdamW, StepStats
+from torch_impl.optim import SlabAdamW
+from torch_impl.optim._watcher import StepWatcher
+from twinspec.optim import BY_GROUP_AND_SLAB, GroupRules, checked_kinds
 
 __all__ = ["BalancerCallback", "SlabStatsCallback"]
 
@@ -75,11 +78,15 @@ class BalancerCallback(Callback):
 
 
 class SlabStatsCallback(Callback):
-    """Logs a `SlabAdamW`'s statistics to every logger of a Lightning Trainer.
+    """Logs slab statistics to every logger of a Lightning Trainer.
 
-    The values of `StepStats.flatten()` are logged at every `log_every_n_steps`-th step of that
+    The values of `StepStats.flatten()` are logged at every `log_every_n_steps`-th step of the
     optimizer. If it has `stats_every`, that chooses the steps instead. `configure_optimizers` must
-    return exactly one `SlabAdamW`, and may return other optimizers too.
+    return one optimizer of any kind, or several of which one is a `SlabAdamW`.
+
+    Args:
+        by: Which of "group", "slab" and "role" to log. "role" gives totals over all slabs.
+        rules: The rules that assign each parameter a slab and a role. A `SlabAdamW` has its own.
 
     Examples:
         >>> import csv, lightning, torch
@@ -110,26 +117,37 @@ class SlabStatsCallback(Callback):
         ['1', '3']
     """
 
-    _logged: StepStats | None = None
-    _unclipped: list[float] | None = None
+    def __init__(
+        self, *, by: str | Sequence[str] = BY_GROUP_AND_SLAB, rules: GroupRules | None = None
+    ) -> None:
+        self._by, self._rules = list(checked_kinds(by)), rules
+        self._unclipped: list[float] | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Find the optimizer to measure."""
+        own = [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, SlabAdamW)]
+        if len(found := own or trainer.optimizers) != 1:
+            raise TypeError(
+                f"configure_optimizers gave {len(trainer.optimizers)} optimizers, and {len(own)} of "
+                "them are SlabAdamW; give one optimizer, or one SlabAdamW among several"
+            )
+        self._optimizer, self._watcher = found[0], StepWatcher(pl_module, found[0], self._rules)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
     ) -> None:
-        """Request statistics from the optimizer if this step will be logged."""
-        slab_adamw = _find_slab_adamw(trainer)
-        every = getattr(trainer, "log_every_n_steps", 0)
-        step = slab_adamw.param_groups[0]["step"] + 1
-        if (
-            optimizer is slab_adamw
-            and slab_adamw.stats_every is None
-            and every
-            and step % every == 0
-        ):
-            slab_adamw.request_stats()
-        own_period = slab_adamw.stats_every
-        is_due = (step - 1) % own_period == 0 if own_period else every and step % every == 0
-        if optimizer is slab_adamw and is_due and trainer.gradient_clip_val:  # which comes next
+        """Start to measure the optimizer's step, if it will be logged."""
+        if optimizer is not self._optimizer:
+            return
+        is_own = isinstance(optimizer, SlabAdamW)
+        self._step = optimizer.param_groups[0]["step"] if is_own else trainer.global_step
+        every, own_period = getattr(trainer, "log_every_n_steps", 0), self._watcher.own_period
+        is_due = (
+            self._step % own_period == 0 if own_period else every and (self._step + 1) % every == 0
+        )
+        self._watcher.before_step(bool(is_due))
+        # Clipping comes next. Only a SlabAdamW reads the gradients after it.
+        if is_own and is_due and trainer.gradient_clip_val:
             grads = (
                 [p.grad for p in g["params"] if p.grad is not None] for g in optimizer.param_groups
             )
@@ -137,19 +155,8 @@ class SlabStatsCallback(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Send any new statistics to the loggers."""
-        slab_adamw = _find_slab_adamw(trainer)
-        if slab_adamw.last_stats and slab_adamw.last_stats is not self._logged:
+        if stats := self._watcher.after_step():
             if self._unclipped:
-                slab_adamw.last_stats = slab_adamw.last_stats.with_grad_norms(self._unclipped)
-            self._logged, self._unclipped = slab_adamw.last_stats, None
+                stats, self._unclipped = self._watcher.with_grad_norms(stats, self._unclipped), None
             for logger in trainer.loggers:
-                logger.log_metrics(
-                    slab_adamw.last_stats.flatten(), slab_adamw.param_groups[0]["step"] - 1
-                )
-
-
-def _find_slab_adamw(trainer: Trainer) -> SlabAdamW:
-    matches = [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, SlabAdamW)]
-    if len(matches) != 1:
-        raise TypeError(f"configure_optimizers gave {len(matches)} SlabAdamW; there must be one")
-    return matches[0]
+                logger.log_metrics(stats.flatten(by=self._by), self._step)

@@ -66,9 +66,13 @@ def main(settings: Settings) -> None:
     writing = batch | {"source_ids": ids[:, :prompt]}
     jobs = {
         "LoRA": _step(lora, batch),
-        "joint loss": _step(attach_memory(lora), batch),
-        "and the prompt written to neural": _step(attach_memory(lora, ["neural"]), writing),
-        "and the prompt written to all stores": _step(attach_memory(lora), writing),
+        "joint loss": _step(attach_memory(lora, recall="phrase"), batch),
+        "and the prompt written to neural": _step(
+            attach_memory(lora, ["neural"], recall="phrase"), writing
+        ),
+        "and the prompt written to all stores": _step(
+            attach_memory(lora, recall="phrase"), writing
+        ),
     }
     seconds = time_interleaved(jobs, settings.rounds)
     ratios = {f"{name} / LoRA": ratio(seconds, name, "LoRA") for name in list(jobs)[1:]}

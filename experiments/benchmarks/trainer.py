@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 from transformers import (
     AutoModelForCausalLM,
@@ -61,6 +61,7 @@ def main(settings: Settings) -> None:
         sizes = Sizes(64, 2, 8, 16, 1) if settings.quick else sizes
         with tempfile.TemporaryDirectory() as scratch:
             trainers = make_trainers(sizes, Path(scratch), settings.seed)
+            trainers |= make_on_policy_trainers(sizes, Path(scratch), settings.seed)
             jobs = {
                 case + name: x.train
                 for name, x in trainers.items()
@@ -79,26 +80,8 @@ def main(settings: Settings) -> None:
 
 def make_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[str, Any]:
     """All train one student with one optimizer, on the same batch."""
-    torch.manual_seed(seed)
-    student = _model(sizes, sizes.width, sizes.layers)
-    teacher = _model(sizes, 3 * sizes.width // 2, 2 * sizes.layers).eval()
-    teacher.to("cuda" if torch.cuda.is_available() else "cpu")
-    tokens = torch.randint(1, sizes.vocabulary, (sizes.rows, sizes.length))
+    teacher, tokens, arguments, common = _setting(sizes, scratch, seed)
     cache = cache_teacher(teacher, tokens, scratch / "cache", k=k)
-    arguments: dict[str, Any] = {
-        "output_dir": str(scratch),
-        "max_steps": 1,
-        "per_device_train_batch_size": sizes.rows,
-        "use_cpu": not torch.cuda.is_available(),
-        "bf16": False,
-        "gradient_checkpointing": False,
-        "remove_unused_columns": False,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-12, fused=True)
-    common: dict[str, Any] = {"model": student, "optimizers": (optimizer, None)}
     stock: dict[str, Any] = common | {"args": _on_one_gpu(TrainingArguments(**arguments))}
     rows = [{"input_ids": row} for row in tokens]
     names = "input_ids", "ids", "logp", "tail_mass"
@@ -113,6 +96,95 @@ def make_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[s
     for trainer in trainers.values():
         trainer.remove_callback(PrinterCallback)
     return trainers
+
+
+def make_on_policy_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K) -> dict[str, Any]:
+    """Each samples the second half of every row in its own way, and then is handed the same tokens."""
+    import datasets
+    from trl.experimental import gkd
+    from trl.trainer import distillation_config, distillation_trainer
+
+    teacher, tokens, arguments, common = _setting(sizes, scratch, seed)
+    student, half = common["model"], sizes.length // 2
+    prompts, sample = tokens[:, :half], student.generate
+
+    def generate(*args: Any, **options: Any) -> Any:
+        output, same = sample(*args, **options), tokens.to(student.device)
+        return same if isinstance(output, Tensor) else replace(output, sequences=same)
+
+    def collate(_: Any) -> dict[str, Tensor]:
+        batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+        return batch | {"prompts": prompts, "prompt_attention_mask": torch.ones_like(prompts)}
+
+    student.generate = generate
+    for config in student.generation_config, teacher.generation_config:
+        config.eos_token_id = 0  # which `tokens` lacks
+    student.config.eos_token_id = teacher.config.eos_token_id = 0
+    texts = [" ".join(map(str, row)) for row in prompts.tolist()]
+    shared = common | {"teacher_model": teacher, "processing_class": _tokenizer(sizes.vocabulary)}
+    shared["train_dataset"] = datasets.Dataset.from_dict({"prompt": texts})
+    forward_kl = arguments | {"beta": 0.0, "temperature": 1.0}
+    plain = distillation_config.DistillationConfig(
+        **forward_kl,
+        shuffle_dataset=False,
+        max_completion_length=half,
+        generation_kwargs={"use_cache": True},
+    )
+    trainers = {
+        "on policy, ours": DistillationTrainer(
+            **common,
+            args=_on_one_gpu(TrainingArguments(**arguments)),
+            train_dataset=[{"input_ids": row} for row in prompts],
+            teacher=teacher,
+            k=k,
+            on_policy=1.0,
+            max_new_tokens=half,
+        ),
+        "on policy, TRL's DistillationTrainer": distillation_trainer.DistillationTrainer(
+            **shared, args=_on_one_gpu(plain)
+        ),
+        "on policy, TRL's GKDTrainer": gkd.GKDTrainer(
+            **shared,
+            args=_on_one_gpu(gkd.GKDConfig(**forward_kl, lmbda=1.0, max_new_tokens=half)),
+            data_collator=collate,
+        ),
+    }
+    for trainer in trainers.values():
+        trainer.remove_callback(PrinterCallback)
+    return trainers
+
+
+def _setting(sizes: Sizes, scratch: Path, seed: int) -> tuple[Any, Tensor, dict[str, Any], Any]:
+    """Returns the teacher, the tokens, the training arguments, and the student with its optimizer."""
+    torch.manual_seed(seed)
+    student = _model(sizes, sizes.width, sizes.layers)
+    teacher = _model(sizes, 3 * sizes.width // 2, 2 * sizes.layers).eval()
+    teacher.to("cuda" if torch.cuda.is_available() else "cpu")
+    tokens = torch.randint(1, sizes.vocabulary, (sizes.rows, sizes.length))
+    arguments: dict[str, Any] = {
+        "output_dir": str(scratch),
+        "max_steps": 1,
+        "per_device_train_batch_size": sizes.rows,
+        "train_sampling_strategy": "sequential",
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "remove_unused_columns": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-12, fused=True)
+    return teacher, tokens, arguments, {"model": student, "optimizers": (optimizer, None)}
+
+
+def _tokenizer(vocabulary: int) -> Any:
+    """Reads token ids that are written out, with spaces between them."""
+    core = Tokenizer(models.WordLevel({str(token): token for token in range(vocabulary)}, "0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="0", eos_token="0", split_special_tokens=True
+    )
 
 
 def _on_one_gpu(args: Any) -> Any:
@@ -162,10 +234,7 @@ def _trl_trainers(
     def collate(_: Any) -> dict[str, Tensor]:
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
 
-    words = {str(token): token for token in range(teacher.config.vocab_size)}
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.WordLevel(words, "0")), pad_token="0", eos_token="0"
-    )
+    tokenizer = _tokenizer(teacher.config.vocab_size)
     shared: dict[str, Any] = common | {"teacher_model": teacher, "processing_class": tokenizer}
     shared["train_dataset"] = datasets.Dataset.from_dict({"prompt": ["1"] * len(tokens)})
     forward_kl: dict[str, Any] = arguments | {"beta": 0.0, "temperature": 1.0}

@@ -44,7 +44,7 @@ class Settings:
     """What a chat model is told before each passage. Any other model continues the passage."""
     caches: Path | None = None
     """Where the teacher's answers are kept and reused. By default, inside --out."""
-    objectives: tuple[Objective, ...] = ("kl", "tvd", "ace", "labels")
+    objectives: tuple[Objective, ...] = ("kl",)
     """One training run for each, from the same weights and batches."""
     windows: int = 960
     """The most passages of the text to use: 80% to train, 10% to validate, 10% held out."""
@@ -151,13 +151,20 @@ def main(settings: Settings) -> None:
 def _print_acceptance(results: dict[str, Any], split: str) -> None:
     rows = []
     for name, result in results.items():
-        lengths = result["greedy_accepted_length"], result["accepted_length"]
+        lengths = [result[f"{kind}accepted_length"] for kind in ("greedy_", "fresh_greedy_", "")]
         rows.append((name, *(f"{x:.3f}" for x in (*result["greedy_acceptance"], *lengths))))
     print_table(
         f"Greedy acceptance on {split.replace('_', '-')} answers, by draft position",
-        ("trained on", *map(str, range(1, DRAFT_LENGTH + 1)), "accepted length", "when sampling"),
+        (
+            "trained on",
+            *map(str, range(1, DRAFT_LENGTH + 1)),
+            "accepted length",
+            "without repeats",
+            "when sampling",
+        ),
         rows,
     )
+    print(f"In {result['repeated_tokens']:.0%} of the drafted tokens, the teacher repeats itself.")
 
 
 def _print_decoding(decoding: dict[str, Any], objective: str) -> None:

@@ -20,7 +20,8 @@ def measure_acceptance(
 
     A token drawn from `q` is accepted by a verifier `p` with probability `sum(min(p, q))`
     (Leviathan et al., 2023). `p` is the whole distribution from the teacher's `matrix`, not the
-    cached buckets. In greedy decoding a token is accepted if it is the teacher's.
+    cached buckets. In greedy decoding a token is accepted if it is the teacher's. Drafts in
+    which the teacher repeats itself are easy, so the others are also reported apart, as `fresh_`.
     """
     sampled, greedy = [], []
     for part in np.split(anchors, range(_BATCH_SIZE, len(anchors), _BATCH_SIZE)):
@@ -30,8 +31,10 @@ def measure_acceptance(
         p = (on_device(corpus.verifier_hidden(part)) @ matrix.T).softmax(-1)
         sampled.append(torch.minimum(q, p[..., kept]).sum(-1))
         greedy.append((kept[q.argmax(-1)] == on_device(batch.labels)).float())
-    results: dict[str, Any] = {}
-    for prefix, accepted in {"": torch.cat(sampled), "greedy_": torch.cat(greedy)}.items():
+    repeats, hits = corpus.repeats(anchors), torch.cat(greedy).cpu()
+    results: dict[str, Any] = {"repeated_tokens": repeats.mean().item()}
+    kinds = {"": torch.cat(sampled), "greedy_": hits, "fresh_greedy_": hits[~repeats.any(1)]}
+    for prefix, accepted in kinds.items():
         results[f"{prefix}acceptance"] = accepted.mean(0).tolist()
         results[f"{prefix}accepted_length"] = accepted.cumprod(-1).sum(-1).mean().item()
     return results

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from experiments._run import progress
 from experiments.distill_draft._teacher import Answers, answer
@@ -17,6 +17,7 @@ from twinspec.files import replace_atomically
 
 DRAFT_LENGTH = len(DRAFT_POSITION_WEIGHTS)
 LONGEST_MATCH = 6
+REPEAT_LENGTH = 8  # so long a run of tokens seldom recurs by chance
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average over a window
 _MIN_WINDOWS = 10
 _PROMPT_BATCH_SIZE = 64
@@ -89,6 +90,22 @@ class Corpus:
     def verifier_hidden(self, anchors: Int[np.ndarray, "B 2"]) -> Float[np.ndarray, "B 5 D"]:
         """The states from which the teacher predicts each drafted token."""
         return np.asarray(self.answers.hidden[_drafted(anchors)])
+
+    def repeats(self, anchors: Int[np.ndarray, "B 2"]) -> Bool[np.ndarray, "B 5"]:
+        """Whether each drafted token is in a run of `REPEAT_LENGTH` that its answer has had before."""
+        return np.asarray(self._repeats[_drafted(anchors)])
+
+    @cached_property
+    def _repeats(self) -> Bool[np.ndarray, "W A"]:
+        marks = np.zeros(self.answers.tokens.shape, bool)
+        for row, tokens, length in zip(
+            marks, self.answers.tokens.tolist(), self.lengths, strict=True
+        ):
+            first_at: dict[tuple[int, ...], int] = {}
+            for start in range(length - REPEAT_LENGTH + 1):
+                run = slice(start, start + REPEAT_LENGTH)
+                row[run] |= first_at.setdefault(tuple(tokens[run]), start) < start
+        return marks
 
     @cached_property
     def _contexts(self) -> Int[np.ndarray, "W A 3"]:

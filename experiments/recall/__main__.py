@@ -31,8 +31,8 @@ class Settings:
     stores: tuple[str, ...] = ("neural", "slots", "adapter")
     recall: Literal["meaning", "phrase"] = "meaning"
     wordings: Path | None = None
-    """Wordings of a question to test, one to a line, each with {name} and {verb} or {verbs} ("like", "likes").
-    By default, five that training never sees."""
+    """Wordings of a question to test, one to a line, each with {name} and {verb} or {verbs} ("like",
+    "likes"). By default, five that training never sees."""
     source_wordings: Path | None = None
     """Wordings of a fact to test, likewise, each with {answer} too. By default, five unseen ones."""
     trained: Path | None = None

@@ -17,7 +17,7 @@ from jax_impl.balance._report import build_report
 from jax_impl.balance._schedules import schedule
 from jax_impl.balance._step import Step
 from jax_impl.balance._trunk import run_trunk
-from jax_impl.balance._weightings import record_losses
+from jax_impl.balance._weightings import record_step
 from twinspec.balance import (
     BalancerBase,
     BalanceReport,
@@ -47,7 +47,7 @@ class Balancer(BalancerBase):
 
     Any weighting works with any combiner. A step takes one backward pass for each active term. With the
     combiner `sum` and a weighting that does not need the gradients, the terms share one pass, except
-    for those that a schedule may switch off at a traced step.
+    for an `OptionalLoss`, and those that a schedule may switch off at a traced step.
 
     Args:
         terms: The losses, with distinct names.
@@ -121,7 +121,9 @@ class Balancer(BalancerBase):
         """Computes the balanced gradient of `loss_fn(params, *args)`.
 
         Args:
-            loss_fn: Returns a scalar for each active term, by name. It is traced several times.
+            loss_fn: Returns a scalar for each active term, by name. For a batch without labels
+                for a term it returns None, or an `OptionalLoss` if that depends on traced values. It is
+                traced several times.
             params: A pytree of floating-point arrays to differentiate with respect to.
             state: What `init`, `load_state_dict` or the last `grad` returned.
             *args: Further arguments of `loss_fn`, which are not differentiated.
@@ -133,7 +135,8 @@ class Balancer(BalancerBase):
             diagnostics: Report gradient norms and cosines.
             micro_batches: A pytree of arrays with a common leading axis. `loss_fn(params, slice, *args)`
                 is called on each slice in turn, and the losses are summed. `report.aux` is stacked.
-            axis_name: Inside `shard_map` or `pmap`, the axis to average over. `jit` needs none.
+            axis_name: Inside `shard_map` or `pmap`, the axis to average over. Each loss is averaged
+                over the devices that have it. `jit` needs none.
             update: If False, use the weights of the last update, or the base weights before any, and
                 return the state unchanged. A line search then sees one objective, `report.total`.
             features: A trunk that the losses share, called as `features(params, *args)`. Its outputs go
@@ -267,12 +270,15 @@ class Balancer(BalancerBase):
         diagnostics: Any,
         update: bool,
     ) -> tuple[Any, BalancerState, BalanceReport]:
-        activations, base, active = schedule(self.terms, step, None if update else state)
-        objective = make_objective(active=active, is_frozen=not update)
-        raw, aux = objective.values()
+        activations, base, scheduled = schedule(self.terms, step, None if update else state)
+        objective = make_objective(active=scheduled, is_frozen=not update)
+        raw, shares, aux = objective.values()
+        objective = objective.with_shares(shares)
         objective.check_features_are_used()
         losses = raw / jnp.array([term.scale for term in self.terms], float)
-        current = Observation(self.seed, step, self.main, jnp.array(active), base, losses)
+        active = jnp.array(objective.active)
+        absent = jnp.array(scheduled) & ~active
+        current = Observation(self.seed, step, self.main, active, absent, base, losses)
         balanced_step = Step(
             self.weighting if update else Fixed(),
             self.combiner,
@@ -285,9 +291,10 @@ class Balancer(BalancerBase):
         finite &= all_finite((new_state, activations, jnp.where(current.active, losses, 0)))
         finite &= (activations >= 0).all() & (step >= 0)
         if update:
+            counts = finite & (active.any() | ~absent.any())
             state = jax.tree.map(
-                lambda new, old: jnp.where(finite, new, old).astype(old.dtype),
-                record_losses(new_state, losses),
+                lambda new, old: jnp.where(counts, new, old).astype(old.dtype),
+                record_step(state, new_state, current),
                 state,
             )
         is_measured = (

@@ -1,9 +1,9 @@
 """A loss function's values and gradients, over all micro-batches and devices."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax_impl.balance._branches import cond, is_traced
 from jax_impl.balance._geometry import all_finite
 from jax_impl.balance._parameters import unflatten_like
 from jax_impl.balance._trunk import Features
-from twinspec.balance import LossTerm, check_losses
+from twinspec.balance import LossTerm, OptionalLoss, check_losses
 
 # The leaves of a gradient at the parameters, and then at the features. They are at least float32.
 Gradient = tuple[list[Array], list[Array]]
@@ -36,26 +36,38 @@ class Objective:
     micro_batches: Any
     axis_name: Hashable | None
     features: Features | None
+    shares: Sequence[Any] = ()  # of the devices that have each term
 
     @cached_property
     def dtype(self) -> Any:
         return wide_dtype(*jax.tree.leaves((self.params, self._inputs[0])))
 
-    def values(self) -> tuple[Float[Array, "terms"], Any]:
-        """The raw losses, NaN where absent, and the function's auxiliary result."""
+    def values(self) -> tuple[Float[Array, "terms"], list[Any], Any]:
+        """The raw losses, NaN where there is none; their `shares`; and the auxiliary result."""
 
-        def evaluate(inputs: Inputs) -> tuple[Array, Any]:
+        def evaluate(inputs: Inputs) -> tuple[Array, list[Any], Any]:
             losses, aux = self._call(self.params, *inputs)
             check_losses(self.terms, losses, [not is_traced(on) and on for on in self.active])
             values = [self._value(losses, index, inputs) for index in range(len(self.terms))]
-            return jnp.stack(values), aux
+            # A list's length survives `lax.map`, so what is known while tracing stays static.
+            flags = [_flags(losses.get(term.name, jnp.nan)) for term in self.terms]
+            return jnp.stack(values), flags, aux
 
         if self.micro_batches is None:
-            raw, aux = evaluate(self._inputs)
+            raw, flags, aux = evaluate(self._inputs)
         else:
-            each, aux = jax.lax.map(evaluate, self._inputs)
+            each, flags, aux = jax.lax.map(evaluate, self._inputs)
             raw = each.sum(axis=0)
-        return self._mean(raw), aux
+        shares = [self._share(found) for found in flags]
+        divisors = jnp.array(shares, float)
+        means = self._mean(raw) / jnp.where(divisors > 0, divisors, 1)
+        return jnp.where(divisors > 0, means, jnp.nan), shares, aux
+
+    def with_shares(self, shares: Sequence[Any]) -> Self:
+        """Leaves out the terms that no device has, and averages each other over those that do."""
+        pairs = zip(self.active, shares, strict=True)
+        active = [False if on is False or x is False else on & (x > 0) for on, x in pairs]
+        return replace(self, active=active, shares=shares)
 
     def check_features_are_used(self) -> None:
         """Losses that compute the trunk themselves would be summed without any balancing."""
@@ -68,9 +80,7 @@ class Objective:
 
         def losses(features: tuple[Any, ...]) -> list[Array]:
             found = self._call(self.params, features, inputs[1])[0]
-            return [
-                jnp.asarray(found[name], float) for name in names if found.get(name) is not None
-            ]
+            return [_or_zero(found[name]) for name in names if name in found]
 
         values, vjp = jax.vjp(losses, inputs[0])
         backward = jax.make_jaxpr(vjp)(values).jaxpr
@@ -149,20 +159,34 @@ class Objective:
             )
         return result if self.has_aux else (result, None)
 
+    def _share(self, flags: list[Any] | None) -> Any:
+        if not flags:
+            return flags is not None
+        return self._mean(flags[0].any().astype(float))
+
+    def _loss(self, losses: Any, name: str, params: Any, inputs: Inputs) -> Float[Array, ""]:
+        """One of `losses`. If it is not present it is 0, and so is its gradient, whatever it held."""
+        if isinstance(loss := losses[name], OptionalLoss):
+            # Selecting the loss alone would multiply its NaN derivatives by a cotangent of zero.
+            params, features = jax.tree.map(
+                lambda x: jnp.where(loss.present, x, jax.lax.stop_gradient(x)), (params, inputs[0])
+            )
+            return _or_zero(self._call(params, features, inputs[1])[0][name])
+        return _or_zero(loss)
+
     def _value(self, losses: Any, index: int, inputs: Inputs) -> Float[Array, ""]:
         """A line search differentiates this value, and must not reach an inactive term's NaN."""
         name, is_active = self.terms[index].name, self.active[index]
-        value = jnp.asarray(jnp.nan if losses.get(name) is None else losses[name], float)
-        if not is_traced(is_active):
-            return value if is_active else jax.lax.stop_gradient(value)
-        if not self.is_frozen or losses.get(name) is None:
+        value = _or_zero(losses.get(name, jnp.nan))
+        if name not in losses or (is_traced(is_active) and not self.is_frozen):
             return value
+
+        def differentiable() -> Array:
+            found = self._call(self.params, *inputs)[0] if is_traced(is_active) else losses
+            return self._loss(found, name, self.params, inputs) if self.is_frozen else value
+
         frozen = jax.lax.stop_gradient(value)
-        return cond(
-            is_active,
-            lambda: jnp.asarray(self._call(self.params, *inputs)[0][name], float),
-            lambda: frozen,
-        )
+        return cond(is_active, differentiable, lambda: frozen)
 
     def _gradient(self, weights: Mapping[int, Any], inputs: Inputs) -> Gradient:
         """The other losses get no cotangent at all, since a zero one would propagate their NaN."""
@@ -170,9 +194,9 @@ class Objective:
         def loss(params: Any, features: tuple[Any, ...]) -> Array:
             losses, total = self._call(params, features, inputs[1])[0], jnp.zeros(())
             for index, weight in weights.items():
-                term = self.terms[index]
-                if (raw := losses.get(term.name)) is not None:
-                    total += jnp.asarray(raw, float) * (weight / term.scale)
+                if (term := self.terms[index]).name in losses:
+                    raw = self._loss(losses, term.name, params, (features, inputs[1]))
+                    total += raw * (weight / term.scale / self.shares[index])
             return self._mean(total)
 
         at_params, at_features = (
@@ -204,3 +228,16 @@ class Objective:
 
     def _mean(self, value: Array) -> Array:
         return value if self.axis_name is None else jax.lax.pmean(value, self.axis_name)
+
+
+def _flags(loss: Any) -> list[Bool[Array, ""]] | None:
+    """None for a loss of None, an empty list for a plain one, and otherwise its `present`."""
+    if isinstance(loss, OptionalLoss) and loss.value is not None:
+        return [jnp.asarray(loss.present)]
+    return None if loss is None or isinstance(loss, OptionalLoss) else []
+
+
+def _or_zero(loss: Any) -> Float[Array, ""]:
+    if isinstance(loss, OptionalLoss):
+        return jnp.where(loss.present, _or_zero(loss.value), 0)
+    return jnp.asarray(0 if loss is None else loss, float)

@@ -1,5 +1,6 @@
 """Distillation from a teacher's cached top-K log-probabilities."""
 
+from jax_impl.distill._cache import cache_teacher
 from jax_impl.distill._loss import bucket_loss
 from jax_impl.distill._teacher import restrict_vocabulary, teacher_top_k
 from twinspec.distill import (
@@ -19,6 +20,7 @@ __all__ = [
     "MarkovBias",
     "TeacherTopK",
     "bucket_loss",
+    "cache_teacher",
     "restrict_vocabulary",
     "teacher_top_k",
 ]

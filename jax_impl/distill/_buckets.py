@@ -22,8 +22,8 @@ class Terms(NamedTuple):
 
 def score_buckets(
     stats: RowStatistics, targets: Targets, terms: Terms, logits: Float[Array, "C V"], shard: Axes
-) -> tuple[Float[Array, "C"], Float[Array, "C K+1"]]:
-    """Returns the scores, and their gradient in each bucket's log-sum-exp.
+) -> tuple[Float[Array, "C 3"], Float[Array, "C K+1"]]:
+    """Returns each row's divergence, cross-entropy and z-loss, and their sum's gradient by bucket.
 
     The gradient leaves out the cross-entropy's direct dependence on the label's logit. Only label
     smoothing reads `logits`.
@@ -41,14 +41,15 @@ def score_buckets(
         uniform = all_reduce((row_max[:, None] - logits).mean(-1), shard, jax.lax.pmean) + log_total
         cross_entropy = (1 - smoothing) * cross_entropy + _weighted(smoothing, uniform)
 
-    score, d_divergence = _divergences.BY_NAME[terms.divergence](targets.log_p, log_q)
-    score += _weighted(targets.label_weight, cross_entropy)
+    divergence, d_divergence = _divergences.BY_NAME[terms.divergence](targets.log_p, log_q)
+    label_term, z_term = _weighted(targets.label_weight, cross_entropy), jnp.zeros_like(divergence)
     # The cross-entropy and the z-loss depend on log_sum_exp, whose derivative in each bucket is q.
     d_log_sum_exp = targets.label_weight
     if terms.z_weight is not None:
-        score += _weighted(terms.z_weight, log_sum_exp**2)
+        z_term = _weighted(terms.z_weight, log_sum_exp**2)
         d_log_sum_exp += 2 * terms.z_weight * log_sum_exp
-    return score, d_divergence + d_log_sum_exp[:, None] * jnp.exp(log_q)
+    d_buckets = d_divergence + d_log_sum_exp[:, None] * jnp.exp(log_q)
+    return jnp.stack([divergence, label_term, z_term], -1), d_buckets
 
 
 def _weighted(weight: Float[Array, "*#C"], term: Float[Array, "C"]) -> Float[Array, "C"]:

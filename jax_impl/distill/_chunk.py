@@ -34,8 +34,8 @@ def score_chunk(
     weight: Float[Array, "C"],
     plan: Plan,
     coefficients: Coefficients,
-) -> tuple[Float[Array, "C"], Float[Array, "C V"]]:
-    """Returns each row's score, and the gradient of `sum(weight * score)` in `logits`.
+) -> tuple[Float[Array, "C 3"], Float[Array, "C V"]]:
+    """Returns the three parts of each row's score, and the gradient of `sum(weight * score)` in `logits`.
 
     XLA drops the gradient's computation when the caller ignores it.
     """
@@ -78,7 +78,7 @@ def score_softmax(
     weight: Float[Array, "C"],
     terms: Terms,
     shard: Axes,
-) -> tuple[Float[Array, "C"], Float[Array, "C V"]]:
+) -> tuple[Float[Array, "C 3"], Float[Array, "C V"]]:
     """Returns the score and the gradient of the terms that share one softmax."""
     local = local_targets(targets, shard, logits.shape[1])
     stats, tail_exp = row_statistics(logits, targets, local, shard)

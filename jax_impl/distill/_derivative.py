@@ -22,10 +22,10 @@ def weighted_sum(
     targets: Targets,
     plan: Plan,
     coefficients: Coefficients,
-) -> tuple[Float[Array, ""], Float[Array, "N"]]:
-    """Returns `sum(weight * scores)`, differentiable in `products` and `weight`, and the scores."""
-    scores, _ = sweep(products, weight, targets, _no_grads(products), plan, coefficients)
-    return (weight * scores).sum(), scores
+) -> tuple[Float[Array, ""], Float[Array, "N 3"]]:
+    """Returns `sum(weight * scores)`, differentiable in `products` and `weight`, and their parts."""
+    parts, _ = sweep(products, weight, targets, _no_grads(products), plan, coefficients)
+    return (weight * parts.sum(-1)).sum(), parts
 
 
 def _weighted_sum_forward(
@@ -36,10 +36,11 @@ def _weighted_sum_forward(
     products, weight, targets, coefficients = custom_vjp_primal_tree_values(
         (products, weight, targets, coefficients)
     )
-    scores, grads = _first_order_sweep(products, weight, targets, needs_grad, plan, coefficients)
+    parts, grads = _first_order_sweep(products, weight, targets, needs_grad, plan, coefficients)
+    scores = parts.sum(-1)
     # An empty slice of each factor carries its dtype to the backward pass.
     dtypes = jax.tree.map(lambda factor: factor[:0], products)
-    return ((weight * scores).sum(), scores), (scores, grads, dtypes)
+    return ((weight * scores).sum(), parts), (scores, grads, dtypes)
 
 
 def _weighted_sum_backward(plan: Plan, residuals: Any, cotangents: Any) -> Any:
@@ -60,18 +61,21 @@ def weighted_scores(
     targets: Targets,
     plan: Plan,
     coefficients: Coefficients,
-) -> tuple[Float[Array, "N"], Float[Array, "N"]]:
-    """Returns `weight * scores`, differentiable in `products` and `weight`, and the scores."""
-    scores = _scores(products, targets, plan, coefficients)
-    return weight * scores, scores
+) -> tuple[Float[Array, "N"], Float[Array, "N 3"]]:
+    """Returns `weight * scores`, differentiable in `products` and `weight`, and their parts."""
+    scores, parts = _scores(products, targets, plan, coefficients)
+    return weight * scores, parts
 
 
 def _sweep_scores(
     products: Any, targets: Targets, plan: Plan, coefficients: Coefficients
-) -> Float[Array, "N"]:
+) -> tuple[Float[Array, "N"], Float[Array, "N 3"]]:
     """Each position's weight in the gradient is known only in the backward pass, which sweeps again."""
     unused = jnp.zeros_like(targets.label_weight)
-    return _first_order_sweep(products, unused, targets, _no_grads(products), plan, coefficients)[0]
+    parts, _ = _first_order_sweep(
+        products, unused, targets, _no_grads(products), plan, coefficients
+    )
+    return parts.sum(-1), parts
 
 
 def _scores_forward(products: Any, targets: Any, plan: Plan, coefficients: Any) -> Any:
@@ -82,8 +86,9 @@ def _scores_forward(products: Any, targets: Any, plan: Plan, coefficients: Any) 
     return _sweep_scores(products, targets, plan, coefficients), (operands, flags)
 
 
-def _scores_backward(plan: Plan, residuals: Any, upstream: Any) -> Any:
+def _scores_backward(plan: Plan, residuals: Any, cotangents: Any) -> Any:
     (products, targets, coefficients), flags = residuals
+    upstream, _ = cotangents
     if isinstance(upstream, SymbolicZero):
         return None, None, None
     needs_grad = jax.tree.map(lambda _, flag: flag is not None, products, flags)

@@ -31,7 +31,12 @@ from twinspec.distill import (
     check_reduction,
     check_shapes,
     divergence_for,
+    every_result,
     raise_first_fault,
+)
+
+jax.tree_util.register_pytree_node(
+    BucketLossOutput, lambda out: (every_result(out), None), lambda _, x: BucketLossOutput(*x)
 )
 
 
@@ -116,7 +121,9 @@ def bucket_loss(
 
     Returns:
         A `BucketLossOutput` of `loss`, which is a scalar unless `reduction` is "none"; the unweighted
-        scores `per_position`, `[*batch]`; and the scalar `weight_sum`. Only `loss` is differentiable.
+        scores `per_position`, `[*batch]`; the scalar `weight_sum`; and `teacher_loss` and
+        `label_loss`, the divergence's and the cross-entropy's parts of `loss`. Only `loss` is
+        differentiable.
 
     Raises:
         TypeError: If an argument has the wrong type or dtype.
@@ -262,20 +269,23 @@ def _local_loss(
     )
     operands: Any = *arrays, Plan(settings, labels is not None, by_token), coefficients
     weight_sum = all_sum(weight.sum(), by_batch)
-    if settings.reduction == "none":
-        terms, scores = weighted_scores(*operands)
-        loss = all_sum(terms, by_token).reshape(batch)
+    is_reduced = settings.reduction != "none"
+    loss, parts = weighted_sum(*operands) if is_reduced else weighted_scores(*operands)
+    parts = jnp.where(is_invalid[:, None], jnp.nan, all_sum(parts, by_token))
+    shares = weight[:, None] * parts
+    if is_reduced:
+        loss, shares = all_sum(loss, by_batch + by_token), all_sum(shares.sum(0), by_batch)
     else:
-        loss, scores = weighted_sum(*operands)
-        loss = all_sum(loss, by_batch + by_token)
+        loss, shares = all_sum(loss, by_token).reshape(batch), shares.reshape(*batch, 3)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
-        loss /= jnp.where(divisor > 0, divisor, 1)
-    per_position = jnp.where(is_invalid, jnp.nan, all_sum(scores, by_token)).reshape(batch)
+        divisor = jnp.where(divisor > 0, divisor, 1)
+        loss, shares = loss / divisor, shares / divisor
+    detached = parts.sum(-1).reshape(batch), weight_sum, shares[..., 0], shares[..., 1]
     faults = jax.tree.map(lambda array: array.reshape(batch), faults)
-    per_position, weight_sum, faults = jax.lax.stop_gradient((per_position, weight_sum, faults))
+    detached, faults = jax.lax.stop_gradient((detached, faults))
     any_invalid = all_sum(is_invalid.sum(), by_batch) > 0
-    return BucketLossOutput(loss, per_position, weight_sum), faults, any_invalid
+    return BucketLossOutput(loss, *detached), faults, any_invalid
 
 
 def _cast_product(

@@ -36,7 +36,8 @@ def sharded_loss(
         explicit = (tuple(x for x in _names(names) if x in mesh.explicit_axes) for names in spec)
         return jax.reshard(array, NamedSharding(mesh, P(*(names or None for names in explicit))))  # type: ignore[no-any-return]
 
-    output = BucketLossOutput(by_batch if settings.reduction == "none" else P(), by_batch, P())
+    reduced = by_batch if settings.reduction == "none" else P()
+    output = BucketLossOutput(reduced, by_batch, P(), reduced, reduced)
     with jax.sharding.use_abstract_mesh(mesh):
         weights = jnp.broadcast_to(arrays["weights"], arrays["hidden"].shape[:-1])
         arrays = arrays | {"weights": weights}

@@ -39,8 +39,8 @@ def sweep(
     needs_grad: tuple[Product[bool], ...],
     plan: Plan,
     coefficients: Coefficients,
-) -> tuple[Float[Array, "N"], tuple[Product[Array | None], ...]]:
-    """Returns the scores, and the gradient of `sum(weight * scores)` in each factor that needs one."""
+) -> tuple[Float[Array, "N 3"], tuple[Product[Array | None], ...]]:
+    """Returns the scores' parts, and the gradient of `sum(weight * scores)` where one is needed."""
     settings, positions = plan.settings, len(weight)
     chunk_size = even_chunk_size(positions, chunk_limit(products, weight, plan))
     # Scored rows come first, so the loop can stop early. The rest index past the end.
@@ -75,7 +75,7 @@ def sweep(
         return scores.at[rows].set(score, mode="drop"), grads
 
     grads = _zero_gradients(products, needs_grad, weight)
-    scores = jnp.zeros_like(weight)
+    scores = jnp.zeros_like(weight, shape=(positions, 3))
     if positions == 0:
         return scores, grads
     chunks = -(-targets.scored.sum() // chunk_size)

@@ -51,7 +51,7 @@ def step_stats(
             slab, and the groups are those of `rules`.
 
     Returns:
-        The statistics of each group and each slab, as a pytree.
+        The statistics of each group, slab and role, as a pytree.
 
     Examples:
         Two stacked layers take an SGD step, and the second has twice the gradient.
@@ -84,7 +84,7 @@ def step_stats(
         jnp.stack([sums[name] for name in owners]), np.array(list(owners.values())), len(groups)
     )
     rows = stats_rows(groups)
-    pairs = [(row, member) for row, (_, members) in enumerate(rows) for member in members]
+    pairs = [(index, member) for index, row in enumerate(rows) for member in row.members]
     row_of, member = np.array(pairs).T
     totals = jax.ops.segment_sum(by_group[member], row_of, len(rows)).T
     grad, old, change, new = jnp.sqrt(totals[:4])

@@ -213,3 +213,44 @@ def test_lightnings_statistics_have_the_norms_before_clipping():
     trainer = lightning.Trainer(accelerator="cpu", max_steps=1, **quiet, **options)
     trainer.fit(Clipped(), torch.utils.data.DataLoader(torch.tensor([[3.0, 4.0]])))
     assert total_norm(trainer.optimizers[0].last_stats) == pytest.approx(5)
+
+
+def test_the_trainers_own_optimizer_gets_the_statistics_of_a_slab_adamw(tmp_path):
+    found = []
+    for is_own in True, False:
+        trainer = hf_trainer(tmp_path / str(is_own), max_grad_norm=0.01, learning_rate=0.01)
+        trainer.optimizer = None if is_own else SlabAdamW(trainer.model, 0.01, weight_decay=0)
+        trainer.add_callback(callback := hf.SlabStatsCallback(trainer, by="role"))
+        trainer.add_callback(transformers.integrations.TensorBoardCallback())
+        trainer.train()
+        found.append(callback.last_stats.flatten(by=["group", "slab", "role"]))
+    assert found[0] == pytest.approx(found[1], rel=1e-6)
+    charts = [name for name in series(tmp_path / "True") if "weight_norm" in name]
+    assert sorted(charts) == [f"train/weight_norm/all/{x}" for x in ("bias", "head", "other")]
+
+
+def test_lightning_logs_the_statistics_of_any_optimizer(tmp_path):
+    class Plain(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.ones(2))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch):
+            return self.bias @ batch[0]
+
+    lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        log_every_n_steps=2,
+        gradient_clip_val=1.0,
+        logger=TensorBoardLogger(tmp_path, default_hp_metric=False),
+        callbacks=[callbacks.SlabStatsCallback(by="role")],
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    ).fit(Plain(), torch.utils.data.DataLoader(torch.tensor([[3.0, 4.0]] * 3)))
+    found = series(tmp_path)
+    assert found["grad_norm/all/bias"] == {1: pytest.approx(5)}
+    assert found["update_ratio_l2/all/bias"] == {1: pytest.approx(0.1 / (0.94**2 + 0.92**2) ** 0.5)}

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax_impl.distill import DIVERGENCES, bucket_loss
 from parity.twins.distill import call
 from parity.twins.distill.cases import CASES, ordinary
-from tests.helpers.bucket_sides import TRAINED, assert_same, run_torch, upstream
+from tests.helpers.bucket_sides import TRAINED, assert_same, named, run_torch, upstream
 from tests.helpers.ranks import run_on_ranks
 
 
@@ -34,7 +34,7 @@ def compiled(case, mesh, specs, **options):
 def run_on(mesh, case, specs, **options):
     step, *arguments = compiled(case, mesh, specs, **options)
     grads, output = step(*arguments)
-    return {name: np.asarray(x) for name, x in (output._asdict() | grads).items()}
+    return {name: np.asarray(x) for name, x in (named(output) | grads).items()}
 
 
 def widened(name):

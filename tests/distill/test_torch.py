@@ -1,5 +1,7 @@
 """The bucket loss among torch's own machinery."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -41,7 +43,20 @@ def test_results_may_be_changed_in_place_before_backward(case):
 
 def test_only_the_loss_carries_a_gradient(case):
     case["weights"].requires_grad_()
-    assert [result.requires_grad for result in call(bucket_loss, case)] == [True, False, False]
+    output = call(bucket_loss, case)
+    assert [result.requires_grad for result in output] == [True, False, False]
+    assert [output.teacher_loss.requires_grad, output.label_loss.requires_grad] == [False, False]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_the_two_terms_add_up_to_the_loss_and_survive_a_compiler_and_a_copy(case, backend):
+    function = (
+        torch.compile(bucket_loss, backend=backend, fullgraph=True) if backend else bucket_loss
+    )
+    output = call(function, case, ce_weight=0.5)
+    output = copy.copy(output)
+    assert min(output.teacher_loss, output.label_loss) > 0
+    torch.testing.assert_close(output.teacher_loss + output.label_loss, output.loss)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -12,7 +12,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from parity.twins.distill import call
 from parity.twins.distill.cases import CASES, SINGLE_OPTIONS, ordinary
-from tests.helpers.bucket_sides import OUTPUTS, TRAINED, as_torch, assert_same, run_torch, upstream
+from tests.helpers.bucket_sides import (
+    OUTPUTS,
+    TRAINED,
+    as_torch,
+    assert_same,
+    named,
+    run_torch,
+    upstream,
+)
 from tests.helpers.ranks import run_on_ranks
 from torch_impl.distill import DIVERGENCES, bucket_loss
 
@@ -28,7 +36,7 @@ def run_sharded(case, mesh, placements, **options):
     for name in case.keys() & placements.keys():
         case[name] = distribute_tensor(case[name], mesh, placements[name], src_data_rank=None)
     trained = {name: case[name].requires_grad_() for name in TRAINED if name in case}
-    output = list(map(whole, call(bucket_loss, case, **options)))
+    output = list(map(whole, named(call(bucket_loss, case, **options)).values()))
     (output[0] * torch.from_numpy(upstream(output[0].shape))).sum().backward()
     grads = {
         k: torch.zeros(v.shape) if v.grad is None else whole(v.grad) for k, v in trained.items()

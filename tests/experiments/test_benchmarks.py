@@ -77,13 +77,14 @@ def test_torchjd_does_the_same_work_on_a_shared_trunk():
 def test_the_trainers_that_are_timed_have_one_loss_when_k_is_the_whole_vocabulary(
     tmp_path, monkeypatch
 ):
-    from experiments.benchmarks.trainer import Sizes, make_trainers
+    from experiments.benchmarks.trainer import Sizes, make_on_policy_trainers, make_trainers
 
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    trainers = make_trainers(Sizes(64, 2, 8, 16, 1), tmp_path, seed=0, k=64)
-    losses = [trainer.train().training_loss for trainer in trainers.values()]
-    assert losses[0] > 1e-3
-    np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
+    for make in make_trainers, make_on_policy_trainers:
+        trainers = make(Sizes(64, 2, 8, 16, 1), tmp_path, seed=0, k=64)
+        losses = [trainer.train().training_loss for trainer in trainers.values()]
+        assert losses[0] > 1e-3
+        np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
 
 
 def test_the_harness_is_timed_beside_a_floor_of_two_compilations(run_quick):

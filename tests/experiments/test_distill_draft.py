@@ -21,7 +21,7 @@ from twinspec.distill import TeacherTopK
 
 @pytest.mark.download
 def test_both_backends_learn_along_the_same_curve_and_the_saved_head_decodes(run_quick, tmp_path):
-    flags = "--caches", str(tmp_path / "answers")
+    flags = "--caches", str(tmp_path / "answers"), "--objectives", "kl", "tvd", "ace", "labels"
     (results, metrics), (jax_results, jax_metrics) = (
         run_quick("distill_draft", "--backend", backend, *flags) for backend in ("torch", "jax")
     )
@@ -100,6 +100,13 @@ def test_the_head_sees_no_token_that_it_drafts(counting_corpus):
     assert batch.labels.tolist() == batch.teacher.ids[..., 0].tolist() == verifier.tolist()
     assert batch.labels.tolist() == [[3, 4, 5, 6, 7]]
     assert counting_corpus.anchors("train")[:, 1].max() == 2  # the answers end after 8 tokens
+
+
+def test_only_a_long_run_that_an_answer_has_had_before_is_a_repeat():
+    tokens = np.array([[*range(9), 1, 2, 3, 50, *range(1, 9), 51, *range(8)]])
+    corpus = Corpus(tokens, Answers(tokens, None, None), np.array([25]))
+    marks = corpus.repeats(np.array([[0, 7], [0, 11], [0, 18]])).astype(int)
+    assert marks.tolist() == [[0, 0, 0, 0, 0], [0, 1, 1, 1, 1], [1, 1, 0, 0, 0]]
 
 
 def test_looking_back_finds_the_longest_and_then_the_latest_match():

@@ -7,7 +7,7 @@ import torch
 
 from jax_impl import balance as jax_balance
 from torch_impl import balance as torch_balance
-from twinspec.balance import LossTerm
+from twinspec.balance import LossTerm, OptionalLoss
 
 
 def plain_terms(count):
@@ -19,14 +19,14 @@ class TorchSide:
         self.balancer = torch_balance.Balancer(*args, **settings)
         self.state_dict, self.load = self.balancer.state_dict, self.balancer.load_state_dict
 
-    def step(self, grads, raw=None, step=0, **options):
+    def step(self, grads, raw=None, step=0, absent=(), **options):
         grads = torch.as_tensor(np.asarray(grads))
         raw = np.ones(len(grads)) if raw is None else raw
         x = torch.zeros_like(grads[0], requires_grad=True)
         losses = {
             term.name: float(value) + x @ grad
             for term, value, grad in zip(self.balancer.terms, raw, grads, strict=True)
-        }
+        } | dict.fromkeys(absent)
         report = self.balancer.backward(losses, [x], step=step, **options)
         return (torch.zeros_like(x) if x.grad is None else x.grad).double().numpy(), report
 
@@ -39,12 +39,13 @@ class JaxSide:
             self.balancer.grad, static_argnums=0, static_argnames=("diagnostics", "update")
         )
 
-    def step(self, grads, raw=None, step=0, **options):
+    def step(self, grads, raw=None, step=0, absent=(), **options):
         grads = jnp.asarray(grads)
         raw = jnp.ones(len(grads)) if raw is None else jnp.asarray(raw, float)
         x = jnp.zeros_like(grads[0])
+        flags = [term.name not in absent for term in self.balancer.terms] if absent else None
         grad, self.state, report = self._grad(
-            self._losses, x, self.state, raw, grads, step=step, **options
+            self._losses, x, self.state, raw, grads, flags, step=step, **options
         )
         report.check()
         return np.asarray(grad, float), report
@@ -55,8 +56,10 @@ class JaxSide:
     def load(self, saved):
         self.state = self.balancer.load_state_dict(saved)
 
-    def _losses(self, x, raw, grads):
-        return {term.name: raw[i] + x @ grads[i] for i, term in enumerate(self.balancer.terms)}
+    def _losses(self, x, raw, grads, flags):
+        losses = [raw[index] + x @ grads[index] for index in range(len(raw))]
+        losses = map(OptionalLoss, losses, flags) if flags else losses
+        return {term.name: loss for term, loss in zip(self.balancer.terms, losses, strict=True)}
 
 
 SIDES = {"torch": TorchSide, "jax": JaxSide}

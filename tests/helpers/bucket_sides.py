@@ -8,15 +8,22 @@ from jax_impl.distill import bucket_loss as jax_loss
 from parity._backends.torch_side import to_torch
 from parity.twins.distill import call
 from parity.twins.distill.reference import dense_bucket_loss
+from torch_impl.distill import BucketLossOutput
 from torch_impl.distill import bucket_loss as torch_loss
 
 TRAINED = ("hidden", "head", "embed", "proj", "bias", "weights", "normalizer")
-OUTPUTS = ("loss", "per_position", "weight_sum")
+OUTPUTS = ("loss", "per_position", "weight_sum", "teacher_loss", "label_loss")
 
 
 def upstream(shape):
     """Returns the cotangent: 1 for a scalar loss, and values of either sign for an unreduced one."""
     return np.cos(np.arange(np.prod(shape))).reshape(shape)
+
+
+def named(output):
+    if isinstance(output, BucketLossOutput):
+        return {name: getattr(output, name) for name in OUTPUTS}
+    return dict(zip(OUTPUTS, output, strict=True))
 
 
 def as_torch(case):
@@ -30,7 +37,7 @@ def run_torch(case, loss=torch_loss, **options):
     if output[0].requires_grad:
         (output[0] * torch.from_numpy(upstream(output[0].shape))).sum().backward()
     grads = {k: torch.zeros_like(v) if v.grad is None else v.grad for k, v in trained.items()}
-    results = dict(zip(OUTPUTS, output, strict=True)) | grads
+    results = named(output) | grads
     return {name: tensor.detach().double().numpy() for name, tensor in results.items()}
 
 
@@ -49,7 +56,7 @@ def run_jax(case, **options):
 
     with jax.enable_x64(True):
         grads, output = jax.grad(loss, has_aux=True)({k: case[k] for k in TRAINED if k in case})
-        return {k: np.asarray(v, np.float64) for k, v in (output._asdict() | grads).items()}
+        return {k: np.asarray(v, np.float64) for k, v in (named(output) | grads).items()}
 
 
 SIDES = {"torch": run_torch, "jax": run_jax}

@@ -50,9 +50,9 @@ def with_lora(base, dropout=0.0):
     return peft.get_peft_model(base, config)
 
 
-def opened(base, **options):
+def opened(base, recall="phrase", **options):
     """With every gate open, as after training."""
-    model = attach_memory(base, dim=12, slots=4, rank=2, **options)
+    model = attach_memory(base, dim=12, slots=4, rank=2, recall=recall, **options)
     with torch.no_grad():
         for parameter in model.stores.parameters():
             parameter += 0.02 * torch.randn_like(parameter)

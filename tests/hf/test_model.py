@@ -34,7 +34,7 @@ def test_attaching_leaves_the_logits_and_the_random_state_unchanged(family):
     base, ids = base_model(family), tokens(2, 7)
     expected = base(input_ids=ids).logits
     random_state = torch.get_rng_state()
-    model = attach_memory(base)
+    model = attach_memory(base, recall="phrase")
     assert torch.equal(torch.get_rng_state(), random_state)
     for memory in None, model.write(tokens(2, 9)):
         assert torch.equal(model(ids, memory=memory).logits, expected)
@@ -156,7 +156,7 @@ def test_activation_checkpointing_gives_the_same_gradients(reentrant):
 
 
 def test_images_train_the_vision_port():
-    model = attach_memory(base_model("idefics3").requires_grad_(False))
+    model = attach_memory(base_model("idefics3").requires_grad_(False), recall="phrase")
     ids = [1, *[IMAGE_TOKEN] * 4, 2, 3]
     seeing = Example(ids, [-100] * 6 + [3], [5, 6], {"pixel_values": torch.randn(1, 1, 3, 8, 8)})
     for rows, expected in (examples(2), False), ([*examples(1), seeing], True):
@@ -210,7 +210,10 @@ def test_recall_scores_what_a_forward_pass_gives():
         (lambda m: attach_memory(m.base, ["nerual"]), "choose from neural, slots, adapter"),
         (lambda m: attach_memory(m), "already has a memory"),
         (lambda m: attach_memory(m.base.model), "without an output head"),
-        (lambda m: attach_memory(base_model("gpt_neox")), "leave slots out of stores"),
+        (
+            lambda m: attach_memory(base_model("gpt_neox"), recall="phrase"),
+            "leave slots out of stores",
+        ),
         (lambda m: m.write("a text"), "source_ids is a str"),
         (lambda m: m.write(tokens(5)), r"source_ids has shape \[5\]"),
         (lambda m: m.write(torch.tensor([[1, 99]])), "holds 99"),

@@ -52,9 +52,12 @@ def test_resuming_runs_the_teacher_only_on_what_is_missing(model, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         cache_teacher(model, interrupted(), tmp_path / "resumed", batch_positions=1)
     calls = []
-    model.register_forward_hook(lambda *_: calls.append(1))
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: calls.append(inputs["input_ids"][0].tolist()), with_kwargs=True
+    )
     resumed = cache_teacher(model, SEQUENCES, tmp_path / "resumed", batch_positions=1)
-    assert len(calls) == 3  # the first again, as a check, and the two that were missing
+    # The first again, as a check, and the two that were missing.
+    assert [x for x in calls if x in SEQUENCES] == [SEQUENCES[0], *SEQUENCES[2:]]
     for ours, whole in zip(
         resumed, cache_teacher(model, SEQUENCES, tmp_path / "whole"), strict=True
     ):

@@ -14,9 +14,13 @@ from tests.helpers.tiny_models import base_model, examples, opened, tokens, with
 from torch_impl.hf import Memory, MemoryCallback, MemoryModel, attach_memory, collate_examples
 
 
-def make_trainer(folder, callback, family="llama", lora=True, dropout=0.1, **arguments):
+def make_trainer(
+    folder, callback, family="llama", lora=True, dropout=0.1, recall="phrase", **arguments
+):
     base = base_model(family)
-    model = attach_memory(with_lora(base, dropout) if lora else base, dim=12, slots=4, rank=2)
+    model = attach_memory(
+        with_lora(base, dropout) if lora else base, dim=12, slots=4, rank=2, recall=recall
+    )
     defaults = {
         "max_steps": 5,
         "per_device_train_batch_size": 4,
@@ -30,6 +34,14 @@ def make_trainer(folder, callback, family="llama", lora=True, dropout=0.1, **arg
     return transformers.Trainer(
         model, settings, collate_examples, rows, rows[:4], callbacks=[callback]
     )
+
+
+def test_a_checkpoint_of_the_other_recall_names_the_argument_to_add(tmp_path):
+    make_trainer(tmp_path, MemoryCallback(stop_at=1)).train()
+    with pytest.raises(ValueError, match='pass recall="phrase" to attach_memory'):
+        make_trainer(tmp_path, MemoryCallback(), recall="meaning").train(
+            resume_from_checkpoint=True
+        )
 
 
 def read(path):
@@ -83,7 +95,7 @@ def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(tmp_path, family,
 
 
 def test_the_parameters_keep_the_order_by_which_a_releases_checkpoint_holds_their_moments():
-    stores = attach_memory(base_model()).stores
+    stores = attach_memory(base_model(), recall="phrase").stores
     ports = (
         "gates",
         *(f"projections.language.{x}" for x in ("input", "output", "gate")),

@@ -91,6 +91,22 @@ def test_freezing_matches_whole_segments_and_overlaps_take_the_later_step():
     }
 
 
+def test_any_other_key_is_a_pattern_and_a_role_stays_a_role():
+    names = [f"layers.{i}.attn.q.lora_{x}.weight" for i in (0, 1) for x in "AB"]
+    groups = plan(
+        [*names, "layers.0.attn.bias"],
+        lr_scales={"lora_B": 16, "attn": 2},
+        warmup={"1.**.lora_*": 5},
+    )
+    assert [(g.name, g.role, g.lr_scale, g.warmup) for g in groups] == [
+        ("slab0/attn", "attn", 2, 0),
+        ("slab0/attn@lora_B", "attn", 32, 0),
+        ("slab0/bias", "bias", 1, 0),
+        ("slab1/attn", "attn", 2, 5),
+        ("slab1/attn@lora_B", "attn", 32, 5),
+    ]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

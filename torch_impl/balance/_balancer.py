@@ -80,7 +80,7 @@ class Balancer(BalancerBase):
     _saved: BalancerState | None = None
     _pending: Accumulated | None = None
     _failed = False
-    _checked: object = None
+    _checked: tuple[list[int], frozenset[str]] = [], frozenset()
 
     def __init__(
         self,
@@ -143,8 +143,9 @@ class Balancer(BalancerBase):
         """Adds the balanced gradient to the parameters' `.grad`, and updates the balancer's state.
 
         Args:
-            losses: A scalar for each active term, by name. A plain number counts as a constant. The
-                losses are summed over micro-batches and averaged over ranks before any weighting.
+            losses: A scalar for each active term, by name, or None if this batch has no labels for it.
+                A plain number counts as a constant. Before any weighting, each loss is summed over the
+                micro-batches, and averaged over the ranks that have it.
             model: A module, its parameters, or a list of modules and tensors. Only these get a
                 gradient. Under DDP or FSDP2, pass the wrapped module.
             step: The optimizer step, from 0. It is the same for all micro-batches of a step.
@@ -180,7 +181,7 @@ class Balancer(BalancerBase):
         earlier = self._earlier(request)
         try:
             balanced_step = Step(self, self._state, losses, request)
-            self._check_parameters(losses, request, leave_out)
+            self._check_parameters(balanced_step.objective.losses, request, leave_out)
             due = diagnostics or self.diagnostics_due(request.step)
             accumulated = balanced_step.accumulate(earlier, last=last, diagnostics=due)
             outcome = balanced_step.resolve(accumulated) if last else None
@@ -271,10 +272,11 @@ class Balancer(BalancerBase):
     def _check_parameters(self, losses: Losses, request: Request, leave_out: Parameters) -> None:
         """Walking the graph is slow, so it is done again only for other losses or parameters."""
         roots = {n: x for n, x in losses.items() if isinstance(x, Tensor) and x.requires_grad}
-        kind = list(roots), list(map(id, request.layout.params))
-        if kind != self._checked and not request.layout.sharded:  # FSDP2 differentiates copies
+        params, names = list(map(id, request.layout.params)), frozenset(roots)
+        checked = self._checked[1] if self._checked[0] == params else frozenset()
+        if not (names <= checked or request.layout.sharded):  # FSDP2 differentiates copies
             request.layout.check_covers(roots, leave_out)
-            self._checked = kind
+            self._checked = params, checked | names
 
     def _earlier(self, request: Request) -> Accumulated | None:
         if self._pending is None:

@@ -124,7 +124,16 @@ class FeatureGradients(NamedTuple):
         """The ranks' features differ, so they exchange nothing until there is one gradient."""
         return self
 
+    def selected(self, factors: Mapping[int, float]) -> Self:
+        """Keeps the losses that `factors` names, each times its factor."""
+        return self._replace(
+            rows=[[rows[index] * x for index, x in factors.items()] for rows in self.rows],
+            heads=[{k: g * x for k, g in self.heads[i].items()} for i, x in factors.items()],
+        )
+
     def geometry(self) -> Geometry:
+        if not self.heads:
+            return Geometry([], [])
         device = float64_device(self.layout.device)
         gram = torch.stack([gram_matrix(rows).to(device) for rows in self.rows]).sum(0)
         # The largest magnitude is finite only if all are.

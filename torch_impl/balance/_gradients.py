@@ -1,6 +1,6 @@
 """Several losses' gradients, compared at the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -62,6 +62,11 @@ class ParameterGradients(NamedTuple):
         """Averages over the ranks, unless FSDP2 has already done so."""
         rows = self.rows if self.layout.sharded else self.ranks.average_(self.rows)
         return self._replace(rows=rows, reached=self.ranks.max(self.reached))
+
+    def selected(self, factors: Mapping[int, float]) -> Self:
+        """Keeps the rows that `factors` names, each times its factor."""
+        rows = self.rows[list(factors)]
+        return self._replace(rows=rows.mul_(rows.new_tensor([*factors.values()])[:, None]))
 
     def geometry(self) -> Geometry:
         rows, layout = self.rows, self.layout

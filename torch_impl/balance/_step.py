@@ -1,5 +1,6 @@
 """One balanced step, from each loss's own gradient or from that of their weighted sum."""
 
+import itertools
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch_impl.balance._parameters import ParameterLayout
 from torch_impl.balance._ranks import Ranks
 from torch_impl.balance._report import build_report, by_term
 from torch_impl.balance._schedules import schedule
-from torch_impl.balance._weightings import record_losses, update_weights
+from torch_impl.balance._weightings import record_step, update_weights
 from twinspec.balance import (
     BalancerBase,
     BalanceReport,
@@ -40,10 +41,14 @@ class Request(NamedTuple):
 
 
 class Accumulated(NamedTuple):
-    """The sums over a step's micro-batches so far. `summed`, if present, is the step's gradient."""
+    """The sums over a step's micro-batches so far. `summed`, if present, is the step's gradient.
+
+    `per_loss` has a row for each term that its schedule lets in, absent or not.
+    """
 
     request: Request
     raw: list[float]
+    shares: list[float]  # of the ranks that have each term; until the last, of this one alone
     per_loss: ParameterGradients | FeatureGradients | None
     summed: ParameterGradients | None
     new_state: BalancerState | None  # Holds the weights that `summed` used.
@@ -64,7 +69,7 @@ class Step:
         self._settings, self._state, self._request = settings, state, request
         self._weighting = settings.weighting if request.update else Fixed()
         self._scheduled = schedule(settings.terms, request.step, None if request.update else state)
-        self._objective = Objective(losses, settings.terms, self._scheduled.active, request.scaler)
+        self.objective = Objective(losses, settings.terms, self._scheduled.active, request.scaler)
 
     def accumulate(
         self,
@@ -75,35 +80,31 @@ class Step:
         keep_graph: bool = False,
     ) -> Accumulated:
         """Adds this micro-batch to the earlier ones and, if it is the last, averages over the ranks."""
-        step, _, layout, ranks, _, scaler = self._request
-        raw = self._objective.values()
+        _, _, layout, ranks, _, scaler = self._request
+        self._check_sharded_ranks()
         if earlier:
-            raw = [new + old for new, old in zip(raw, earlier.raw, strict=True)]
-        if last:
-            raw = [total / ranks.size for total in ranks.sum(raw)]
-        current = self._observe(raw)
+            takes_summed, takes_per_loss = earlier.summed is not None, earlier.per_loss is not None
+        else:
+            takes_summed = self._can_sum_first(last)
+            takes_per_loss = diagnostics or not takes_summed
+        raw, shares = self._losses_so_far(earlier, last)
+        current = self._observe(raw, shares)
         if last or ranks.size == 1:  # one rank raising alone would leave the others waiting
             pairs = zip(current.active, current.losses, strict=True)
             non_finite = [is_active and not math.isfinite(loss) for is_active, loss in pairs]
             raise_if_non_finite("loss", self._settings.terms, non_finite)
-        if earlier:
-            takes_summed, takes_per_loss = earlier.summed is not None, earlier.per_loss is not None
-        else:
-            weighting = self._weighting
-            takes_summed = self._settings.combiner == "sum" and not weighting.reads_gradients(step)
-            # Weights that depend on this step's losses are unknown until its last micro-batch.
-            takes_summed &= last or not weighting.reads_losses
-            takes_per_loss = diagnostics or not takes_summed
         per_loss = self._per_loss(keep_graph or takes_summed) if takes_per_loss else None
         summed = new_state = None
         if takes_summed:
             new_state = update_weights(self._weighting, self._state, current)
-            target = self._objective.summed(new_state.weights)
+            weights = zip(new_state.weights, shares, strict=True)
+            target = self.objective.summed([weight / (share or 1) for weight, share in weights])
             # The graph is kept, so that a gradient that is not finite can be traced to its term.
             summed = ParameterGradients.of([target], layout, ranks, keep_graph=True)
         accumulated = Accumulated(
             self._request,
             raw,
+            shares,
             _add_micro_batch(per_loss, earlier and earlier.per_loss, last),
             _add_micro_batch(summed, earlier and earlier.summed, last),
             new_state,
@@ -115,8 +116,9 @@ class Step:
         return accumulated
 
     def resolve(self, accumulated: Accumulated) -> Outcome:
-        _, raw, per_loss, summed, new_state = accumulated
-        current, geometry = self._observe(raw), per_loss.geometry() if per_loss else None
+        _, raw, shares, per_loss, summed, new_state = accumulated
+        per_loss = per_loss and self._of_present_terms(per_loss, shares)
+        current, geometry = self._observe(raw, shares), per_loss.geometry() if per_loss else None
         if summed and new_state:
             gradient = Combined(summed.rows[0], summed.reached)
         elif geometry and all(geometry.finite):
@@ -131,19 +133,68 @@ class Step:
             )
         if not self._is_representable(gradient):
             return self._overflowed(accumulated, current, gradient, new_state)
-        if self._request.update:
-            new_state = record_losses(new_state, current.losses)
-        report = self._report(current, raw, new_state, geometry)
-        return Outcome(gradient, new_state if self._request.update else self._state, report)
+        state = self._state
+        if self._request.update and (any(current.active) or not any(current.absent)):
+            state = record_step(state, new_state, current)
+        reported = state._replace(weights=new_state.weights)
+        return Outcome(gradient, state, self._report(current, accumulated, reported, geometry))
 
-    def _observe(self, raw: list[float]) -> Observation:
-        settings, (_, base, active) = self._settings, self._scheduled
-        losses = [x / term.scale for x, term in zip(raw, settings.terms, strict=True)]
-        return Observation(settings.seed, self._request.step, settings.main, active, base, losses)
+    def _can_sum_first(self, last: bool) -> bool:
+        """Whether one backward pass will do, which needs the weights at the first micro-batch."""
+        if self._settings.combiner != "sum" or self._weighting.reads_gradients(self._request.step):
+            return False
+        pairs = zip(self._scheduled.active, self.objective.given, strict=True)
+        lacks_a_term = any(is_active and not is_given for is_active, is_given in pairs)
+        more_to_come, lacks_a_term = self._request.ranks.max([not last, lacks_a_term])
+        return not (more_to_come and (lacks_a_term or self._weighting.reads_losses))
+
+    def _check_sharded_ranks(self) -> None:
+        """FSDP2 communicates in each backward pass, so a rank that skipped one would hang the rest."""
+        if self._request.layout.sharded:
+            ranks, terms = self._request.ranks, self._settings.terms
+            counts = zip(
+                terms, self._scheduled.active, ranks.sum(self.objective.given), strict=True
+            )
+            if uneven := [t.name for t, is_active, n in counts if is_active and 0 < n < ranks.size]:
+                raise ValueError(
+                    f"the loss {uneven[0]!r} is None on some ranks only, but under FSDP2 all must "
+                    "differentiate the same losses; divide its sum by the count over all ranks, "
+                    "and give None only if that is 0"
+                )
+
+    def _losses_so_far(
+        self, earlier: Accumulated | None, last: bool
+    ) -> tuple[list[float], list[float]]:
+        """Returns the raw losses, 0 where there is none, and `Accumulated.shares`."""
+        raw, has = self.objective.values(), list(map(float, self.objective.given))
+        if earlier:
+            raw = [new + old for new, old in zip(raw, earlier.raw, strict=True)]
+            has = list(map(max, has, earlier.shares))
+        if not last:
+            return raw, has
+        ranks = self._request.ranks
+        totals, counts = ranks.sum([raw, has])
+        means = [total / (count or 1) for total, count in zip(totals, counts, strict=True)]
+        return means, [count / ranks.size for count in counts]
+
+    def _observe(self, raw: list[float], shares: list[float]) -> Observation:
+        settings, (_, base, scheduled) = self._settings, self._scheduled
+        losses = [x / t.scale for x, t in zip(_or_nan(raw, shares), settings.terms, strict=True)]
+        active = [on and share > 0 for on, share in zip(scheduled, shares, strict=True)]
+        absent = [on and not share for on, share in zip(scheduled, shares, strict=True)]
+        step = self._request.step
+        return Observation(settings.seed, step, settings.main, active, absent, base, losses)
+
+    def _of_present_terms(self, per_loss: Any, shares: list[float]) -> Any:
+        """Drops the absent terms' rows, and makes each other a mean over the ranks that have it."""
+        by_row = list(itertools.compress(shares, self._scheduled.active))
+        if all(share == 1 for share in by_row):
+            return per_loss
+        return per_loss.selected({row: 1 / share for row, share in enumerate(by_row) if share})
 
     def _per_loss(self, keep_graph: bool) -> ParameterGradients | FeatureGradients:
         _, _, layout, ranks, features, _ = self._request
-        targets = self._objective.per_loss()
+        targets = self.objective.per_loss()
         if features is None:
             return ParameterGradients.of(targets, layout, ranks, keep_graph)
         return FeatureGradients.of(targets, features, layout, ranks, keep_graph)
@@ -187,12 +238,12 @@ class Step:
         per_loss: Any = accumulated.per_loss
         if self._request.scaler is None:
             raise self._non_finite_error(per_loss)
-        ones = [1.0] * sum(current.active)
+        ones = [1.0] * sum(self._scheduled.active)
         if weighted is None:  # no weights could be computed, so the last update's are reported
-            last = by_term(ones, current.active), self._state.weights or current.base, current.base
+            last = current.active, self._state.weights or current.base, current.base
             held = [on * (old if old > 0 else base) for on, old, base in zip(*last, strict=True)]
             weighted = self._state._replace(weights=held)
-        report = self._report(current, accumulated.raw, weighted, None)
+        report = self._report(current, accumulated, weighted, None)
         return Outcome(gradient or per_loss.combined(ones, ones), self._state, report)
 
     def _non_finite_error(
@@ -206,12 +257,17 @@ class Step:
     def _report(
         self,
         current: Observation,
-        raw: list[float],
+        accumulated: Accumulated,
         state: BalancerState,
         geometry: Geometry | None,
     ) -> BalanceReport:
         gram = self._unscaled(geometry.gram) if geometry and all(geometry.finite) else None
+        raw = _or_nan(accumulated.raw, accumulated.shares)
         return build_report(self._settings, current, raw, self._scheduled.activations, state, gram)
+
+
+def _or_nan(raw: list[float], shares: list[float]) -> list[float]:
+    return [x if share else math.nan for x, share in zip(raw, shares, strict=True)]
 
 
 def _add_micro_batch(gradients: Any, earlier: Any, last: bool) -> Any:

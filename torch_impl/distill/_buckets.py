@@ -21,8 +21,8 @@ class Terms(NamedTuple):
 
 def score_buckets(
     stats: RowStatistics, targets: Targets, terms: Terms
-) -> tuple[Float[Tensor, "C"], Float[Tensor, "C K+1"]]:
-    """Returns the scores, and their gradient in each bucket's log-sum-exp.
+) -> tuple[Float[Tensor, "C 3"], Float[Tensor, "C K+1"]]:
+    """Returns each row's divergence, cross-entropy and z-loss, and their sum's gradient by bucket.
 
     The gradient leaves out the cross-entropy's direct dependence on the label's logit.
     """
@@ -34,10 +34,13 @@ def score_buckets(
     log_sum_exp = (row_max + log_total)[:, 0]
     cross_entropy = (log_total - (stats.label - row_max))[:, 0]
 
-    score, d_log_q = _divergences.BY_NAME[terms.divergence](targets.log_p, log_q)
-    score = score + torch.where(targets.label_weight == 0, 0, targets.label_weight * cross_entropy)
+    divergence, d_log_q = _divergences.BY_NAME[terms.divergence](targets.log_p, log_q)
+    label_term = torch.where(targets.label_weight == 0, 0, targets.label_weight * cross_entropy)
+    # At a weight of 0, a square that overflows would give 0 * inf.
+    z_term = (
+        terms.z_weight * log_sum_exp.square() if terms.z_weight else torch.zeros_like(divergence)
+    )
     # log q = bucket - log_sum_exp, and the derivative of log_sum_exp in each bucket is q.
     d_log_sum_exp = targets.label_weight + 2 * terms.z_weight * log_sum_exp - d_log_q.sum(-1)
-    if terms.z_weight:  # Otherwise a square that overflows would give 0 * inf.
-        score = score + terms.z_weight * log_sum_exp.square()
-    return score, d_log_q + d_log_sum_exp[:, None] * log_q.exp()
+    d_buckets = d_log_q + d_log_sum_exp[:, None] * log_q.exp()
+    return torch.stack([divergence, label_term, z_term], -1), d_buckets

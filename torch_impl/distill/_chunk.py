@@ -37,8 +37,8 @@ def score_chunk_(
     plan: Plan,
     scorer: SoftmaxScorer,
     grad_dtype: torch.dtype,
-) -> tuple[Float[Tensor, "C"], Float[Tensor, "C V"]]:
-    """Returns each row's score, and the gradient of `sum(weight * score)` in `logits`.
+) -> tuple[Float[Tensor, "C 3"], Float[Tensor, "C V"]]:
+    """Returns the three parts of each row's score, and the gradient of `sum(weight * score)` in `logits`.
 
     The gradient overwrites `logits`, and the Triton scorer returns it in `grad_dtype`. With
     `weight=None` it is not computed, and the second result is meaningless.
@@ -78,7 +78,7 @@ def score_softmax_(
     shard: VocabularyShard | None,
     softcap: float | None,
     grad_dtype: torch.dtype,
-) -> tuple[Float[Tensor, "C"], Float[Tensor, "C V"]]:
+) -> tuple[Float[Tensor, "C 3"], Float[Tensor, "C V"]]:
     """Returns the score and the gradient of the terms that share one softmax."""
     d_softcap = None
     if softcap is not None:

@@ -15,17 +15,17 @@ from twinspec.distill import SECOND_DERIVATIVE_ERROR
 
 def weighted_sum(
     products: tuple[Product[Tensor], ...], weight: Float[Tensor, "N"], targets: Targets, plan: Plan
-) -> tuple[Float[Tensor, ""], Float[Tensor, "N"]]:
-    """Returns `sum(weight * scores)`, differentiable in `products` and `weight`, and the scores."""
+) -> tuple[Float[Tensor, ""], Float[Tensor, "N 3"]]:
+    """Returns `sum(weight * scores)`, differentiable in `products` and `weight`, and their parts."""
     factors = flatten(products)
     needs_grad = [torch.is_grad_enabled() and factor.requires_grad for factor in factors]
     apply: Any = _WeightedSum.apply
-    total, scores, *_ = apply(weight, targets, needs_grad, plan, *factors)
-    return total, scores.detach().clone()
+    total, parts, *_ = apply(weight, targets, needs_grad, plan, *factors)
+    return total, parts.detach().clone()
 
 
 class _WeightedSum(torch.autograd.Function):
-    """Returns the sum and the scores, followed by the sum's gradients.
+    """Returns the sum and the scores' parts, followed by the sum's gradients.
 
     As outputs the gradients are part of the graph, so an attempt at a second derivative reaches
     `backward` and raises. Saved as constants, they would silently yield 0.
@@ -39,8 +39,8 @@ class _WeightedSum(torch.autograd.Function):
         plan: Plan,
         *factors: Tensor,
     ) -> tuple[Tensor, ...]:
-        scores, *grads = flat_sweep(factors, weight, targets, needs_grad, plan)
-        return (weight * scores).sum(), scores, *grads
+        parts, *grads = flat_sweep(factors, weight, targets, needs_grad, plan)
+        return (weight * parts.sum(-1)).sum(), parts, *grads
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -55,36 +55,37 @@ class _WeightedSum(torch.autograd.Function):
             raise NotImplementedError(SECOND_DERIVATIVE_ERROR)
         if upstream is None:
             return (None,) * (4 + len(ctx.needs_grad))
-        scores, *saved = ctx.saved_tensors
+        parts, *saved = ctx.saved_tensors
         grads = iter(saved)
         d_factors = [upstream * next(grads) if needed else None for needed in ctx.needs_grad]
-        return upstream * scores, None, None, None, *d_factors
+        return upstream * parts.sum(-1), None, None, None, *d_factors
 
 
 def weighted_scores(
     products: tuple[Product[Tensor], ...], weight: Float[Tensor, "N"], targets: Targets, plan: Plan
-) -> tuple[Float[Tensor, "N"], Float[Tensor, "N"]]:
-    """Returns `weight * scores`, differentiable in `products` and `weight`, and the scores."""
+) -> tuple[Float[Tensor, "N"], Float[Tensor, "N 3"]]:
+    """Returns `weight * scores`, differentiable in `products` and `weight`, and their parts."""
     apply: Any = _Scores.apply
-    scores = apply(targets, plan, *flatten(products))
-    return weight * scores, scores.detach().clone()
+    scores, parts = apply(targets, plan, *flatten(products))
+    return weight * scores, parts.detach().clone()
 
 
 class _Scores(torch.autograd.Function):
     """Each position's weight in the gradient is known only in the backward pass, which sweeps again."""
 
     @staticmethod
-    def forward(targets: Targets, plan: Plan, *factors: Tensor) -> Float[Tensor, "N"]:
+    def forward(targets: Targets, plan: Plan, *factors: Tensor) -> tuple[Tensor, Tensor]:
         unused = torch.zeros_like(targets.label_weight)
-        return flat_sweep(factors, unused, targets, [False] * len(factors), plan)[0]
+        (parts,) = flat_sweep(factors, unused, targets, [False] * len(factors), plan)
+        return parts.sum(-1), parts
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         targets, ctx.plan, *factors = inputs
         ctx.save_for_backward(*targets, *factors)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Float[Tensor, "N"]) -> Any:
+    def backward(ctx: Any, upstream: Float[Tensor, "N"], _: Tensor) -> Any:
         saved, count = ctx.saved_tensors, len(Targets._fields)
         targets, factors = Targets(*saved[:count]), saved[count:]
         needs_grad = list(ctx.needs_input_grad[2:])

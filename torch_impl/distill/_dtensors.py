@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from torch_impl.distill._shards import Layout, VocabularyShard, all_reduce_, with_summed_gradient
-from twinspec.distill import BucketLossOutput, LossSettings, MarkovBias, TeacherTopK
+from twinspec.distill import BucketLossOutput, LossSettings, MarkovBias, TeacherTopK, every_result
 
 
 def sharded_loss(
@@ -37,7 +37,9 @@ def sharded_loss(
     )
     sharder.check_sizes(local["hidden"].device)
     out = local_loss(**local, settings=settings, layout=sharder.layout)
-    return BucketLossOutput(*map(sharder.to_dtensor, out)) if isinstance(hidden, DTensor) else out
+    if not isinstance(hidden, DTensor):
+        return out
+    return BucketLossOutput(*map(sharder.to_dtensor, every_result(out)))
 
 
 class _Sharder:

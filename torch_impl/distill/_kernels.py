@@ -45,7 +45,7 @@ def score_rows(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes each row's score and, unless `weights` is None, the gradient of `weight * score` to `out`.
+    """Writes each score's three parts and, with `weights`, the gradient of `weight * score` to `out`.
 
     A logit is `scale` times the stored number, which under a soft cap is its tanh. `means` holds each
     row's mean, or is None without smoothing. Each row of `out` ends where that of `logits` does.
@@ -78,8 +78,9 @@ def score_rows(
     if means is not None:
         target = (1 - smoothed) * at_label + smoothed * tl.load(means + row)
     cross_entropy = log_total - (factor * target - row_max)
-    score = tl.sum(terms) + tl.where(label_weight == 0, 0, label_weight * cross_entropy)
-    tl.store(scores + row, score + tl.where(z_factor == 0, 0, z_factor * log_sum_exp * log_sum_exp))
+    tl.store(scores + 3 * row, tl.sum(terms))
+    tl.store(scores + 3 * row + 1, tl.where(label_weight == 0, 0, label_weight * cross_entropy))
+    tl.store(scores + 3 * row + 2, tl.where(z_factor == 0, 0, z_factor * log_sum_exp * log_sum_exp))
 
     if weights is not None:
         out += row * out_stride

@@ -115,7 +115,9 @@ def bucket_loss(
 
     Returns:
         A `BucketLossOutput` of `loss`, which is a scalar unless `reduction` is "none"; the unweighted
-        scores `per_position`, `[*batch]`; and the scalar `weight_sum`. Only `loss` is differentiable.
+        scores `per_position`, `[*batch]`; the scalar `weight_sum`; and `teacher_loss` and
+        `label_loss`, the divergence's and the cross-entropy's parts of `loss`. Only `loss` is
+        differentiable.
 
     Raises:
         TypeError: If an argument has the wrong type or dtype.
@@ -251,17 +253,20 @@ def _local_loss(
         Plan(settings, labels is not None, shard),
     )
     weight_sum = all_sum(weight.sum(), layout.batch)
-    if settings.reduction == "none":
-        terms, scores = weighted_scores(*operands)
-        loss = terms.reshape(batch)
+    is_reduced = settings.reduction != "none"
+    loss, parts = weighted_sum(*operands) if is_reduced else weighted_scores(*operands)
+    parts = torch.where(is_invalid[:, None], math.nan, parts)
+    shares = weight.detach()[:, None] * parts
+    if is_reduced:
+        loss, shares = all_sum(loss, layout.batch), all_sum(shares.sum(0), layout.batch)
     else:
-        loss, scores = weighted_sum(*operands)
-        loss = all_sum(loss, layout.batch)
+        loss, shares = loss.reshape(batch), shares.reshape(*batch, 3)
     if settings.reduction == "mean":
         divisor = weight_sum if normalizer is None else normalizer
-        loss = loss / torch.where(divisor > 0, divisor, 1)
-    per_position = torch.where(is_invalid, math.nan, scores).reshape(batch)
-    return BucketLossOutput(loss, per_position, weight_sum.detach())
+        divisor = torch.where(divisor > 0, divisor, 1)
+        loss, shares = loss / divisor, shares / divisor.detach()
+    per_position = parts.sum(-1).reshape(batch)
+    return BucketLossOutput(loss, per_position, weight_sum.detach(), *shares.unbind(-1)[:2])
 
 
 def _cast_product(

@@ -23,7 +23,7 @@ def flat_sweep(
     needs_grad: list[bool],
     plan: Plan,
 ) -> list[Tensor]:
-    """Returns the scores, followed by the gradient of each factor that needs one."""
+    """Returns the scores' parts, followed by the gradient of each factor that needs one."""
     products, settings = unflatten(factors), plan.settings
     if not torch.compiler.is_compiling():
         scores, grads = sweep(products, weight, targets, unflatten(needs_grad), plan)
@@ -88,4 +88,4 @@ def _sweep_shapes(
     factors: list[Tensor], wanted: list[bool], weight: Float[Tensor, "N"], *_: object
 ) -> list[Tensor]:
     shapes = [factor.shape for factor, needed in zip(factors, wanted, strict=True) if needed]
-    return [torch.zeros_like(weight), *(weight.new_empty(shape) for shape in shapes)]
+    return [weight.new_zeros(weight.shape[0], 3), *(weight.new_empty(shape) for shape in shapes)]

@@ -38,8 +38,8 @@ def sweep(
     targets: Targets,
     needs_grad: tuple[Product[bool], ...],
     plan: Plan,
-) -> tuple[Float[Tensor, "N"], tuple[Product[Tensor | None], ...]]:
-    """Returns the scores, and the gradient of `sum(weight * scores)` in each factor that needs one."""
+) -> tuple[Float[Tensor, "N 3"], tuple[Product[Tensor | None], ...]]:
+    """Returns the scores' parts, and the gradient of `sum(weight * scores)` where one is needed."""
     settings, scored, vocabulary = plan.settings, targets.scored, len(products[0].matrix)
     scorer = _scorer(settings.backend)
     if settings.temperature != 1 and not scored.is_meta:  # Labels of weight 0 need no softmax.
@@ -48,7 +48,7 @@ def sweep(
     chunk_size = even_chunk_size(len(scored_rows), chunk_limit(products, weight, plan))
     # Stored by position. By vocabulary is faster at some sizes, but slower at others.
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
-    scores, grads = torch.zeros_like(weight), _zero_gradients(products, needs_grad, weight)
+    scores, grads = weight.new_zeros(len(weight), 3), _zero_gradients(products, needs_grad, weight)
 
     pairs = zip(flatten(products), flatten(needs_grad), strict=True)
     dtypes = {factor.dtype for factor, needed in pairs if needed}

@@ -21,14 +21,14 @@ def score_softmax_(
     shard: None,
     softcap: float | None,
     grad_dtype: torch.dtype,
-) -> tuple[Float[Tensor, "C"], Float[Tensor, "C V"]]:
+) -> tuple[Float[Tensor, "C 3"], Float[Tensor, "C V"]]:
     if softcap is not None:
         logits.div_(softcap).tanh_()
     (rows, vocabulary), k = logits.shape, targets.ids.shape[1]
     # A 16-bit gradient takes the second half of its row, which the kernel has read by then.
     padded = logits.as_strided((rows, logits.stride(0)), logits.stride())
     out = padded.view(grad_dtype)[:, -padded.shape[1] :][:, :vocabulary]
-    scores = logits.new_empty(rows)
+    scores = logits.new_empty(rows, 3)
     by_row = targets.ids, targets.filled, targets.log_p, targets.label, targets.label_weight, weight
     with torch.cuda.device(logits.device) if logits.is_cuda else _interpreted(logits.device):
         _kernels.score_rows[(rows,)](

@@ -5,10 +5,10 @@ This package needs the `hf` extra.
 
 from torch_impl.hf._callbacks.balanced import BalancedTrainer, BalancerCallback
 from torch_impl.hf._callbacks.slab_stats import SlabStatsCallback
-from torch_impl.hf._chat.dataset import ChatDataset
-from torch_impl.hf._chat.examples import Example, collate_examples
+from torch_impl.hf._chat_dataset import ChatDataset
 from torch_impl.hf._distillation.teacher import cache_teacher
 from torch_impl.hf._distillation.trainer import DistillationTrainer
+from torch_impl.hf._examples import Example, collate_examples
 from torch_impl.hf._memory.attach import attach_memory
 from torch_impl.hf._memory.callback import MemoryCallback
 from torch_impl.hf._memory.contents import Memory

@@ -1,5 +1,6 @@
-"""Finds the parts of a Hugging Face model that the stores attach to."""
+"""Finds the parts of a Hugging Face model that distillation and an attached memory work with."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,12 @@ def input_device(model: Any) -> torch.device:
         return device
     resident = (x.device for x in model.parameters() if not (x.is_meta or x.is_cpu))
     return next(resident, torch.device("cpu"))
+
+
+def context_length(*models: Any) -> float:
+    """Returns the most positions that all the models take, or infinity if none has a limit."""
+    configs = (model.config.get_text_config() for model in models)
+    return min(getattr(config, "max_position_embeddings", None) or math.inf for config in configs)
 
 
 class ModelLayout:

@@ -64,7 +64,8 @@ class SlabAdamW(torch.optim.Optimizer):
         eps: The constant in the denominator.
         rules: The rules that assign each parameter a slab and a role.
         lr_scales: Learning rate factors, keyed by role, slab, stack, group, or dotted prefix of
-            parameter names. All that match a parameter are multiplied.
+            parameter names. Any other key is a pattern, as in `Rule`. All that match a parameter are
+            multiplied.
         warmup: Numbers of linear warm-up steps, with the same keys. The longest that matches is used.
         stats_every: Collect statistics at every n-th step, starting with the first.
         freeze: For each pattern, as in `Rule`, the number of steps for which the matching parameters

@@ -26,7 +26,8 @@ def build_groups(
         weight_decay: The weight decay. The roles in `rules.no_decay` get none.
         rules: The rules that assign each parameter a slab and a role.
         lr_scales: Learning rate factors, keyed by role, slab, stack, group, or dotted prefix of
-            parameter names. All that match a parameter are multiplied.
+            parameter names. Any other key is a pattern, as in `Rule`. All that match a parameter are
+            multiplied.
 
     Returns:
         For each group, a dictionary of `name`, `params`, `param_names`, `weight_decay`, `lr_scale` and

@@ -65,8 +65,8 @@ class Meter(ABC):
         parts = (self._totals(shard_groups, len(plan)) for shard_groups in self._sums)
         by_group = sum(parts).tolist()  # type: ignore[union-attr]
         table = []
-        for _, members in stats_rows(plan):
-            totals = map(sum, zip(*(by_group[member] for member in members), strict=True))
+        for row in stats_rows(plan):
+            totals = map(sum, zip(*(by_group[member] for member in row.members), strict=True))
             grad, old, change, new, change_l1, new_l1 = totals
             ratios = _ratio(change_l1, new_l1), _ratio(change**0.5, old**0.5)
             table.append((grad**0.5, new**0.5, *ratios))

@@ -42,6 +42,7 @@ from twinspec.balance._state import (
 )
 from twinspec.balance._terms import (
     LossTerm,
+    OptionalLoss,
     Ramp,
     check_activations,
     check_losses,
@@ -72,6 +73,7 @@ __all__ = [
     "GradientStatistics",
     "LossTerm",
     "Observation",
+    "OptionalLoss",
     "Projection",
     "Ramp",
     "ReLoBRaLo",

@@ -12,8 +12,10 @@ class Observation(NamedTuple):
 
     Attributes:
         main: The main term's index, or None.
-        base: The base weights, which are 0 for inactive terms.
-        losses: The normalised losses, which are NaN for absent terms.
+        active: The terms that take part in the step.
+        absent: Those that would, but for which the batch has no labels. Their state must not change.
+        base: The base weights, absent terms' included.
+        losses: The normalised losses, which are NaN where there is none.
         norms: `norm(g)`.
         max_abs: `max|g|` over the weight matrices.
         means: The mean over the weight matrices of `mean|g|`.
@@ -23,6 +25,7 @@ class Observation(NamedTuple):
     step: Any
     main: Any
     active: Bool[Any, "terms"]
+    absent: Bool[Any, "terms"]
     base: Float[Any, "terms"]
     losses: Float[Any, "terms"]
     norms: Any = None
@@ -38,7 +41,7 @@ class WeightingInputs(NamedTuple):
 
     Attributes:
         step: The optimizer step.
-        active: Whether each term is active. An inactive term's loss and gradient norm are given as 1.
+        active: Whether each term is active and present. Any other's loss and gradient norm are 1.
         losses: The normalised losses, `raw / scale`.
         first: Each term's first normalised loss that was finite and not 0, or else the current one.
         previous: The latest such loss before this step, or else the current one.

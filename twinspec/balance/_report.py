@@ -96,7 +96,7 @@ class BalanceReport:
 
     @property
     def raw(self) -> dict[str, Any]:
-        """The losses as given, summed over micro-batches and averaged over ranks."""
+        """The losses as given, summed over micro-batches and averaged over the ranks that have them."""
         return self._by_term(_row(self.table, 0))
 
     @property
@@ -116,7 +116,7 @@ class BalanceReport:
 
     @property
     def weights(self) -> dict[str, Any]:
-        """The factor on each normalised loss, before the combiner."""
+        """The factor on each normalised loss, before the combiner. It is 0 for an absent term."""
         return self._by_term(_row(self.table, 4))
 
     @property

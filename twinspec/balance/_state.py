@@ -33,7 +33,8 @@ class BalancerState(NamedTuple):
         ema: The exponential moving average of the finite losses. It is 0 until there is one.
         carried: The weighting's own number for each term, such as the factor `s` in its formula.
         seen: Whether the term has had a finite loss.
-        weights: The weights of the last update. They are NaN if a loaded state did not hold them.
+        weights: The weights of the last update, in which an absent term kept its own. They are NaN if a
+            loaded state did not hold them.
         extra: The weighting's further arrays of shape `[terms]`, such as Adam's moments.
 
     Examples:

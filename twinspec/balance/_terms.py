@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from twinspec.checks import check_integer, check_number, unwrap_numbers
 from twinspec.optim import suggestion
@@ -59,7 +59,7 @@ class LossTerm:
         g = gradient of L
         b = weight * schedule(step)    the base weight
 
-    A term is inactive while `b` is 0. It is then not differentiated, and its loss may be NaN or absent.
+    A term is inactive while `b` is 0. It is then not differentiated, and its loss may be NaN or left out.
 
     Attributes:
         name: The term's key in the losses and in the report.
@@ -103,6 +103,30 @@ class LossTerm:
             )
 
 
+class OptionalLoss(NamedTuple):
+    """A loss that counts as None unless `present` is true, for when that is decided under `jax.jit`.
+
+    Attributes:
+        value: The loss. If it is not present, it and its gradient may be anything, such as NaN.
+        present: A boolean scalar, which says whether the batch has labels for the term.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jax_impl.balance import Balancer, LossTerm, OptionalLoss
+        >>> balancer = Balancer([LossTerm("fit"), LossTerm("rare")])
+        >>> def loss_fn(x, labelled):
+        ...     return {"fit": x.sum(), "rare": OptionalLoss(x.mean(where=labelled), labelled.any())}
+        >>> @jax.jit
+        ... def gradient(labelled):
+        ...     return balancer.grad(loss_fn, jnp.ones(2), balancer.init(), labelled, step=0)[0]
+        >>> gradient(jnp.array([True, False])).tolist(), gradient(jnp.array([False, False])).tolist()
+        ([2.0, 1.0], [1.0, 1.0])
+    """
+
+    value: Any
+    present: Any
+
+
 def checked_terms(terms: Iterable[LossTerm]) -> tuple[tuple[LossTerm, ...], int | None]:
     """Returns the terms as a tuple, and the index of the main one."""
     if not (found := tuple(terms)):
@@ -132,6 +156,9 @@ def check_losses(terms: Sequence[LossTerm], losses: Any, required: Iterable[bool
             raise ValueError(
                 f"the loss {name!r} is none of the terms {names}{suggestion(name, names)}"
             )
+        if isinstance(loss, OptionalLoss):
+            _check_presence(name, loss.present)
+            loss = loss.value
         if loss is None or isinstance(loss, int | float):
             continue
         if not hasattr(loss, "shape") or "complex" in str(loss.dtype):
@@ -143,8 +170,20 @@ def check_losses(terms: Sequence[LossTerm], losses: Any, required: Iterable[bool
                 "such as its mean"
             )
     for name, needed in zip(names, required, strict=True):
-        if needed and losses.get(name) is None:
-            raise ValueError(f"the losses lack {name!r}, which is active at this step")
+        if needed and name not in losses:
+            raise ValueError(
+                f"the losses lack {name!r}, which is active at this step; "
+                "if this batch has no labels for it, give None"
+            )
+
+
+def _check_presence(name: str, present: Any) -> None:
+    kind = getattr(present, "dtype", type(present).__name__)
+    if "bool" not in str(kind) or getattr(present, "shape", ()):
+        raise TypeError(
+            f"present of the loss {name!r} is {kind}{list(getattr(present, 'shape', ()))}; "
+            "it must be one bool, such as mask.any()"
+        )
 
 
 def raise_if_non_finite(what: str, terms: Sequence[LossTerm], non_finite: Iterable[bool]) -> None:

@@ -1,7 +1,13 @@
 """Records, settings and input checks of the bucket loss."""
 
 from twinspec.distill._faults import Fault, raise_first_fault
-from twinspec.distill._records import BucketLossOutput, MarkovBias, TeacherTopK, at_temperature
+from twinspec.distill._records import (
+    BucketLossOutput,
+    MarkovBias,
+    TeacherTopK,
+    at_temperature,
+    every_result,
+)
 from twinspec.distill._settings import (
     DIVERGENCES,
     DRAFT_POSITION_WEIGHTS,
@@ -55,5 +61,6 @@ __all__ = [
     "check_top_k",
     "divergence_for",
     "even_chunk_size",
+    "every_result",
     "raise_first_fault",
 ]

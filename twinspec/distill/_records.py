@@ -1,7 +1,7 @@
 """The bucket loss's inputs and result. They are named tuples, and therefore pytrees."""
 
 import functools
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from jaxtyping import Float, Int, Shaped
 
@@ -83,8 +83,16 @@ class MarkovBias(NamedTuple, Generic[ArrayT]):
     previous: Int[ArrayT, "*batch"]
 
 
-class BucketLossOutput(NamedTuple, Generic[ArrayT]):
-    """The result of `bucket_loss`.
+class _LossAndScores(NamedTuple, Generic[ArrayT]):
+    loss: Float[ArrayT, "..."]
+    per_position: Float[ArrayT, "*batch"]
+    weight_sum: Float[ArrayT, ""]
+
+
+class BucketLossOutput(_LossAndScores[ArrayT]):
+    """The result of `bucket_loss`. It unpacks as `loss, per_position, weight_sum`.
+
+    A copy that is built from those three, as `torch.func` builds its results, has None for the rest.
 
     Attributes:
         loss: The weighted mean of the scores, or their weighted sum under `reduction="sum"`. Under
@@ -92,6 +100,9 @@ class BucketLossOutput(NamedTuple, Generic[ArrayT]):
             differentiable.
         per_position: Each position's unweighted score, `[*batch]`, and 0 where it is not scored.
         weight_sum: The total weight of this call's scored positions, whatever the `normalizer`.
+        teacher_loss: The divergence's part of `loss`, with its factor `T^2`, in the shape of `loss`.
+        label_loss: The cross-entropy's part, with its `ce_weight` or `fallback_weight`. The rest of
+            `loss` is the z-loss.
 
     Examples:
         `weight_sum` turns the means of several batches into the mean over all their positions.
@@ -102,6 +113,22 @@ class BucketLossOutput(NamedTuple, Generic[ArrayT]):
         3.0
     """
 
-    loss: Float[ArrayT, "..."]
-    per_position: Float[ArrayT, "*batch"]
-    weight_sum: Float[ArrayT, ""]
+    teacher_loss: Float[ArrayT, "..."]
+    label_loss: Float[ArrayT, "..."]
+
+    def __new__(
+        cls,
+        loss: ArrayT,
+        per_position: ArrayT,
+        weight_sum: ArrayT,
+        teacher_loss: Any = None,
+        label_loss: Any = None,
+    ) -> Self:
+        self = super().__new__(cls, loss, per_position, weight_sum)
+        self.teacher_loss, self.label_loss = teacher_loss, label_loss
+        return self
+
+
+def every_result(output: BucketLossOutput[ArrayT]) -> tuple[ArrayT, ...]:
+    """Returns the constructor's five arguments, which are its leaves as a JAX pytree."""
+    return (*output, output.teacher_loss, output.label_loss)

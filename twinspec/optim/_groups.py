@@ -54,6 +54,11 @@ class Group:
     thaw_steps: tuple[int, ...]
     elements: int
 
+    @property
+    def role(self) -> str:
+        """The role's name, such as `attn`."""
+        return self.name.removeprefix(f"{self.slab}/").partition("@")[0]
+
 
 def plan_groups(
     shapes: Mapping[str, Sequence[int]],
@@ -85,12 +90,10 @@ def plan_groups(
     keys = {name: _keys(labels[name], all_names[name]) for name in shapes}
     known = set().union(*keys.values())
     for argument, table in (("lr_scales", scales), ("warmup", warmups)):
-        if unknown := table.keys() - known:
-            key = min(unknown)
-            raise ValueError(
-                f"{argument} has the key {key!r}, which is no role, slab, stack, group or prefix "
-                f"of a parameter's name{suggestion(key, known)}"
-            )
+        patterns = sorted(table.keys() - known)
+        for pattern, matched in _matches(argument, patterns, all_names, known).items():
+            for name in matched:
+                keys[name].add(pattern)
     thaw = _thaw_steps(_checked_table("freeze", freeze, Integral | None), all_names, frozen)
 
     members: dict[Label, list[str]] = {}
@@ -150,25 +153,38 @@ def _thaw_steps(
 ) -> dict[str, int]:
     """For each parameter that is ever trained, the number of steps before it is."""
     freeze_ends: dict[str, list[float]] = {name: [] for name in all_names}
-    flat_names = list(itertools.chain(*all_names.values()))
-    by_segments = _index_by_segments(all_names) if freeze else {}
-    for pattern, step in freeze.items():
-        search, literal = compile_pattern(pattern).search, literal_of(pattern)
-        candidates = freeze_ends if literal is None else by_segments.get(literal, ())
-        matched = [name for name in candidates if any(map(search, all_names[name]))]
-        if not matched:
-            known = (part for name in freeze_ends for part in (*prefixes(name), *name.split(".")))
-            raise ValueError(
-                f"freeze has the pattern {pattern!r}, which matches no parameter{suggestion(pattern, known)}"
-            )
-        warn_of_unused_choices(pattern, flat_names)
+    for pattern, matched in _matches("freeze", freeze, all_names).items():
         for name in matched:
-            freeze_ends[name].append(math.inf if step is None else step)
+            freeze_ends[name].append(math.inf if (step := freeze[pattern]) is None else step)
     steps = {
         name: max(ends, default=math.inf if name in frozen else 0)
         for name, ends in freeze_ends.items()
     }
     return {name: int(step) for name, step in steps.items() if step < math.inf}
+
+
+def _matches(
+    argument: str,
+    patterns: Collection[str],
+    all_names: Mapping[str, Sequence[str]],
+    other_keys: Collection[str] = (),
+) -> dict[str, list[str]]:
+    """The parameters that each pattern matches. `other_keys` would have been valid in its place."""
+    found, flat_names = {}, list(itertools.chain(*all_names.values()))
+    by_segments = _index_by_segments(all_names) if patterns else {}
+    for pattern in patterns:
+        search, literal = compile_pattern(pattern).search, literal_of(pattern)
+        candidates = all_names if literal is None else by_segments.get(literal, ())
+        found[pattern] = [name for name in candidates if any(map(search, all_names[name]))]
+        if not found[pattern]:
+            parts = (part for name in all_names for part in (*prefixes(name), *name.split(".")))
+            kinds = "is no role, slab, stack or group, and " if other_keys else ""
+            raise ValueError(
+                f"{argument} has the key {pattern!r}, which {kinds}matches no parameter"
+                + suggestion(pattern, (*parts, *other_keys))
+            )
+        warn_of_unused_choices(pattern, flat_names)
+    return found
 
 
 def _index_by_segments(all_names: Mapping[str, Sequence[str]]) -> dict[str, set[str]]:

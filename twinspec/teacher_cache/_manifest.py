@@ -12,7 +12,7 @@ from typing import Any
 from twinspec.files import replace_atomically
 
 FORMAT = "gradtwin teacher cache"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 is the same, without any shard's `scored`
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 
@@ -90,7 +90,7 @@ class Manifest:
         try:
             fields = json.loads(path.read_bytes())
             kind, version = fields["format"], fields["format_version"]
-            if (kind, version) == (FORMAT, FORMAT_VERSION):
+            if kind == FORMAT and version in (1, FORMAT_VERSION):
                 shards = [Shard(**shard) for shard in fields["shards"]]
                 return cls(
                     teacher=TeacherInfo(**fields["teacher"]),
@@ -103,7 +103,7 @@ class Manifest:
             ) from None
         raise ValueError(
             f"{path} is a {kind!r} of version {version}; "
-            f"this gradtwin reads a {FORMAT!r} of version {FORMAT_VERSION}"
+            f"this gradtwin reads a {FORMAT!r} of version 1 or {FORMAT_VERSION}"
         )
 
     def save(self, folder: Path) -> None:

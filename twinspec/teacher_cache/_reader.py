@@ -21,13 +21,20 @@ _MAX_OPEN_SHARDS = 256
 _REMEDY = "copy it again, or call rewind_to_damage(folder) and write the cache again"
 
 
-class CachedSequence(NamedTuple):
-    """One sequence of a `TeacherCache`, as NumPy arrays.
+class _TokensAndTeacher(NamedTuple):
+    tokens: Int[np.ndarray, "T"]
+    teacher: TeacherTopK[NDArray[Any]]
+
+
+class CachedSequence(_TokensAndTeacher):
+    """One sequence of a `TeacherCache`, as NumPy arrays. It unpacks as `tokens, teacher`.
 
     Attributes:
         tokens: The token ids, `[T]`.
         teacher: Row `t` is the distribution of `tokens[t]`, given the tokens before it. Its `ids` and
             `logp` have shape `[T, K]`.
+        scored: False at the tokens that no loss counts, such as a user's turns, `[T]`. None means
+            that all count.
 
     Examples:
         The first token has nothing before it, so it has no teacher.
@@ -42,8 +49,7 @@ class CachedSequence(NamedTuple):
         ([1, 2, 3], [False, True, True])
     """
 
-    tokens: Int[np.ndarray, "T"]
-    teacher: TeacherTopK[NDArray[Any]]
+    scored: Bool[np.ndarray, "T"] | None = None
 
 
 class CachedBatch(NamedTuple):
@@ -54,8 +60,8 @@ class CachedBatch(NamedTuple):
     Attributes:
         inputs: Each sequence without its last token, `[B, T]`.
         teacher: The distribution of the token that follows each input, with `ids` of shape `[B, T, K]`.
-        labels: The token that follows each input, `[B, T]`, and -100 in the padding.
-        mask: False in the padding, `[B, T]`.
+        labels: The token that follows each input, `[B, T]`, and -100 where `mask` is False.
+        mask: False in the padding and where that token is not scored, `[B, T]`. It is no attention mask.
 
     Examples:
         >>> from twinspec.distill import TeacherTopK
@@ -84,8 +90,7 @@ class TeacherCache:
     checks each shard's size. A shard's checksum is verified when it is first read.
 
     Args:
-        folder: A folder written by `TeacherCacheWriter`, `cache_jsonl` or
-            `torch_impl.hf.cache_teacher`.
+        folder: A folder written by `TeacherCacheWriter`, `cache_jsonl` or `cache_teacher`.
         vocab_size: The student's vocabulary size. If given, the cache's must equal it.
         allow_partial: Whether to read what an interrupted write has stored so far.
 
@@ -167,10 +172,14 @@ class TeacherCache:
             start, stop = shard.get_slice("offsets")[local : local + 2].tolist()
             names = ("tokens", "ids", "logp", "tail_mass")
             tokens, ids, logp, tail_mass = (shard.get_slice(name)[start:stop] for name in names)
+            has_mask = "scored" in shard.keys()  # noqa: SIM118 (it is no dictionary)
+            scored = shard.get_slice("scored")[start:stop] if has_mask else None
         except (SafetensorError, OverflowError) as error:
             raise ValueError(f"{shard_path(self.folder, number)} is damaged: {error}") from None
         teacher = TeacherTopK(ids, logp, tail_mass, (ids >= 0).any(-1))
-        return CachedSequence(tokens, at_temperature(teacher, self.info.temperature))
+        sequence = CachedSequence(tokens, at_temperature(teacher, self.info.temperature))
+        sequence.scored = None if scored is None or scored.all() else scored
+        return sequence
 
     def batch(
         self, indices: Iterable[int], *, length: int | None = None, pad_id: int = 0
@@ -200,9 +209,12 @@ class TeacherCache:
             tail_mass=np.ones(shape, np.float32),
             present=np.zeros(shape, bool),
         )
-        for row, (tokens, teacher) in enumerate(sequences):
+        for row, sequence in enumerate(sequences):
+            tokens, teacher = sequence
             count = min(len(tokens) - 1, length)
             inputs[row, :count] = tokens[:count]
+            if sequence.scored is not None:
+                tokens = np.where(sequence.scored, tokens, NO_LABEL)
             targets: Iterable[Any] = zip((labels, *padded), (tokens, *teacher), strict=True)
             for target, source in targets:
                 target[row, :count] = source[1 : count + 1]

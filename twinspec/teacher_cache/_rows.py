@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from numpy.typing import ArrayLike, NDArray
 
 from twinspec.checks import check_mask
@@ -45,11 +45,19 @@ def stored_tokens(tokens: ArrayLike, info: TeacherInfo) -> Int[np.ndarray, "T"]:
     return array.astype(np.int32)
 
 
+def stored_mask(scored: ArrayLike | None, length: int) -> Bool[np.ndarray, "T"]:
+    mask = np.ones(length, bool) if scored is None else np.asarray(scored)
+    if mask.shape != (length,):
+        raise ValueError(f"scored has shape {list(mask.shape)}; expected [{length}], as tokens has")
+    check_mask("scored", mask)
+    return mask.astype(bool)
+
+
 def stored_teacher(
-    teacher: TeacherTopK[Any], length: int, info: TeacherInfo
+    teacher: TeacherTopK[Any], scored: Bool[np.ndarray, "T"], info: TeacherInfo
 ) -> dict[str, NDArray[Any]]:
-    """Returns rows of exactly `k` slots. Repeated ids and positions without a teacher are emptied."""
-    ids, logp = np.asarray(teacher.ids), _float32(teacher.logp)
+    """Returns rows of exactly `k` slots. Repeated ids and unused positions are emptied."""
+    length, ids, logp = len(scored), np.asarray(teacher.ids), _float32(teacher.logp)
     tail_mass = _float32(teacher.tail_mass)
     present = np.ones(length, bool) if teacher.present is None else np.asarray(teacher.present)
     check_mask("teacher.present", present)
@@ -70,7 +78,7 @@ def stored_teacher(
                 f"teacher.{name} has shape {list(array.shape)}; expected {list(shape)}"
             )
 
-    present = present & (ids >= 0).any(-1)
+    present = present & scored & (ids >= 0).any(-1)
     ids = np.where(present[:, None], ids.astype(np.int64), EMPTY_SLOT)
     _check_range("teacher.ids", ids, EMPTY_SLOT, info)
     order = ids.argsort(-1, kind="stable")

@@ -21,7 +21,7 @@ from twinspec.teacher_cache._manifest import (
     shard_path,
 )
 from twinspec.teacher_cache._reader import CachedSequence, TeacherCache
-from twinspec.teacher_cache._rows import stored_teacher, stored_tokens
+from twinspec.teacher_cache._rows import stored_mask, stored_teacher, stored_tokens
 
 SHARD_BYTES = 64 << 20
 _RERUN_TOLERANCE = 0.05  # room for a bfloat16 teacher on other hardware
@@ -118,7 +118,7 @@ class TeacherCacheWriter:
         finally:
             self._lock.release()
 
-    def skip_stored(self, tokens: ArrayLike) -> bool:
+    def skip_stored(self, tokens: ArrayLike, scored: ArrayLike | None = None) -> bool:
         """Skips the next sequence if it is already stored, so that the teacher need not run on it.
 
         The first stored sequence that has a teacher is not skipped, so that `append` can detect a
@@ -126,6 +126,7 @@ class TeacherCacheWriter:
 
         Args:
             tokens: The next sequence's token ids, `[T]`.
+            scored: As in `append`.
 
         Returns:
             True if the sequence was skipped. Otherwise the caller must `append` it.
@@ -133,7 +134,8 @@ class TeacherCacheWriter:
         Raises:
             ValueError: If the cache holds other tokens for this sequence.
         """
-        stored = self._next_stored(stored_tokens(tokens, self.info), self._seen)
+        ids = stored_tokens(tokens, self.info)
+        stored = self._next_stored(ids, stored_mask(scored, len(ids)), self._seen)
         if stored is None:
             return False
         self._seen += 1
@@ -146,7 +148,9 @@ class TeacherCacheWriter:
         self._index_to_compare = self._seen - 1
         return False
 
-    def append(self, tokens: ArrayLike, teacher: TeacherTopK[Any]) -> None:
+    def append(
+        self, tokens: ArrayLike, teacher: TeacherTopK[Any], scored: ArrayLike | None = None
+    ) -> None:
         """Stores one sequence, or compares it with the stored one when resuming.
 
         If this raises, the call has had no effect and can be repeated.
@@ -154,15 +158,17 @@ class TeacherCacheWriter:
         Args:
             tokens: The token ids, `[T]`.
             teacher: Row `t` is the distribution of `tokens[t]`, in at most `info.k` slots.
+            scored: False at the tokens that no loss should count, `[T]`. Their rows are not stored.
 
         Raises:
             ValueError: If a shape or an id is invalid, a row's probabilities do not sum to 1, or the
                 cache holds other tokens or log-probabilities for this sequence.
         """
         ids = stored_tokens(tokens, self.info)
-        rows = {"tokens": ids} | stored_teacher(teacher, len(ids), self.info)
+        mask = stored_mask(scored, len(ids))
+        rows = {"tokens": ids, "scored": mask} | stored_teacher(teacher, mask, self.info)
         index = self._seen if self._index_to_compare is None else self._index_to_compare
-        if stored := self._next_stored(ids, index):
+        if stored := self._next_stored(ids, mask, index):
             if not _same_teacher(stored.teacher, rows):
                 raise self._mismatch("log-probabilities", index)
             self._has_compared = True
@@ -173,7 +179,9 @@ class TeacherCacheWriter:
             self._pending_bytes += sum(array.nbytes for array in rows.values())
         self._seen, self._index_to_compare = max(self._seen, index + 1), None
 
-    def _next_stored(self, tokens: NDArray[np.int32], index: int) -> CachedSequence | None:
+    def _next_stored(
+        self, tokens: NDArray[np.int32], scored: NDArray[np.bool_], index: int
+    ) -> CachedSequence | None:
         if not self._lock.is_locked:
             raise ValueError("use the writer in a `with` block")
         if index >= len(self._stored):
@@ -181,6 +189,8 @@ class TeacherCacheWriter:
         stored = self._stored[index]
         if not np.array_equal(stored.tokens, tokens):
             raise self._mismatch("tokens", index)
+        if not np.array_equal(stored_mask(stored.scored, len(tokens)), scored):
+            raise self._mismatch("scored tokens", index)
         return stored
 
     def _mismatch(self, what: str, index: int) -> ValueError:
@@ -197,6 +207,8 @@ class TeacherCacheWriter:
             name: np.ascontiguousarray(np.concatenate([rows[name] for rows in self._pending]))
             for name in self._pending[0]
         }
+        if arrays["scored"].all():
+            del arrays["scored"]
         lengths = [len(rows["tokens"]) for rows in self._pending]
         arrays["offsets"] = np.cumsum([0, *lengths], dtype=np.int64)
         path = shard_path(self.folder, len(self._manifest.shards))

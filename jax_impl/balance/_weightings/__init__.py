@@ -18,7 +18,6 @@ from jax_impl.balance._weightings import (
     _relobralo_style,
     _uncertainty,
 )
-from jax_impl.balance._weightings._common import Vector
 from twinspec.balance import (
     EMA_DECAY,
     Annealing,
@@ -62,14 +61,17 @@ def update_weights(
     return state._replace(weights=weights, carried=carried, extra=extra)
 
 
-def record_losses(state: BalancerState, losses: Vector) -> BalancerState:
-    finite = jnp.isfinite(losses)
+def record_step(old: BalancerState, new: BalancerState, current: Observation) -> BalancerState:
+    """Adds the step's losses to `new`. An absent term keeps its last weight, for `update=False`."""
+    losses, finite = current.losses, jnp.isfinite(current.losses)
     usable = finite & (losses != 0)
-    step_size = jnp.where(state.seen, 1 - EMA_DECAY, 1)
-    return state._replace(
-        calls=state.calls + 1,
-        first=jnp.where(usable & (state.first == 0), losses, state.first),
-        previous=jnp.where(usable, losses, state.previous),
-        ema=jnp.where(finite, state.ema + step_size * (losses - state.ema), state.ema),
-        seen=state.seen | finite,
+    step_size = jnp.where(old.seen, 1 - EMA_DECAY, 1)
+    last_weights = jnp.where(old.weights > 0, old.weights, current.base)
+    return new._replace(
+        calls=old.calls + 1,
+        first=jnp.where(usable & (old.first == 0), losses, old.first),
+        previous=jnp.where(usable, losses, old.previous),
+        ema=jnp.where(finite, old.ema + step_size * (losses - old.ema), old.ema),
+        seen=old.seen | finite,
+        weights=jnp.where(current.absent, last_weights, new.weights),
     )

@@ -14,6 +14,7 @@ def update_weights(
         ratios = current.max_abs[main] / (factors * current.means)
         ratios = jnp.where(current.active[main], ratios, 1)
         is_updated = settings.reads_gradients(current.step) & current.active.at[main].set(False)
+        is_updated &= ~current.absent[main]
         is_updated &= jnp.isfinite(ratios)  # A zero gradient gives no information about the scale.
         averaged = moving_average(factors, ratios, settings.retention)
         factors = jnp.where(is_updated, averaged, factors)

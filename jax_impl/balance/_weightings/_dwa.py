@@ -16,7 +16,7 @@ def update_weights(
     counts = counts + current.active.astype(counts.dtype)
     latest = sums / jnp.maximum(counts, 1)
     ratios = jnp.nan_to_num(jnp.where((counts > 0) & (means != 0), latest / abs(means), 1))
-    ends = (state.calls + 1) % settings.every == 0
+    ends = ((state.calls + 1) % settings.every == 0) & ~(current.absent & (counts == 0))
     extra = jnp.where(ends, 0, sums), jnp.where(ends, 0, counts), jnp.where(ends, latest, means)
     return state._replace(
         weights=weights, carried=jnp.where(ends, ratios, state.carried), extra=extra

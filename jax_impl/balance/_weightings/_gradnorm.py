@@ -13,7 +13,10 @@ def update_weights(settings: GradNorm, state: BalancerState, current: Observatio
     weighted_norms = state.carried * current.norms
     targets = weighted_norms.mean(where=current.active) * inverse_rate**settings.alpha
     grads = jnp.sign(weighted_norms - targets) * current.norms
-    directions, moments = adam_direction(state.extra, grads, current.active)
+    # A term that is left alone has nothing to be compared with.
+    learns = current.active & ~(current.absent.any() & (current.active.sum() == 1))
+    directions, moments = adam_direction(state.extra, grads, learns)
     stepped = jnp.maximum(state.carried - settings.lr * directions, MIN_GRADNORM_FACTOR)
-    factors = jnp.where(current.active, stepped / stepped.mean(where=current.active), state.carried)
+    kept_mean = jnp.where(current.absent.any(), state.carried.mean(where=learns), 1)
+    factors = jnp.where(learns, kept_mean * stepped / stepped.mean(where=learns), state.carried)
     return with_factors(state, current, state.carried)._replace(carried=factors, extra=moments)

@@ -15,4 +15,5 @@ def update_weights(
     target = current.base * scaled_softmax(ratios, current.active, settings.temperature)
     averaged = moving_average(state.carried, target, settings.retention)
     weights = jnp.where((state.calls > 0) & current.active, averaged, current.base)
+    weights = jnp.where((state.calls > 0) & current.absent, state.carried, weights)
     return state._replace(weights=weights, carried=weights)

@@ -1,4 +1,4 @@
-"""A small network with four conflicting targets, and terms that switch on and off."""
+"""A small network with four conflicting targets, and terms that switch on and off or lack labels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from twinspec.balance import (
     GradientStatistics,
     GradNorm,
     LossTerm,
+    OptionalLoss,
     Ramp,
     ReLoBRaLo,
     ReLoBRaLoStyle,
@@ -56,15 +57,15 @@ def updates(step: Any) -> Any:
 
 
 def make_case(seed: int = 0) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """The weights, and each step's inputs and targets."""
+    """The weights, and each step's inputs and targets. Targets of 0 stand for missing labels."""
     rng = np.random.default_rng(seed)
     shapes = {"bias": (4,), "inner": (3, 4), "outer": (4, 2)}
     weights = {name: 0.5 * rng.standard_normal(shape) for name, shape in shapes.items()}
-    return (
-        weights,
-        rng.standard_normal((STEPS, 8, 3)),
-        rng.standard_normal((STEPS, len(TERMS), 8, 2)),
-    )
+    inputs = rng.standard_normal((STEPS, 8, 3))
+    targets = rng.standard_normal((STEPS, len(TERMS), 8, 2))
+    # Until step 100 all have labels, but for "steady" in the first few. Then any may lack them.
+    targets[:3, 3] = targets[100:][rng.random((STEPS - 100, len(TERMS))) < [0.3, 0.2, 0.9, 0.5]] = 0
+    return weights, inputs, targets
 
 
 def trunk(weights: dict[str, Any], inputs: Any, _: Any, tanh: Callable[[Any], Any]) -> Any:
@@ -76,7 +77,12 @@ def heads(
 ) -> dict[str, Any]:
     """They use the trunk's bias too, so that one parameter is reached both ways."""
     outputs = hidden @ weights["outer"] + weights["bias"][:2]
-    return {term.name: ((outputs - targets[index]) ** 2).mean() for index, term in enumerate(TERMS)}
+    return {
+        term.name: OptionalLoss(
+            ((outputs - targets[index]) ** 2).mean(), (targets[index] != 0).any()
+        )
+        for index, term in enumerate(TERMS)
+    }
 
 
 def losses(

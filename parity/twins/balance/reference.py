@@ -31,15 +31,20 @@ def train_by_hand(
         hidden = problem.trunk(params, batch[0], None, torch.tanh)
         given = hidden.detach().requires_grad_() if at_features else hidden
         raw = problem.heads(params, given, *batch)
-        losses = {term.name: raw[term.name] / term.scale for term in TERMS}
-        base = {term.name: b for term in TERMS if (b := _base_weight(term, step)) > 0}
+        losses = {t.name: raw[t.name].value / t.scale for t in TERMS if raw[t.name].present}
+        scheduled = {term.name: b for term in TERMS if (b := _base_weight(term, step)) > 0}
+        base = {name: b for name, b in scheduled.items() if name in losses}
+        absent = {name: b for name, b in scheduled.items() if name not in losses}
         compared = [given] if at_features else list(params.values())
         grads = {name: _gradient(loss, compared) for name, loss in losses.items()}
-        if problem.updates(step):
-            last = weighting_state.weigh(
-                step, base, {k: v.item() for k, v in losses.items()}, grads
-            )
-        weights = last or base
+        if problem.updates(step) and base:
+            values = {name: loss.item() for name, loss in losses.items()}
+            kept = {name: (last or {}).get(name, b) for name, b in absent.items()}
+            last = weighting_state.weigh(step, base, absent, values, grads) | kept
+        weights = {name: w for name, w in (last or base).items() if name in losses}
+        if not (weights and base):
+            history.append([0.0] * (len(TERMS) + 1))
+            continue
         total = torch.stack([weight * losses[name] for name, weight in weights.items()]).sum()
         history.append([*(weights.get(term.name, 0.0) for term in TERMS), total.item()])
         weighted = {name: w * np.concatenate(grads[name], axis=None) for name, w in weights.items()}
@@ -56,7 +61,7 @@ def train_by_hand(
 
 def combine(combiner: str, named: Vectors, step: int) -> np.ndarray:
     grads = np.stack(list(named.values()))
-    if combiner == "protect_main":
+    if combiner == "protect_main" and MAIN in named:
         grads = np.stack([_without_conflict(grad, named[MAIN]) for grad in grads])
     if combiner == "pcgrad":
         grads = np.stack([_after_surgery(grads, own, step) for own in range(len(grads))])

@@ -16,7 +16,7 @@ Gradients = dict[str, list[np.ndarray]]  # for each term, one array for each par
 
 
 class ReferenceWeighting:
-    """For a main term that is always active, and losses that are never 0."""
+    """For a main term without a schedule, and losses that are never 0."""
 
     def __init__(self, settings: Any) -> None:
         self._settings = settings
@@ -24,10 +24,15 @@ class ReferenceWeighting:
         self._previous: Numbers = {}
         self._factors: Numbers = {}
         self._history: list[Numbers] = []  # the active losses of every update
+        self._absences: list[set[str]] = []  # likewise, the terms that lacked labels
+        self._absent: Numbers = {}
         self._learned: dict[str, tuple[torch.Tensor, torch.optim.Adam]] = {}
 
-    def weigh(self, step: int, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
-        """`base` holds the active terms alone."""
+    def weigh(
+        self, step: int, base: Numbers, absent: Numbers, losses: Numbers, grads: Gradients
+    ) -> Numbers:
+        """`base` holds the terms that take part, and `absent` the base weights of those without labels."""
+        self._absent = absent
         rules: dict[str, Callable[[], Numbers]] = {
             "fixed": lambda: base,
             "gradient_statistics": lambda: _gradient_statistics(base, grads),
@@ -41,8 +46,9 @@ class ReferenceWeighting:
             "custom": lambda: self._custom(base, losses, grads),
         }
         weights = rules[self._settings.name]()
-        self._first, self._previous = self._first or losses, losses
+        self._first, self._previous = losses | self._first, self._previous | losses
         self._history.append({name: losses[name] for name in base})
+        self._absences.append(set(absent))
         return weights
 
     def _relobralo_style(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
@@ -55,7 +61,8 @@ class ReferenceWeighting:
                 weights[name] = retention * self._factors.get(name, 0) + (1 - retention) * (
                     b * shares[name]
                 )
-        self._factors = weights
+        old = self._factors if self._history else self._absent
+        self._factors = weights | {name: old[name] for name in self._absent if name in old}
         return weights
 
     def _relobralo(self, step: int, base: Numbers, losses: Numbers) -> Numbers:
@@ -70,7 +77,7 @@ class ReferenceWeighting:
 
     def _annealing(self, step: int, base: Numbers, grads: Gradients) -> Numbers:
         factors = self._factors
-        if step % 10 == 0:
+        if step % 10 == 0 and MAIN in base:
             peak = max(abs(g).max() for g in grads[MAIN] if g.ndim == 2)
             for name in base.keys() - {MAIN}:
                 old = factors.get(name, 1)
@@ -90,14 +97,17 @@ class ReferenceWeighting:
     def _gradnorm(self, base: Numbers, losses: Numbers, grads: Gradients) -> Numbers:
         factors = torch.stack([self._variable(name, 1.0) for name in base])
         weights = {name: b * self._learned[name][0].item() for name, b in base.items()}
+        if self._absent and len(base) == 1:
+            return weights
+        kept_mean = factors.mean().item() if self._absent else 1
         lengths = factors * factors.new_tensor([_norm(grads[name]) for name in base])
-        progress = factors.new_tensor([losses[k] / (self._first or losses)[k] for k in base])
+        progress = factors.new_tensor([losses[k] / (losses | self._first)[k] for k in base])
         targets = lengths.mean() * (progress / progress.mean()) ** 1.5
         self._descend((lengths - targets.detach()).abs().sum(), base)
         stepped = [self._learned[name][0].data.clamp_(min=1e-3) for name in base]
         mean = torch.stack(stepped).mean()
         for factor in stepped:
-            factor /= mean
+            factor *= kept_mean / mean
         return weights
 
     def _uncertainty(self, base: Numbers, losses: Numbers) -> Numbers:
@@ -108,12 +118,14 @@ class ReferenceWeighting:
 
     def _dwa(self, base: Numbers) -> Numbers:
         every = self._settings.every
-        periods = [
-            self._history[at - every : at] for at in range(every, len(self._history) + 1, every)
-        ]
-        exponentials = {}
+        ends, exponentials = range(every, len(self._history) + 1, every), {}
         for name in base:
-            found = [[x[name] for x in period if name in x] for period in periods[-2:]]
+            periods = [
+                [x[name] for x in self._history[at - every : at] if name in x] for at in ends
+            ]
+            # A period in which a term had no labels does not count for it.
+            pairs = zip(periods, ends, strict=True)
+            found = [x for x, at in pairs if x or name not in self._absences[at - 1]][-2:]
             is_known = len(found) == 2 and all(found)
             exponentials[name] = math.exp(
                 (np.mean(found[1]) / np.mean(found[0]) if is_known else 1) / 2
@@ -127,8 +139,8 @@ class ReferenceWeighting:
         for name in base:
             inputs = SimpleNamespace(
                 losses=losses[name],
-                first=(self._first or losses)[name],
-                previous=(self._previous or losses)[name],
+                first=(losses | self._first)[name],
+                previous=(losses | self._previous)[name],
                 factors=self._factors.get(name, 1),
                 grad_norms=_norm(grads[name]),
             )
@@ -152,6 +164,7 @@ class ReferenceWeighting:
 
     def _balance(self, base: Numbers, losses: Numbers, reference: Numbers) -> Numbers:
         temperature = self._settings.temperature
+        reference = losses | reference
         exponentials = {k: math.exp(losses[k] / (temperature * abs(reference[k]))) for k in base}
         return {
             k: len(base) * exponential / sum(exponentials.values())
@@ -164,6 +177,8 @@ class ReferenceWeighting:
 
 
 def _gradient_statistics(base: Numbers, grads: Gradients) -> Numbers:
+    if MAIN not in base:
+        return base
     norms = {name: _norm(grads[name]) for name in base}
     return {name: b * min(max(norms[MAIN] / norms[name], 0.05), 20) for name, b in base.items()}
 

@@ -20,7 +20,7 @@ from parity.twins.distill.cases import (
 )
 from parity.twins.distill.reference import dense_bucket_loss, dense_restriction, dense_top_k
 from torch_impl import distill as torch_side
-from twinspec.distill import DIVERGENCES, MarkovBias, TeacherTopK
+from twinspec.distill import DIVERGENCES, MarkovBias, TeacherTopK, every_result
 
 
 def call(loss: Callable[..., Any], case: Case, **options: Any) -> Any:
@@ -32,6 +32,10 @@ def call(loss: Callable[..., Any], case: Case, **options: Any) -> Any:
     if "embed" in rest:
         markov = MarkovBias(*(rest.pop(name) for name in MarkovBias._fields))
     return loss(rest.pop("hidden"), rest.pop("head"), teacher, markov=markov, **rest)
+
+
+def _all_results(loss: Callable[..., Any], case: Case, **options: Any) -> tuple[Any, ...]:
+    return every_result(call(loss, case, **options))
 
 
 def with_constant_teacher(case: Case) -> Case:
@@ -48,15 +52,16 @@ def _low_precision_heads() -> dict[str, Callable[[], Case]]:
 
 
 def _twins(divergence: str) -> list[Twin]:
-    torch_fn, jax_fn, reference = (
-        partial(call, loss, divergence=divergence)
-        for loss in (torch_side.bucket_loss, jax_side.bucket_loss, dense_bucket_loss)
+    torch_fn, jax_fn = (
+        partial(_all_results, side.bucket_loss, divergence=divergence)
+        for side in (torch_side, jax_side)
     )
+    reference = partial(call, dense_bucket_loss, divergence=divergence)
     builders = CASES | SINGLE_OPTIONS | _low_precision_heads() if divergence == "kl" else CASES
     cases = {name: with_constant_teacher(build()) for name, build in builders.items()}
     name = f"distill/{divergence}"
-    # The other two results are detached on purpose, which finite differences would report as an error.
-    losses = [lambda case, fn=fn: fn(case).loss for fn in (torch_fn, jax_fn)]
+    # The other results are detached on purpose, which finite differences would report as an error.
+    losses = [lambda case, fn=fn: fn(case)[0] for fn in (torch_fn, jax_fn)]
     smooth = {key: cases[key] for key in ("ordinary", "every option, in chunks")}
     if divergence == "kl":
         smooth["softened"] = cases["softened, smoothed and unreduced"]

@@ -33,13 +33,13 @@ def dense_bucket_loss(
     temperature: float = 1.0,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-) -> tuple[Float[Tensor, "..."], Float[Tensor, "*batch"], Float[Tensor, ""]]:
-    """Returns `(loss, per_position, weight_sum)`. Takes valid inputs only, and checks none."""
+) -> tuple[Float[Tensor, "..."], ...]:
+    """Returns the fields of `BucketLossOutput`. Takes valid inputs only, and checks none."""
     batch = hidden.shape[:-1]
     weights = torch.as_tensor(1.0 if weights is None else weights, dtype=torch.float64)
     weights = weights.expand(batch)
     per_position = torch.zeros(batch, dtype=torch.float64)
-    terms = torch.zeros(batch, dtype=torch.float64)
+    terms, soft, hard = (torch.zeros(batch, dtype=torch.float64) for _ in range(3))
     weight_sum = torch.zeros((), dtype=torch.float64)
 
     for at in itertools.product(*map(range, batch)):
@@ -65,19 +65,24 @@ def dense_bucket_loss(
                 divergence, top, float(teacher.tail_mass[at]), logits / temperature
             )
             score = score + temperature**2 * soft_term
+            soft[at] = weights[at] * temperature**2 * soft_term
         label_weight = ce_weight if top else 1.0 if teacher is None else fallback_weight
         if label != -100 and label_weight != 0:
-            score = score + label_weight * torch.nn.functional.cross_entropy(
+            hard_term = label_weight * torch.nn.functional.cross_entropy(
                 logits, torch.tensor(label), label_smoothing=label_smoothing
             )
+            score, hard[at] = score + hard_term, weights[at] * hard_term
 
         per_position[at] = score.detach()
         terms[at] = weights[at] * score
         weight_sum = weight_sum + weights[at]
 
     divisor = weight_sum if normalizer is None else normalizer
-    loss = {"none": terms, "sum": terms.sum(), "mean": terms.sum() / (divisor or 1)}[reduction]
-    return loss, per_position, weight_sum.detach()
+    loss, soft, hard = (
+        {"none": x, "sum": x.sum(), "mean": x.sum() / (divisor or 1)}[reduction]
+        for x in (terms, soft, hard)
+    )
+    return loss, per_position, weight_sum.detach(), soft.detach(), hard.detach()
 
 
 def dense_top_k(logits: Float[Tensor, "N V"], k: int, temperature: float = 1.0) -> list[Tensor]:

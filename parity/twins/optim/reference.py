@@ -1,6 +1,7 @@
 """The same run on `torch.optim.AdamW` with explicit groups, and statistics from copies."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ def train_by_hand(start: dict[str, Tensor], tokens: Tensor, labels: Tensor) -> A
     rows = {name: [entry[0]] for name, entry in _GROUPS.items()}
     for name, (parameter, *_) in _GROUPS.items():
         rows.setdefault(name.partition("/")[0], []).append(parameter)
+    for name, (parameter, *_) in _GROUPS.items():
+        rows.setdefault(re.split("[/@]", name)[1], []).append(parameter)
 
     history = []
     for step in range(STEPS):

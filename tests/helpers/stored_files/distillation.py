@@ -42,6 +42,14 @@ def tempered_teacher_cache(path, write):
     ).per_position
 
 
+def chat_teacher_cache(path, write):
+    if write:
+        with TeacherCacheWriter(path, TeacherInfo(model="tiny", vocab_size=9, k=3)) as writer:
+            for scored in [0, 1, 0, 1], None:
+                writer.append([1, 2, 3, 4], teacher_top_k(4 * torch.randn(4, 9), 3), scored)
+    return TeacherCache(path).batch([0, 1])
+
+
 def write_draft_head(path, vocabulary, width):
     rng = np.random.default_rng(0)
     matrix = rng.normal(size=(vocabulary, width)).astype(np.float32)
@@ -71,4 +79,4 @@ def draft_head(path, write):
     return head.logits(draft, context).cpu(), head.frozen.kept.cpu()
 
 
-FORMATS = by_name(teacher_cache, tempered_teacher_cache, draft_head)
+FORMATS = by_name(teacher_cache, tempered_teacher_cache, chat_teacher_cache, draft_head)

@@ -16,7 +16,7 @@ from torch_impl.balance._weightings import (
     _relobralo_style,
     _uncertainty,
 )
-from torch_impl.balance._weightings._common import Vector, moving_average
+from torch_impl.balance._weightings._common import moving_average
 from twinspec.balance import (
     EMA_DECAY,
     Annealing,
@@ -52,15 +52,21 @@ def update_weights(
     weighting: Weighting, state: BalancerState, current: Observation
 ) -> BalancerState:
     """Returns the state with this step's `weights`, and the weighting's next `carried` and `extra`."""
-    return _WEIGHTINGS[weighting.name](weighting, state, current)
+    result = _WEIGHTINGS[weighting.name](weighting, state, current)
+    weights = [w if on else 0.0 for w, on in zip(result.weights, current.active, strict=True)]
+    return result._replace(weights=weights)
 
 
-def record_losses(state: BalancerState, losses: Vector) -> BalancerState:
-    first, previous, ema, seen = map(list, (state.first, state.previous, state.ema, state.seen))
-    for term, loss in enumerate(losses):
+def record_step(old: BalancerState, new: BalancerState, current: Observation) -> BalancerState:
+    """Adds the step's losses to `new`. An absent term keeps its last weight, for `update=False`."""
+    first, previous, ema, seen = map(list, (old.first, old.previous, old.ema, old.seen))
+    weights = list(new.weights)
+    for term, loss in enumerate(current.losses):
+        if current.absent[term]:
+            weights[term] = old.weights[term] if old.weights[term] > 0 else current.base[term]
         if math.isfinite(loss):
             first[term] = first[term] or loss
             previous[term] = loss or previous[term]
             ema[term] = moving_average(ema[term], loss, EMA_DECAY) if seen[term] else loss
             seen[term] = True
-    return state._replace(calls=state.calls + 1, first=first, previous=previous, ema=ema, seen=seen)
+    return BalancerState(old.calls + 1, first, previous, ema, new.carried, seen, weights, new.extra)

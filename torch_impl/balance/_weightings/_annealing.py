@@ -10,7 +10,7 @@ def update_weights(
     settings: Annealing, state: BalancerState, current: Observation
 ) -> BalancerState:
     factors = list(state.carried)
-    if settings.reads_gradients(current.step):
+    if settings.reads_gradients(current.step) and not current.absent[current.main]:
         for term in set(active_terms(current)) - {current.main}:
             ratio, mean = 1.0, factors[term] * current.means[term]
             if current.active[current.main]:

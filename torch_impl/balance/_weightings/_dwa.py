@@ -18,6 +18,8 @@ def update_weights(
         counts[term] += 1
     if (state.calls + 1) % settings.every == 0:
         for term, count in enumerate(counts):
+            if current.absent[term] and not count:
+                continue
             mean = sums[term] / count if count else 0.0
             ratios[term] = mean / abs(means[term]) if count and means[term] else 1.0
             sums[term], counts[term], means[term] = 0.0, 0.0, mean

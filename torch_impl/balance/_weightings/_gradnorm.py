@@ -6,6 +6,8 @@ from twinspec.balance import MIN_GRADNORM_FACTOR, BalancerState, GradNorm, Obser
 
 def update_weights(settings: GradNorm, state: BalancerState, current: Observation) -> BalancerState:
     progress = {term: abs(ratio) for term, ratio in loss_ratios(current, state.first).items()}
+    if any(current.absent) and len(progress) == 1:  # it has nothing to be compared with
+        return with_factors(state, current, state.carried)
     weighted_norms = {term: state.carried[term] * current.norms[term] for term in progress}
     count, total, grads = len(progress), sum(progress.values()), {}
     for term, weighted_norm in weighted_norms.items():
@@ -18,6 +20,7 @@ def update_weights(settings: GradNorm, state: BalancerState, current: Observatio
         for term, direction in directions.items()
     }
     factors = list(state.carried)
+    kept_sum = sum(factors[term] for term in stepped) if any(current.absent) else count
     for term, factor in stepped.items():
-        factors[term] = count * factor / sum(stepped.values())
+        factors[term] = kept_sum * factor / sum(stepped.values())
     return with_factors(state, current, state.carried)._replace(carried=factors, extra=moments)

@@ -10,6 +10,8 @@ def update_weights(
 ) -> BalancerState:
     weights = list(current.base)
     if state.calls:
+        kept = zip(state.carried, weights, current.absent, strict=True)
+        weights = [old if is_absent else b for old, b, is_absent in kept]
         uses_first = bernoulli(current.seed, current.step, settings.lookback)
         ratios = loss_ratios(current, state.first if uses_first else state.previous)
         for term, factor in scaled_softmax(ratios, settings.temperature).items():

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from torch_impl.balance import Balancer, BalanceReport
-from torch_impl.hf._callbacks.shares import CountItems, item_shares
+from torch_impl.balance._objective import if_present
+from torch_impl.hf._callbacks.shares import CountItems, Shares, item_shares
 from torch_impl.hf._spreading import SpreadingTrainer
 
 # Under the callback's class name, the Trainer could try to rebuild the callback without its balancer.
@@ -86,7 +87,8 @@ class BalancedTrainer(SpreadingTrainer):
         *args: Passed to `transformers.Trainer`.
         balancer: Weights the losses and combines their gradients.
         compute_losses: A function of the model's outputs and inputs that returns each term's mean
-            over the batch, by name. By default, the model's outputs with the terms' names are used.
+            over the batch, by name, or None if the batch has no labels for it. By default, the
+            model's outputs with the terms' names are used.
         features: A function of the model's outputs that returns the outputs of the shared trunk. The
             gradients are then combined there, and the trunk needs one backward pass.
         shared: The modules or parameters whose gradients are balanced, as in `Balancer.backward`.
@@ -126,7 +128,7 @@ class BalancedTrainer(SpreadingTrainer):
         self,
         *args: Any,
         balancer: Balancer,
-        compute_losses: Callable[[Any, Mapping[str, Any]], Mapping[str, Tensor]] | None = None,
+        compute_losses: Callable[[Any, Mapping[str, Any]], Mapping[str, Any]] | None = None,
         features: Callable[[Any], Any] | None = None,
         shared: Any = None,
         count_items: CountItems | None = None,
@@ -146,7 +148,7 @@ class BalancedTrainer(SpreadingTrainer):
         self._compute_losses, self._features = compute_losses, features
         # An iterator, such as `parameters()`, would be exhausted by the first step.
         self._shared = list(shared) if hasattr(shared, "__next__") else shared
-        self._count_items, self._shares = count_items, dict[int, dict[str, float]]()
+        self._count_items, self._shares = count_items, Shares()
         self.last_report: BalanceReport | None = None
         self.add_callback(BalancerCallback(balancer))
 
@@ -156,10 +158,9 @@ class BalancedTrainer(SpreadingTrainer):
         """Return a step's micro-batches, and note each one's share of the step."""
         batches = list(itertools.islice(epoch_iterator, num_batches))
         names = [term.name for term in self.balancer.terms if term.weight]
-        shares = item_shares(
+        self._shares = item_shares(
             batches, names, self._count_items, self, own_loss=not self._compute_losses
         )
-        self._shares = dict(zip(map(id, batches), shares, strict=True))
         return batches, None
 
     def training_step(
@@ -170,9 +171,8 @@ class BalancedTrainer(SpreadingTrainer):
         getattr(self.optimizer, "train", lambda: None)()  # for schedule-free optimizers
         with self.compute_loss_context_manager():
             losses, outputs = self._forward(model, self._prepare_inputs(inputs))
-        shares = self._shares.get(id(inputs), {})
         report = self.balancer.backward(
-            {name: _share_of(loss, shares.get(name, 1)) for name, loss in losses.items()},
+            self._shares.apply(losses, inputs),
             model,
             step=self.state.global_step,
             last=self.accelerator.sync_gradients,
@@ -193,7 +193,8 @@ class BalancedTrainer(SpreadingTrainer):
         """Return the evaluation loss, which uses the terms' fixed weights and scales."""
         losses, outputs = self._forward(model, inputs)
         terms = [(term, losses.get(term.name)) for term in self.balancer.terms if term.weight]
-        loss = sum(term.weight / term.scale * x for term, x in terms if x is not None)
+        parts = (term.weight / term.scale * x for term, x in terms if x is not None)
+        loss = sum(parts, torch.zeros((), device=self.args.device))
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -215,17 +216,13 @@ class BalancedTrainer(SpreadingTrainer):
 
     def _losses(self, outputs: Any, inputs: Any) -> Mapping[str, Any]:
         if self._compute_losses:
-            return self._compute_losses(outputs, inputs)
+            return {k: if_present(x) for k, x in self._compute_losses(outputs, inputs).items()}
         if not isinstance(outputs, Mapping):
             raise TypeError(
                 f"the model returned a {type(outputs).__name__}; return a dictionary that holds "
                 "each term's loss, or pass compute_losses"
             )
-        return {term.name: outputs.get(term.name) for term in self.balancer.terms}
-
-
-def _share_of(loss: Tensor | None, share: float) -> Tensor | None:
-    if loss is None:
-        return None
-    # A mean of nothing is NaN.
-    return loss * share if share else torch.as_tensor(loss).nan_to_num() * 0
+        # A `ModelOutput` has no key for a field of None. For `loss`, that means a mistake.
+        known = {*outputs, *getattr(outputs, "__dataclass_fields__", {}).keys() - {"loss"}}
+        names = [term.name for term in self.balancer.terms if term.name in known]
+        return {name: if_present(outputs.get(name)) for name in names}

@@ -1,6 +1,8 @@
 """Weights the micro-batches of a step, so that their mean losses add up to the whole batch's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,6 +15,43 @@ from twinspec.distill import NO_LABEL
 CountItems = Callable[[Any], Any]
 
 
+@dataclass(frozen=True)
+class Shares:
+    """The factors on the losses of one step. The balancer then averages over the ranks.
+
+    Attributes:
+        factors: For each micro-batch, by its `id`, the factor for each term.
+        counted: The terms whose labelled items were counted. The rest are shared out by examples.
+        unlabelled: The terms of which the whole step has no item.
+        given: Whether each of the rest had a loss in the step's first micro-batch.
+    """
+
+    factors: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    counted: Collection[str] = ()
+    unlabelled: Collection[str] = ()
+    given: dict[str, bool] = field(default_factory=dict)
+
+    def apply(self, losses: Mapping[str, Any], batch: Any) -> dict[str, Any]:
+        """Returns a micro-batch's parts of the step's losses."""
+        parts = dict(losses)
+        for name, factor in self.factors.get(id(batch), {}).items():
+            if not factor:  # A mean of nothing is NaN, and so may its gradient be.
+                parts[name] = None if name in self.unlabelled else 0.0
+            elif name in losses:
+                self._check_presence(name, losses[name] is not None)
+                parts[name] = None if losses[name] is None else losses[name] * factor
+        return parts
+
+    def _check_presence(self, name: str, is_given: bool) -> None:
+        if name in self.counted and not is_given:
+            raise ValueError(f"the loss {name!r} is None, but this batch's count for it is not 0")
+        if self.given.setdefault(name, is_given) != is_given:
+            raise ValueError(
+                f"the loss {name!r} is None in some micro-batches of a step only, so their shares "
+                "of its mean must be known beforehand; pass count_items, with 0 for those"
+            )
+
+
 def item_shares(
     batches: Sequence[Any],
     names: Sequence[str],
@@ -20,15 +59,15 @@ def item_shares(
     trainer: Trainer,
     *,
     own_loss: bool,
-) -> list[dict[str, float]]:
-    """Returns each micro-batch's factor for each term. The balancer then averages over the ranks.
+) -> Shares:
+    """Returns each micro-batch's factor for each term.
 
     Raises:
         ValueError: If it matters whether a term is a mean over examples or over labels, and that is
             not known.
     """
     if not batches:
-        return []
+        return Shares()
     if count_items is not None:
         counts = [_by_term(count_items(batch), names) for batch in batches]
     else:
@@ -37,6 +76,7 @@ def item_shares(
     own = torch.tensor(counts, dtype=torch.float32, device=accelerator.device)
     everyones = accelerator.gather(own).cpu().double()
     shares = everyones / everyones.mean(0).clamp(min=1e-30) / len(batches)
+    counted = list(names)
     if count_items is None:
         by_label = [own_loss and name == "loss" for name in names]
         if not (all(by_label) or torch.allclose(shares[:, 0], shares[:, 1])):
@@ -44,9 +84,13 @@ def item_shares(
                 "the micro-batches or ranks of a step differ in their labels per example, so the "
                 f"update depends on what {names[by_label.index(False)]!r} is a mean over; pass count_items"
             )
-        shares = shares[:, list(map(int, by_label))]
+        shares, counted = shares[:, list(map(int, by_label))], list(compress(names, by_label))
     rows = shares.split(len(batches))[accelerator.process_index].tolist()
-    return [dict(zip(names, row, strict=True)) for row in rows]
+    factors = {
+        id(batch): dict(zip(names, row, strict=True))
+        for batch, row in zip(batches, rows, strict=True)
+    }
+    return Shares(factors, counted, list(compress(names, (shares.sum(0) == 0).tolist())))
 
 
 def _by_term(counts: Any, names: Sequence[str]) -> list[float]:

@@ -12,15 +12,21 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from torch_impl._masks import as_mask
-from torch_impl.hf._distillation.padding import SpecialIds
+from torch_impl.hf._examples import Example
+from twinspec.chat import (
+    LOSS_MASKS,
+    RECORD_KEYS,
+    SequenceReader,
+    SpecialIds,
+    TokenSequence,
+    is_record,
+)
 from twinspec.distill import EMPTY_SLOT, NO_LABEL
 from twinspec.teacher_cache import CachedSequence
 
 PromptLength = int | Callable[[list[int]], int] | None
 Batch = dict[str, Any]
 
-# TRL's and `apply_chat_template`'s names for the mask of the tokens to train on.
-LOSS_MASKS = ("completion_mask", "assistant_masks")
 TEACHER_KEYS = ("teacher_ids", "teacher_logp", "teacher_tail_mass")
 _PADDING: dict[str, float] = dict.fromkeys(
     ("input_ids", "attention_mask", "position_ids", "token_type_ids", *LOSS_MASKS), 0
@@ -30,24 +36,51 @@ _MARKING = ("attention_mask", "labels")
 _MARK_PADDING = "leave the padding out, or give the example an attention_mask"
 
 
+@dataclass(kw_only=True)
+class _Rules:
+    """`max_length` and `needs_marks`, the name of a setting that asks for answers alone, are TRL's."""
+
+    special: SpecialIds = field(default_factory=SpecialIds)
+    max_length: int | None = None
+    needs_marks: str | None = None
+
+    def check_marks(self, row: Mapping[str, Any]) -> None:
+        if self.needs_marks and row.keys().isdisjoint(("labels", *LOSS_MASKS, *TEACHER_KEYS)):
+            raise ValueError(
+                f"{self.needs_marks} is set, but an example does not mark its answers; pass "
+                "conversations without input_ids, or give each example labels"
+            )
+
+
 @dataclass
-class Collator:
+class Collator(_Rules):
     """Pads on the right. Row `t` of the labels and of the teacher describes `input_ids[t]`."""
 
+    reader: SequenceReader
     prompt_length: PromptLength = None
-    special: SpecialIds = field(default_factory=SpecialIds)
+    multiple: int = 1
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
-        rows = [self._row(example) for example in examples]
+        rows = [{n: x[: self.max_length] for n, x in self._row(one).items()} for one in examples]
         if partial := [name for row in rows for name in row if any(name not in x for x in rows)]:
             raise ValueError(f"only some examples of a batch have {partial[0]}")
         batch = {n: pad_sequence([row[n] for row in rows], True, _PADDING[n]) for n in rows[0]}
         if self.prompt_length is not None and is_packed(batch):
             raise ValueError("a packed example takes no prompt_length; give it labels")
-        return batch
+        extra = -batch["input_ids"].shape[1] % self.multiple
+        return {
+            name: torch.nn.functional.pad(
+                x, (0, 0) * (x.ndim - 2) + (0, extra), value=_PADDING[name]
+            )
+            for name, x in batch.items()
+        }
 
     def _row(self, example: Any) -> dict[str, Tensor]:
-        example_fields = _fields(example)
+        if is_record(example) or isinstance(example, Example):  # from a stream
+            example = tokenized_row(self.reader.read(example))
+        example_fields = _fields(example, self.reader.text_key)
+        if self.prompt_length is None:
+            self.check_marks(example_fields)
         row = {n: torch.as_tensor(x) for n, x in example_fields.items() if n != "seq_lengths"}
         tokens = row["input_ids"] = _checked_tokens(row["input_ids"])
         if mismatched := [name for name, x in row.items() if x.shape[:1] != tokens.shape]:
@@ -59,7 +92,9 @@ class Collator:
             row["position_ids"] = _positions(example_fields["seq_lengths"], len(tokens))
         if row.keys().isdisjoint(_MARKING):
             self.special.refuse_padding(tokens, _MARK_PADDING)
-        attended = row.setdefault("attention_mask", torch.ones_like(tokens))
+        attended = row["attention_mask"] = as_mask(
+            "attention_mask", row.get("attention_mask", torch.ones_like(tokens))
+        ).long()
         row["labels"] = row.get("labels", tokens).long().clone()
         (unpadded,), length = attended.nonzero(as_tuple=True), self.prompt_length
         length = length(tokens[unpadded].tolist()) if callable(length) else length or 0
@@ -70,11 +105,10 @@ class Collator:
 
 
 @dataclass
-class CheckedCollator:
+class CheckedCollator(_Rules):
     """Wraps a user's collator, and raises if it drops a loss mask or the document boundaries."""
 
     collate: Callable[[Sequence[Any]], Batch]
-    special: SpecialIds = field(default_factory=SpecialIds)
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
         if any(isinstance(example, CachedSequence) for example in examples):
@@ -82,6 +116,12 @@ class CheckedCollator:
                 "a teacher cache is padded by the Trainer itself; leave data_collator out"
             )
         batch = self.collate(examples)
+        self.check_marks(batch)
+        if self.max_length and (length := batch["input_ids"].shape[1]) > self.max_length:
+            raise ValueError(
+                f"data_collator gave {length} tokens, and max_length is {self.max_length}; truncate "
+                "them there, or set max_length=None"
+            )
         for name in (*LOSS_MASKS, "seq_lengths"):
             if name not in batch and any(isinstance(x, Mapping) and name in x for x in examples):
                 raise ValueError(
@@ -131,12 +171,25 @@ def batch_labels(batch: Batch) -> Int[Tensor, "B T"]:
     return labels
 
 
-def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-1"]:
-    """Marks the positions whose next token is scored. `needs_teacher` excludes empty cache rows."""
+def tokenized_row(sequence: TokenSequence) -> dict[str, Any]:
+    """A plain text gets a mask in place of labels, so that it does not pass for marked answers."""
+    if sequence.scored.all():
+        return {"input_ids": sequence.tokens, "attention_mask": sequence.scored.astype("int8")}
+    return {"input_ids": sequence.tokens, "labels": sequence.labels}
+
+
+def scored_tokens(batch: Batch) -> Bool[Tensor, "B T"]:
+    """Marks the tokens that the labels and the loss masks count."""
     scored = batch_labels(batch) != NO_LABEL
     for name in LOSS_MASKS:
         if name in batch:
             scored = scored & as_mask(name, batch[name])
+    return scored
+
+
+def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-1"]:
+    """Marks the positions whose next token is scored. `needs_teacher` excludes empty cache rows."""
+    scored = scored_tokens(batch)
     if needs_teacher and "teacher_ids" in batch:
         scored = scored & (batch["teacher_ids"] >= 0).any(-1)
     if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
@@ -177,21 +230,24 @@ def example_tokens(example: Any) -> Int[Tensor, "T"] | None:
     return None
 
 
-def _fields(example: Any) -> Mapping[str, Any]:
+def _fields(example: Any, text_key: str) -> Mapping[str, Any]:
     if isinstance(example, CachedSequence):
-        return {"input_ids": example.tokens} | dict(
+        fields = {"input_ids": example.tokens} | dict(
             zip(TEACHER_KEYS, example.teacher, strict=False)
         )
-    if isinstance(example, str) or (isinstance(example, Mapping) and "input_ids" not in example):
-        raise ValueError("an example has no input_ids; tokenize the texts first")
+        if example.scored is not None:
+            fields["labels"] = TokenSequence(example.tokens, example.scored).labels
+        return fields
     if not isinstance(example, Mapping):
         return {"input_ids": example}
-    if unknown := [name for name in example if name not in (*_PADDING, "seq_lengths")]:
+    # An example that has been tokenized may still hold the record that it came from.
+    fields = {name: x for name, x in example.items() if name not in (*RECORD_KEYS, text_key)}
+    if unknown := [name for name in fields if name not in (*_PADDING, "seq_lengths")]:
         raise ValueError(
             f"an example has {unknown[0]!r}, which cannot be padded here; remove it, or pass a "
             "data_collator"
         )
-    return example
+    return fields
 
 
 def _positions(lengths: Sequence[int], total: int) -> Int[Tensor, "T"]:

@@ -1,18 +1,47 @@
 """Checks, before any training, that a dataset, a teacher and a student fit together."""
 
-import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from transformers import BatchEncoding
 
-from torch_impl.hf._distillation.batches import example_tokens, first_examples, leaf_datasets
+from torch_impl.hf._distillation.batches import (
+    TEACHER_KEYS,
+    PromptLength,
+    example_tokens,
+    first_examples,
+    leaf_datasets,
+)
 from torch_impl.hf._distillation.headless import LiveTeacher
+from twinspec.checks import check_integer, check_number
 from twinspec.teacher_cache import CachedSequence, TeacherCache
 
 _EXAMPLES_READ, _EXAMPLES_RUN, _TOKENS_RUN = 1000, 4, 128
+_NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+
+
+def check_options(options: Mapping[str, Any], collator: Any, prompt_length: PromptLength) -> None:
+    if unsupported := [name for name in _NEED_LOGITS if options.get(name) is not None]:
+        raise ValueError(f"{unsupported[0]} needs the student's logits, which are never built")
+    if prompt_length is not None and collator is not None:
+        raise ValueError(
+            "prompt_length and data_collator are both given; set the labels in data_collator instead"
+        )
+    if prompt_length is not None and not callable(prompt_length):
+        check_integer("prompt_length", prompt_length)
+
+
+def check_on_policy(share: float, max_new_tokens: int | None, teacher: Any) -> None:
+    check_number("on_policy", share)
+    if share > 1:
+        raise ValueError(f"on_policy is {share}; it is a share of the steps, from 0 to 1")
+    if share and teacher is None:
+        raise ValueError(
+            "on_policy needs a live teacher, since no cache holds the student's answers"
+        )
+    if max_new_tokens is not None:
+        check_integer("max_new_tokens", max_new_tokens, 1)
 
 
 def check_teacher_type(teacher: Any) -> None:
@@ -22,13 +51,6 @@ def check_teacher_type(teacher: Any) -> None:
         )
     if not (teacher is None or isinstance(teacher, torch.nn.Module)):
         raise TypeError(f"teacher is a {type(teacher).__name__}; load it with AutoModelForCausalLM")
-
-
-def check_dataset_type(dataset: Any) -> None:
-    if isinstance(dataset, str | os.PathLike):
-        raise TypeError(f"a dataset is the path {dataset!r}; open a cache with TeacherCache(path)")
-    if isinstance(dataset, BatchEncoding):
-        raise TypeError("a dataset is a tokenizer's whole output; pass its input_ids, unpadded")
 
 
 def warn_if_k_differs(datasets: Iterable[Any], k: int) -> None:
@@ -48,7 +70,7 @@ def resolve_temperature(datasets: Iterable[Any], temperature: float | None) -> f
 def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_explicit: bool) -> None:
     """Checks a dataset of cached sequences. `is_explicit` says that the user set `temperature`."""
     for example in first_examples(dataset, 1):
-        if example_tokens(example) is not None and not isinstance(example, CachedSequence):
+        if example_tokens(example) is not None and not _is_cached(example):
             raise no_teacher_error()
     if not is_explicit and any(
         not isinstance(part, TeacherCache) for part in leaf_datasets(dataset)
@@ -73,7 +95,7 @@ def check_cached(dataset: Any, vocabulary: int, temperature: float, *, is_explic
 
 def check_live(dataset: Any, teacher: LiveTeacher, vocabulary: int) -> None:
     """Checks that a dataset, a live teacher and the student's vocabulary fit together."""
-    if _holds_cached_sequences(dataset):
+    if any(map(_is_cached, first_examples(dataset, 1))):
         raise ValueError("the dataset is a teacher cache, and teacher is given too; pass only one")
     if teacher.vocabulary == vocabulary:
         return
@@ -110,5 +132,6 @@ def caches_in(dataset: Any) -> list[TeacherCache]:
     return [part for part in leaf_datasets(dataset) if isinstance(part, TeacherCache)]
 
 
-def _holds_cached_sequences(dataset: Any) -> bool:
-    return any(isinstance(example, CachedSequence) for example in first_examples(dataset, 1))
+def _is_cached(example: Any) -> bool:
+    is_row = isinstance(example, Mapping) and example.keys() >= set(TEACHER_KEYS)
+    return is_row or isinstance(example, CachedSequence)

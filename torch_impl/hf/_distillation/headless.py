@@ -9,12 +9,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torch_impl._modes import evaluating
-from torch_impl.distill import TeacherTopK, teacher_top_k
+from torch_impl.distill import TeacherTopK
 from torch_impl.hf._hooks import Hooks
 from torch_impl.hf._layout import ModelLayout, input_device
 from torch_impl.hf._logits import fit_logit_transform, is_linear, probe
-
-_CPU_BUDGET, _ACCELERATOR_BUDGET = 64 << 20, 512 << 20  # bytes of float32 logits per chunk
+from torch_impl.hf._top_k import chunked_top_k
 
 
 def head_input(
@@ -124,14 +123,12 @@ class LiveTeacher:
                 states = self.model(**{**inputs, "use_cache": False}).logits
             else:
                 states, _ = head_input(self.model, head, inputs)
-            budget = _CPU_BUDGET if states.device.type == "cpu" else _ACCELERATOR_BUDGET
-            rows = states[:, :-1][selected.to(states.device)]
-            parts = []
-            for chunk in rows.split(max(1, budget // (4 * self.vocabulary))):
-                logits = (
-                    chunk if self._logit_transform is None else self._logit_transform(head(chunk))
-                )
-                parts.append(teacher_top_k(logits, self.k, self.temperature)[:3])
-        return TeacherTopK(
-            *(torch.cat(part).to(selected.device) for part in zip(*parts, strict=True))
-        )
+            transform = self._logit_transform
+            rows = chunked_top_k(
+                states[:, :-1][selected.to(states.device)],
+                lambda chunk: chunk if transform is None else transform(head(chunk)),
+                self.vocabulary,
+                self.k,
+                self.temperature,
+            )
+        return TeacherTopK(*(x.to(selected.device) for x in rows[:3]))

@@ -1,18 +1,24 @@
 """A `transformers.Trainer` with the bucket loss in place of the model's own."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import TrainingArguments
 
-from torch_impl.distill import Divergence, TeacherTopK, bucket_loss, restrict_vocabulary
+from torch_impl.distill import (
+    BucketLossOutput,
+    Divergence,
+    TeacherTopK,
+    bucket_loss,
+    restrict_vocabulary,
+)
 from torch_impl.hf._distillation import checks
 from torch_impl.hf._distillation.batches import (
-    LOSS_MASKS,
     TEACHER_KEYS,
     Batch,
     CheckedCollator,
@@ -30,14 +36,18 @@ from torch_impl.hf._distillation.headless import (
     check_documents_are_isolated,
     head_input,
 )
-from torch_impl.hf._distillation.padding import SpecialIds
+from torch_impl.hf._distillation.records import apply_sft_settings, takes_raw_records, tokenized
+from torch_impl.hf._distillation.sampling import IS_OWN_SAMPLE, Sampler, is_on_policy
 from torch_impl.hf._distillation.tokenizers import check_same_tokens, find_vocabulary
+from torch_impl.hf._layout import context_length
 from torch_impl.hf._spreading import SpreadingTrainer
+from twinspec.chat import LOSS_MASKS, RECORD_KEYS, SequenceReader, SpecialIds
 from twinspec.checks import check_integer
-from twinspec.distill import LossSettings
+from twinspec.distill import LossSettings, every_result
 
-_K = 20
-_NEED_LOGITS = ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics")
+_K, _MAX_NEW_TOKENS = 20, 256
+_TERMS = ("teacher_loss", "label_loss")
+_NOT_INPUTS = ("labels", "source_ids", "source_mask", IS_OWN_SAMPLE, *LOSS_MASKS, *TEACHER_KEYS)
 _TEACHER_ON_CPU = "The teacher stays on the CPU, which is slow. If it fits, pass teacher.to('{}')."
 _NOTHING_SCORED = "no token to score: the labels, masks or prompt_length exclude them all."
 
@@ -55,16 +65,18 @@ class DistillationTrainer(SpreadingTrainer):
     The mean is over all scored tokens of an optimizer step, across micro-batches and ranks. The
     student's logit scale and soft cap are detected by a forward pass on three tokens. A router's
     `aux_loss` is added to the training loss, with the weight that it has in the student's own loss.
+    The logs give the divergence's part as `teacher_loss`, and the cross-entropy's as `label_loss`.
 
     Args:
         model: The student: a causal model of `transformers`, with or without peft.
-        args: The `TrainingArguments`.
+        args: The `TrainingArguments`. Settings of the data in TRL's `SFTConfig` are honoured or refused.
         data_collator: By default, examples are padded on the right. With a live teacher, any
             collator that returns `input_ids` works. It may pad on either side, and must mark the
             padding in `attention_mask`.
-        train_dataset: A `TeacherCache`; or with `teacher`, lists of token ids or dictionaries with
-            `input_ids`. A token is not scored if its `labels` entry is -100, or its
-            `completion_mask` or `assistant_masks` entry is 0.
+        train_dataset: A `TeacherCache`. With `teacher`, it is a `ChatDataset`; a dataset or a file of
+            conversations or texts, which `processing_class` tokenizes; or lists of token ids or
+            dictionaries with `input_ids`. Only a conversation's answers are scored. A token is not
+            scored if its `labels` entry is -100, or its `completion_mask` or `assistant_masks` is 0.
         eval_dataset: A dataset of the same kind, or a dictionary of them.
         teacher: A live teacher with the student's tokenizer. It stays on its devices, and may be
             split over several, or offloaded.
@@ -81,6 +93,10 @@ class DistillationTrainer(SpreadingTrainer):
         chunk_size: The most positions whose logits exist at once. By default, from a memory budget.
         teacher_tokenizer: It is compared with `processing_class`. By default each model's tokenizer is
             looked for where the model was loaded from, without a download.
+        on_policy: The share of steps on which the student samples each example's last answer itself.
+            On the other steps, the teacher samples the answers that the dataset lacks.
+        max_new_tokens: The most tokens in a sampled answer. By default it is that of the student's
+            `generation_config`, or else 256.
         **options: Passed to `transformers.Trainer`. `compute_loss_func`, `compute_metrics` and
             `preprocess_logits_for_metrics` are not supported, since they need the logits.
 
@@ -106,6 +122,8 @@ class DistillationTrainer(SpreadingTrainer):
     References:
         Hinton et al., [Distilling the Knowledge in a Neural Network](https://arxiv.org/abs/1503.02531),
         2015
+
+        Agarwal et al., [On-Policy Distillation of Language Models](https://arxiv.org/abs/2306.13649), 2024
     """
 
     loss_is_scaled_for_ga = True
@@ -130,17 +148,35 @@ class DistillationTrainer(SpreadingTrainer):
         prompt_length: PromptLength = None,
         chunk_size: int | None = None,
         teacher_tokenizer: Any = None,
+        on_policy: float = 0.0,
+        max_new_tokens: int | None = None,
         **options: Any,
     ) -> None:
-        _check_options(options, data_collator, prompt_length)
+        checks.check_options(options, data_collator, prompt_length)
         checks.check_teacher_type(teacher)
-        datasets = [train_dataset]
-        datasets += eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
-        for dataset in datasets:
-            checks.check_dataset_type(dataset)
-        collator = (
-            Collator(prompt_length) if data_collator is None else CheckedCollator(data_collator)
+        checks.check_on_policy(on_policy, max_new_tokens, teacher)
+        models: list[Any] = [x for x in (model, teacher) if hasattr(x, "config")]
+        is_truncated = getattr(args, "max_length", None) or not models
+        reader = SequenceReader(
+            tokenizer=options.get("processing_class"),
+            missing_tokenizer="pass the tokenizer as processing_class",
+            context=math.inf if is_truncated else context_length(*models),
+            text_key=getattr(args, "dataset_text_field", "text"),
+            allow_prompts=on_policy > 0,
         )
+        self._reader = None if takes_raw_records(args, data_collator) else reader
+        collator = (
+            Collator(reader, prompt_length)
+            if data_collator is None
+            else CheckedCollator(data_collator)
+        )
+        apply_sft_settings(args, collator, train_dataset)
+        datasets = [train_dataset := tokenized(train_dataset, self._reader)]
+        if isinstance(eval_dataset, dict):
+            eval_dataset = {name: tokenized(x, self._reader) for name, x in eval_dataset.items()}
+            datasets += eval_dataset.values()
+        else:
+            datasets.append(eval_dataset := tokenized(eval_dataset, self._reader))
         super().__init__(model, args, collator, train_dataset, eval_dataset, **options)
         self._check_parallelism()
         self.model_accepts_loss_kwargs = True  # for transformers without `loss_is_scaled_for_ga`
@@ -170,14 +206,36 @@ class DistillationTrainer(SpreadingTrainer):
             check_integer("k", self._teacher.k, 1, self._teacher.vocabulary)
         elif k is not None:
             checks.warn_if_k_differs(datasets, k)
-        models: list[Any] = [model for model in (self.model, teacher) if model is not None]
+        models = [model for model in (self.model, teacher) if model is not None]
         configs = [model.config.get_text_config() for model in models]
         collator.special = SpecialIds.of(*configs, self.processing_class)
         self._teacher_tokenizer = teacher_tokenizer
         self._passed: set[Any] = set()  # the checks that are too slow to repeat
         for dataset in datasets:
             self._check_dataset(dataset)
-        self._eval_sums: list[Float[Tensor, "2"]] = []
+        self._on_policy = on_policy
+        if self._teacher and on_policy:
+            generation = [model.generation_config for model in models]
+            self._sampler = Sampler(
+                max_new_tokens=max_new_tokens or generation[0].max_new_tokens or _MAX_NEW_TOKENS,
+                context=context_length(*models),
+                vocabulary=min(self._student.vocabulary, self._teacher.vocabulary),
+                end_ids=SpecialIds.of(*configs, *generation, self.processing_class).last,
+            )
+        self._eval_sums: list[Float[Tensor, "4"]] = []
+        # The two terms' sums over the steps since the last log, and the number of those steps.
+        self._term_sums, self._steps = torch.zeros(len(_TERMS), device=self.args.device), 0
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the loader of a dataset, which is tokenized first if necessary."""
+        is_named = isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict)
+        return super().get_eval_dataloader(
+            eval_dataset if is_named else tokenized(eval_dataset, self._reader)
+        )
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Return the loader of a dataset, which is tokenized first if necessary."""
+        return super().get_test_dataloader(tokenized(test_dataset, self._reader))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -186,6 +244,11 @@ class DistillationTrainer(SpreadingTrainer):
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         if not batches:
             return batches, None
+        self._steps += 1
+        if self._on_policy:
+            step = self.state.global_step
+            by_student = is_on_policy(step, self._on_policy)
+            batches = [self._sampled(x, by_student, step + 1, at) for at, x in enumerate(batches)]
         counts = (scored_positions(x, needs_teacher=self._needs_teacher).sum() for x in batches)
         count = torch.stack(list(counts)).sum().to(device)
         if not count:
@@ -203,18 +266,42 @@ class DistillationTrainer(SpreadingTrainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         """Return the distillation loss. The optional outputs are `loss` and `per_position`."""
-        loss, per_position, _ = self._score(model, inputs, num_items_in_batch)
+        output, auxiliary, scored = self._score(model, inputs, normalizer=num_items_in_batch)
+        loss = output.loss
+        if isinstance(auxiliary, Tensor):
+            share = 1 if num_items_in_batch is None else output.weight_sum / num_items_in_batch
+            loss = loss + self._student.auxiliary_weight * share * auxiliary.to(loss)
+        if self.is_in_train and model.training:
+            self._term_sums += torch.stack([output.teacher_loss, output.label_loss]).to(
+                self._term_sums
+            )
+        per_position = _spread(output.per_position, scored)
         return (loss, {"loss": loss, "per_position": per_position}) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        """Log as `transformers.Trainer` does, with the two terms of the training loss."""
+        if "loss" in logs and self._steps:
+            means = self.accelerator.gather(self._term_sums[None]).mean(0) / self._steps
+            logs.update(zip(_TERMS, means.tolist(), strict=True))
+        if "loss" in logs or "train_loss" in logs:
+            self._term_sums, self._steps = torch.zeros_like(self._term_sums), 0
+        super().log(logs, *args, **options)
 
     def prediction_step(
         self, model: Any, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[Tensor, None, None]:
         """Return a batch's loss, with None for the logits and the labels."""
+        batch = self._prepare_inputs(inputs)
+        if (
+            self._on_policy
+        ):  # Each evaluation has the same seeds, and so the same teacher's answers.
+            batch = self._sampled(batch, False, 0, len(self._eval_sums))
         with torch.no_grad():
-            loss, per_position, scored = self._score(model, self._prepare_inputs(inputs), None)
-        by_example = torch.stack([per_position.sum(-1), scored.sum(-1).to(loss.dtype)], -1)
+            output, _, scored = self._score(model, batch, reduction="none")
+        terms = output.loss, output.teacher_loss, output.label_loss, torch.ones_like(output.loss)
+        by_example = torch.stack([_spread(x, scored).sum(-1) for x in terms], -1)
         self._eval_sums.append(self.accelerator.gather_for_metrics(by_example).sum(0).cpu())
-        return loss, None, None
+        return output.loss.sum() / max(1, len(output.loss)), None, None
 
     def evaluation_loop(
         self,
@@ -231,21 +318,30 @@ class DistillationTrainer(SpreadingTrainer):
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         )
         if self._eval_sums:
-            total, count = torch.stack(self._eval_sums).double().sum(0)
+            *totals, count = torch.stack(self._eval_sums).double().sum(0)
             if not count:
                 warnings.warn(f"The dataset has {_NOTHING_SCORED}", stacklevel=2)
-            output.metrics[f"{metric_key_prefix}_loss"] = (total / count).item()
+            for name, total in zip(("loss", *_TERMS), totals, strict=True):
+                output.metrics[f"{metric_key_prefix}_{name}"] = (total / count).item()
         return output
 
-    def _score(self, model: Any, batch: Batch, normalizer: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the loss, each position's score, and the mask of the scored positions."""
+    def _sampled(self, batch: Batch, by_student: bool, *seed: int) -> Batch:
+        model = self.model if by_student or self._teacher is None else self._teacher.model
+        seeds = [self.args.seed, self.args.process_index, *seed]
+        with self.accelerator.autocast():
+            return self._sampler.with_answers(batch, model, seeds, replace=by_student)
+
+    def _score(
+        self, model: Any, batch: Batch, **reduction: Any
+    ) -> tuple[BucketLossOutput[Tensor], Any, Bool[Tensor, "B T-1"]]:
+        """Returns the loss over the scored positions, any router's loss, and those positions' mask."""
         if self._student.model is not self.model:  # `model_init` has made a new one
             self._student = Student(self.model)
         student, head = self._student, self._student.head
         as_given = scored_positions(batch, needs_teacher=self._needs_teacher)
         batch = without_left_padding(batch)
         scored = scored_positions(batch, needs_teacher=self._needs_teacher)
-        inputs = {n: x for n, x in batch.items() if n not in ("labels", *LOSS_MASKS, *TEACHER_KEYS)}
+        inputs = {n: x for n, x in batch.items() if n not in _NOT_INPUTS}
         if is_packed(inputs):
             inputs = with_padding_as_documents(inputs)
             self._check_packing(inputs["position_ids"])
@@ -257,17 +353,15 @@ class DistillationTrainer(SpreadingTrainer):
                 hidden[scored.to(hidden.device)].to(head.weight.device),
                 head.weight,
                 teacher,
-                labels=batch_labels(batch)[:, 1:][scored],
+                # The student's own samples are no true labels.
+                labels=None if IS_OWN_SAMPLE in batch else batch_labels(batch)[:, 1:][scored],
                 bias=getattr(head, "bias", None),
-                normalizer=normalizer,
+                **reduction,
                 **student.logit_transform._asdict(),
                 **self._loss_options,
             )
-        loss, scores = (x.to(scored.device) for x in (output.loss, output.per_position))
-        if isinstance(auxiliary := outputs.get("aux_loss"), Tensor):
-            share = 1 if normalizer is None else output.weight_sum.to(loss) / normalizer
-            loss = loss + student.auxiliary_weight * share * auxiliary.to(loss)
-        return loss, scores.new_zeros(scored.shape).masked_scatter(as_given, scores), scored
+        output = BucketLossOutput(*(x.to(scored.device) for x in every_result(output)))
+        return output, outputs.get("aux_loss"), as_given
 
     def _teacher_rows(self, batch: Batch, inputs: Batch, scored: Tensor) -> TeacherTopK[Tensor]:
         if self._teacher is None:
@@ -325,19 +419,11 @@ class DistillationTrainer(SpreadingTrainer):
         """The Trainer drops columns that the model does not take, and has no public way to keep one."""
         super()._set_signature_columns_if_needed()
         columns: Any = self._signature_columns
-        columns += [
-            name
-            for name in ("labels", "seq_lengths", *LOSS_MASKS, *TEACHER_KEYS)
-            if name not in columns
-        ]
+        kept = ["labels", "seq_lengths", *LOSS_MASKS, *TEACHER_KEYS]
+        if isinstance(self.data_collator, Collator):  # which tokenizes the records of a stream
+            kept += [*RECORD_KEYS, self.data_collator.reader.text_key]
+        columns += [name for name in kept if name not in columns]
 
 
-def _check_options(options: Mapping[str, Any], collator: Any, prompt_length: PromptLength) -> None:
-    if unsupported := [name for name in _NEED_LOGITS if options.get(name) is not None]:
-        raise ValueError(f"{unsupported[0]} needs the student's logits, which are never built")
-    if prompt_length is not None and collator is not None:
-        raise ValueError(
-            "prompt_length and data_collator are both given; set the labels in data_collator instead"
-        )
-    if prompt_length is not None and not callable(prompt_length):
-        check_integer("prompt_length", prompt_length)
+def _spread(values: Float[Tensor, "N"], scored: Bool[Tensor, "B T-1"]) -> Float[Tensor, "B T-1"]:
+    return values.new_zeros(scored.shape).masked_scatter(scored, values)

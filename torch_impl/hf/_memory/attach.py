@@ -40,8 +40,9 @@ def attach_memory(
         slots: The number of slots in the slot store.
         rank: The rank of the adapter.
         seed: Seeds the stores' initial weights. The global random state is left unchanged.
-        recall: "phrase" continues a run of tokens that occurs in the source. "meaning" also answers
-            reworded questions, and learns a read policy that chooses which stores to read, if any.
+        recall: "meaning" answers reworded questions, and learns a read policy that chooses which
+            stores to read, if any. "phrase" only continues a run of tokens that occurs in the source,
+            and trains the write/read loss.
         policy_temperature: The temperature of the read policy's target distribution.
         read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
 
@@ -59,7 +60,7 @@ def attach_memory(
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> from torch_impl.hf import attach_memory
         >>> base = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2)).eval()
-        >>> model = attach_memory(base, recall="meaning", dim=32)
+        >>> model = attach_memory(base, dim=32)
         >>> memory = model.write(torch.tensor([[7, 1, 27, 2]]))
         >>> memory.stores["neural"]["weights"].shape  # [sources, dim, hidden size]
         torch.Size([1, 32, 16])

@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from torch_impl.hf._chat.examples import Example
+from torch_impl.hf._examples import Example
 from torch_impl.hf._memory.audit import GradientMonitor, audit, outside_graph
 from torch_impl.hf._memory.files import RECEIPT_FILE, write_receipt
 from torch_impl.hf._memory.model import MemoryModel

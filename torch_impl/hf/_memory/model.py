@@ -46,7 +46,7 @@ class MemoryModel(nn.Module):
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> from torch_impl.hf import MemoryModel, attach_memory
         >>> base = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2))
-        >>> model = attach_memory(base.requires_grad_(False))
+        >>> model = attach_memory(base.requires_grad_(False), recall="phrase")
 
         To train, pass the source with the batch, so that the gradient flows through the write:
 

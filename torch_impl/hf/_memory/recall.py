@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torch_impl._modes import evaluating
-from torch_impl.hf._chat.examples import Example, as_example, collate_examples
+from torch_impl.hf._examples import Example, as_example, collate_examples
 from torch_impl.hf._layout import input_device
 from torch_impl.hf._memory.contents import Memory
 from torch_impl.hf._memory.model import MemoryModel
@@ -145,7 +145,7 @@ def evaluate_policy(
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> from torch_impl.hf import Example, attach_memory, evaluate_policy
         >>> base = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2))
-        >>> model = attach_memory(base, recall="meaning")
+        >>> model = attach_memory(base)
         >>> result = evaluate_policy(model, [Example.answering([7, 1], [27], [7, 1, 27])])
         >>> result["actions"]  # an untrained policy reads all stores
         {'none': 0.0, 'neural': 0.0, 'slots': 0.0, 'adapter': 0.0, 'all': 1.0}

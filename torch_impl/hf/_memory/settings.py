@@ -21,8 +21,8 @@ class AttachSettings:
         slots: The number of slots in the slot store.
         rank: The rank of the adapter.
         seed: Seeds the stores' initial weights.
-        recall: "phrase" continues a run of tokens that occurs in the source. "meaning" also answers
-            reworded questions, and has a read policy.
+        recall: "meaning" answers reworded questions, and has a read policy. "phrase" only continues a
+            run of tokens that occurs in the source, and trains the write/read loss.
         policy_temperature: The temperature of the read policy's target distribution.
         read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
 
@@ -31,7 +31,7 @@ class AttachSettings:
 
     Examples:
         >>> from torch_impl.hf import AttachSettings
-        >>> settings = AttachSettings(stores=["slots"], recall="meaning")
+        >>> settings = AttachSettings(stores=["slots"])
         >>> settings.stores, settings.slots, settings.loss_weight
         (('slots',), 64, 0.05)
     """
@@ -42,7 +42,7 @@ class AttachSettings:
     slots: int = SLOTS
     rank: int = ADAPTER_RANK
     seed: int = 0
-    recall: Literal["phrase", "meaning"] = "phrase"
+    recall: Literal["phrase", "meaning"] = "meaning"
     policy_temperature: float = 1.0
     read_cost: float = 0.5
 
@@ -56,7 +56,10 @@ class AttachSettings:
         if self.recall not in ("phrase", "meaning"):
             raise ValueError(f"recall is {self.recall!r}; choose phrase or meaning")
         if self.recall == "meaning" and not self.loss_weight:
-            raise ValueError('loss_weight is 0, so with recall="meaning" no store would learn')
+            raise ValueError(
+                'loss_weight is 0, so with recall="meaning" no store would learn; raise it, or pass '
+                'recall="phrase"'
+            )
         check_number("policy_temperature", self.policy_temperature, zero=False)
         check_number("read_cost", self.read_cost)
         check_integer("seed", self.seed)

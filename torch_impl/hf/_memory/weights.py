@@ -77,6 +77,11 @@ def _record_loaded(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
         read_description(state.pop(prefix + DESCRIPTION)) if prefix + DESCRIPTION in state else None
     )
     names = {name.removeprefix(prefix) for name in state}
+    if saved and (recall := saved["settings"]["recall"]) != model.settings.recall:
+        raise ValueError(
+            f'the weights are of a memory with recall="{recall}", and this model has '
+            f'recall="{model.settings.recall}"; pass recall="{recall}" to attach_memory'
+        )
     if saved and not has_fingerprint(model, saved["untrained_fingerprint"], without=saved["saved"]):
         raise ValueError(
             f"the weights were trained on {saved['model']}, and {model_name(model)} has other weights"
@@ -141,4 +146,5 @@ def describe(model: Any) -> dict[str, Any]:
 def read_description(entry: torch.Tensor) -> dict[str, Any]:
     description: dict[str, Any] = json.loads(bytes(entry.byte().tolist()))
     check_format(description, FORMAT, FORMAT_VERSION)
+    description["settings"].setdefault("recall", "phrase")  # the only kind, in files that name none
     return description

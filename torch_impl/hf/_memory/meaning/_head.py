@@ -6,11 +6,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torch_impl.distill import TeacherTopK, bucket_loss, teacher_top_k
+from torch_impl.distill import bucket_loss
 from torch_impl.hf._layout import ModelLayout
 from torch_impl.hf._logits import LogitTransform
+from torch_impl.hf._top_k import chunked_top_k
 
-_TOP_K, _CHUNK_ROWS = 20, 256
+_TOP_K = 20
 
 
 class Head:
@@ -40,16 +41,13 @@ class Head:
         weights: Float[Tensor, "N"],
     ) -> Float[Tensor, ""]:
         """Returns the weighted sum of KL divergences between the predictions at two hidden states."""
-        transform, k, parts = (
-            LogitTransform(**self._settings),
-            min(_TOP_K, len(self._weight) - 1),
-            [],
+        transform, vocabulary = LogitTransform(**self._settings), len(self._weight)
+        target = chunked_top_k(
+            teacher.to(self._weight),
+            lambda rows: transform(torch.nn.functional.linear(rows, self._weight, self._bias)),
+            vocabulary,
+            min(_TOP_K, vocabulary - 1),
         )
-        with torch.no_grad():
-            for rows in teacher.to(self._weight).split(_CHUNK_ROWS):
-                logits = torch.nn.functional.linear(rows, self._weight, self._bias)
-                parts.append(teacher_top_k(transform(logits), k)[:3])
-        target = TeacherTopK(*(torch.cat(part) for part in zip(*parts, strict=True)))
         return self._loss(student, target, frozen=True, weights=weights, reduction="sum")
 
     def _loss(

@@ -1,20 +1,19 @@
-"""Reads conversations for supervised fine-tuning, in the common record formats."""
+"""Parses one record of a conversation, in any of the common formats."""
 
-import difflib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from twinspec.files import blame_line, read_json_lines
-
 MAX_MESSAGES = 4096
-MAX_ARRAY_BYTES = 1 << 30
+RECORD_KEYS = (
+    *("messages", "conversations", "prompt", "completion", "instruction", "input", "output"),
+    *("history", "system", "image", "images", "tools", "chat_template_kwargs"),
+)
 _IMAGE_PLACEHOLDER = "<image>"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_OTHER_NAMES = re.compile("(source|context|document|passage|memorie)s?")
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
@@ -28,59 +27,51 @@ class Message(NamedTuple):
     is_label: bool = False
     reasoning: str = ""
 
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[Path]:
+        return [part for part in self.parts if isinstance(part, Path)]
+
 
 class Conversation(NamedTuple):
-    """Messages that end with an answer. `memory` is the source text, if the record has one."""
+    """The messages, and the record's own arguments for the chat template, such as `tools`."""
 
-    line: int
     messages: list[Message]
-    memory: str | None
+    options: dict[str, Any]
 
 
-def read_conversations(path: str | os.PathLike[str]) -> Iterator[Conversation]:
-    """Reads JSON Lines or one JSON array. Image paths are relative to the file."""
-    with Path(path).open("rb") as file:
-        is_array = file.read(4096).decode("utf-8-sig", "replace").lstrip().startswith("[")
-    for line, item in _read_array(Path(path)) if is_array else read_json_lines(path):
-        with blame_line(path, line):
-            record = _normalize_keys(item)
-            _check_memory_key(record)
-            memory = (
-                None if record.get("memory") is None else _checked_text(record["memory"], "memory")
-            )
-            messages = _messages(record, Path(path).parent)
-        yield Conversation(line, messages, memory)
+def parse_conversation(
+    record: Mapping[str, Any], folder: Path, *, allow_prompt: bool = False
+) -> Conversation:
+    """Returns messages that end with an answer, or with `allow_prompt`, that may wait for one.
+
+    The keys of `record` are normalized already. Image paths are relative to `folder`.
+    """
+    options = _decoded(record, "chat_template_kwargs", dict) or {}
+    options = {name: value for name, value in options.items() if value is not None}
+    if tools := _decoded(record, "tools", list):
+        options["tools"] = tools
+    return Conversation(_messages(record, folder, allow_prompt), options)
 
 
-def _read_array(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each item with the number of the line on which it starts."""
-    if path.stat().st_size > MAX_ARRAY_BYTES:
-        raise ValueError(
-            f"{path} exceeds the limit of {MAX_ARRAY_BYTES >> 30} GiB for a JSON array; use JSON Lines"
-        )
+def _decoded(record: Mapping[str, Any], key: str, kind: type) -> Any:
+    """Tables hold such values as JSON text, since their shape varies from row to row."""
+    value = record.get(key) or None
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        count = len(json.loads(text))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: byte {error.start + 1} is not UTF-8; save it as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}, line {error.lineno}: not a valid JSON array ({error.msg})"
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply") from None
-    line, start, end = 1, 0, text.index("[") + 1
-    decoder, value = json.JSONDecoder(), re.compile(r"[^\s,]")
-    for _ in range(count):
-        previous, start = start, next(value.finditer(text, end)).start()
-        line += text.count("\n", previous, start)
-        item, end = decoder.raw_decode(text, start)
-        yield line, item
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError(f"{key} is a text that is not valid JSON") from None
+    if not isinstance(value, kind | None):
+        raise ValueError(f"{key} is {value!r:.40}; it must be a {kind.__name__}")
+    return value
 
 
-def _normalize_keys(record: Any) -> dict[str, Any]:
+def normalize_keys(record: Any) -> dict[str, Any]:
     """Strips and lowercases the keys. A null counts as absent, since table exports write it so."""
-    if not isinstance(record, dict):
+    if not isinstance(record, Mapping):
         raise ValueError(f"expected a JSON object, but found a {type(record).__name__}")
     normalized: dict[str, Any] = {}
     for key, value in record.items():
@@ -92,19 +83,7 @@ def _normalize_keys(record: Any) -> dict[str, Any]:
     return normalized
 
 
-def _check_memory_key(record: dict[str, Any]) -> None:
-    """Without `memory` the prompt is the source, which must not happen by a slip."""
-    if "memory" in record:
-        return
-    for key in (key for key, value in record.items() if value):
-        if _OTHER_NAMES.fullmatch(key) or difflib.get_close_matches(key, ["memory"], cutoff=0.7):
-            raise ValueError(
-                f"the key {key!r:.40} would not be read. If it is the text to remember, call it "
-                '"memory". If not, remove it, or add "memory": null'
-            )
-
-
-def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
+def _messages(record: Mapping[str, Any], folder: Path, allow_prompt: bool) -> list[Message]:
     context, turns = _turns(record)
     if (count := len(context) + len(turns)) > MAX_MESSAGES:
         raise ValueError(f"it has {count} messages, and the limit is {MAX_MESSAGES}")
@@ -118,6 +97,8 @@ def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
     messages = _with_images(messages, images)
     unlabelled = max(len(context), 1)
     messages[:unlabelled] = [message._replace(is_label=False) for message in messages[:unlabelled]]
+    if allow_prompt and messages[-1].role != "assistant":
+        return _with_system(record.get("system"), [x._replace(is_label=False) for x in messages])
     while messages and messages[-1].role != "assistant":
         messages.pop()
     if not (messages and any(isinstance(x, str) and x.strip() for x in messages[-1].parts)):
@@ -135,10 +116,12 @@ def _messages(record: dict[str, Any], folder: Path) -> list[Message]:
     return _with_system(record.get("system"), messages)
 
 
-def _turns(record: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+def _turns(record: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
     """Returns the turns that are only context, and those in which the assistant's are labels."""
 
     def as_turns(role: str, value: Any) -> list[Any]:
+        if value is None:
+            return []
         return value if isinstance(value, list) else [{"role": role, "content": value}]
 
     for key in ("messages", "conversations"):
@@ -154,7 +137,7 @@ def _turns(record: dict[str, Any]) -> tuple[list[Any], list[Any]]:
             f"its keys are {list(record)[:20]}"
         )
     prompt_parts = [
-        _checked_text(record[key], key)
+        checked_text(record[key], key)
         for key in ("instruction", "input")
         if record.get(key) is not None
     ]
@@ -165,20 +148,22 @@ def _turns(record: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         raise ValueError("history must be a list of [instruction, output] pairs")
     rounds = [*history, ["\n".join(filter(None, prompt_parts)), record.get("output")]]
     roles = ("user", "assistant")
-    return [], [
+    turns = [
         {"role": role, "content": text}
         for pair in rounds
         for role, text in zip(roles, pair, strict=True)
     ]
+    # Without an output, all is prompt: the history must not pass for the answer.
+    return (turns[:-1], []) if record.get("output") is None else ([], turns)
 
 
 def _message(raw: Any, folder: Path, has_images: bool) -> Message:
     """Parses one turn. A part of None is a placeholder for the record's next listed image."""
     if not isinstance(raw, dict):
         raise ValueError("each message must be an object with a role and a content")
-    turn = _normalize_keys(raw)
+    turn = normalize_keys(raw)
     turn = {new: turn[old] for old, new in _SHAREGPT_KEYS.items() if old in turn} | turn
-    role = _checked_text(turn.get("role"), "a message's role").strip().lower()
+    role = checked_text(turn.get("role"), "a message's role").strip().lower()
     role = _SHAREGPT_ROLES.get(role, role)
     if role not in _ROLES:
         raise ValueError(f"a message has the role {role!r:.40}; it must be one of {_ROLES}")
@@ -196,7 +181,7 @@ def _message(raw: Any, folder: Path, has_images: bool) -> Message:
         for item in (content if isinstance(content, list) else [content])
         for part in _parts(item, role, folder, has_images)
     ]
-    reasoning = _checked_text(turn.get("reasoning_content") or "", "reasoning_content")
+    reasoning = checked_text(turn.get("reasoning_content") or "", "reasoning_content")
     return Message(role, parts, role == "assistant" and weight != 0, reasoning)
 
 
@@ -207,7 +192,7 @@ def _parts(item: Any, role: str, folder: Path, has_images: bool) -> list[str | P
         return [_image_path(name, folder) if name else None]
     if kind != "text":
         raise ValueError(f"a message's part has the type {kind!r:.40}; it must be text or image")
-    text = _checked_text(item.get("text") if isinstance(item, dict) else item, f"the {role}'s text")
+    text = checked_text(item.get("text") if isinstance(item, dict) else item, f"the {role}'s text")
     first, *others = text.split(_IMAGE_PLACEHOLDER) if has_images else [text]
     return [x for x in (first, *(y for other in others for y in (None, other))) if x != ""]
 
@@ -228,7 +213,7 @@ def _with_images(messages: list[Message], images: list[Path]) -> list[Message]:
 
 
 def _with_system(system: Any, messages: list[Message]) -> list[Message]:
-    if system is None or not _checked_text(system, "system"):
+    if system is None or not checked_text(system, "system"):
         return messages
     if messages[0].role != "system":
         return [Message("system", [system]), *messages]
@@ -238,7 +223,7 @@ def _with_system(system: Any, messages: list[Message]) -> list[Message]:
 
 
 def _image_path(name: Any, folder: Path) -> Path:
-    path = folder / _checked_text(name, "an image's path")
+    path = folder / checked_text(name, "an image's path")
     if not os.path.isfile(path):  # noqa: PTH113 (unlike Path's, it takes a name of any length)
         raise ValueError(
             f"the image {name!r:.200} is not a file; give its path relative to {folder.resolve()}"
@@ -246,7 +231,7 @@ def _image_path(name: Any, folder: Path) -> Path:
     return path
 
 
-def _checked_text(value: Any, name: str) -> str:
+def checked_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} is {value!r:.40}; it must be a string")
     if _SURROGATE.search(value):

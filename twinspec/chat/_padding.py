@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from jaxtyping import Int
-from torch import Tensor
 
 
 class SpecialIds(NamedTuple):
@@ -24,7 +23,7 @@ class SpecialIds(NamedTuple):
 
         return cls(ids("pad") or ids("eos"), ids("bos") | ids("eos"), ids("eos"))
 
-    def refuse_padding(self, tokens: Int[Tensor, "T"], advice: str) -> None:
+    def refuse_padding(self, tokens: Int[Any, "T"], advice: str) -> None:
         ends = (
             ("begins", tokens[:2].tolist(), self.first),
             ("ends", tokens[-2:].tolist()[::-1], self.last),

@@ -1,1 +1,0 @@
-"""Reads conversations, and tokenizes them with labels on the assistant's turns."""
