@@ -3,6 +3,7 @@ import pytest
 import transformers
 
 from experiments.recall._facts import Facts
+from experiments.recall._statements import UNSEEN_STATEMENTS, random_statement
 from experiments.recall._wordings import read_wordings
 
 
@@ -32,6 +33,23 @@ def test_a_bad_file_of_wordings_is_named(tmp_path, content, message):
         read_wordings(tmp_path / "wordings.txt")
 
 
+@pytest.mark.parametrize("line", ["{name} {verbs}", "{verbs} {answer}", "{name} {answer} {other}"])
+def test_a_wording_of_a_source_needs_a_name_a_verb_and_an_answer(tmp_path, line):
+    path = tmp_path / "sources.txt"
+    path.write_text("{name} {verbs} a {answer}.\n")
+    assert read_wordings(path, with_answer=True) == ["{name} {verbs} a {answer}."]
+    path.write_text("{name} {verbs} a {answer}.\n" + line)
+    with pytest.raises(ValueError, match="line 2: a wording needs"):
+        read_wordings(path, with_answer=True)
+
+
+def test_training_never_states_a_fact_in_a_held_out_wording():
+    rng = np.random.default_rng(0)
+    composed = {random_statement(rng, lambda: "*") for _ in range(20_000)}
+    assert len(composed) > 5000
+    assert composed.isdisjoint(np.ravel(list(UNSEEN_STATEMENTS.values())))
+
+
 @pytest.mark.download
 def test_no_split_shares_a_name_or_an_answer_and_each_is_one_token():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
@@ -45,8 +63,15 @@ def test_no_split_shares_a_name_or_an_answer_and_each_is_one_token():
 
 
 @pytest.mark.download
-def test_a_few_steps_already_favour_the_correct_memory(run_quick):
-    results, _ = run_quick("recall")
+def test_a_few_steps_already_favour_the_correct_memory(run_quick, tmp_path):
+    wording = "For {name}, who {verbs} {answer}, a gift."
+    (tmp_path / "sources.txt").write_text(wording)
+    results, _ = run_quick("recall", "--source-wordings", str(tmp_path / "sources.txt"))
+    assert (
+        results["reworded_sources"]
+        == results["by_source_wording"][wording]["exact_match"]["correct"]
+    )
+    assert results["by_answer_tokens"].keys() == {"2", "3"}
     assert results["exact_match"].keys() == {"correct", "empty", "wrong"}
     assert results["nll"]["correct"] < min(results["nll"]["empty"], results["nll"]["wrong"]) - 0.1
 

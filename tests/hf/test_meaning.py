@@ -46,7 +46,7 @@ def action_nll(model, batch, memory):
 
 
 def position_weights(nll):
-    return (nll[0] - nll[1:].amin(0) - 5).sigmoid()
+    return 0.3 + 0.7 * (nll[0] - nll[1:].amin(0) - 5).sigmoid()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "granite", "gpt_neox", "idefics3"])

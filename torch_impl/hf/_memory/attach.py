@@ -19,6 +19,7 @@ def attach_memory(
     recall: Literal["phrase", "meaning"] = AttachSettings.recall,
     policy_temperature: float = AttachSettings.policy_temperature,
     read_cost: float = AttachSettings.read_cost,
+    unanswered_weight: float = AttachSettings.unanswered_weight,
 ) -> MemoryModel:
     """Give a pretrained causal or vision-language model a memory that it can write texts to.
 
@@ -45,6 +46,8 @@ def attach_memory(
             and trains the write/read loss.
         policy_temperature: The temperature of the read policy's target distribution.
         read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
+        unanswered_weight: The weight in the stores' losses, from 0 to 1, of the tokens that no read
+            helps with. At 0, a question about an absent name gets someone else's answer.
 
     Returns:
         A `MemoryModel` around `model`. Its stores are on the device of the input embeddings, in
@@ -89,5 +92,6 @@ def attach_memory(
         recall=recall,
         policy_temperature=policy_temperature,
         read_cost=read_cost,
+        unanswered_weight=unanswered_weight,
     )
     return MemoryModel(model, settings)

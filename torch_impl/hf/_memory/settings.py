@@ -25,6 +25,8 @@ class AttachSettings:
             run of tokens that occurs in the source, and trains the write/read loss.
         policy_temperature: The temperature of the read policy's target distribution.
         read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
+        unanswered_weight: The weight in the stores' losses, from 0 to 1, of the tokens that no read
+            helps with. At 0, a question about an absent name gets someone else's answer.
 
     Raises:
         ValueError: If a value is out of range, or `loss_weight` is 0 with `recall="meaning"`.
@@ -45,6 +47,7 @@ class AttachSettings:
     recall: Literal["phrase", "meaning"] = "meaning"
     policy_temperature: float = 1.0
     read_cost: float = 0.5
+    unanswered_weight: float = 0.3
 
     def __post_init__(self) -> None:
         unwrap_numbers(self)
@@ -62,6 +65,9 @@ class AttachSettings:
             )
         check_number("policy_temperature", self.policy_temperature, zero=False)
         check_number("read_cost", self.read_cost)
+        check_number("unanswered_weight", self.unanswered_weight)
+        if self.unanswered_weight > 1:
+            raise ValueError(f"unanswered_weight is {self.unanswered_weight}; it may be at most 1")
         check_integer("seed", self.seed)
         for name in "dim", "slots", "rank":
             check_integer(name, getattr(self, name), 1)

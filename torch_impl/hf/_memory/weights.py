@@ -18,6 +18,9 @@ FORMAT_VERSION = 1
 # An entry of `state_dict`, so that the bare file which `Trainer.save_model` writes can be loaded.
 DESCRIPTION = "memory_description"
 
+# What a model was trained with, if its file does not say.
+_UNRECORDED_SETTINGS = {"recall": "phrase", "unanswered_weight": 0.0}
+
 _SAMPLE_SIZE = 1024
 _SAMPLED_LENGTH = 16  # of a stored fingerprint that covers only a sample of each tensor
 _DIGESTS: Any = WeakIdKeyDictionary()
@@ -146,5 +149,5 @@ def describe(model: Any) -> dict[str, Any]:
 def read_description(entry: torch.Tensor) -> dict[str, Any]:
     description: dict[str, Any] = json.loads(bytes(entry.byte().tolist()))
     check_format(description, FORMAT, FORMAT_VERSION)
-    description["settings"].setdefault("recall", "phrase")  # the only kind, in files that name none
+    description["settings"] = _UNRECORDED_SETTINGS | description["settings"]
     return description

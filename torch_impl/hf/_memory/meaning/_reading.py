@@ -13,7 +13,6 @@ from torch_impl.memory import policy_loss
 from twinspec.distill import NO_LABEL
 
 _MIN_NLL_SAVING = 5.0  # above this, a position counts as one that the memory answers
-_OTHER_WEIGHT = 0.3  # of other positions. At 0, a store gives an absent name someone else's answer.
 # `policy_loss` favours the action that is most often best, however badly it fails elsewhere. So the
 # main term is the expected regret, and `policy_loss` only keeps the policy from collapsing early.
 _TARGET_WEIGHT = 1 / 8
@@ -74,7 +73,7 @@ class Scores(NamedTuple):
         """
         count, nll = max(1, len(self.nll)), self.nll.detach()
         is_answered = (nll[:, 0] - nll[:, 1:].amin(1) - _MIN_NLL_SAVING).sigmoid()
-        weights = _OTHER_WEIGHT + (1 - _OTHER_WEIGHT) * is_answered
+        weights = is_answered + settings.unanswered_weight * (1 - is_answered)
         sums = {"supervised": self.chosen_nll.sum()}
         sums |= {
             f"read_{x}": weights @ self.nll[:, index]
