@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.amp.grad_scaler import OptState
 from torch.nn.utils import get_total_norm
 
 from torch_impl.balance import Balancer
@@ -122,6 +123,8 @@ class SlabStatsCallback(Callback):
     ) -> None:
         self._by, self._rules = list(checked_kinds(by)), rules
         self._unclipped: list[float] | None = None
+        self._step: int | None = None  # the one that is under way
+        self._scale = 1.0  # that its gradients still have
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Find the optimizer to measure."""
@@ -140,12 +143,15 @@ class SlabStatsCallback(Callback):
         if optimizer is not self._optimizer:
             return
         is_own = isinstance(optimizer, SlabAdamW)
-        self._step = optimizer.param_groups[0]["step"] if is_own else trainer.global_step
+        step = optimizer.param_groups[0]["step"] if is_own else trainer.global_step
+        if step == self._step:  # L-BFGS calls its closure, and so this hook, many times in a step
+            return
+        self._log(trainer)  # with manual optimization, a batch may take several steps
+        self._step = step
         every, own_period = getattr(trainer, "log_every_n_steps", 0), self._watcher.own_period
-        is_due = (
-            self._step % own_period == 0 if own_period else every and (self._step + 1) % every == 0
-        )
+        is_due = step % own_period == 0 if own_period else every and (step + 1) % every == 0
         self._watcher.before_step(bool(is_due))
+        self._scale = _pending_scale(trainer, optimizer) if is_due else 1.0
         # Clipping comes next. Only a SlabAdamW reads the gradients after it.
         if is_own and is_due and trainer.gradient_clip_val:
             grads = (
@@ -155,8 +161,21 @@ class SlabStatsCallback(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Send any new statistics to the loggers."""
+        self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
         if stats := self._watcher.after_step():
-            if self._unclipped:
-                stats, self._unclipped = self._watcher.with_grad_norms(stats, self._unclipped), None
+            norms = self._unclipped or [x.grad_norm / self._scale for x in stats.groups.values()]
+            stats = self._watcher.with_grad_norms(stats, norms)
             for logger in trainer.loggers:
                 logger.log_metrics(stats.flatten(by=self._by), self._step)
+        self._step = self._unclipped = None
+
+
+def _pending_scale(trainer: Trainer, optimizer: Any) -> float:
+    """Under float16, a fused optimizer unscales the gradients itself, inside its step."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler is None or not scaler.is_enabled():
+        return 1.0
+    is_scaled = scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY
+    return float(scaler.get_scale()) if is_scaled else 1.0

@@ -6,6 +6,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 from torch import nn
 from torch.testing import assert_close
@@ -254,3 +255,66 @@ def test_lightning_logs_the_statistics_of_any_optimizer(tmp_path):
     found = series(tmp_path)
     assert found["grad_norm/all/bias"] == {1: pytest.approx(5)}
     assert found["update_ratio_l2/all/bias"] == {1: pytest.approx(0.1 / (0.94**2 + 0.92**2) ** 0.5)}
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "fused AdamW in float16"])
+def test_lightning_logs_a_whole_step_and_its_unscaled_gradient(tmp_path, name):
+    class Plain(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.tensor([3.0, 4.0]))
+
+        def configure_optimizers(self):
+            if name == "LBFGS":
+                return torch.optim.LBFGS(self.parameters())
+            return torch.optim.AdamW(self.parameters(), 0.5, fused=True)
+
+        def training_step(self, batch):
+            return self.bias.square().sum() / 2
+
+    module = Plain()
+    lightning.Trainer(
+        accelerator="cpu",
+        max_steps=1,
+        log_every_n_steps=1,
+        plugins=[]
+        if name == "LBFGS"
+        else MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu")),
+        logger=TensorBoardLogger(tmp_path, default_hp_metric=False),
+        callbacks=[callbacks.SlabStatsCallback(by="slab")],
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    ).fit(module, torch.utils.data.DataLoader([0]))
+    found, moved = series(tmp_path), (module.bias - torch.tensor([3, 4])).norm().item()
+    assert found["grad_norm/shared"] == {0: pytest.approx(5)}
+    assert found["update_ratio_l2/shared"] == {0: pytest.approx(moved / 5)}
+
+
+@pytest.mark.parametrize("size", [1, 3, 8])
+def test_the_evaluation_loss_takes_each_term_over_the_examples_that_have_it(tmp_path, size):
+    def losses(y, inputs):
+        x = inputs["input"][:, 0]
+        return {"a": x.mean(), "b": x[x > 5].mean() if (x > 5).any() else None}
+
+    trainer = hf.BalancedTrainer(
+        nn.Linear(1, 1),
+        transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=size, use_cpu=True),
+        balancer=Balancer(TERMS),
+        compute_losses=losses,
+        count_items=lambda inputs: {"a": len(inputs["input"]), "b": (inputs["input"] > 5).sum()},
+    )
+    rows = [{"input": [float(n)]} for n in range(8)]
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(3.5 + 2 * 6.5)
+
+
+def test_a_loss_that_a_stock_model_was_not_asked_for_is_not_taken_for_absent(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    trainer = hf.BalancedTrainer(
+        transformers.MixtralForCausalLM(config),
+        transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True),
+        train_dataset=[{"input_ids": [3, 1, 4], "labels": [3, 1, 4]}],
+        balancer=Balancer([LossTerm("loss"), LossTerm("aux_loss")]),
+    )
+    with pytest.raises(ValueError, match="lack 'aux_loss'"):
+        trainer.train()

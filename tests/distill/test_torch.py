@@ -153,3 +153,9 @@ def test_without_a_teacher_it_is_torchs_cross_entropy(case):
 def test_the_preset_weights_are_not_rounded_to_float32(case):
     weight_sum = call(bucket_loss, case | {"weights": DRAFT_POSITION_WEIGHTS}).weight_sum
     assert weight_sum.item() == pytest.approx(6.7, abs=1e-14)
+
+
+def test_a_changed_copy_of_the_result_keeps_its_two_terms():
+    hidden, head, labels = torch.randn(3, 4), torch.randn(9, 4), torch.tensor([1, 2, 3])
+    out = bucket_loss(hidden, head, None, labels=labels)
+    assert out._replace(loss=2 * out.loss).label_loss == out.loss

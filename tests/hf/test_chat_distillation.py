@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -21,6 +22,8 @@ from tests.helpers import ranks
 from tests.helpers.tiny_models import VOCABULARY, base_model
 from tests.hf.test_distillation import make, trained
 from torch_impl.hf import ChatDataset, DistillationTrainer, cache_teacher
+from twinspec.chat import SequenceReader
+from twinspec.teacher_cache import TeacherCache, TeacherCacheWriter
 
 WORDS = ["pad", "end", "system", "user", "assistant", *map(str, range(5, VOCABULARY))]
 END, USER, ASSISTANT = 1, 3, 4
@@ -161,6 +164,9 @@ def test_a_jax_teacher_fills_a_cache_without_torch():
         (RECORDS, {"processing_class": None}, "pass the tokenizer as processing_class"),
         ([RECORDS[0], {"messages": messages([[5]])}], {}, "sequence 1: it has no answer"),
         ([{"messages": messages([[5] * 40, [6]])}], {}, "sequence 0: .* context of 32"),
+        ([{"prompt": "5", "response": "6"}], {"on_policy": 0.5}, "'response' would not be read"),
+        ([{"messages": messages([[5], [6], [7]]), "completion": "8"}], {}, "'completion' would"),
+        ([{"instruction": "5", "context": "6", "output": "7"}], {}, "'context' would not be read"),
         (RECORDS, {"on_policy": 1.5}, "on_policy"),
         (RECORDS, {"on_policy": 0.5, "teacher": None}, "on_policy"),
     ],
@@ -171,9 +177,70 @@ def test_what_cannot_be_read_is_named_before_training(data, options, message):
         make(base_model(), data, **defaults | options)
 
 
-def with_sft_config(data, **settings):
-    args = SFTConfig("run", use_cpu=True, bf16=False, **settings)
+def with_template(old, new):
+    changed = tokenizer()
+    changed.chat_template = TEMPLATE.replace(old, new)
+    changed.add_tokens(["end"], special_tokens=True)
+    return changed
+
+
+def test_a_template_that_ends_the_last_turn_differently_has_every_answer_scored():
+    closing = with_template("{% endif %}", "{% else %}9{% endif %}")
+    closing.chat_template = closing.chat_template.replace(" end ", "end ")
+    found = SequenceReader(tokenizer=closing).read(RECORDS[0])
+    assert found.labels.tolist() == [*HAND[0]["labels"], 9]
+
+
+def test_reasoning_is_scored_under_any_of_its_names_or_refused():
+    turns = messages([[5], [6]])
+    thinking = with_template("{{ m.content }}", "{{ m.thinking }} {{ m.content }}")
+    record = {"messages": [turns[0], turns[1] | {"thinking": "7 8"}]}
+    found = SequenceReader(tokenizer=thinking).read(record)
+    assert found.tokens[found.scored].tolist() == [7, 8, 6, END]
+    stripping = with_template("m.content", "m.content.split('</think>')[-1]")
+    inline = {"messages": [turns[0], turns[1] | {"content": "<think> 7 8 </think> 6"}]}
+    for refused in record, inline:
+        with pytest.raises(ValueError, match="template leaves out"):
+            SequenceReader(tokenizer=stripping).read(refused)
+
+
+def test_a_table_gives_no_row_the_keys_of_another_rows_tools():
+    reader = SequenceReader(
+        tokenizer=with_template("{% for", "{{ tools[0].keys() | join(' ') }} {% for")
+    )
+    rows = [RECORDS[0] | {"tools": [{key: "x"}]} for key in ("7", "8")]
+    found = reader.read(datasets.Dataset.from_list(rows)[1])
+    assert found.tokens.tolist() == [8, *HAND[0]["input_ids"]]
+    with pytest.raises(TypeError, match="pass its rows"):
+        list(reader.read_all(datasets.Dataset.from_list(rows).to_pandas()))
+
+
+def test_a_collator_that_would_have_the_prompts_scored_is_refused():
     options = {"teacher": base_model(seed=1), "processing_class": tokenizer()}
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    with pytest.raises(ValueError, match="drops the examples' labels"):
+        trained(base_model(), RECORDS[:1], data_collator=collator, **options)
+    flattening = transformers.DataCollatorWithFlattening()
+    assert_close(
+        trained(base_model(), RECORDS, data_collator=flattening, **options),
+        trained(base_model(), RECORDS, **options),
+    )
+
+
+def test_a_copy_of_a_cached_conversation_scores_the_same_tokens():
+    cache = cache_teacher(base_model(), RECORDS, "cache", tokenizer=tokenizer())
+    with TeacherCacheWriter("copy", cache.info) as writer:
+        writer.append(*pickle.loads(pickle.dumps(cache[0])))
+    assert TeacherCache("copy").batch([0]).labels.tolist() == [HAND[0]["labels"][1:]]
+
+
+def with_sft_config(data, on_policy=0.0, **settings):
+    args = SFTConfig("run", use_cpu=True, bf16=False, **settings)
+    options = {
+        "teacher": base_model(seed=1),
+        "processing_class": tokenizer(),
+        "on_policy": on_policy,
+    }
     return next(
         iter(DistillationTrainer(base_model(), args, None, data, **options).get_train_dataloader())
     )
@@ -190,6 +257,10 @@ def test_the_settings_of_an_sft_config_are_honoured_or_refused():
         with_sft_config([{"text": "5 6"}], assistant_only_loss=True)
     with pytest.raises(ValueError, match="packing=True"):
         with_sft_config(RECORDS, packing=True)
+    with pytest.raises(ValueError, match="cuts the prompt"):
+        with_sft_config(RECORDS, on_policy=1.0, max_length=3)
+    with pytest.raises(ValueError, match="context of 32"):
+        with_sft_config([{"text": "5 " * 40}], max_length=64)
 
 
 def on_policy(student, data=PROMPTS, arguments=None, **options):
@@ -223,6 +294,21 @@ def test_on_policy_only_the_last_answer_is_sampled_and_only_on_its_share_of_step
         ids, labels = (batch[name][0].tolist() for name in ("input_ids", "labels"))
         assert (ids[: len(prompt)], labels) == (prompt, [-100] * len(prompt) + ids[len(prompt) :])
         assert 0 < len(ids) - len(prompt) <= 6
+
+
+@pytest.mark.parametrize("prompt", ["5 6 7", [5, 6, 7]])
+def test_on_policy_a_row_that_marks_no_answer_is_a_prompt_at_every_step(prompt):
+    for batch in scored_batches(on_policy(base_model(), [prompt])):
+        assert batch["labels"][0].tolist() == [-100] * 3 + batch["input_ids"][0, 3:].tolist()
+
+
+def test_on_policy_refuses_an_answer_that_does_not_follow_the_generation_prompt():
+    reader = SequenceReader(
+        tokenizer=with_template("assistant {%", "assistant 9 {%"), allow_prompts=True
+    )
+    assert reader.read(PROMPTS[0]).tokens[-1] == 9
+    with pytest.raises(ValueError, match="leave that answer out"):
+        reader.read(RECORDS[0])
 
 
 def test_on_policy_samples_follow_the_students_own_distribution():

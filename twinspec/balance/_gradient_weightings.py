@@ -110,6 +110,7 @@ class GradientNorms(_Periodic):
         s      = retention * s + (1 - retention) * sum_j norm(g_j) / norm(g)
         weight = b * s
 
+    The jaxpi library takes the mean of the norms, so for `m` terms its weights are `1 / m` of these.
     The sum is over the active terms. `s` starts at 1, and is updated at the steps that are multiples
     of `every`. It does not change for an inactive term or a zero gradient.
 

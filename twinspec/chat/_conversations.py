@@ -17,6 +17,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in the name
+_ANSWER_KEYS = ("completion", "output", "response", "answer", "chosen", "target")
 
 
 class Message(NamedTuple):
@@ -25,7 +27,7 @@ class Message(NamedTuple):
     role: str
     parts: list[Any]
     is_label: bool = False
-    reasoning: str = ""
+    reasoning: Mapping[str, str] = {}
 
     @property
     def text(self) -> str:
@@ -51,19 +53,21 @@ def parse_conversation(
     The keys of `record` are normalized already. Image paths are relative to `folder`.
     """
     options = _decoded(record, "chat_template_kwargs", dict) or {}
-    options = {name: value for name, value in options.items() if value is not None}
     if tools := _decoded(record, "tools", list):
         options["tools"] = tools
     return Conversation(_messages(record, folder, allow_prompt), options)
 
 
 def _decoded(record: Mapping[str, Any], key: str, kind: type) -> Any:
-    """Tables hold such values as JSON text, since their shape varies from row to row."""
+    """Tables hold such a value as JSON text, or else give it a null for every key of another row."""
     value = record.get(key) or None
     try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise ValueError(f"{key} is a text that is not valid JSON") from None
+        value = json.loads(
+            value if isinstance(value, str) else json.dumps(value),
+            object_hook=lambda x: {name: item for name, item in x.items() if item is not None},
+        )
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError(f"{key} is not valid JSON") from None
     if not isinstance(value, kind | None):
         raise ValueError(f"{key} is {value!r:.40}; it must be a {kind.__name__}")
     return value
@@ -97,6 +101,8 @@ def _messages(record: Mapping[str, Any], folder: Path, allow_prompt: bool) -> li
     messages = _with_images(messages, images)
     unlabelled = max(len(context), 1)
     messages[:unlabelled] = [message._replace(is_label=False) for message in messages[:unlabelled]]
+    if messages[-1].role != "assistant":
+        _refuse_unread_answer(record, turns)
     if allow_prompt and messages[-1].role != "assistant":
         return _with_system(record.get("system"), [x._replace(is_label=False) for x in messages])
     while messages and messages[-1].role != "assistant":
@@ -114,6 +120,15 @@ def _messages(record: Mapping[str, Any], folder: Path, allow_prompt: bool) -> li
     if not all(message.parts for message in messages if message.role == "assistant"):
         raise ValueError("one of the assistant's messages is empty")
     return _with_system(record.get("system"), messages)
+
+
+def _refuse_unread_answer(record: Mapping[str, Any], turns: list[Any]) -> None:
+    for key in _ANSWER_KEYS:
+        if record.get(key) and record[key] is not turns:
+            raise ValueError(
+                f"its last turn has no answer, and the key {key!r} would not be read; make that the "
+                "assistant's message, or remove it"
+            )
 
 
 def _turns(record: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -181,7 +196,7 @@ def _message(raw: Any, folder: Path, has_images: bool) -> Message:
         for item in (content if isinstance(content, list) else [content])
         for part in _parts(item, role, folder, has_images)
     ]
-    reasoning = checked_text(turn.get("reasoning_content") or "", "reasoning_content")
+    reasoning = {key: checked_text(turn[key], key) for key in _REASONING_KEYS if turn.get(key)}
     return Message(role, parts, role == "assistant" and weight != 0, reasoning)
 
 

@@ -64,6 +64,8 @@ class SequenceReader:
                 f"the data is a {type(source).__name__} with the keys {list(source)[:5]}; "
                 "pass one split of a dataset, or a tokenizer's input_ids"
             )
+        if hasattr(source, "columns"):  # iterating over it would give their names
+            raise TypeError('the data is a table; pass its rows, as from to_dict("records")')
         is_file = isinstance(source, str | os.PathLike)
         for number, example in read_records(source) if is_file else enumerate(source):
             try:
@@ -95,8 +97,12 @@ class SequenceReader:
         text = record.get(self.text_key.strip().lower())
         is_chat = any(record.get(key) is not None for key in _CHAT_KEYS)
         if text is None or (is_chat and self.text_key == "text"):
+            if record.get("instruction") and record.get("context"):
+                raise ValueError("the key 'context' would not be read; call it input, or remove it")
             conversation = parse_conversation(record, folder, allow_prompt=self.allow_prompts)
             ids, labels = template.labelled(conversation, self.context, _REMEDY)
+            if self.allow_prompts:
+                template.check_last_prompt(conversation)
         else:
             check_length(checked_text(text, self.text_key), self.context, _REMEDY)
             ids = labels = template.tokenizer(text, verbose=False)["input_ids"]

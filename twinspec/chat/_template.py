@@ -4,6 +4,7 @@ Few templates mark those turns. So each is found by rendering the conversation u
 it, and comparing the tokens with those of the whole.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,17 @@ class ChatTemplate:
             labels[start:end] = ids[start:end]
         return ids, labels
 
+    def check_last_prompt(self, conversation: Conversation) -> None:
+        """A sample continues the tokens before the last answer, so those must be a real prompt."""
+        messages = conversation.messages
+        if last := max((index for index, x in enumerate(messages) if x.is_label), default=0):
+            prompt = self.render(conversation._replace(messages=messages[:last]), True)
+            if not self.render(conversation).startswith(prompt):
+                raise ValueError(
+                    "the chat template opens its last answer otherwise than one to be generated, "
+                    "as with <think>; for on_policy, leave that answer out"
+                )
+
     def render(self, conversation: Conversation, is_prompt: bool | None = None) -> str:
         """A prompt ends with the opening of the assistant's turn. By default, one without an answer is."""
         messages, is_multimodal = conversation.messages, self.processor is not self.tokenizer
@@ -61,7 +73,7 @@ class ChatTemplate:
             return "".join(x.text + (end if x.role == "assistant" else "\n") for x in messages)
         turns = [
             {"role": x.role, "content": _content_parts(x) if is_multimodal else x.text}
-            | ({"reasoning_content": x.reasoning} if x.reasoning else {})
+            | dict(x.reasoning)
             for x in messages
         ]
         try:
@@ -89,11 +101,7 @@ class ChatTemplate:
 
         messages = conversation.messages
         before, through = render(messages[:index], True), render(messages[: index + 1])
-        if messages[index].reasoning.strip() not in through:
-            raise ValueError(
-                "an answer has reasoning_content, which the chat template leaves out; "
-                "write it into the content, or remove it"
-            )
+        _check_nothing_left_out(messages[index], through)
         if text.startswith(before) and text.startswith(through):
             return before, through
         # The template rewrites earlier turns, as Qwen3's does, so locate this one by a placeholder.
@@ -101,9 +109,24 @@ class ChatTemplate:
         marked[index] = messages[index]._replace(parts=[_PLACEHOLDER])
         before, _, after = render(marked).partition(_PLACEHOLDER)
         closing = render(marked[: index + 1]).partition(_PLACEHOLDER)[2]
-        if not (text.startswith(before) and text.endswith(after) and after.startswith(closing)):
+        is_unclosed = not closing
+        if not after.startswith(closing):  # The last turn has an ending of its own, as in Phi-3.
+            closing = max(filter(after.startswith, self.tokenizer.get_added_vocab()), default="")
+        if not (text.startswith(before) and text.endswith(after) and (closing or is_unclosed)):
             raise ValueError("the chat template rewrites the answers, so they cannot be marked")
         return before, text[: len(text) - len(after) + len(closing)]
+
+
+def _check_nothing_left_out(answer: Message, rendered: str) -> None:
+    """Templates change the spaces round an answer's reasoning, and some drop it altogether."""
+    shown = "".join(rendered.split())
+    texts = [("content", x) for x in answer.parts if isinstance(x, str)]
+    for key, text in (*answer.reasoning.items(), *texts):
+        if not all("".join(piece.split()) in shown for piece in re.split("</?think>", text)):
+            raise ValueError(
+                f"the chat template leaves out some of an answer's {key}, such as its reasoning; "
+                "remove that, or set a chat_template that keeps it"
+            )
 
 
 def _common_prefix_length(ids: list[int], prefix: list[int]) -> int:

@@ -42,7 +42,10 @@ class TeacherTopK(NamedTuple, Generic[ArrayT]):
 
 
 def at_temperature(teacher: TeacherTopK[ArrayT], temperature: float) -> TeacherTopK[ArrayT]:
-    """Returns the teacher with an attribute `temperature`, which the loss compares with its own."""
+    """Returns the teacher with an attribute `temperature`, which the loss compares with its own.
+
+    It can take further attributes, as a cache's `scored`.
+    """
     return _type_at(float(temperature))(*teacher)
 
 
@@ -51,9 +54,9 @@ def _type_at(temperature: float) -> type[TeacherTopK[Any]]:
     """A subclass, since a fifth field would be traced under `jit`, and could not be sliced like the rest."""
 
     def reduce(teacher: TeacherTopK[Any]) -> Any:
-        return at_temperature, (TeacherTopK(*teacher), temperature)
+        return at_temperature, (TeacherTopK(*teacher), temperature), vars(teacher)
 
-    members = {"__slots__": (), "__reduce__": reduce, "temperature": temperature}
+    members = {"__reduce__": reduce, "temperature": temperature}
     return type(TeacherTopK.__name__, (TeacherTopK,), members)
 
 
@@ -113,8 +116,8 @@ class BucketLossOutput(_LossAndScores[ArrayT]):
         3.0
     """
 
-    teacher_loss: Float[ArrayT, "..."]
-    label_loss: Float[ArrayT, "..."]
+    teacher_loss: Any = None
+    label_loss: Any = None
 
     def __new__(
         cls,
@@ -127,6 +130,9 @@ class BucketLossOutput(_LossAndScores[ArrayT]):
         self = super().__new__(cls, loss, per_position, weight_sum)
         self.teacher_loss, self.label_loss = teacher_loss, label_loss
         return self
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
 
 
 def every_result(output: BucketLossOutput[ArrayT]) -> tuple[ArrayT, ...]:

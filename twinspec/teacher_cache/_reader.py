@@ -21,20 +21,13 @@ _MAX_OPEN_SHARDS = 256
 _REMEDY = "copy it again, or call rewind_to_damage(folder) and write the cache again"
 
 
-class _TokensAndTeacher(NamedTuple):
-    tokens: Int[np.ndarray, "T"]
-    teacher: TeacherTopK[NDArray[Any]]
-
-
-class CachedSequence(_TokensAndTeacher):
-    """One sequence of a `TeacherCache`, as NumPy arrays. It unpacks as `tokens, teacher`.
+class CachedSequence(NamedTuple):
+    """One sequence of a `TeacherCache`, as NumPy arrays.
 
     Attributes:
         tokens: The token ids, `[T]`.
         teacher: Row `t` is the distribution of `tokens[t]`, given the tokens before it. Its `ids` and
             `logp` have shape `[T, K]`.
-        scored: False at the tokens that no loss counts, such as a user's turns, `[T]`. None means
-            that all count.
 
     Examples:
         The first token has nothing before it, so it has no teacher.
@@ -49,7 +42,13 @@ class CachedSequence(_TokensAndTeacher):
         ([1, 2, 3], [False, True, True])
     """
 
-    scored: Bool[np.ndarray, "T"] | None = None
+    tokens: Int[np.ndarray, "T"]
+    teacher: TeacherTopK[NDArray[Any]]
+
+    @property
+    def scored(self) -> Bool[np.ndarray, "T"] | None:
+        """False at the tokens that no loss counts, such as a user's turns, or None if all count."""
+        return getattr(self.teacher, "scored", None)
 
 
 class CachedBatch(NamedTuple):
@@ -177,9 +176,10 @@ class TeacherCache:
         except (SafetensorError, OverflowError) as error:
             raise ValueError(f"{shard_path(self.folder, number)} is damaged: {error}") from None
         teacher = TeacherTopK(ids, logp, tail_mass, (ids >= 0).any(-1))
-        sequence = CachedSequence(tokens, at_temperature(teacher, self.info.temperature))
-        sequence.scored = None if scored is None or scored.all() else scored
-        return sequence
+        teacher = at_temperature(teacher, self.info.temperature)
+        if scored is not None and not scored.all():
+            vars(teacher)["scored"] = scored  # so that it goes along into another cache
+        return CachedSequence(tokens, teacher)
 
     def batch(
         self, indices: Iterable[int], *, length: int | None = None, pad_id: int = 0

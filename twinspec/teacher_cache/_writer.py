@@ -159,13 +159,14 @@ class TeacherCacheWriter:
             tokens: The token ids, `[T]`.
             teacher: Row `t` is the distribution of `tokens[t]`, in at most `info.k` slots.
             scored: False at the tokens that no loss should count, `[T]`. Their rows are not stored.
+                A teacher that was read from a cache brings its own.
 
         Raises:
             ValueError: If a shape or an id is invalid, a row's probabilities do not sum to 1, or the
                 cache holds other tokens or log-probabilities for this sequence.
         """
         ids = stored_tokens(tokens, self.info)
-        mask = stored_mask(scored, len(ids))
+        mask = stored_mask(getattr(teacher, "scored", None) if scored is None else scored, len(ids))
         rows = {"tokens": ids, "scored": mask} | stored_teacher(teacher, mask, self.info)
         index = self._seen if self._index_to_compare is None else self._index_to_compare
         if stored := self._next_stored(ids, mask, index):

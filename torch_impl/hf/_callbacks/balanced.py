@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import find_batch_size
+from jaxtyping import Float
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from torch_impl.balance import Balancer, BalanceReport
 from torch_impl.balance._objective import if_present
-from torch_impl.hf._callbacks.shares import CountItems, Shares, item_shares
+from torch_impl.hf._callbacks.shares import CountItems, Shares, item_counts, item_shares
 from torch_impl.hf._spreading import SpreadingTrainer
 
 # Under the callback's class name, the Trainer could try to rebuild the callback without its balancer.
@@ -83,6 +85,8 @@ class BalancedTrainer(SpreadingTrainer):
 
         eval_loss = sum(term.weight * loss / term.scale)
 
+    There each loss is a mean over all the dataset's items that have it.
+
     Args:
         *args: Passed to `transformers.Trainer`.
         balancer: Weights the losses and combines their gradients.
@@ -150,6 +154,7 @@ class BalancedTrainer(SpreadingTrainer):
         self._shared = list(shared) if hasattr(shared, "__next__") else shared
         self._count_items, self._shares = count_items, Shares()
         self.last_report: BalanceReport | None = None
+        self._eval_sums: list[Float[Tensor, "2 terms"]] | None = None
         self.add_callback(BalancerCallback(balancer))
 
     def get_batch_samples(
@@ -192,10 +197,39 @@ class BalancedTrainer(SpreadingTrainer):
     ) -> Any:
         """Return the evaluation loss, which uses the terms' fixed weights and scales."""
         losses, outputs = self._forward(model, inputs)
-        terms = [(term, losses.get(term.name)) for term in self.balancer.terms if term.weight]
-        parts = (term.weight / term.scale * x for term, x in terms if x is not None)
-        loss = sum(parts, torch.zeros((), device=self.args.device))
-        return (loss, outputs) if return_outputs else loss
+        terms = [term for term in self.balancer.terms if term.weight]
+        names, zero = [term.name for term in terms], torch.zeros((), device=self.args.device)
+        given = item_counts(
+            inputs, names, self._count_items, self.model, own_loss=not self._compute_losses
+        )
+        counts = [
+            count * (losses.get(x) is not None) for x, count in zip(names, given, strict=True)
+        ]
+        parts = torch.stack(
+            [
+                zero + term.weight / term.scale * losses[term.name] if count else zero
+                for term, count in zip(terms, counts, strict=True)
+            ]
+        )
+        if self._eval_sums is not None:
+            # One row for each example, so that those which only fill a rank's last batch are dropped.
+            size, weights = find_batch_size(inputs) or 1, parts.new_tensor(counts)
+            rows = torch.stack([parts * weights, weights]).repeat(size, 1, 1) / size
+            self._eval_sums.append(self.accelerator.gather_for_metrics(rows).sum(0).cpu())
+        return (parts.sum(), outputs) if return_outputs else parts.sum()
+
+    def evaluation_loop(self, *args: Any, **options: Any) -> Any:
+        """Evaluate, and take each term's mean over its own items rather than over batches."""
+        sums = self._eval_sums = []
+        try:
+            output: Any = super().evaluation_loop(*args, **options)
+        finally:
+            self._eval_sums = None
+        if sums:
+            totals, counts = torch.stack(sums).double().sum(0)
+            name = f"{options.get('metric_key_prefix', 'eval')}_loss"
+            output.metrics[name] = (totals / counts)[counts > 0].sum().item()
+        return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add each term's loss and weight to a training log."""
@@ -222,7 +256,9 @@ class BalancedTrainer(SpreadingTrainer):
                 f"the model returned a {type(outputs).__name__}; return a dictionary that holds "
                 "each term's loss, or pass compute_losses"
             )
-        # A `ModelOutput` has no key for a field of None. For `loss`, that means a mistake.
-        known = {*outputs, *getattr(outputs, "__dataclass_fields__", {}).keys() - {"loss"}}
+        # A `ModelOutput` has no key for a field of None. In transformers' own, it was not asked for.
+        is_stock = type(outputs).__module__.startswith("transformers.")
+        fields = {} if is_stock else getattr(outputs, "__dataclass_fields__", {})
+        known = {*outputs, *fields.keys() - {"loss"}}
         names = [term.name for term in self.balancer.terms if term.name in known]
         return {name: if_present(outputs.get(name)) for name in names}

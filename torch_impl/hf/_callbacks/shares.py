@@ -93,6 +93,16 @@ def item_shares(
     return Shares(factors, counted, list(compress(names, (shares.sum(0) == 0).tolist())))
 
 
+def item_counts(
+    batch: Any, names: Sequence[str], count_items: CountItems | None, model: Any, *, own_loss: bool
+) -> list[float]:
+    """Returns how many items each term's loss is a mean over."""
+    if count_items is not None:
+        return _by_term(count_items(batch), names)
+    examples = find_batch_size(batch) or 1
+    return [_labels(batch, model) if own_loss and x == "loss" else examples for x in names]
+
+
 def _by_term(counts: Any, names: Sequence[str]) -> list[float]:
     if not isinstance(counts, Mapping):
         return [float(counts)] * len(names)

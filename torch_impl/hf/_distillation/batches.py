@@ -61,7 +61,7 @@ class Collator(_Rules):
     multiple: int = 1
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
-        rows = [{n: x[: self.max_length] for n, x in self._row(one).items()} for one in examples]
+        rows = [self._truncated(self._row(example)) for example in examples]
         if partial := [name for row in rows for name in row if any(name not in x for x in rows)]:
             raise ValueError(f"only some examples of a batch have {partial[0]}")
         batch = {n: pad_sequence([row[n] for row in rows], True, _PADDING[n]) for n in rows[0]}
@@ -74,6 +74,16 @@ class Collator(_Rules):
             )
             for name, x in batch.items()
         }
+
+    def _truncated(self, row: dict[str, Tensor]) -> dict[str, Tensor]:
+        kept = {name: x[: self.max_length] for name, x in row.items()}
+        length, whole = len(kept["input_ids"]), len(row["input_ids"])
+        if self.reader.allow_prompts and last_answer_start(scored_tokens(kept)) == length < whole:
+            raise ValueError(
+                f"max_length={length} cuts the prompt of an example of {whole} tokens, so no answer "
+                "to it can be sampled; raise max_length, or leave such examples out"
+            )
+        return kept
 
     def _row(self, example: Any) -> dict[str, Tensor]:
         if is_record(example) or isinstance(example, Example):  # from a stream
@@ -127,9 +137,29 @@ class CheckedCollator(_Rules):
                 raise ValueError(
                     f"data_collator drops the examples' {name}; leave it out, or put -100 into labels"
                 )
+        _check_labels_kept(examples, batch)
         for tokens in () if any(name in batch for name in _MARKING) else batch["input_ids"]:
             self.special.refuse_padding(tokens, _MARK_PADDING)
         return batch
+
+
+def _check_labels_kept(examples: Sequence[Any], batch: Batch) -> None:
+    """A collator may add tokens or truncate, but must not score more and leave out fewer."""
+    if not all(isinstance(x, Mapping) and "input_ids" in x for x in examples):
+        return
+
+    def counts(rows: Mapping[str, Any]) -> Int[Tensor, "2"]:
+        labels = torch.as_tensor(rows.get("labels", rows["input_ids"]))
+        mask = torch.as_tensor(rows.get("attention_mask", 1))
+        is_text = mask != 0 if mask.shape == labels.shape else torch.ones_like(labels).bool()
+        return torch.stack([(x & is_text).sum() for x in (labels != NO_LABEL, labels == NO_LABEL)])
+
+    scored, unscored = counts(batch).cpu() - sum(counts(x).cpu() for x in examples)
+    if scored > 0 > unscored:
+        raise ValueError(
+            "data_collator drops the examples' labels, and would have their prompts scored; leave it "
+            "out, or give every example labels and use one that keeps them"
+        )
 
 
 def is_packed(batch: Batch) -> bool:
@@ -185,6 +215,12 @@ def scored_tokens(batch: Batch) -> Bool[Tensor, "B T"]:
         if name in batch:
             scored = scored & as_mask(name, batch[name])
     return scored
+
+
+def last_answer_start(scored: Bool[Tensor, "T"]) -> int:
+    """It is the row's length if the row marks no answer, and so is a prompt itself."""
+    starts = (scored[1:] & ~scored[:-1]).nonzero()
+    return int(starts[-1]) + 1 if len(starts) else len(scored)
 
 
 def scored_positions(batch: Batch, *, needs_teacher: bool) -> Bool[Tensor, "B T-1"]:

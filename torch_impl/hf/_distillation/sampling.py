@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from torch_impl._modes import evaluating
-from torch_impl.hf._distillation.batches import Batch, is_packed, scored_tokens
+from torch_impl.hf._distillation.batches import Batch, is_packed, last_answer_start, scored_tokens
 from torch_impl.hf._layout import input_device
 from twinspec.distill import NO_LABEL
 
@@ -25,6 +25,8 @@ _PLAIN_SAMPLING = {
     "num_return_sequences": 1,
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
+    "forced_eos_token_id": None,
+    "penalty_alpha": 0.0,
     "use_cache": True,
     "return_dict_in_generate": False,
 }
@@ -47,7 +49,7 @@ class Sampler:
     def with_answers(self, batch: Batch, model: Any, seed: list[int], *, replace: bool) -> Batch:
         """Samples an answer for each row that lacks one, or with `replace`, for every row.
 
-        The prompt is what precedes a row's last answer. A row that marks no prompt is one itself.
+        The prompt is what precedes a row's last answer. A row that marks no answer is one itself.
         """
         if is_packed(batch):
             raise ValueError("on_policy takes no packed examples; give each a row of its own")
@@ -56,10 +58,11 @@ class Sampler:
         rows = [
             (x[mask], marks[mask]) for x, marks, mask in zip(ids, scored, attended, strict=True)
         ]
-        chosen = [index for index, (_, marks) in enumerate(rows) if replace or not marks.any()]
+        starts = [last_answer_start(marks) for _, marks in rows]
+        chosen = [at for at, (x, _) in enumerate(rows) if replace or starts[at] == len(x)]
         if not chosen:
             return batch
-        prompts = [rows[index][0][: _prompt_length(rows[index][1])] for index in chosen]
+        prompts = [rows[index][0][: starts[index]] for index in chosen]
         for index, prompt, answer in zip(
             chosen, prompts, self._sample(model, prompts, seed), strict=True
         ):
@@ -117,8 +120,3 @@ class _Draw(LogitsProcessor):
         uniform = 1 - torch.from_numpy(self._rng.random((len(scores), 1), np.float32))
         drawn = torch.searchsorted(cumulative, uniform.to(cumulative) * cumulative[:, -1:])
         return torch.zeros_like(scores).scatter_(1, drawn.clamp(max=self._vocabulary - 1), 1)
-
-
-def _prompt_length(scored: Bool[Tensor, "T"]) -> int:
-    starts = (scored[1:] & ~scored[:-1]).nonzero()
-    return int(starts[-1]) + 1 if len(starts) else len(scored)

@@ -94,7 +94,8 @@ class DistillationTrainer(SpreadingTrainer):
         teacher_tokenizer: It is compared with `processing_class`. By default each model's tokenizer is
             looked for where the model was loaded from, without a download.
         on_policy: The share of steps on which the student samples each example's last answer itself.
-            On the other steps, the teacher samples the answers that the dataset lacks.
+            On the other steps, the teacher samples the answers that the dataset lacks. A text or a
+            list of ids that marks no answer is a prompt.
         max_new_tokens: The most tokens in a sampled answer. By default it is that of the student's
             `generation_config`, or else 256.
         **options: Passed to `transformers.Trainer`. `compute_loss_func`, `compute_metrics` and
@@ -156,11 +157,12 @@ class DistillationTrainer(SpreadingTrainer):
         checks.check_teacher_type(teacher)
         checks.check_on_policy(on_policy, max_new_tokens, teacher)
         models: list[Any] = [x for x in (model, teacher) if hasattr(x, "config")]
-        is_truncated = getattr(args, "max_length", None) or not models
+        context = context_length(*models) if models else math.inf
+        is_truncated = (getattr(args, "max_length", None) or math.inf) <= context
         reader = SequenceReader(
             tokenizer=options.get("processing_class"),
             missing_tokenizer="pass the tokenizer as processing_class",
-            context=math.inf if is_truncated else context_length(*models),
+            context=math.inf if is_truncated else context,
             text_key=getattr(args, "dataset_text_field", "text"),
             allow_prompts=on_policy > 0,
         )
@@ -292,9 +294,7 @@ class DistillationTrainer(SpreadingTrainer):
     ) -> tuple[Tensor, None, None]:
         """Return a batch's loss, with None for the logits and the labels."""
         batch = self._prepare_inputs(inputs)
-        if (
-            self._on_policy
-        ):  # Each evaluation has the same seeds, and so the same teacher's answers.
+        if self._on_policy:  # with the same seeds each time, and so the same answers
             batch = self._sampled(batch, False, 0, len(self._eval_sums))
         with torch.no_grad():
             output, _, scored = self._score(model, batch, reduction="none")
