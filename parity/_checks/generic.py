@@ -2,6 +2,15 @@
 
 A new model has norms of ones, biases and LoRA matrices of zeros and layer scales of 1e-6, and each of
 those hides faults. The values must still be ones that training could give, or right code would fail.
+
+A matrix is drawn at a scale that keeps the size of its input, and a vector or a running statistic below
+1 unless it starts at 1 or more. Elements that share a sign keep it. A buffer that both sides hold and
+that one value fills is drawn as a vector, or as zeros and ones if a condition is computed from it. An
+integer of 0 that both hold, such as a count of steps, becomes 3.
+
+These keep their own values: an embedding's padding row, a matrix's only row of zeros, infinite
+elements, and any other buffer, such as `inv_freq`. So do, with "loaded", an array that the port stores
+in another form and, with a converter, a frozen parameter that is not filled with one value.
 """
 
 from collections.abc import Collection, Iterator, Sequence

@@ -1,4 +1,10 @@
-"""Checks whether each side is accurate enough when it runs unchanged, in the inputs' dtype."""
+"""Checks whether each side is accurate enough when it runs unchanged, in the inputs' dtype.
+
+For float64 inputs the tolerance of float32 is used, so only a cast to 16 bits counts. A result whose
+true value is 0, such as the gradient of an attention key's bias, is allowed the rounding noise of the
+terms that cancel in it. So is an element of which the better side has no digit right either, as in a
+saturated `tanh`.
+"""
 
 import functools
 from collections.abc import Callable, Collection

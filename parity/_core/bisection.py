@@ -1,4 +1,8 @@
-"""Traces a wrong derivative to one input element and one output element."""
+"""Traces a wrong derivative to one input element and one output element.
+
+Each halving costs 6 evaluations. If one element's error stands out, that one is found, and otherwise
+any of the wrong ones.
+"""
 
 import itertools
 from collections.abc import Callable

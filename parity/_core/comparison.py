@@ -1,4 +1,8 @@
-"""Compares two sides: first their structure, then their values in float64, then their accuracy."""
+"""Compares two sides: first their structure, then their values in float64, then their accuracy.
+
+Gradients are compared under three seeded random cotangents, or one if the inputs and weights have over
+8 million elements.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Checks one derivative of a run against finite differences along a few directions."""
+"""Checks one derivative of a run against finite differences along a few directions.
+
+The first direction has random signs, and gives every element about the same weight. The second follows
+the signs of the gradient, in proportion to each input, so that a wrong scale adds up. A failure counts
+only if it repeats along a new direction.
+"""
 
 import math
 import statistics

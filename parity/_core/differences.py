@@ -1,4 +1,9 @@
-"""Finite differences along one direction, with an adaptive step size."""
+"""Finite differences along one direction, with an adaptive step size.
+
+The step starts at 2^-6 and shrinks, through at most 11 sizes. Every three successive central
+differences are extrapolated to a step of 0. The tolerance is 8 times that estimate's own error, which
+comes from truncation, rounding and any non-differentiable point within the step.
+"""
 
 import itertools
 import math

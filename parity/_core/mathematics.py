@@ -1,4 +1,14 @@
-"""Checks whether two sides compute the same function, up to rounding."""
+"""Checks whether two sides compute the same function, up to rounding.
+
+A formula such as `log(1 + x)` loses digits that no small perturbation reveals, but a float32 run shows
+how many. Where float32 keeps fewer than three, it may have dropped a whole term. What cancelled is then
+taken to be of order 1, or for a gradient the largest output times the largest input, as in a saturated
+softmax. If the rounding of such terms could explain a small difference in a gradient, the sides are
+compared at nearby inputs, and an element that agrees at one of them passes.
+
+A model's gradient also passes if all of it is under 16 eps of the largest gradient, as in a saturated
+layer. The accuracy check allows the same, with float32's eps.
+"""
 
 import math
 from collections import defaultdict

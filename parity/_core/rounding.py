@@ -1,4 +1,10 @@
-"""Detects from an array's values that it was rounded, and perturbs it by that rounding error."""
+"""Detects from an array's values that it was rounded, and perturbs it by that rounding error.
+
+A constant is perturbed in up to three runs, except for values that both sides have. A table of sines
+and cosines is recognised by its first row, and its row `t` is perturbed by `t / 4` rounding errors, to
+cover the error in its angles. An element that changes in those runs may differ by 3 times its own
+change, plus 3 times the tensor's typical change.
+"""
 
 import functools
 from collections.abc import Iterable

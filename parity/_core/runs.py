@@ -1,4 +1,12 @@
-"""One side's run on one set of inputs: its results, and their sensitivity to rounding errors."""
+"""One side's run on one set of inputs: its results, and their sensitivity to rounding errors.
+
+The sensitivity is an element's largest change over up to three runs whose inputs and cotangents are
+perturbed by a rounding error. It is measured slightly away from the inputs, so that a jump at a tie is
+not mistaken for ill-conditioning.
+
+A side that raises in float64 is tried in float32, and then in the dtypes that it was given. So is one
+that hands out a raw pointer, if widening changes its results by over 25%.
+"""
 
 import copy
 import zlib

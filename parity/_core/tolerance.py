@@ -1,4 +1,14 @@
-"""How much two correct results may differ, element by element."""
+"""How much two correct results may differ, element by element.
+
+A tolerance is the sum of three terms: the element's magnitude times eps, since libraries round
+functions differently; its sensitivity, since the function may be ill-conditioned; and the tensor's
+largest such error, since a small element is often a difference of large ones. The third is capped at
+4096 times the typical sensitivity, so that a mask value of -1e30 does not make every other element
+pass.
+
+Two equal runs may differ by 1024 eps and at most its root, as when atomic adds change the order of a
+sum. A larger change between them counts as no sensitivity.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""The steps and gradients that an optimizer is given, in either framework."""
+"""The steps and gradients that an optimizer is given, in either framework.
+
+Of a long run, about 400 steps are taken: the first 100, a spread over the rest, those where either
+schedule's slope changes most, and those where the ratio of the two learning rates changes. For the
+others, only schedules and integer step counters advance.
+"""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,12 @@
-"""Walks back from the results that differ to the operations at which the two sides diverge."""
+"""Walks back from the results that differ to the operations at which the two sides diverge.
+
+The walk stops at values that the other side has too. A harmless difference, such as scaling before or
+after a product, rejoins the other side at such a value, so it is never reached. Integers and masks
+match by chance, and count as neither. The earliest operation that remains is the origin. The other
+lines shown are those of the last value that agrees, and of the nearest table, mask, reshape and call
+that lead into it. A `stop_gradient` or `detach` leaves no operation in the backward pass, so one that
+only one side has is listed too.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator

@@ -1,4 +1,10 @@
-"""Pairs an original with its port: by name if the outputs then agree, and else by running both."""
+"""Pairs an original with its port: by name if the outputs then agree, and else by running both.
+
+If some matrices of one kind of layer fit only transposed, all of that kind are transposed. In the
+search by execution, a port that runs every expert on every token needs only the routed values to match,
+and the layout of one layer is tried first in the next. After a fault, only the weights up to the next
+matrix are paired by order and shape.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

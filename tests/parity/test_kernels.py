@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 from jax.experimental import pallas
+from packaging.version import Version
 
 import parity
 
@@ -109,14 +110,14 @@ def combine(gate, value, later_gate, later_value):
 @triton.jit
 def assorted(source, scanned, places, top, SIZE: tl.constexpr):
     at = tl.arange(0, SIZE)
-    x = tl.load(tl.make_block_ptr(source, (SIZE,), (1,), (0,), (SIZE,), (0,)))
+    x = tl.load(source + at)
     _, states = tl.associative_scan((tl.exp2(-x * x * 1.44269504), x), 0, combine)
     tl.store(scanned + at, tl.where(at > 1 and at < 6, states, 0.0))
     tl.store(places, tl.argmax(x, 0))
     tl.atomic_max(top + at % 2, x)
 
 
-def test_scans_atomics_block_pointers_and_autotuning():
+def test_scans_atomics_and_autotuning():
     def run(x):
         results = torch.empty_like(x), torch.empty((), dtype=torch.int32), x.new_full((2,), -9)
         assorted[(1,)](x, *results)
@@ -131,6 +132,38 @@ def test_scans_atomics_block_pointers_and_autotuning():
 
     report = compare(plain, run, X[0, :8])
     assert (report.verdict, report.judged_at, assorted.cache) == ("agree", "float64", {})
+
+
+@triton.jit
+def by_block_pointer(source, target, rows):
+    x = tl.load(
+        tl.make_block_ptr(source, (rows, 8), (8, 1), (0, 0), (4, 8), (1, 0)), boundary_check=(0,)
+    )
+    tl.store(
+        tl.make_block_ptr(target, (rows, 8), (8, 1), (0, 0), (4, 8), (1, 0)),
+        tl.exp(x),
+        boundary_check=(0,),
+    )
+
+
+@triton.jit
+def by_descriptor(source, target, rows):
+    x = tl.make_tensor_descriptor(source, [rows, 8], [8, 1], [4, 8]).load([0, 0])
+    tl.make_tensor_descriptor(target, [rows, 8], [8, 1], [4, 8]).store([0, 0], tl.exp(x))
+
+
+HAS_BLOCK_POINTERS = Version(triton.__version__) < Version("3.9")
+
+
+@pytest.mark.parametrize("blocked", [by_descriptor] + [by_block_pointer] * HAS_BLOCK_POINTERS)
+@pytest.mark.parametrize(("rows", "verdict"), [(3, "agree"), (2, "differ")])
+def test_a_block_that_overhangs_its_tensor(blocked, rows, verdict):
+    def run(x):
+        blocked[(1,)](x, result := torch.empty_like(x), rows)
+        return result
+
+    report = compare(torch.exp, run, torch.randn(3, 8))
+    assert (report.verdict, report.judged_at) == (verdict, "float64"), report
 
 
 def test_a_kernel_with_a_backward_pass():
