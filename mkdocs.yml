@@ -22,33 +22,39 @@ plugins:
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
 nav:
   - index.md
-  - Components:
-      - distill.md
+  - Check your code:
+      - porting.md
+      - porting-by-layer.md
+      - kernels.md
+      - trains-worse.md
+      - interop.md
+      - parity.md
+      - exploring.md
+      - parity-method.md
+  - Distil:
       - distillation-trainer.md
+      - chat-data.md
+      - distill.md
       - teacher-cache.md
-      - draft-head.md
+  - Train:
       - optim.md
       - balance.md
       - stock-loops.md
       - memory.md
       - finetuning.md
       - training.md
-      - devices.md
       - accelerators.md
-  - The harness:
-      - porting.md
-      - porting-by-layer.md
-      - interop.md
-      - kernels.md
-      - trains-worse.md
-      - parity.md
-      - exploring.md
-      - parity-method.md
-      - real-ports.md
-      - gradcheck-study.md
-      - kernel-study.md
-      - known-bugs.md
-  - benchmarks.md
+      - devices.md
+  - Results:
+      - results/real-ports.md
+      - results/kernel-study.md
+      - results/known-bugs.md
+      - results/gradcheck-study.md
+      - results/balancing.md
+      - results/memory.md
+      - results/draft-head.md
+      - results/training.md
+      - benchmarks.md
   - API reference:
       - api/parity.md
       - api/distill.md

@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from parity._cli import main
+from tests.helpers.public_api import PAGES, ROOT
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
@@ -59,7 +58,12 @@ def test_a_pages_links_lead_to_files(page):
             [],
             ("LayerNorm(8, rngs", "LayerNorm(8, epsilon=1e-5, rngs"),
         ),
-        ("docs/real-ports.md", "check_llama.py", ["build/real_ports"], ("500_000", "10_000")),
+        (
+            "docs/results/real-ports.md",
+            "check_llama.py",
+            ["build/real_ports"],
+            ("500_000", "10_000"),
+        ),
     ],
 )
 def test_a_page_shows_the_report_that_its_script_prints(page, title, packages, fix):

@@ -1,15 +1,22 @@
-"""Lists every public name, signature and flag. `python -m tests.helpers.public_api` records them."""
+"""The names, defaults and flags that the manual shows. `python -m tests.helpers.public_api` records them."""
 
 import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import experiments
 from parity._cli.commands import Compare, Run
 
-SNAPSHOT = Path(__file__).parents[1] / "public_api.txt"
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = ROOT / "tests/public_api.txt"
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/results/*.md")),
+]
 OURS = ("twinspec", "torch_impl", "jax_impl", "parity")
 COMPONENTS = ("distill", "optim", "balance", "memory", "training", "models")
 PACKAGES = [f"{side}_impl.{name}" for side in ("torch", "jax") for name in COMPONENTS]
@@ -22,33 +29,41 @@ PACKAGES += [
 ]
 
 
-class Shown(str):
-    __repr__ = str.__str__
+class Manual:
+    def __init__(self):
+        self.text = "\n".join(page.read_text() for page in PAGES)
+        code = re.findall(r"^```.*?^```$|`[^`\n]+`", self.text, re.MULTILINE | re.DOTALL)
+        self.names = set(re.findall(r"(?:--[\w-]+|\w+)", " ".join(code)))
 
+    def argument(self, parameter):
+        """An argument as it is recorded: with its default if some line gives both."""
+        if parameter.default is parameter.empty:
+            return parameter.name
+        default = repr(parameter.default).replace("'", '"')
+        both = rf"\b{parameter.name}\b.*(?<![\w.]){re.escape(default)}(?!\.?\w)"
+        return f"{parameter.name}={default if re.search(both, self.text) else '...'}"
 
-def signature(function):
-    def plain(parameter):
-        default = parameter.default
-        if default is not parameter.empty and (
-            len(repr(default)) > 60 or " at 0x" in repr(default)
-        ):
-            default = Shown("...")
-        return parameter.replace(annotation=parameter.empty, default=default)
+    def signature(self, function):
+        shown = [
+            self.argument(x)
+            for x in inspect.signature(function).parameters.values()
+            if x.name in self.names and x.name != "self"
+        ]
+        return f"({', '.join(shown)})"
 
-    return inspect.Signature([plain(x) for x in inspect.signature(function).parameters.values()])
-
-
-def describe(name, value):
-    if not getattr(value, "__module__", "").startswith(OURS) or not callable(value):
-        yield name
-        return
-    yield f"{name}{signature(value.__init__ if inspect.isfunction(getattr(value, '__init__', 0)) else value)}"
-    owners = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith(OURS)]
-    for member in sorted(
-        {x for owner in owners for x in vars(owner) if x == "__call__" or x[0] != "_"}
-    ):
-        found = getattr(value, member)
-        yield f"{name}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+    def describe(self, name, value):
+        if name.rpartition(".")[2] not in self.names:
+            return
+        if not getattr(value, "__module__", "").startswith(OURS) or not callable(value):
+            yield name
+            return
+        has_init = inspect.isfunction(getattr(value, "__init__", None))
+        yield name + self.signature(value.__init__ if has_init else value)
+        owners = [x for x in getattr(value, "__mro__", ()) if x.__module__.startswith(OURS)]
+        members = {x for owner in owners for x in vars(owner)}
+        for member in sorted(members & (self.names - {"__init__"} | {"__call__"})):
+            found = getattr(value, member)
+            yield f"{name}.{member}{self.signature(found) if inspect.isroutine(found) else ''}"
 
 
 def exported(package):
@@ -57,16 +72,18 @@ def exported(package):
 
 
 def lines():
+    manual = Manual()
     for package in PACKAGES:
         for name, value in exported(package).items():
-            yield from describe(name, value)
+            yield from manual.describe(name, value)
     commands = {"gradtwin run": Run, "gradtwin compare": Compare}
     for found in pkgutil.walk_packages(experiments.__path__, "experiments."):
         name = found.name.removesuffix(".__main__")
         if not found.ispkg and "._" not in name:
             commands[name] = importlib.import_module(found.name).Settings
     for command, settings in commands.items():
-        yield from (f"{command} --{x.name.replace('_', '-')}" for x in dataclasses.fields(settings))
+        flags = [f"--{x.name.replace('_', '-')}" for x in dataclasses.fields(settings)]
+        yield from (f"{command} {flag}" for flag in flags if flag in manual.names)
 
 
 if __name__ == "__main__":
