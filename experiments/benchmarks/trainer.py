@@ -123,7 +123,7 @@ def make_on_policy_trainers(sizes: Sizes, scratch: Path, seed: int, k: int = _K)
     texts = [" ".join(map(str, row)) for row in prompts.tolist()]
     shared = common | {"teacher_model": teacher, "processing_class": _tokenizer(sizes.vocabulary)}
     shared["train_dataset"] = datasets.Dataset.from_dict({"prompt": texts})
-    forward_kl = arguments | {"beta": 0.0, "temperature": 1.0}
+    forward_kl: dict[str, Any] = arguments | {"beta": 0.0, "temperature": 1.0}
     plain = distillation_config.DistillationConfig(
         **forward_kl,
         shuffle_dataset=False,

@@ -31,8 +31,8 @@ def measure_acceptance(
         p = (on_device(corpus.verifier_hidden(part)) @ matrix.T).softmax(-1)
         sampled.append(torch.minimum(q, p[..., kept]).sum(-1))
         greedy.append((kept[q.argmax(-1)] == on_device(batch.labels)).float())
-    repeats, hits = corpus.repeats(anchors), torch.cat(greedy).cpu()
-    results: dict[str, Any] = {"repeated_tokens": repeats.mean().item()}
+    repeats, hits = torch.tensor(corpus.repeats(anchors)), torch.cat(greedy).cpu()
+    results: dict[str, Any] = {"repeated_tokens": repeats.float().mean().item()}
     kinds = {"": torch.cat(sampled), "greedy_": hits, "fresh_greedy_": hits[~repeats.any(1)]}
     for prefix, accepted in kinds.items():
         results[f"{prefix}acceptance"] = accepted.mean(0).tolist()

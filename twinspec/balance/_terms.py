@@ -179,9 +179,10 @@ def check_losses(terms: Sequence[LossTerm], losses: Any, required: Iterable[bool
 
 def _check_presence(name: str, present: Any) -> None:
     kind = getattr(present, "dtype", type(present).__name__)
-    if "bool" not in str(kind) or getattr(present, "shape", ()):
+    shape = list(getattr(present, "shape", ()))
+    if "bool" not in str(kind) or shape:
         raise TypeError(
-            f"present of the loss {name!r} is {kind}{list(getattr(present, 'shape', ()))}; "
+            f"present of the loss {name!r} is {kind}{shape}; "
             "it must be one bool, such as mask.any()"
         )
 

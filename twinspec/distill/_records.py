@@ -127,7 +127,7 @@ class BucketLossOutput(_LossAndScores[ArrayT]):
         teacher_loss: Any = None,
         label_loss: Any = None,
     ) -> Self:
-        self = super().__new__(cls, loss, per_position, weight_sum)
+        self = tuple.__new__(cls, (loss, per_position, weight_sum))
         self.teacher_loss, self.label_loss = teacher_loss, label_loss
         return self
 

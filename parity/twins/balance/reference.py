@@ -26,7 +26,8 @@ def train_by_hand(
 ) -> Any:
     """The final parameters, and each step's weights and weighted loss."""
     params = {name: value.clone().requires_grad_() for name, value in start.items()}
-    weighting_state, history, last = ReferenceWeighting(SETTINGS[weighting]), [], None
+    weighting_state, history = ReferenceWeighting(SETTINGS[weighting]), []
+    last: dict[str, float] = {}
     for step, batch in enumerate(zip(inputs, targets, strict=True)):
         hidden = problem.trunk(params, batch[0], None, torch.tanh)
         given = hidden.detach().requires_grad_() if at_features else hidden
@@ -39,7 +40,7 @@ def train_by_hand(
         grads = {name: _gradient(loss, compared) for name, loss in losses.items()}
         if problem.updates(step) and base:
             values = {name: loss.item() for name, loss in losses.items()}
-            kept = {name: (last or {}).get(name, b) for name, b in absent.items()}
+            kept = {name: last.get(name, b) for name, b in absent.items()}
             last = weighting_state.weigh(step, base, absent, values, grads) | kept
         weights = {name: w for name, w in (last or base).items() if name in losses}
         if not (weights and base):

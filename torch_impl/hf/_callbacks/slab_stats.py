@@ -61,7 +61,7 @@ class SlabStatsCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Check that the gradients can be read, and that some step will be logged."""
-        trainer = self._trainer
+        trainer: Any = self._trainer
         # Accelerate wraps the optimizer.
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if trainer.is_deepspeed_enabled or (
