@@ -18,7 +18,7 @@ FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
 
 def page_case(page):
     marks = [pytest.mark.download] if "from_pretrained(" in page.read_text() else []
-    return pytest.param(page, id=page.name, marks=marks)
+    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=marks)
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
                 assert stop.value.code == int(status or 0), command
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", FENCE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -75,7 +75,9 @@ def package_case(package):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("package", map(package_case, [*PACKAGES, *SHARED, "twinspec.models"]))
+@pytest.mark.parametrize(
+    "package", [package_case(x) for x in [*PACKAGES, *SHARED, "twinspec.models"]]
+)
 def test_docstring_examples_print_what_they_say(package, tmp_path, monkeypatch):
     """Each starts with no names, as it does when a reader pastes it, in a folder of its own."""
     found = pkgutil.walk_packages(

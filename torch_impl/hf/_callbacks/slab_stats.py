@@ -39,7 +39,7 @@ class SlabStatsCallback(TrainerCallback):
         >>> _ = trainer.train()
         {'loss': ...}
         >>> list(callback.last_stats.roles)
-        ['embedding', 'norm', 'bias', 'attn', 'mlp']
+        ['embedding', 'norm', 'attn', 'mlp', 'bias']
     """
 
     def __init__(

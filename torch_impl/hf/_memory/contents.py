@@ -30,7 +30,7 @@ class Memory:
         >>> base = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2))
         >>> memory = attach_memory(base).write(torch.tensor([[7, 1, 27], [8, 1, 28]])).detach()
         >>> len(memory), list(memory.stores)
-        (2, ['neural', 'adapter', 'slots'])
+        (2, ['neural', 'slots', 'adapter'])
         >>> memory.select([1]).only("slots").save("notes.safetensors")
         >>> loaded = Memory.load("notes.safetensors")
         >>> len(loaded), list(loaded.stores)

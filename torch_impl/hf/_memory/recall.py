@@ -66,7 +66,7 @@ def evaluate_recall(
         >>> examples = [Example.answering([n, 1], [n + 20], [n, 1, n + 20]) for n in range(3, 7)]
         >>> result = evaluate_recall(attach_memory(base), examples)
         >>> list(result)
-        ['exact_match', 'nll', 'stores', 'source_nll']
+        ['exact_match', 'nll', 'stores', 'source_nll', 'policy']
         >>> nll = result["nll"]
         >>> nll["correct"] == nll["empty"] == nll["wrong"]  # an untrained memory has no effect
         True
