@@ -104,13 +104,18 @@ def _train(
     text = facts.encode(_unrelated_text("train"))
     size = 1 if settings.quick else _SOURCES_PER_STEP
 
+    @torch.no_grad()
+    def guess(question: list[int]) -> int:
+        ids = torch.tensor([question], device=model.device)
+        return int(model.base(ids, logits_to_keep=1).logits[0, -1].argmax())
+
     def collate(groups: list[list[Example]]) -> dict[str, Any]:
         batch = collate_examples([row for rows in groups for row in rows])
         return batch | {"loss_only": settings.recall == "meaning", "use_cache": False}
 
     train(
         model,
-        [facts.training_rows(wordings, text) for _ in range(settings.steps * size)],
+        [facts.training_rows(wordings, text, guess) for _ in range(settings.steps * size)],
         folder,
         MemoryCallback(),
         collate=collate,

@@ -1,7 +1,7 @@
 """Generated sources of facts such as "Anna likes a plum.", and questions about them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -62,8 +62,14 @@ class Facts:
             for shuffled in [np.random.default_rng(0).permutation(sorted(filter(kind, words)))]
         )
 
-    def training_rows(self, wordings: Sequence[str], text: Sequence[int]) -> list[Example]:
-        """Returns one source's examples: questions that it answers, some that it does not, and text."""
+    def training_rows(
+        self, wordings: Sequence[str], text: Sequence[int], guess: Callable[[list[int]], int]
+    ) -> list[Example]:
+        """Returns one source's examples: questions that it answers, some that it does not, and text.
+
+        A question about an absent name is labelled with `guess`, the next token without a memory.
+        A random word there would reward any read that flattens the prediction, and so a wrong answer.
+        """
         lengths = self._rng.choice(_ANSWER_WORDS, FACTS + _FACTS_PER_NAME * _ABSENT_NAMES)
         facts = self._facts(lengths)
         stated, absent = facts[:FACTS], facts[FACTS::_FACTS_PER_NAME]
@@ -73,9 +79,11 @@ class Facts:
             is_plain = self._rng.random() < 0.1 and AS_WRITTEN in wordings
             wording = AS_WRITTEN if is_plain else self._with_distractors(self._rng.choice(wordings))
             if fact in absent:
-                fact = fact._replace(answer=fact.answer.split()[0])
-            ending = "." if fact in stated and self._rng.random() < 0.25 else ""
-            rows.append(self._question(fact, wording, source, ending))
+                question = self.encode(fact.worded(wording))
+                rows.append(Example.answering(question, [guess(question)], source))
+            else:
+                ending = "." if self._rng.random() < 0.25 else ""
+                rows.append(self._question(fact, wording, source, ending))
         # The context is often one token, where the keys have the least information.
         context = max(1, int(self._rng.integers(-_PASSAGE_TOKENS, 2 * _PASSAGE_TOKENS)))
         at = int(self._rng.integers(context, len(text) - _PASSAGE_TOKENS))
