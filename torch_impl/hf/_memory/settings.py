@@ -46,7 +46,7 @@ class AttachSettings:
     seed: int = 0
     recall: Literal["phrase", "meaning"] = "meaning"
     policy_temperature: float = 1.0
-    read_cost: float = 0.5
+    read_cost: float = 2.0
     unanswered_weight: float = 0.3
 
     def __post_init__(self) -> None:
