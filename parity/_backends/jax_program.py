@@ -14,9 +14,9 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from parity._backends.jax_meshes import COLLECTIVES, REDUCTIONS, Devices
 from parity._backends.jax_primitives import kind_of, numpy_function, on_host
-from parity._backends.sources import extend_source
 from parity._core.kernels import GRID
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
+from parity._core.sources import extend_source
 from parity._frameworks.jax_internals import frames_of, pallas_as_jaxpr
 
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}

@@ -14,7 +14,6 @@ from jax.experimental import checkify
 from parity._backends.jax_compiling import Traced
 from parity._backends.jax_program import Unroller
 from parity._backends.jaxprs import inspect_jaxpr
-from parity._backends.sources import is_user_code
 from parity._core.arrays import FLOAT32, FLOAT64, Array, is_inexact, to_numpy
 from parity._core.inputs import Inputs
 from parity._core.program import Program, Source
@@ -30,6 +29,7 @@ from parity._core.side import (
     is_layer,
     stack_passes,
 )
+from parity._core.sources import is_user_code
 from parity._frameworks import default_jax_device, jax_internals
 
 Arrays = Mapping[KeyPath, jax.Array]

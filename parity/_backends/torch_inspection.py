@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from parity._backends.sources import location, user_frame
 from parity._backends.torch_tensors import storage_address, tensors_in
 from parity._backends.torch_widening import Target, Widening, is_built_in, is_narrower
 from parity._core.arrays import Array, Precision, is_coarser, precision_named, to_numpy
 from parity._core.pytrees import KeyPath
 from parity._core.rounding import RoundedConstant, Rounding, rounded_to
 from parity._core.side import Inspection, Mode
+from parity._core.sources import location, user_frame
 from parity._frameworks.torch_internals import ITEM, is_under_compile
 
 _MIN_LOOP_CONDITIONS = 3
@@ -81,8 +81,7 @@ class Inspector(Widening):
             fixed = (x for x in tensors_in(result) if not x.requires_grad)
             self._marked.update(filter(None, map(storage_address, fixed)))
 
-    def on_launch(self, kernel: str, *, has_idle_mask: bool) -> None:
-        self.found.has_idle_mask |= has_idle_mask
+    def on_launch(self, kernel: str) -> None:
         self.found.kernels[kernel] = None
         self.found.is_narrow = True
 

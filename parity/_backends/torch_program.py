@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from parity._backends.sources import HARNESS, extend_source
 from parity._backends.torch_equivalents import in_float64
 from parity._backends.torch_operators import Layout, Replay, intermediates, kind_of, whole_storage
 from parity._backends.torch_tensors import storage_address, tensors_in
@@ -22,6 +21,7 @@ from parity._backends.torch_widening import Target, Widening, mutated_arguments
 from parity._core.arrays import to_numpy
 from parity._core.program import Frame, Kind, Node, Program, Source, UntraceableError
 from parity._core.side import Mode
+from parity._core.sources import HARNESS, extend_source
 
 _VIEWS_KEPT = 4  # the last views before an operand are kept for their source lines
 _ENTRIES = ("TorchSide._call", "gradients_of")

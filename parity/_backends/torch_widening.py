@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parity._backends.sources import HARNESS, location
 from parity._backends.torch_dtypes import WrittenDtypes
 from parity._backends.torch_equivalents import in_float64
 from parity._backends.torch_tensors import storage_address, tensors_in, to_torch
@@ -19,6 +18,7 @@ from parity._core.arrays import FLOAT64, Array, Precision, epsilon, is_coarser, 
 from parity._core.kernels import UNWRITTEN
 from parity._core.pytrees import KeyPath
 from parity._core.side import Mode
+from parity._core.sources import HARNESS, location
 from parity._frameworks import is_imported
 from parity._frameworks.torch_internals import (
     CAST,
@@ -152,7 +152,7 @@ class Widening(TorchDispatchMode):
     def on_call(self, fn: Any, result: Any) -> None:
         """Called after the code calls a function of torch, or reads a tensor's attribute."""
 
-    def on_launch(self, kernel: str, *, has_idle_mask: bool) -> None:
+    def on_launch(self, kernel: str) -> None:
         """Called after a kernel was interpreted."""
 
     def on_rounding(self, precision: Precision, name: str, exact: Array, rounded: Array) -> None:

@@ -51,17 +51,12 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 class Language(TritonSemantic):  # type: ignore[misc]
-    """What the functions and operators in a kernel mean, for one launch.
-
-    Attributes:
-        masks: For each call with a mask, by its place in the source: whether that ever hid a lane.
-    """
+    """What the functions and operators in a kernel mean, for one launch."""
 
     builder: Builder
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
-        self.masks: dict[Any, bool] = {}
         self._functions: dict[Any, Callable[..., Any]] = {}
 
     @contextmanager
@@ -91,10 +86,6 @@ class Language(TritonSemantic):  # type: ignore[misc]
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Every call in a kernel's source goes through here."""
-        if isinstance(mask := kwargs.get("mask"), tl.tensor):
-            caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-            place = caller.f_code, caller.f_lasti
-            self.masks[place] = self.masks.get(place) or not mask.handle.data.all()
         if isinstance(fn, KERNELS):
             return self._function(fn.fn)(*args, **kwargs)
         if str(getattr(fn, "__module__", "")).endswith("libdevice"):

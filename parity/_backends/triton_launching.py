@@ -4,7 +4,7 @@ import inspect
 import itertools
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -15,13 +15,13 @@ import triton.language as tl
 from triton.runtime import Autotuner, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from parity._backends.sources import user_frame
 from parity._backends.torch_widening import Widening
 from parity._backends.triton_builder import FLOATS, Builder, Value, numpy_type
 from parity._backends.triton_language import HOOKS, KERNELS, Language
 from parity._backends.triton_memory import numpy_dtype
 from parity._core.kernels import GRID, OutOfBoundsError, UninterpretableError, place_of
 from parity._core.program import Frame
+from parity._core.sources import location, user_frame
 from parity._frameworks.torch_internals import is_in_backward, without_modes
 
 _NAMES = {np.dtype(kind): name for name, kind in FLOATS.items()} | {np.dtype(bool): "int1"}
@@ -50,7 +50,21 @@ def interpreting(host: Widening) -> Iterator[None]:
         for kind in KERNELS:
             replace(stack, kind, launch)
         replace(stack, Autotuner, _with_first_config)
+        if not torch.cuda.is_available():  # wrappers call these whatever their inputs' device
+            stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
+            stack.enter_context(patch.object(torch.cuda, "get_device_properties", _Properties))
         yield
+
+
+class _Properties:
+    """What a wrapper may know of the GPU that is not there."""
+
+    multi_processor_count = 3  # so few that a persistent kernel must loop
+
+    def __init__(self, device: Any = None) -> None: ...
+
+    def __getattr__(self, name: str) -> Any:
+        raise UninterpretableError(f"it reads the GPU's `{name}`{location()}")
 
 
 def _with_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +105,7 @@ class _Launch:
                     builder.set_grid_idx(*ids)
                     self._run_program(arguments)
         builder.memory.write_back()
-        is_idle = not all(self._language.masks.values())
-        self._host.on_launch(self._kernel.fn.__name__, has_idle_mask=is_idle)
+        self._host.on_launch(self._kernel.fn.__name__)
 
     def _run_program(self, arguments: list[Any]) -> None:
         try:

@@ -4,18 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from parity._backends import make_sides
+from parity._checks.kernel_inputs import beyond_the_example
 from parity._core.accept import Accept, checked_accept
 from parity._core.comparison import Comparison, compare_sides
 from parity._core.inputs import Inputs
-from parity._core.shapes import axes_of
 from parity._core.side import Framework, Side
 from parity._core.usage import check_usage
 from parity._hints.functions import explain
 from parity._isolation import isolated
 from parity._report import Report
 from twinspec.checks import check_integer
-
-_MAX_SHORTENED = 2  # of the longest axes; each costs a pass of the interpreter
 
 
 def compare(
@@ -24,6 +22,7 @@ def compare(
     *args: Any,
     frameworks: tuple[Framework, Framework] = ("torch", "jax"),
     accept: Accept | None = None,
+    explore: bool = True,
     seed: int = 0,
 ) -> Report:
     """Check that two functions give the same outputs and gradients.
@@ -49,6 +48,8 @@ def compare(
         frameworks: The frameworks of the two functions, each "torch", "jax" or "numpy". If one is
             "numpy", only the outputs are compared.
         accept: Differences to allow.
+        explore: Whether a Triton or Pallas kernel that agrees is also tried on sizes that fill no
+            block, and in torch on strided inputs.
         seed: The seed for the random cotangents and perturbations.
 
     Returns:
@@ -74,35 +75,7 @@ def compare(
     with isolated(torch_fn, jax_fn, args=args):
         sides, inputs = make_sides(torch_fn, jax_fn, frameworks), Inputs.of(args, torch_fn)
         comparison = compare_functions(sides, inputs, checked_accept(accept), seed)
-        return explain(_in_a_partial_block(comparison, inputs) or comparison)
-
-
-def _in_a_partial_block(comparison: Comparison, inputs: Inputs) -> Comparison | None:
-    """If the inputs fill a kernel's blocks, its masks did nothing. Then try axes that are one shorter."""
-    report, compared, runs, _ = comparison
-    if not (report.ok and compared and runs and any(run.inspection.has_idle_mask for run in runs)):
-        return None
-    for size, cut in axes_of(inputs)[:_MAX_SHORTENED]:
-        shorter = cut(inputs, slice(-1))
-        if shorter.shapes_may_conflict or shorter.unclipped or compared.accept.only_at is not None:
-            continue
-        options: Any = {
-            "seed": runs[0].seed,
-            "accept": compared.accept,
-            "setups": comparison.setups,
-        }
-        found = compare_sides(
-            runs[0].side, runs[1].side, shorter.inputs, gradients=False, **options
-        )
-        if any(x.kind == "output" or x.cause == "out_of_bounds" for x in found.report.findings):
-            found.report.notes.insert(0, f"The example agrees, but axes of {size - 1} do not.")
-            found.report.counterexample = shorter.inputs.as_passed(inputs.stored)
-            return found
-    report.untested.append(
-        "The inputs fill a kernel's blocks, so only the outputs were compared in a partial one, at "
-        "most. Pass odd sizes, or call `search`."
-    )
-    return None
+        return explain(beyond_the_example(comparison, inputs) if explore else comparison)
 
 
 def compare_functions(

@@ -92,7 +92,7 @@ class Compare(_Command):
     calls: Annotated[tuple[str, str] | None, tyro.conf.arg(metavar="FILE:NAME FILE:NAME")] = None
     """For modules: such a function for each model, in their order."""
     explore: bool = True
-    """For modules: whether to also try other batch sizes, padding, lengths and larger activations."""
+    """Whether to also try a module on other batches, lengths and scales, and a kernel on other sizes."""
     counterexample: Path | None = None
     """For modules: save the inputs of a variation that differs to this .npz file."""
     search: Path | None = None
@@ -163,7 +163,9 @@ class Compare(_Command):
         if self.calls or self.counterexample:
             raise UsageError("--calls and --counterexample need a module on both sides")
         args, frameworks = self._arguments(_forward_of(original)), self._frameworks(original, port)
-        check = compare if self.search is None else search
+        check: Callable[..., Report] = (
+            search if self.search else partial(compare, explore=self.explore)
+        )
         return check(original, port, *args, frameworks=frameworks, accept=accept, seed=self.seed)
 
     def _frameworks(self, original: Any, port: Any) -> tuple[Framework, Framework]:

@@ -54,6 +54,7 @@ _ROLE = re.compile(
     r"(?:^|[._/])(?:w_?|b_?|to_)?(q|k|v)(?:uery|ey|alue)?(?:_?proj|_w|_b)?(?=$|[._/])", re.I
 )
 _FUSED = re.compile(r"qkv|in_proj|c_attn|query_key_value", re.I)
+_GATING = re.compile(r"(?<![a-z])(gate_up|gate|up)(?![a-z])", re.I)
 
 
 def padding_polarity(name: str) -> bool | None:
@@ -69,6 +70,11 @@ def attention_role(name: str) -> str:
     """Which projection a weight's name says that it is: "q", "k", "v", "qkv" or ""."""
     roles = {role.lower() for role in _ROLE.findall(name)}
     return "qkv" if _FUSED.search(name) else roles.pop() if len(roles) == 1 else ""
+
+
+def gating_role(name: str) -> str:
+    """Which input of a gated MLP a weight's name says that it is: "gate", "up", "gate_up" or ""."""
+    return "".join(_GATING.findall(name)[-1:]).lower()
 
 
 def error_of_sines(rows: Array) -> Array | None:

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from parity._core.conventions import MISSING_OPERATOR, NEEDS_A_GPU
 from parity._core.kernels import OutOfBoundsError, UninterpretableError
+from parity._core.rounding import short_path
 from parity._core.side import Side
+from parity._core.sources import is_user_code
 from parity._report import Finding
 
 _MASK_IT = (
@@ -30,13 +32,18 @@ class SideError(Exception):
         super().__init__(
             re.sub(r"^parity\._\S+: ", "", text)
         )  # the harness's own errors say it all
-        self.finding = Finding(kind="exception", where=side.name, message=str(self)[:2000])
         self.site = error.site(side.name) if isinstance(error, OutOfBoundsError) else None
+        frames = traceback.extract_tb(error.__traceback__)
+        is_placed = isinstance(error, OutOfBoundsError | UninterpretableError)
+        own = [x for x in frames if is_user_code(x.filename) and not is_placed][-1:]
+        self._place = "".join(f" (at {short_path(x.filename)}:{x.lineno})" for x in own)
+        message = str(self)[:2000] + self._place
+        self.finding = Finding(kind="exception", where=side.name, message=message)
         self.is_in_backward = isinstance(error, OutOfBoundsError) and error.is_in_backward
         if self.site:
             self.finding = replace(self.finding, cause="out_of_bounds", hint=_MASK_IT)
         # Code that raises such an error by itself does so at a `raise` statement of its own.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
+        frame = frames[-1]
         is_own = (frame.line or "").startswith(("raise", "assert")) and "/jax" not in frame.filename
         # A CPU may lack a kernel that the user's device has. On that device, there is no excuse.
         is_missing = bool(MISSING_OPERATOR.search(str(error)))
@@ -46,7 +53,7 @@ class SideError(Exception):
 
     @property
     def summary(self) -> str:
-        return str(self).splitlines()[0][:200]
+        return str(self).splitlines()[0][:200] + self._place
 
 
 @contextmanager

@@ -57,6 +57,9 @@ class Constant:
     def __init__(self, value: Any) -> None:
         self.value = value
 
+    def __repr__(self) -> str:
+        return f"Constant({self.value!r})"
+
 
 class Strides(NamedTuple):
     """An argument's memory layout as the caller gave it, counted in elements."""

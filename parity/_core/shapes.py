@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -34,7 +35,18 @@ class Candidate(NamedTuple):
     judges_accuracy: bool = True
 
 
+Axes = list[tuple[KeyPath, int]]
 Cut = Callable[[Inputs, slice | Array], Candidate]
+Layout = Literal["transposed memory", "gaps between rows", "a strided last axis"]
+
+
+def axes_by_length(inputs: Inputs) -> dict[int, Axes]:
+    """The axes of each length above 1, from the longest."""
+    found: dict[int, Axes] = {}
+    for path, array in inputs.stored.items():
+        for axis, length in enumerate(array.shape):
+            found.setdefault(length, []).append((path, axis))
+    return {length: found[length] for length in sorted(found, reverse=True) if length > 1}
 
 
 def axes_of(inputs: Inputs) -> list[tuple[int, Cut]]:
@@ -43,41 +55,31 @@ def axes_of(inputs: Inputs) -> list[tuple[int, Cut]]:
     The first ways shorten all axes of one length, and the rest only those at one position. Those are
     never separated, since a kernel that is given two batch sizes may write out of bounds.
     """
-    axes = [
-        (p, axis, size)
-        for p, array in inputs.stored.items()
-        for axis, size in enumerate(array.shape)
-        if size > 1
-    ]
-    sizes = sorted({size for *_, size in axes}, reverse=True)
-    groups = [[entry for entry in axes if entry[2] == size] for size in sizes]
-    for entry in axes:
-        if (aligned := [other for other in axes if other[1:] == entry[1:]]) not in groups:
-            groups.append(aligned)
 
-    def cutter(group: list[tuple[KeyPath, int, int]]) -> Cut:
-        def cut(inputs: Inputs, keep: slice | Array) -> Candidate:
-            arrays = dict(inputs.stored)
-            for path, axis, _ in group:
-                arrays[path] = arrays[path][(slice(None),) * axis + (keep,)]
-            old = group[0][2]
-            new = len(np.arange(old)[keep])
-            valid = {
-                path: _clip_indices(array, inputs.stored[path], old, min(old, new))
-                for path, array in arrays.items()
-            }
-            changed = any(valid[path] is not array for path, array in arrays.items())
-            same_length = [entry for entry in axes if entry[2] == old]
-            return Candidate(
-                inputs.updated(valid),
-                inputs.updated(arrays) if changed else None,
-                shapes_may_conflict=len(group) < len(same_length)
-                and len({path for path, *_ in same_length}) > 1,
-            )
+    def cut(axes: Axes, alike: Axes, inputs: Inputs, keep: slice | Array) -> Candidate:
+        may_conflict = axes != alike and len({path for path, _ in alike}) > 1
+        return cut_axes(inputs, axes, keep)._replace(shapes_may_conflict=may_conflict)
 
-        return cut
+    by_length = axes_by_length(inputs)
+    groups = list(by_length.items())
+    for array in inputs.stored.values():
+        for at, length in enumerate(array.shape):
+            aligned = [(path, axis) for path, axis in by_length.get(length, ()) if axis == at]
+            if aligned and (length, aligned) not in groups:
+                groups.append((length, aligned))
+    return [(length, partial(cut, axes, by_length[length])) for length, axes in groups]
 
-    return [(group[0][2], cutter(group)) for group in groups]
+
+def cut_axes(inputs: Inputs, axes: Axes, keep: slice | Array) -> Candidate:
+    """Keep these entries of the axes, which have one length."""
+    arrays = dict(inputs.stored)
+    old = arrays[axes[0][0]].shape[axes[0][1]]
+    for path, axis in axes:
+        arrays[path] = arrays[path][(slice(None),) * axis + (keep,)]
+    new = min(old, len(np.arange(old)[keep]))
+    valid = {path: _clip_indices(x, inputs.stored[path], old, new) for path, x in arrays.items()}
+    is_clipped = any(valid[path] is not array for path, array in arrays.items())
+    return Candidate(inputs.updated(valid), inputs.updated(arrays) if is_clipped else None)
 
 
 def _clip_indices(array: Array, unsliced: Array, old: int, new: int) -> Array:
@@ -90,18 +92,29 @@ def _clip_indices(array: Array, unsliced: Array, old: int, new: int) -> Array:
     return array if (valid == wide).all() else valid.astype(array.dtype)
 
 
+def with_layout(inputs: Inputs, layout: Layout, paths: Iterable[KeyPath]) -> Inputs:
+    """The same values with other strides. No two arrays get the same gaps, so a mix-up shows."""
+    strides = {}
+    for gap, path in enumerate(paths, 3):
+        if (array := inputs.stored[path]).ndim < 2:
+            continue
+        *leading, last = range(array.ndim)
+        innermost_first = {
+            "transposed memory": [*leading, last],
+            "gaps between rows": [last, *leading[::-1]],
+            "a strided last axis": [*leading[::-1], last],
+        }[layout]
+        room = [array.shape[axis] for axis in innermost_first]
+        room[0] += gap * (layout == "gaps between rows")
+        steps = [math.prod(room[: innermost_first.index(axis)]) for axis in range(array.ndim)]
+        strides[path] = Strides(array.shape, tuple(steps), from_torch=False)
+    return replace(inputs, strides=strides)
+
+
 def strided(example: Inputs) -> Iterator[tuple[str, Candidate]]:
-    for kind, is_transposed in (("transposed memory", True), ("gaps between rows", False)):
-        strides = {}
-        for path, array in example.stored.items():
-            room = [*array.shape[:-1], *(size + 3 for size in array.shape[-1:])]
-            sizes = array.shape if is_transposed else room[::-1]
-            steps = [math.prod(sizes[:axis]) for axis in range(array.ndim)]
-            if array.ndim > 1:
-                ordered = tuple(steps if is_transposed else steps[::-1])
-                strides[path] = Strides(array.shape, ordered, from_torch=False)
-        if strides:
-            yield kind, Candidate(replace(example, strides=strides))
+    for layout in get_args(Layout):
+        if (inputs := with_layout(example, layout, example.stored)).strides:
+            yield layout, Candidate(inputs)
 
 
 def resized(example: Inputs, rng: np.random.Generator) -> Iterator[tuple[str, Candidate]]:

@@ -61,7 +61,6 @@ class Inspection:
         non_differentiable: The outputs that the code marks as non-differentiable.
         detached: The floating outputs from which no gradient flows, marked or not.
         kernels: The names of the kernels that were interpreted.
-        has_idle_mask: Whether a kernel has a mask that hid no lane, so that no partial block was run.
         exports_memory: Whether it hands a tensor's address to code that cannot know the dtype.
         has_own_backward: Whether part of its backward pass is written by hand.
         written: The inputs that its forward pass changes.
@@ -81,7 +80,6 @@ class Inspection:
     non_differentiable: frozenset[KeyPath] = frozenset()
     detached: frozenset[KeyPath] = frozenset()
     kernels: dict[str, None] = field(default_factory=dict)
-    has_idle_mask: bool = False
     exports_memory: bool = False
     has_own_backward: bool = False
     written: list[KeyPath] = field(default_factory=list)

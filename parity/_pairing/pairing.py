@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from parity._core.conventions import attention_role
 from parity._models.model import Model
 from parity._pairing.by_execution import ExecutionPairing
 from parity._pairing.by_name import NamePairing, join_names, model_names
@@ -246,7 +245,7 @@ def _swaps(
                 cause="swapped_weights",
                 message=f"{theirs} uses it as {ours} uses {link.left_name}{rows}, "
                 "though the names say otherwise",
-                hint="Likely two weights that are swapped where the port uses them, such as q and k.",
+                hint="Likely two weights that the port uses swapped, such as q and k, or gate and up.",
             )
     return list(findings.values())
 
@@ -256,4 +255,4 @@ def _is_rotated(link: Link) -> bool:
 
 
 def _role(name: str) -> str:
-    return attention_role(name).replace("qkv", "")
+    return source_role(name, (), None)

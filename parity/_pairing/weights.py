@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from parity._core.arrays import Array
-from parity._core.conventions import attention_role
+from parity._core.conventions import attention_role, gating_role
 from parity._models.model import InputAxis, Model
 from parity._pairing.arrangement import Arrangement, Regrouping
 from parity._pairing.links import Addend, Part, Selection
@@ -72,13 +72,16 @@ class Weight:
 
 
 def source_role(name: str, shape: tuple[int, ...], part: Selection | None) -> str:
-    """Whether a weight, or this part of a fused one, is attention's "q", "k" or "v". Else ""."""
-    role = attention_role(name)
+    """Whether a weight, or this part of a fused one, is "q", "k", "v", "gate" or "up". Else ""."""
+    role = attention_role(name) or gating_role(name)
     if role == "qkv" and isinstance(part, Part) and part.row is None:
         return (
             "q" if part.start == 0 else "v" if part.stop * part.groups == shape[part.axis] else "k"
         )
-    return "" if part or role == "qkv" else role
+    if role == "gate_up" and isinstance(part, Part):
+        is_half = 2 * part.shape_in(shape)[part.axis] == shape[part.axis + (part.row is not None)]
+        return ("up" if part.start else "gate") if is_half else ""
+    return "" if part or role in ("qkv", "gate_up") else role
 
 
 def random_weights(

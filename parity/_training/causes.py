@@ -55,7 +55,7 @@ def unexplained(step: Step) -> Hint:
         "gradient",
         "Every update differs, and by no one factor. Likely another loss, such as a mean of the "
         "microbatches' means where they hold different numbers of tokens. Otherwise it is a setting "
-        "of the optimizer, which `compare_optimizers` names.",
+        "of the optimizer, such as a beta or clipping, which `compare_optimizers` names.",
     )
 
 
@@ -110,7 +110,8 @@ def _one_factor(
             "gradient_scale",
             f"{names[1]} acts as if all its gradients were {by_gradients:.4g} times {names[0]}'s. "
             "Likely the loss's normalisation, a sum over ranks or microbatches in place of a mean, or "
-            "clipping." + " With this optimizer, so does another learning rate." * bool(excess),
+            "clipping. With this optimizer, so does another "
+            + ("learning rate." if excess else "epsilon, if it has one."),
         )
     if excess:
         which = "" if is_whole else f" of {join_names(failures, 6)}"

@@ -37,6 +37,7 @@ def normalize(source, target, width, FAULT: tl.constexpr):
 def kernel(fault=""):
     def run(x):
         assert x.dtype != torch.float64
+        x = x.contiguous()
         y = torch.empty_like(x)
         normalize[(len(x) - (fault == "grid"),)](x, y, x.shape[1], fault)
         return y
@@ -48,8 +49,9 @@ def reference(x):
     return (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
 
 
-def compare(first, second, *args):
-    return parity.compare(first, second, *map(parity.Constant, args), frameworks=("torch", "torch"))
+def compare(first, second, *args, **options):
+    constants = map(parity.Constant, args)
+    return parity.compare(first, second, *constants, frameworks=("torch", "torch"), **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -76,8 +78,68 @@ def test_a_fault_gets_its_cause_and_its_line(fault, cause, text):
 
 def test_a_mask_that_the_example_leaves_idle_is_tried():
     x = torch.randn(3, 32)
-    assert "fill a kernel's blocks" in compare(reference, kernel(), x).untested[0]
-    assert compare(reference, kernel("mask"), x).counterexample[0].value.shape == (3, 31)
+    assert compare(reference, kernel(), x).untested == []
+    assert compare(reference, kernel("mask"), x).counterexample[0].value.shape == (3, 24)
+
+
+@triton.jit
+def centre(source, target, row_stride, step, width, divisor):
+    columns = tl.arange(0, 32)
+    x = tl.load(source + tl.program_id(0) * row_stride + columns * step, columns < width, 0.0)
+    tl.store(target + tl.program_id(0) * width + columns, x - x.sum(0) / divisor, columns < width)
+
+
+def centring(fault):
+    def launch(x, fault):
+        (rows, width), y = x.shape, x.new_empty(x.shape)
+        row_stride = width if fault == "row stride" else x.stride(0)
+        step = 1 if fault == "step" else x.stride(1)
+        with torch.cuda.device(x.device.index):
+            rows = rows // 4 * 4 if fault == "grid" else rows
+            centre[(rows,)](x, y, row_stride, step, width, 32 if fault == "divisor" else width)
+        return y
+
+    class Centre(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(x, fault))
+        backward = staticmethod(lambda ctx, g: launch(g, "divisor" * (fault == "backward")))
+
+    return Centre.apply
+
+
+@pytest.mark.parametrize(
+    ("fault", "variation"),
+    [
+        ("backward", "axes of 24 in place of 32"),
+        ("grid", "axes of 6 in place of 4"),
+        ("row stride", "gaps between rows"),
+        ("step", "a strided last axis"),
+    ],
+)
+def test_a_fault_that_a_round_and_contiguous_example_hides(fault, variation):
+    x, sides = torch.randn(4, 32), {"frameworks": ("torch", "torch")}
+    pair = lambda x: x - x.mean(1, keepdim=True), centring(fault)
+    report = parity.compare(*pair, x, **sides)
+    assert report.verdict == "differ"
+    assert variation in report.notes[0]
+    assert parity.compare(*pair, x, explore=False, **sides).ok
+    assert not parity.compare(*pair, *report.counterexample, explore=False, **sides).ok
+
+
+def test_a_variation_that_breaks_what_the_inputs_mean_is_no_fault():
+    shares = torch.arange(96.0).reshape(3, 32) % 32 * 2 / 1024 + 1 / 1024
+    report = compare(lambda x: x - 1 / x.shape[1], centring(""), shares)
+    assert report.ok
+    assert "axes of 24 in place of 32" in report.untested[0]
+
+
+def test_a_wrapper_may_count_the_processors_but_ask_no_more():
+    def asking(name):
+        return lambda x: getattr(torch.cuda.get_device_properties(x.device), name) and kernel()(x)
+
+    assert compare(reference, asking("multi_processor_count"), X).ok
+    report = compare(reference, asking("major"), X)
+    assert report.verdict == "inconclusive"
+    assert "`major` at test_kernels.py" in report.notes[0]
 
 
 def test_a_finding_says_which_rows_fail():
@@ -99,6 +161,7 @@ def test_what_needs_a_gpu_is_never_agreed():
         report = compare(reference, fn, X)
         assert report.verdict == "inconclusive"
         assert words in report.notes[0]
+        assert "test_kernels.py:" in report.notes[0]
 
 
 @triton.jit
@@ -162,7 +225,7 @@ def test_a_block_that_overhangs_its_tensor(blocked, rows, verdict):
         blocked[(1,)](x, result := torch.empty_like(x), rows)
         return result
 
-    report = compare(torch.exp, run, torch.randn(3, 8))
+    report = compare(torch.exp, run, torch.randn(3, 8), explore=False)
     assert (report.verdict, report.judged_at) == (verdict, "float64"), report
 
 

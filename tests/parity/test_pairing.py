@@ -119,6 +119,26 @@ def test_q_and_k_swapped_against_their_names_are_reported(names):
     assert "swapped" in report.hints[0]
 
 
+@pytest.mark.parametrize(
+    ("names", "verdict"), [(("gate", "up"), "agree"), (("up", "gate"), "differ")]
+)
+def test_the_halves_of_a_fused_gate_and_up_keep_their_names(names, verdict):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate_up_proj = nn.Linear(8, 12, bias=False)
+
+        def forward(self, x):
+            gate, up = self.gate_up_proj(x).chunk(2, -1)
+            return nn.functional.silu(gate) * up
+
+    def apply(p, x):
+        return jax.nn.silu(x @ p[names[0]]) * (x @ p[names[1]])
+
+    report = parity.compare_modules(Gated(), (apply, zeros(gate=(8, 6), up=(8, 6))), X)
+    assert report.verdict == verdict
+
+
 def test_a_fused_port_that_takes_k_before_q_is_not_reordered():
     def apply(p, x):
         k, q, v = (

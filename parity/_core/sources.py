@@ -41,7 +41,7 @@ def location() -> str:
 
 @functools.cache
 def _runtimes() -> tuple[str, ...]:
-    return *_folders(("torch", "triton")), f"{Path(__file__).parent}{os.sep}", contextlib.__file__
+    return *_folders(("torch", "triton")), f"{HARNESS}backends", __file__, contextlib.__file__
 
 
 def extend_source(source: Source, frames: Iterable[Frame]) -> Source:
