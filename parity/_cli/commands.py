@@ -1,7 +1,7 @@
 """The subcommands of `gradtwin`: their flags, and the reports that each makes."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
