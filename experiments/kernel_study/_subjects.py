@@ -50,6 +50,11 @@ def _labels() -> Tensor:
     return torch.randint(_WIDTH, (_ROWS,)).index_fill(0, torch.tensor(3), -100)
 
 
+def _liger_cross_entropy(module: ModuleType, logits: Tensor, labels: Tensor) -> Any:
+    """Liger's gradient is wrong for a strided last axis, which would count for every planted fault."""
+    return module.LigerCrossEntropyFunction.apply(logits.contiguous(), labels, None)[0]
+
+
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -90,7 +95,7 @@ SUBJECTS = {
     ),
     "Liger cross-entropy": Subject(
         _LIGER + "cross_entropy",
-        lambda module, *args: module.LigerCrossEntropyFunction.apply(*args, None)[0],
+        _liger_cross_entropy,
         lambda logits, labels: functional.cross_entropy(logits, labels),
         lambda draw: (draw(_ROWS, _WIDTH), _labels()),
     ),
