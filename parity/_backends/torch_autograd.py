@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from parity._backends.torch_tensors import with_strides
 from parity._core.pytrees import KeyPath
 
 REENTRANT = "CheckpointFunctionBackward"
@@ -34,7 +35,7 @@ def gradients_of(
     gradients: Any = [None] * len(variables)
     # Given edges and no tensors, autograd leaves a function mode on for the backward pass.
     edges: Any = [get_gradient_edge(results[path]) for path in differentiable]
-    upstream = [seeds[p].to(results[p].device, results[p].dtype) for p in differentiable]
+    upstream = [_as_upstream(seeds[path], results[path]) for path in differentiable]
     if REENTRANT in custom_backwards(results) and not create_graph:
         # A reentrant checkpoint gives its gradients only through `.grad`.
         torch.autograd.backward(edges, upstream, retain_graph=True)
@@ -53,3 +54,10 @@ def gradients_of(
         path: torch.zeros_like(tensor) if gradient is None else gradient
         for (path, tensor), gradient in zip(variables.items(), gradients, strict=True)
     }
+
+
+def _as_upstream(seed: Tensor, output: Tensor) -> Tensor:
+    """A cast would close the gaps that show whether a backward pass reads the strides."""
+    moved = seed.to(output.device, output.dtype)
+    is_kept = seed.requires_grad or moved.stride() == seed.stride()
+    return moved if is_kept else with_strides(moved, seed.stride())

@@ -1,6 +1,7 @@
 """Inspects the operators of a torch run for roundings, rounded constants and opaque code."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -81,8 +82,9 @@ class Inspector(Widening):
             fixed = (x for x in tensors_in(result) if not x.requires_grad)
             self._marked.update(filter(None, map(storage_address, fixed)))
 
-    def on_launch(self, kernel: str) -> None:
+    def on_launch(self, kernel: str, loops: Counter[str]) -> None:
         self.found.kernels[kernel] = None
+        self.found.loops |= loops
         self.found.is_narrow = True
 
     def on_rounding(self, precision: Precision, name: str, exact: Array, rounded: Array) -> None:

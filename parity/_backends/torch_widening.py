@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -152,7 +153,7 @@ class Widening(TorchDispatchMode):
     def on_call(self, fn: Any, result: Any) -> None:
         """Called after the code calls a function of torch, or reads a tensor's attribute."""
 
-    def on_launch(self, kernel: str) -> None:
+    def on_launch(self, kernel: str, loops: Counter[str]) -> None:
         """Called after a kernel was interpreted."""
 
     def on_rounding(self, precision: Precision, name: str, exact: Array, rounded: Array) -> None:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
@@ -19,6 +20,7 @@ import triton.language as tl
 
 from parity._backends.triton_builder import Builder, Value
 from parity._core.kernels import UninterpretableError
+from parity._core.sources import location
 from parity._frameworks.triton_internals import (
     SEMANTIC,
     InterpretedFunction,
@@ -51,12 +53,17 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 class Language(TritonSemantic):  # type: ignore[misc]
-    """What the functions and operators in a kernel mean, for one launch."""
+    """What the functions and operators in a kernel mean, for one launch.
+
+    Attributes:
+        loops: The most iterations of each loop, by its `location`.
+    """
 
     builder: Builder
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
+        self.loops = Counter[str]()
         self._functions: dict[Any, Callable[..., Any]] = {}
 
     @contextmanager
@@ -95,7 +102,9 @@ class Language(TritonSemantic):  # type: ignore[misc]
             return functools.reduce(pick, args)
         if isinstance(fn, FunctionType) and tl.core.is_builtin(fn):  # it was imported by name
             kwargs[SEMANTIC] = self
-        return fn(*args, **kwargs)
+        if isinstance(result := fn(*args, **kwargs), range):
+            self.loops |= Counter({location(): len(result)})
+        return result
 
     def logical(self, is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
         """`and` or `or`, which work on each element of a tensor."""

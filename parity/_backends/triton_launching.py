@@ -105,7 +105,7 @@ class _Launch:
                     builder.set_grid_idx(*ids)
                     self._run_program(arguments)
         builder.memory.write_back()
-        self._host.on_launch(self._kernel.fn.__name__)
+        self._host.on_launch(self._kernel.fn.__name__, self._language.loops)
 
     def _run_program(self, arguments: list[Any]) -> None:
         try:

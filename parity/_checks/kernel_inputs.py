@@ -18,7 +18,7 @@ from parity._core.shapes import Axes, Layout, axes_by_length, cut_axes, with_lay
 from parity._report import Report
 
 _MIN_BLOCK = 16
-_MAX_TAILS = 2  # of the longest axes
+_MAX_TAILS = 2  # of the long axes
 _ADVICE = "If the kernel is meant for the example's shapes and strides alone, pass `explore=False`."
 
 
@@ -44,7 +44,8 @@ def beyond_the_example(comparison: Comparison, example: Inputs) -> Comparison:
     has_strides = any(x.side.framework == "torch" and x.inspection.kernels for x in runs)
     has_strides &= any(example.stored[p].ndim > 1 for p in example.variables or example.stored)
     uneven = [_resize(x, n, n * 3 // (2 if n < _MIN_BLOCK else 4)) for n, x in axes]
-    tails = [_resize(x, n, n - 1) for n, x in axes[:_MAX_TAILS] if n >= _MIN_BLOCK]
+    odd = [(n, x) for at, (n, x) in enumerate(axes) if at < _MAX_TAILS or n < _MIN_BLOCK]
+    tails = [_resize(x, n, n - 1) for n, x in odd]
     untried = [] if axes else ["other sizes"]
     for sizes, layout in (uneven, "gaps between rows"), (tails, "a strided last axis"):
         changes = [*sizes, *[_restride(layout)] * has_strides]  # type: ignore[arg-type]

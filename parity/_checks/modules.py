@@ -189,6 +189,7 @@ def report_on(given: Pair, *, explores: bool) -> Report:
     is_loaded = not (given.copies or given.given)
     if pair.pairing.doubt and outputs_differ(report) and not (is_loaded and pair is given):
         withhold_verdict(report, pair.pairing.doubt)
+        faults = [] if is_loaded else faults  # they rest on the same guess
     report_on_weights(pair, report, faults)
     report.notes += pair.left.notes + pair.right.notes
     report_on_buffers(given, report)

@@ -1,6 +1,7 @@
 """The interface that the harness needs from a framework."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -61,6 +62,7 @@ class Inspection:
         non_differentiable: The outputs that the code marks as non-differentiable.
         detached: The floating outputs from which no gradient flows, marked or not.
         kernels: The names of the kernels that were interpreted.
+        loops: The most iterations of each loop in a Triton kernel, by its location.
         exports_memory: Whether it hands a tensor's address to code that cannot know the dtype.
         has_own_backward: Whether part of its backward pass is written by hand.
         written: The inputs that its forward pass changes.
@@ -80,6 +82,7 @@ class Inspection:
     non_differentiable: frozenset[KeyPath] = frozenset()
     detached: frozenset[KeyPath] = frozenset()
     kernels: dict[str, None] = field(default_factory=dict)
+    loops: Counter[str] = field(default_factory=Counter)
     exports_memory: bool = False
     has_own_backward: bool = False
     written: list[KeyPath] = field(default_factory=list)

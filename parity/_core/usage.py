@@ -88,6 +88,12 @@ def _check_other_paths(run: Run, report: Report, accept: Accept) -> None:
             f"{run.name}'s kernels were run in an interpreter, one program at a time: "
             f"{', '.join(run.inspection.kernels)}."
         )
+    report.untested += [
+        f"The loop{place} never repeats on the example, so what it carries from block to block is "
+        "untested. Pass an axis that is longer than its block."
+        for place, count in run.inspection.loops.items()
+        if count == 1
+    ]
     if other := side.for_float64():
         found = compare_sides(
             side, other, run.inputs, seed=run.seed, accept=allowed, accuracy=False

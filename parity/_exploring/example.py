@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parity._core.arrays import Array, is_inexact, widened
+from parity._core.arrays import Array, is_constant, is_inexact, widened
 from parity._core.conventions import is_positions, padding_polarity
 from parity._core.pytrees import KeyPath
 
@@ -38,7 +38,7 @@ class Example:
         self.arrays, self._seed = {p: x for p, x in given.items() if x.ndim and x.size}, seed
         self._data = next(iter(self.arrays), None)
         flags = {p: x for p, x in self.arrays.items() if p != self._data and is_mask(x)}
-        polarities = {p: padding_polarity(p.name) for p, x in flags.items() if x.ndim == 2}
+        polarities = {p: self._polarity(p) for p, x in flags.items() if x.ndim == 2}
         self.masks = {p: keeps for p, keeps in polarities.items() if keeps is not None}
         named = {
             path: keeps
@@ -125,6 +125,14 @@ class Example:
             )
             data[~is_real] = filling
         return arrays, is_real
+
+    def _polarity(self, path: KeyPath) -> bool | None:
+        """Unless the name says, a value that fills the mask marks real tokens. Zeros may be no mask."""
+        mask, data = self.arrays[path], next(iter(self.arrays.values()))
+        if (named := padding_polarity(path.name)) is not None:
+            return named
+        is_clear = is_constant(mask) and (mask.dtype == bool or mask.flat[0] == 1)
+        return bool(mask.flat[0]) if is_clear and mask.shape == data.shape[:2] else None
 
     def _sequence(self, data: KeyPath, axis: int) -> Sequence | None:
         length = self.arrays[data].shape[axis]

@@ -122,6 +122,19 @@ def test_rows_that_mix_are_found_on_two():
     assert (report.verdict, report.counterexample[0].shape) == ("differ", (2, 6))
 
 
+@pytest.mark.parametrize("flags", [ONES, ONES == 0])
+def test_a_mask_of_any_name_is_padded(flags):
+    flip = (lambda x: ~x) if flags.dtype == bool else (lambda x: x)
+
+    def report_for(port):
+        calls = lambda m, i, a: m(i, flip(a).long()), lambda m, i, a: m(i, flip(a).astype(int))
+        return check(Mixer(), port, TOKENS, flags, calls=calls)
+
+    assert report_for(mixer()).ok
+    wrong = report_for(mixer(positions=lambda mask: jnp.ones_like(mask).cumsum(1)))
+    assert "a pads a row on the left" in wrong.notes[0]
+
+
 def test_positions_that_ignore_padding_are_found():
     report = check(Mixer(), mixer(positions=lambda mask: jnp.ones_like(mask).cumsum(1)))
     assert "attention_mask pads a row on the left" in report.notes[0]

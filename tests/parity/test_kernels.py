@@ -95,7 +95,7 @@ def centring(fault):
         row_stride = width if fault == "row stride" else x.stride(0)
         step = 1 if fault == "step" else x.stride(1)
         with torch.cuda.device(x.device.index):
-            rows = rows // 4 * 4 if fault == "grid" else rows
+            rows = {"grid": rows // 4 * 4, "pairs": rows // 2 * 2}.get(fault, rows)
             centre[(rows,)](x, y, row_stride, step, width, 32 if fault == "divisor" else width)
         return y
 
@@ -111,6 +111,7 @@ def centring(fault):
     [
         ("backward", "axes of 24 in place of 32"),
         ("grid", "axes of 6 in place of 4"),
+        ("pairs", "axes of 3 in place of 4"),
         ("row stride", "gaps between rows"),
         ("step", "a strided last axis"),
     ],
@@ -130,6 +131,41 @@ def test_a_variation_that_breaks_what_the_inputs_mean_is_no_fault():
     report = compare(lambda x: x - 1 / x.shape[1], centring(""), shares)
     assert report.ok
     assert "axes of 24 in place of 32" in report.untested[0]
+
+
+@triton.jit
+def total(source, target, width):
+    sums = tl.zeros([8], tl.float32)
+    for start in range(0, width, 8):
+        sums += tl.load(source + start + tl.arange(0, 8), start + tl.arange(0, 8) < width, 0.0)
+    tl.store(target, sums.sum(0))
+
+
+@pytest.mark.parametrize(("width", "count"), [(7, 1), (9, 0)])
+def test_a_loop_that_never_repeats_is_untested(width, count):
+    def run(x):
+        total[(1,)](x, result := x.new_empty(()), len(x))
+        return result
+
+    report = compare(torch.sum, run, X[0, :width])
+    assert report.ok
+    assert sum("test_kernels.py:" in x and "never repeats" in x for x in report.untested) == count
+
+
+@pytest.mark.parametrize(("reads_strides", "verdict"), [(True, "agree"), (False, "differ")])
+def test_code_that_is_not_widened_gets_a_strided_upstream_gradient(reads_strides, verdict):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert x.data_ptr() % 4 == 0
+            return (2 * x).float()
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 2 * (upstream if reads_strides else upstream.as_strided(upstream.shape, (1,)))
+
+    report = parity.compare(lambda x: 2 * x, Double.apply, X[0], frameworks=("torch", "torch"))
+    assert report.verdict == verdict
 
 
 def test_a_wrapper_may_count_the_processors_but_ask_no_more():
