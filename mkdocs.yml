@@ -46,6 +46,7 @@ nav:
       - accelerators.md
       - devices.md
   - Results:
+      - results/unseen-code.md
       - results/real-ports.md
       - results/kernel-study.md
       - results/known-bugs.md

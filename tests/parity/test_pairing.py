@@ -391,3 +391,29 @@ def test_a_recurrent_layer_of_another_form_is_paired_and_differs():
     report = parity.compare_modules(nn.GRUCell(6, 4), (ported.apply, ported.init(KEY, x, h)), x, h)
     assert report.verdict == "differ"
     assert report.weight_map["gru.w_h"].sources == ("weight_hh",)
+
+
+def test_loaded_weights_are_not_blamed_for_a_guessed_pairing():
+    """No search pairs a learned query whose projection is a part of a fused weight."""
+
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.probe = nn.Parameter(torch.zeros(1, 1, 8))
+            self.attention = nn.MultiheadAttention(8, 1, batch_first=True)
+
+        def forward(self, x):
+            return self.attention(self.probe.repeat(len(x), 1, 1), x, x)[0]
+
+    def apply(p, x):
+        q, k, v = (
+            y @ p[f"w{i}"] + p[f"b{i}"] for i, y in enumerate([jnp.tile(p["s"], (2, 1, 1)), x, x])
+        )
+        return jax.nn.softmax(q @ k.mT / 8**0.5) @ v @ p["w3"] + p["b3"]
+
+    original = randomised(Pooling())
+    probe, matrices, biases, matrix, bias = state_of(original).values()
+    params = {"s": probe, **{f"w{i}": x.T for i, x in enumerate([*np.split(matrices, 3), matrix])}}
+    params |= {f"b{i}": x for i, x in enumerate([*np.split(biases, 3), bias])}
+    report = parity.compare_modules(original, (apply, params), X, weights="loaded")
+    assert report.verdict == "inconclusive", report
