@@ -25,6 +25,7 @@ each_side = pytest.mark.parametrize("name", ["torch", "jax"])
 # They need several processes, a file or a whole run, and have tests of their own.
 ELSEWHERE = {"save_state", "load_state", "broadcast_batch", "shard_batch", "load_weights"}
 ELSEWHERE |= {"StatsRecorder.__init__", "SlabAdamW.step", "Learner.step", "Learner.evaluate"}
+ELSEWHERE |= {"cache_teacher"}
 ELSEWHERE |= {"VisionLanguageModel.extra_losses"}  # it is empty, for a subclass to fill
 READ_VALUES = calls.model, calls.counts, calls.combiners, calls.balancer, calls.optimizer
 
