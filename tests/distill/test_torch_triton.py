@@ -3,7 +3,6 @@
 import itertools
 import math
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from tests.helpers import ranks
 from torch_impl.distill import DIVERGENCES, TeacherTopK, _chunk, bucket_loss
 from torch_impl.distill._buckets import Terms
 from torch_impl.distill._targets import build_targets
-from twinspec.distill import LossSettings
+from twinspec.distill import LossSettings, every_result
 
 triton = pytest.importorskip("triton")
 
@@ -45,11 +44,14 @@ def results(loss, case, **options):
 def match_the_reference(_):
     from torch_impl.distill import _kernels
 
+    def with_triton(*args, **options):
+        return every_result(bucket_loss(*args, **options, backend="triton"))
+
     _kernels.BLOCK = 8  # several blocks in a row
     for divergence, (name, build) in itertools.product(
         DIVERGENCES, (CASES | SINGLE_OPTIONS).items()
     ):
-        found = results(partial(bucket_loss, backend="triton"), build(), divergence=divergence)
+        found = results(with_triton, build(), divergence=divergence)
         expected = results(dense_bucket_loss, build(), divergence=divergence)
         assert_close(
             found, expected, rtol=1e-9, atol=1e-11, msg=lambda text, name=name: f"{name}: {text}"
