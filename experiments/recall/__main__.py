@@ -49,7 +49,7 @@ class Settings:
     """Also try more facts, small changes of wording, and the source in the context."""
     seed: int = 0
     quick: bool = False
-    """A few steps and sources, in about a minute."""
+    """A few steps and sources, in about two minutes."""
 
     def __post_init__(self) -> None:
         require_positive(self, "steps", "lr")
@@ -59,7 +59,7 @@ class Settings:
 
 def main(settings: Settings) -> None:
     if settings.quick:
-        settings = replace(settings, steps=min(settings.steps, 24), sources=2, sweeps=False)
+        settings = replace(settings, steps=min(settings.steps, 48), sources=2, sweeps=False)
     # A confident answer gives the other tokens denormal gradients, which halve the speed of some CPUs.
     torch.set_flush_denormal(True)
     wordings, statements = UNSEEN[settings.split], UNSEEN_STATEMENTS[settings.split]
