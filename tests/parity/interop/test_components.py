@@ -101,10 +101,10 @@ def test_the_bucket_loss_is_mapped_over_rows_in_torch(x64):
     torch_fn, jax_fn, (case,) = twin_call("distill/kl")
     case = map_leaves(lambda _, x: x.value if isinstance(x, parity.Constant) else x, case, OUTPUT)
     rows = torch.tensor(np.stack([case["hidden"], -case["hidden"]]), requires_grad=True)
-    bridged = parity.as_torch(lambda hidden: jax_fn(case | {"hidden": hidden}).loss, jit=True)
+    bridged = parity.as_torch(lambda hidden: jax_fn(case | {"hidden": hidden})[0], jit=True)
     losses = (
         torch.vmap(bridged)(rows),
-        torch.stack([torch_fn(case | {"hidden": x}).loss for x in rows]),
+        torch.stack([torch_fn(case | {"hidden": x})[0] for x in rows]),
     )
     assert_same(*([y.detach(), torch.autograd.grad(y.sum(), rows)] for y in losses))
 
