@@ -111,6 +111,9 @@ def _load_dataset(settings: Settings, has_vision: bool) -> ChatDataset:
     processor = loader.from_pretrained(settings.model)
     if hasattr(getattr(processor, "image_processor", None), "do_image_splitting"):
         processor.image_processor.do_image_splitting = False  # one tile, not up to 17
+        if settings.quick:  # a sixteenth of the tile, since its encoder would take most of the time
+            processor.image_processor.max_image_size["longest_edge"] //= 4
+            processor.image_seq_len //= 16
     path = settings.data or write_sample(
         settings.out, 12 if settings.quick else 272, has_vision, settings.seed
     )

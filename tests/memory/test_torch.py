@@ -37,11 +37,16 @@ def test_the_memory_is_written_without_autograd(mode):
         )
 
 
+def compiled(layer):
+    """As one file of scalar code, which halves the C++ compiler's time."""
+    return torch.compile(layer, fullgraph=True, options={"cpp_wrapper": True, "cpp.simdlen": 1})
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
         lambda layer: lambda x: checkpoint(layer, x, use_reentrant=False),
-        pytest.param(lambda layer: torch.compile(layer, fullgraph=True), marks=pytest.mark.slow),
+        pytest.param(compiled, marks=pytest.mark.slow),
     ],
     ids=["checkpoint", "compile"],
 )
