@@ -1,8 +1,9 @@
 """Reads, probes and writes the state of a torch optimizer and its scheduler."""
 
 import copy
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -81,19 +82,12 @@ class TorchState:
         if scheduler is None:
             return np.ones(steps + 1)
         self._advance(scheduler, position.steps, self.position.steps)
-
-        def rate() -> float:
-            groups = optimizer.param_groups
-            return sum(
-                float(g["lr"]) * (1 + g.get("betas", [g.get("momentum", 0)])[0]) for g in groups
-            )
-
-        rates = [rate()]
+        coming = _coming_rates(optimizer, scheduler)
+        rates = [next(coming)]
         # A scheduler may raise after its last step, and warns that the optimizer has not stepped.
         with suppress(Exception), silenced():
             for _ in range(min(steps, _steps_left(scheduler)) if stops_at_end else steps):
-                scheduler.step()
-                rates.append(rate())
+                rates.append(next(coming))
                 if stops_at_end and rates[-2] and not rates[-1]:
                     break
         return np.array(rates)
@@ -186,6 +180,31 @@ class TorchState:
                 f"cannot go back to {step}; build a new one"
             )
         _step(scheduler, ahead)
+
+
+def _coming_rates(optimizer: Optimizer, scheduler: LRScheduler) -> Iterator[float]:
+    """Yield the sum of the groups' learning rates, scaled to show their momentum, from this step on."""
+
+    def scale(group: Mapping[str, Any]) -> float:
+        return float(1 + group.get("betas", [group.get("momentum", 0)])[0])
+
+    def rate() -> float:
+        return sum(float(group["lr"]) * scale(group) for group in optimizer.param_groups)
+
+    yield rate()
+    if type(scheduler) is not LambdaLR:
+        while True:
+            scheduler.step()
+            yield rate()
+    # Hundreds of groups may share one function, which `step` would call for each of them.
+    shares: dict[int, float] = defaultdict(float)
+    functions = {id(function): function for function in scheduler.lr_lambdas}
+    for function, initial, group in zip(
+        scheduler.lr_lambdas, scheduler.base_lrs, optimizer.param_groups, strict=True
+    ):
+        shares[id(function)] += float(initial) * scale(group)
+    for step in itertools.count(scheduler.last_epoch + 1):
+        yield sum(share * float(functions[key](step)) for key, share in shares.items())
 
 
 def _step(scheduler: LRScheduler, steps: int) -> None:

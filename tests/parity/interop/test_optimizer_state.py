@@ -382,6 +382,7 @@ def chained(optimizer):
         ),
         (lambda o: None, lambda step: jnp.where(step == 777, 0.02, 0.01), "at step 777"),
         (warmup_cosine, optax_warmup_cosine(25), "at step 6"),
+        (lambda o: lr_scheduler.LambdaLR(o, lambda t: 1 + (t == 777)), 0.01, "at step 777"),
     ],
 )
 def test_any_scheduler_is_compared_at_later_steps(build, schedule, message):
@@ -389,6 +390,18 @@ def test_any_scheduler_is_compared_at_later_steps(build, schedule, message):
         move(with_scheduler(build), optax_sgd(schedule))
     move(with_scheduler(build), optax_sgd(schedule), allow=["schedule"])
     move(with_scheduler(build), optax_sgd(schedule), total_steps=5)
+
+
+def test_a_function_that_groups_share_is_called_once_for_each_later_step():
+    calls = []
+
+    def scheduled(model):
+        optimizer = optim.SGD([{"params": [x]} for x in model.parameters()], 0.01)
+        return optimizer, lr_scheduler.LambdaLR(optimizer, lambda step: calls.append(step) or 1)
+
+    model, other = original(), original()
+    parity.copy_optimizer_state(scheduled(model), scheduled(other), model, other, total_steps=1000)
+    assert calls.count(777) == 2
 
 
 def test_clipping_on_one_side_must_be_allowed():
