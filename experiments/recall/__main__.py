@@ -1,9 +1,11 @@
 """Trains the memory alone, and tests it on names, answers and wordings that it never trained on."""
 
+import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from sklearn import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -36,9 +38,12 @@ class Settings:
     source_wordings: Path | None = None
     """Wordings of a fact to test, likewise, each with {answer} too. By default, five unseen ones."""
     trained: Path | None = None
-    """The `model` folder of an earlier run, to test in place of training a new memory."""
+    """The `model` folder of an earlier run, to test in place of training a new memory. It keeps its
+    own settings."""
     rank: int = 64
     """The adapter's rank. It must exceed the number of tokens in a source's answers."""
+    read_margin: float = 2.0
+    """How sure the policy must be before it reads. Less gives more recall, and more false reads."""
     steps: int = 240
     lr: float = 0.003
     sources: int = 64
@@ -60,6 +65,7 @@ class Settings:
 def main(settings: Settings) -> None:
     if settings.quick:
         settings = replace(settings, steps=min(settings.steps, 48), sources=2, sweeps=False)
+        settings = replace(settings, read_margin=0.0)  # so young a policy is never sure
     # A confident answer gives the other tokens denormal gradients, which halve the speed of some CPUs.
     torch.set_flush_denormal(True)
     wordings, statements = UNSEEN[settings.split], UNSEEN_STATEMENTS[settings.split]
@@ -76,7 +82,12 @@ def main(settings: Settings) -> None:
         model = MemoryModel.from_pretrained(base, settings.trained)
     else:
         model = attach_memory(
-            base, settings.stores, rank=settings.rank, seed=settings.seed, recall=settings.recall
+            base,
+            settings.stores,
+            rank=settings.rank,
+            seed=settings.seed,
+            recall=settings.recall,
+            read_margin=settings.read_margin,
         )
         _train(
             model, Facts(tokenizer, "train", settings.seed, held_out), wordings, folder, settings
@@ -128,19 +139,26 @@ def _train(
 
 
 def _unrelated_text(split: str) -> str:
-    """Returns part of Python's reference manual, or for the test, scikit-learn's dataset notes."""
-    if split == "test":
-        loaders = (
-            datasets.load_digits,
-            datasets.load_iris,
-            datasets.load_wine,
-            datasets.load_breast_cancer,
-        )
-        text = " ".join(load().DESCR for load in loaders)
+    """Returns text of another kind for each split, since false reads are rare on a familiar one."""
+    if split == "train":
+        manual = read_text(None)
+        texts = [manual[: len(manual) * 4 // 5]]
+    elif split == "validation":
+        names = [
+            "gumbel",
+            "zipf",
+            "weibull",
+            "pareto",
+            "vonmises",
+            "laplace",
+            "lognormal",
+            "rayleigh",
+        ]
+        texts = [str(inspect.getdoc(getattr(np.random.Generator, name))) for name in names]
     else:
-        text = read_text(None)
-        text = text[: len(text) * 4 // 5] if split == "train" else text[len(text) * 4 // 5 :]
-    return " ".join(text.split())
+        names = ["digits", "iris", "wine", "breast_cancer"]
+        texts = [getattr(datasets, f"load_{name}")().DESCR for name in names]
+    return " ".join(" ".join(texts).split())
 
 
 if __name__ == "__main__":

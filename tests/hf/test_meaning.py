@@ -214,6 +214,24 @@ def test_the_policys_metrics_are_those_of_forward_passes():
     )
 
 
+def test_a_margin_withholds_the_unsure_reads_and_leaves_the_stores_training_alone():
+    rows = examples(6)
+    batch, shares, gradients, nll = collate_examples(rows), [], [], []
+    for margin in 0, 100, 1e6:
+        torch.manual_seed(0)
+        model = meaning(read_margin=margin)
+        shares.append(evaluate_policy(model, rows)["actions"]["none"])
+        gradients.append(torch.autograd.grad(model(**batch).loss, [*model.stores.parameters()]))
+        memory = model.write(batch["source_ids"], batch["source_mask"])
+        nll.append(token_nll(model, batch, memory))
+    unread = token_nll(model, batch, None)
+    assert shares[0] < shares[1] < shares[2] == 1
+    assert [(x == unread).double().mean().item() for x in nll] == pytest.approx(shares)
+    assert ((nll[1] == nll[0]) | (nll[1] == unread)).all()
+    assert_close(gradients[1], gradients[0], rtol=0, atol=0)
+    assert not torch.equal(token_nll(model, batch, memory.only("slots")), unread)
+
+
 def train(folder, callback, size=4, resume=None):
     model = attach_memory(with_lora(base_model()), dim=12, slots=4, rank=2, recall="meaning")
     arguments = transformers.TrainingArguments(

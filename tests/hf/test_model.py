@@ -243,7 +243,7 @@ def test_attach_memory_takes_every_setting_with_its_default():
     assert {x.name: x.default for x in parameters} == dataclasses.asdict(AttachSettings())
     sizes = {"dim": 6, "slots": 5, "rank": 3, "seed": 2}
     policy = {"recall": "meaning", "policy_temperature": 0.7, "read_cost": 0.2}
-    policy |= {"unanswered_weight": 0.6}
+    policy |= {"unanswered_weight": 0.6, "read_margin": 0.4}
     settings = {"stores": ("slots",), "loss_weight": 0.3} | sizes | policy
     assert dataclasses.asdict(attach_memory(base_model(), **settings).settings) == settings
 

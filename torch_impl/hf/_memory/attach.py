@@ -19,6 +19,7 @@ def attach_memory(
     recall: Literal["phrase", "meaning"] = AttachSettings.recall,
     policy_temperature: float = AttachSettings.policy_temperature,
     read_cost: float = AttachSettings.read_cost,
+    read_margin: float = AttachSettings.read_margin,
     unanswered_weight: float = AttachSettings.unanswered_weight,
 ) -> MemoryModel:
     """Give a pretrained causal or vision-language model a memory that it can write texts to.
@@ -46,6 +47,8 @@ def attach_memory(
             and trains the write/read loss.
         policy_temperature: The temperature of the read policy's target distribution.
         read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
+        read_margin: How far a read's logit must exceed that of no read for the policy to take it. It
+            trades recall for fewer false reads on unrelated text, and does not change the policy's loss.
         unanswered_weight: The weight in the stores' losses, from 0 to 1, of the tokens that no read
             helps with. At 0, a question about an absent name gets someone else's answer.
 
@@ -92,6 +95,7 @@ def attach_memory(
         recall=recall,
         policy_temperature=policy_temperature,
         read_cost=read_cost,
+        read_margin=read_margin,
         unanswered_weight=unanswered_weight,
     )
     return MemoryModel(model, settings)

@@ -241,7 +241,7 @@ def _choices(model: MemoryModel, examples: Sequence[Example], memory: Memory | N
     with model._connected(batch, memory, ids if memory is None else None, mask) as connection:
         model._run(batch | {"use_cache": False}, loss_only=True)
     scores = connection.score(batch["labels"])
-    return scores.actions, scores.logits, scores.nll
+    return scores.actions, scores.preferences, scores.nll
 
 
 def _summarize_policy(model: MemoryModel, choices: Sequence[Choices]) -> dict[str, Any]:

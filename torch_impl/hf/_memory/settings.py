@@ -25,6 +25,8 @@ class AttachSettings:
             run of tokens that occurs in the source, and trains the write/read loss.
         policy_temperature: The temperature of the read policy's target distribution.
         read_cost: The NLL, in nats, that a read must save for the policy to prefer it to no read.
+        read_margin: How far a read's logit must exceed that of no read for the policy to take it. It
+            trades recall for fewer false reads on unrelated text, and does not change the policy's loss.
         unanswered_weight: The weight in the stores' losses, from 0 to 1, of the tokens that no read
             helps with. At 0, a question about an absent name gets someone else's answer.
 
@@ -47,6 +49,7 @@ class AttachSettings:
     recall: Literal["phrase", "meaning"] = "meaning"
     policy_temperature: float = 1.0
     read_cost: float = 2.0
+    read_margin: float = 0.0
     unanswered_weight: float = 0.3
 
     def __post_init__(self) -> None:
@@ -65,6 +68,7 @@ class AttachSettings:
             )
         check_number("policy_temperature", self.policy_temperature, zero=False)
         check_number("read_cost", self.read_cost)
+        check_number("read_margin", self.read_margin)
         check_number("unanswered_weight", self.unanswered_weight)
         if self.unanswered_weight > 1:
             raise ValueError(f"unanswered_weight is {self.unanswered_weight}; it may be at most 1")

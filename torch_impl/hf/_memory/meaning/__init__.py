@@ -129,12 +129,14 @@ class MeaningStores(Stores):
             _clip_rms(reads.detach()),
             _POLICY_GAIN * self._matrix("policy", reads),
         )
+        actions = torch.arange(logits.shape[-1], device=logits.device)
+        preferences = logits.detach() - self._settings.read_margin * (actions > 0)
         if 0 < len(stored) < len(self._names):
             # The policy has never seen a memory that lacks a store, so all of it is read.
-            logits = torch.arange(logits.shape[-1]).to(logits).expand_as(logits)
+            logits = preferences = actions.to(logits).expand_as(logits)
         named_reads = zip(self._names, reads.unbind(2), strict=True)
         additions = torch.stack([self._store(name).gated(x) for name, x in named_reads], 2)
-        return Reading(self._names, hidden, additions, logits)
+        return Reading(self._names, hidden, additions, logits, preferences)
 
     def _store(self, name: str) -> Store:
         return self[name]  # type: ignore[return-value]

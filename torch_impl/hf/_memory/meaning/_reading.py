@@ -26,12 +26,16 @@ def read_actions(stores: Sequence[str]) -> dict[str, list[bool]]:
 
 
 class Reading(NamedTuple):
-    """One pass: the gated reads (`additions`) of the named `stores`, and the policy's `logits`."""
+    """One pass: the gated reads (`additions`) of the named `stores`, and the policy's `logits`.
+
+    The policy learns through `logits`, and chooses by `preferences`, from which the margin is taken.
+    """
 
     stores: Sequence[str]
     hidden: Float[Tensor, "B T D"]
     additions: Float[Tensor, "B T stores D"]
     logits: Float[Tensor, "B T actions"]
+    preferences: Float[Tensor, "B T actions"]
 
     def chosen(self, *, detached: bool) -> Float[Tensor, "B T D"]:
         """Returns the hidden states plus the reads of the policy's top action.
@@ -39,18 +43,19 @@ class Reading(NamedTuple):
         Training detaches the reads. The stores then learn only from their own losses, which the
         policy's mistakes do not affect.
         """
-        taken = self._action_masks()[self.logits.argmax(-1)]
+        taken = self._action_masks()[self.preferences.argmax(-1)]
         additions = self.additions.detach() if detached else self.additions
         return self.hidden + (taken[..., None] * additions).sum(2).to(self.hidden.dtype)
 
     def score(self, head: Head, labels: Int[Tensor, "B T"]) -> "Scores":
         scored = labels[:, 1:] != NO_LABEL
-        hidden, additions, logits = (x[:, :-1][scored] for x in self[1:])
+        hidden, additions, logits, preferences = (x[:, :-1][scored] for x in self[1:])
         states = hidden[:, None] + (self._action_masks() @ additions).to(hidden.dtype)
         chosen = self.chosen(detached=True)[:, :-1][scored]
         candidates = torch.cat([states, chosen[:, None]], 1)
         nll = head.nll(candidates, labels[:, 1:][scored][:, None].expand(candidates.shape[:2]))
-        return Scores(list(read_actions(self.stores)), states, logits, nll[:, :-1], nll[:, -1])
+        actions = list(read_actions(self.stores))
+        return Scores(actions, states, logits, preferences, nll[:, :-1], nll[:, -1])
 
     def _action_masks(self) -> Float[Tensor, "actions stores"]:
         return self.additions.new_tensor(list(read_actions(self.stores).values()))
@@ -62,6 +67,7 @@ class Scores(NamedTuple):
     actions: list[str]
     states: Float[Tensor, "N actions D"]
     logits: Float[Tensor, "N actions"]
+    preferences: Float[Tensor, "N actions"]
     nll: Float[Tensor, "N actions"]
     chosen_nll: Float[Tensor, "N"]
 
