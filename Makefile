@@ -11,6 +11,9 @@ OPTIMIZED := $(shell grep -rl 'mark.optimized' --include '*.py' tests)
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_cpu_use_fusion_emitters=false
 
+# Else each of the tests' many processes compiles the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: parity real-ports kernel-study gpu-check test test-slow test-all docs lint constraints
 
 parity: $(PLAIN)

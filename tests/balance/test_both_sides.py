@@ -115,6 +115,7 @@ def test_draws_are_equal_on_both_sides(seed, wide):
     assert np.mean(coins) == pytest.approx(0.3, abs=0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("combiner", "peer", "tolerance"),
     [
@@ -159,6 +160,7 @@ def test_scaling_all_gradients_scales_the_result(make, combiner, dtype, toleranc
                 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "slack"), [(np.float64, 1e-12), (np.float32, 1e-5)])
 def test_protect_main_keeps_the_main_gradient_and_upgrad_opposes_none(make, dtype, slack):
     with jax.enable_x64(dtype is np.float64):

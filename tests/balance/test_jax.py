@@ -27,6 +27,7 @@ def losses_of(w, x, normalizer=8):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("route", ROUTES)
 def test_four_micro_batches_give_the_whole_batchs_gradient(route):
@@ -49,6 +50,7 @@ def heads(params, features, x, normalizer=8):
     return losses_of(params["head"], features["wide"] * features["narrow"][:, None], normalizer)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("route", ROUTES)
 def test_micro_batches_of_features_count_as_one_long_vector(route):
@@ -98,6 +100,7 @@ def test_the_trunk_is_differentiated_once():
     assert (text.count("stablehlo.sine"), text.count("stablehlo.cosine")) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_optaxs_lbfgs_minimises_the_objective_of_the_held_weights():
     def losses(x):
@@ -121,6 +124,7 @@ def test_optaxs_lbfgs_minimises_the_objective_of_the_held_weights():
     assert x == pytest.approx((1 - 0.7) / (1 + 0.175))
 
 
+@pytest.mark.slow
 def test_an_equinox_model_is_told_how_to_partition_and_then_works():
     model, balancer = eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)), Balancer(TERMS)
 
@@ -168,6 +172,7 @@ def test_two_devices_give_the_whole_batchs_gradient():
     subprocess.run([sys.executable, __file__], check=True, timeout=300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES[::2])
 @pytest.mark.parametrize(
     ("spoil", "message"),

@@ -47,6 +47,7 @@ def without_rare(side, step, **options):
 
 
 # The other weightings compare a term's progress with that of the rest, which goes on without it.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "weighting",
     [
@@ -201,12 +202,14 @@ def jax_step(method, *args, **options):
     return grad, state, report.table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ROUTES[::3], ids=str)
 def test_in_jax_a_micro_batch_may_lack_a_term(method):
     split = jax.jit(lambda rows: jax_step(method, micro_batches=rows.reshape(2, 4, 5)))
     chex.assert_trees_all_close(split(ROWS), jax_step(method, jnp.array(ROWS)), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_in_jax_none_is_absent_and_a_line_search_passes_an_absent_nan():
     balancer, rows = jax_side.Balancer(TERMS), jnp.array(ROWS[:4])
 

@@ -160,6 +160,7 @@ def fit(folder, epochs, resume=None):
     return module, trainer.optimizers[0]
 
 
+@pytest.mark.slow
 def test_lightning_resumes_with_its_balancer_and_logs_the_statistics(tmp_path):
     whole, optimizer = fit(tmp_path / "whole", 2)
     fit(tmp_path / "first", 1)

@@ -167,6 +167,7 @@ def test_bfloat16_and_sparse_gradients_work():
     torch.testing.assert_close(vector.grad, torch.full_like(vector, 0.35))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_compiled_model_gives_the_same_gradient(route):
     model, x = make_model(), torch.randn(4, 3).double()

@@ -24,6 +24,7 @@ def weights_of(report):
     return np.array(list(report.weights.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighting", ["fixed", "gradient_statistics", "relobralo", "gradnorm"])
 def test_held_weights_are_the_last_updates_at_any_step_and_after_a_resume(make, weighting):
     side, raw = make(problem.TERMS, weighting), np.array([5.0, 2, 3, 4])
@@ -101,6 +102,7 @@ def test_a_bad_weighting_is_named(make, function, message):
     assert side.state_dict()["calls"] == 0
 
 
+@pytest.mark.slow
 def test_the_learned_weightings_settle_where_their_papers_say(make):
     terms, grads = [LossTerm("a"), LossTerm("b")], np.diag([1.0, 3.0])
     for weighting, expected in ("uncertainty", [1, 1 / 3]), ("gradnorm", [1.5, 0.5]):

@@ -21,7 +21,8 @@ def check_case(check):
     words = set(str(check).split("/"))
     is_fullest = "every option, in chunks" in words
     marks = [pytest.mark.optimized] if is_fullest else []
-    if not ("ordinary" in words or (is_fullest and "kl" in words)):
+    is_quick = "ordinary" in words or (is_fullest and "kl" in words)
+    if not is_quick or ("triton" in words and "kl" not in words):
         marks.append(pytest.mark.slow)
     return pytest.param(check, marks=marks)
 
@@ -86,6 +87,7 @@ def test_without_a_divisor_a_weight_may_be_negative(run, reduction):
     assert_same(run(case), run_reference(case))
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("chunk_size", [1, 2, 4, 7, 10, 1000])
 def test_chunk_size_changes_nothing(run, chunk_size):
@@ -128,6 +130,7 @@ def random_cases(draw):
     }
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(random_cases())
 def test_torch_matches_the_reference_on_any_shapes_masks_and_ids(case):
@@ -277,6 +280,7 @@ def test_a_call_with_nothing_to_learn_is_refused(run):
         run({"hidden": np.ones((2, 3)), "head": np.ones((4, 3))})
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.uint32])
 def test_small_and_unsigned_integers_index_a_larger_vocabulary(run, dtype):

@@ -60,6 +60,7 @@ def test_a_second_derivative_raises(outer, reduction):
         outer(jax.grad(lambda h: loss(h, case, reduction=reduction).sum()))(case["hidden"])
 
 
+@pytest.mark.slow
 def test_scheduled_settings_are_traced_once_and_give_the_static_results():
     case, traces = CASES["label fallback"](), []
 
@@ -117,6 +118,7 @@ def test_a_bad_value_under_jit_gives_nan_at_its_position():
     assert np.isnan(jax.jit(jax.grad(loss))(case["hidden"], case)[1, 2]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("wide", [False, True])
 def test_dtypes_follow_the_student_under_strict_promotion(dtype, wide):

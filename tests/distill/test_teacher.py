@@ -23,6 +23,7 @@ HIDDEN, HEAD = RNG.normal(size=(2, 3, 4)), RNG.normal(size=(11, 4))
 TEACHER = TeacherTopK([[7, 3]], np.log([[0.5, 0.25]]), [0.25])
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 4.0])
 def test_a_model_has_no_loss_against_its_own_top_k(side, temperature):

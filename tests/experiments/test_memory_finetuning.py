@@ -50,6 +50,7 @@ def test_training_never_states_a_fact_in_a_held_out_wording():
     assert composed.isdisjoint(np.ravel(list(UNSEEN_STATEMENTS.values())))
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_no_split_shares_a_name_or_an_answer_and_each_is_one_token():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

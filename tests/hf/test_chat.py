@@ -83,6 +83,7 @@ def test_a_file_as_people_save_it_reads_the_same(tokenizer, save):
     assert list(ChatDataset(messy, tokenizer)) == clean
 
 
+@pytest.mark.slow
 def test_every_way_to_place_an_image_reads_the_same(processor, save, tmp_path):
     Image.new("RGBA", (9, 9), (0, 0, 0, 0)).save(tmp_path / "clear.png")
     Image.new("I;16", (9, 9), 65535).save(tmp_path / "white.png")

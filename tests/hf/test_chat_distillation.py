@@ -311,6 +311,7 @@ def test_on_policy_refuses_an_answer_that_does_not_follow_the_generation_prompt(
         reader.read(RECORDS[0])
 
 
+@pytest.mark.slow
 def test_on_policy_samples_follow_the_students_own_distribution():
     student = base_model()
     student.generation_config.update(

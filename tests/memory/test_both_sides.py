@@ -86,6 +86,7 @@ def test_the_layer_splits_too(side, edges):
     assert_same((np.concatenate(pieces, 1), state), layer(side.convert(X), mask=side.convert(mask)))
 
 
+@pytest.mark.slow
 @both_sides
 def test_a_row_alone_and_unpadded_gives_the_same(side):
     case = scan_case(masked=True)
@@ -110,6 +111,7 @@ def test_the_layer_ignores_padding_and_a_neighbour_full_of_nan(side):
     assert_same((y[:1, mask[0]], state.map(lambda x: x[:2])), layer(side.convert(X[:1, mask[0]])))
 
 
+@pytest.mark.slow
 @both_sides
 def test_no_output_depends_on_a_later_token(side):
     layer = side.make("NeuralMemory", 6, **LAYER)
@@ -127,6 +129,7 @@ def test_a_read_writes_nothing_and_matches_the_last_output(side):
     assert_same(side.memory_read(side.convert(case["q"][:, -1:]), state), y[:, -1:])
 
 
+@pytest.mark.slow
 def test_recomputing_changes_no_value_and_no_gradient():
     report = parity.compare(
         *(partial(calls.call_scan, side, recompute=True) for side in (torch_side, jax_side)),
@@ -151,6 +154,7 @@ def test_another_chunk_size_is_refused_only_in_the_middle_of_a_chunk(side):
     )
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("reader", [Side(torch_side), Side(jax_side)], ids=["to torch", "to jax"])
 def test_a_saved_state_continues_as_if_never_saved(side, reader, tmp_path):
@@ -226,6 +230,7 @@ def test_the_layer_takes_every_setting_with_its_default(side):
         assert layer.settings == side.LayerSettings(dim=6, **options)
 
 
+@pytest.mark.slow
 @both_sides
 def test_reading_token_by_token_equals_reading_the_segment(side):
     layer = side.make("NeuralMemory", 6, heads=2, chunk_size=4)

@@ -29,6 +29,7 @@ def test_the_layer_stays_finite_over_16384_tokens(dtype):
     assert all(jnp.isfinite(value).all() for value in jax.tree.leaves(found))
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_the_length():
     layer = NeuralMemory(8, chunk_size=4, rngs=nnx.Rngs(0))
     short, long = (loss_and_gradients.lower(layer, noise(1, n, 8)).as_text() for n in (40, 400))
@@ -54,6 +55,7 @@ def test_another_chunk_size_gives_nan_under_jit():
     assert np.isnan(scan(state, chunk_size=4)[0]).all()
 
 
+@pytest.mark.slow
 def test_outer_training_widens_the_gap_that_the_write_makes():
     memory = PortMemory({"a": Port(16)}, 16, rngs=nnx.Rngs(0))
     observed = {"a": np.ones((16, 9))}

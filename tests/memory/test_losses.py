@@ -19,6 +19,7 @@ def write_read(side, features=FEATURES, observed=EVERYWHERE, memory=None, **opti
     )
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("depth", [1, 2, 3])
 @pytest.mark.parametrize(
@@ -66,6 +67,7 @@ def test_a_slot_holds_the_mean_of_its_tokens(side):
     assert_same(slots.values[0, 0, :, 0], np.array([3, 5.5]))
 
 
+@pytest.mark.slow
 @both_sides
 def test_the_adapter_takes_one_clipped_step_for_each_example(side):
     adapter = side.make("EpisodicAdapter", {"mlp": (12, 12)}, 2, rate=0.5, max_norm=0.1)

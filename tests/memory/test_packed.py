@@ -57,6 +57,7 @@ def test_torch_gives_each_documents_outputs_and_gradients(options):
         assert_same(packed, alone, 1e-9)
 
 
+@pytest.mark.slow
 def test_jax_under_jit_gives_each_documents_outputs_and_gradients():
     layer, port = (Side(side).make("NeuralMemory", 6, **LAYER) for side in (torch_side, jax_side))
     parity.copy_weights(layer, port)
@@ -80,6 +81,7 @@ def test_jax_under_jit_gives_each_documents_outputs_and_gradients():
         assert_same(packed(port, x, mask, ids, weights), expected, 1e-9)
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("cut", [4, 6, 7])
 @pytest.mark.parametrize("name", ["segment_ids", "position_ids"])
@@ -101,6 +103,7 @@ def test_a_packed_row_may_be_cut_anywhere(side, name, cut):
     assert_same((np.concatenate(pieces, 1), state[:-1]), (y, last[:-1]))
 
 
+@pytest.mark.slow
 @both_sides
 def test_ids_that_start_again_or_are_positions_are_refused(side, tmp_path):
     layer, x = side.make("NeuralMemory", 6, **LAYER), side.convert(np.ones((1, 8, 6)))
@@ -112,6 +115,7 @@ def test_ids_that_start_again_or_are_positions_are_refused(side, tmp_path):
         layer(x, segment_ids=side.convert(np.array([[0, 1, 2, 0, 1, 2, 3, 4]])))
 
 
+@pytest.mark.slow
 @both_sides
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_nan_spoils_the_rest_of_its_own_document_alone(side, bad):
@@ -140,6 +144,7 @@ def test_no_row_takes_more_chunks_than_a_compiled_program_has(package):
         assert layout.chunk.max() < most_chunks(12, size, aligned=not position, packed=True)
 
 
+@pytest.mark.slow
 @both_sides
 def test_a_written_state_is_not_taken_for_the_initial_weights(side):
     case = packed_scan_case()

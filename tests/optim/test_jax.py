@@ -44,6 +44,7 @@ def test_the_golden_names_get_their_groups():
     assert group_of(slab_adamw({"params": params}, rules=SLAB_RULES).plan) == GOLDEN
 
 
+@pytest.mark.slow
 def test_an_nnx_model_is_grouped_and_trains_under_nnx_optimizer():
     model = Gpt2(
         GPT2Config(vocab_size=9, n_positions=4, n_embd=4, n_layer=2, n_head=2), {}, nnx.Rngs(0)

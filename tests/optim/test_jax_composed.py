@@ -63,6 +63,7 @@ def test_beside_muon_it_gives_what_adamw_gives(kind):
     chex.assert_trees_all_close(ours, plain, atol=1e-10, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 def test_stacked_layers_have_the_statistics_of_separate_ones(axis):
     def stack(tree):

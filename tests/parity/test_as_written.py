@@ -14,6 +14,7 @@ from tests.helpers.ports import normal
 X = normal(5, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error", [RuntimeError("no kernel"), NotImplementedError("Unsupported dtype")]
 )

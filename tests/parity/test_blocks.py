@@ -23,6 +23,7 @@ def shown(report):
     return ["".join(origin.right.source) for origin in report.origins]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [1, 4, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 20))]
 )

@@ -65,6 +65,7 @@ def test_each_array_names_its_sources_whatever_the_permutation():
     assert {"0.weight", "0.bias", "3.weight"} <= {m.where for m in report.measurements}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrong", "where"),
     [("both", "0.weight"), ("slope", "1.weight"), ("shift", "1.bias"), ("exp", "3.bias")],

@@ -76,6 +76,7 @@ def test_a_window_is_found_with_its_shortest_length_and_its_line(ours, theirs):
     assert "gaps < " in site.source[0]
 
 
+@pytest.mark.slow
 def test_positions_that_wrap_round_are_found():
     report = check(Mixer(), mixer(positions=lambda mask: mask.cumsum(1) % 256))
     assert "differ from 256" in report.notes[0]
@@ -122,6 +123,7 @@ def test_rows_that_mix_are_found_on_two():
     assert (report.verdict, report.counterexample[0].shape) == ("differ", (2, 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [ONES, ONES == 0])
 def test_a_mask_of_any_name_is_padded(flags):
     flip = (lambda x: ~x) if flags.dtype == bool else (lambda x: x)
@@ -149,6 +151,7 @@ def test_an_output_that_padded_positions_enter_is_left_out():
     assert check(Mixer(), mixer(hide=-1e9), calls=(with_mean, with_mean)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ours", "theirs"), [(9.0, None), (None, 9.0), (9.0, 9.5)])
 def test_a_clamp_that_the_example_does_not_reach_is_found(ours, theirs):
     report = check(Mixer(limit=ours), mixer(limit=theirs))
@@ -163,6 +166,7 @@ def test_large_weights_that_overcome_a_finite_mask_raise_no_alarm():
     assert "the bound 1e+07" in "".join(report.untested)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("port", "reason"),
     [
@@ -220,6 +224,7 @@ def test_an_expert_without_a_token_is_named():
     assert "No input reached spare, experts[1]." in report.untested[0]
 
 
+@pytest.mark.slow
 def test_calls_compare_decoding_with_a_full_pass():
     def whole(model, ids):
         return model(ids).logits
@@ -241,6 +246,7 @@ def test_calls_compare_decoding_with_a_full_pass():
         check(model, model, TOKENS, calls=(whole, whole), torch_call=whole)
 
 
+@pytest.mark.slow
 def test_the_command_saves_the_counterexample_and_shows_what_is_untested(
     tmp_path, monkeypatch, capsys
 ):

@@ -101,6 +101,7 @@ def test_a_router_that_adds_its_zero_bias_in_the_wrong_place(is_right, expected)
     assert verdict(original, (apply, {"w": jnp.zeros((4, 6)), "balance": jnp.zeros(6)})) == expected
 
 
+@pytest.mark.slow
 @each_way
 @right_or_wrong
 def test_new_running_statistics(weights, is_right, expected):
@@ -356,6 +357,7 @@ FILLS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.sampled_from(FAULTS),

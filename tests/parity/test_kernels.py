@@ -62,6 +62,7 @@ def test_a_right_kernel_agrees_at_float64_and_triton_is_left_as_it_was(dtype):
     assert before == (triton.JITFunction.run, tl.load, tl.tensor.__add__, tl.reduce)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause", "text"),
     [
@@ -76,6 +77,7 @@ def test_a_fault_gets_its_cause_and_its_line(fault, cause, text):
     assert text in "".join(report.origin.right.source)
 
 
+@pytest.mark.slow
 def test_a_mask_that_the_example_leaves_idle_is_tried():
     x = torch.randn(3, 32)
     assert compare(reference, kernel(), x).untested == []
@@ -106,6 +108,7 @@ def centring(fault):
     return Centre.apply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "variation"),
     [
@@ -141,6 +144,7 @@ def total(source, target, width):
     tl.store(target, sums.sum(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "count"), [(7, 1), (9, 0)])
 def test_a_loop_that_never_repeats_is_untested(width, count):
     def run(x):
@@ -168,6 +172,7 @@ def test_code_that_is_not_widened_gets_a_strided_upstream_gradient(reads_strides
     assert report.verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_wrapper_may_count_the_processors_but_ask_no_more():
     def asking(name):
         return lambda x: getattr(torch.cuda.get_device_properties(x.device), name) and kernel()(x)
@@ -178,6 +183,7 @@ def test_a_wrapper_may_count_the_processors_but_ask_no_more():
     assert "`major` at test_kernels.py" in report.notes[0]
 
 
+@pytest.mark.slow
 def test_a_finding_says_which_rows_fail():
     assert "24 of 120 elements fail: rows 4 only" in str(compare(reference, kernel("grid"), X))
 
@@ -254,6 +260,7 @@ def by_descriptor(source, target, rows):
 HAS_BLOCK_POINTERS = Version(triton.__version__) < Version("3.9")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocked", [by_descriptor] + [by_block_pointer] * HAS_BLOCK_POINTERS)
 @pytest.mark.parametrize(("rows", "verdict"), [(3, "agree"), (2, "differ")])
 def test_a_block_that_overhangs_its_tensor(blocked, rows, verdict):

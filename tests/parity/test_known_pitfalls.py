@@ -183,6 +183,7 @@ def test_two_pitfalls_at_once_are_both_named():
     assert "epsilon=1e-05" in hint
 
 
+@pytest.mark.slow
 def test_a_pitfall_that_is_present_but_harmless_is_not_blamed():
     report = parity.compare(
         lambda x: functional.gelu(functional.layer_norm(x, (16,))),
@@ -259,6 +260,7 @@ def test_an_optimizers_hint_never_asks_for_what_is_already_set(original, port, r
     assert wrong not in hint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_cube_of_wrong_outputs_is_still_read_as_channels_last(seed):
     torch.manual_seed(seed)

@@ -65,6 +65,7 @@ def routed(p, x, form, activation=jnp.tanh):
 STACKS = zeros((8, EXPERTS), (EXPERTS, 8, 4), (EXPERTS, 8, 4), (EXPERTS, 4, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "is_grouped"), [("dense", True), ("gathered", False), ("looped", False)]
 )

@@ -154,6 +154,7 @@ def test_a_wrong_backward_is_traced_to_its_own_layer():
     assert parity.compare_modules(TorchNet(), port, X).first_divergence == "blocks.1.down"
 
 
+@pytest.mark.slow
 def test_a_loss_of_precision_is_traced_to_its_layer():
     original = nn.Sequential(nn.Identity(), nn.LayerNorm(8), nn.Linear(8, 8))
     rngs = nnx.Rngs(0)
@@ -321,6 +322,7 @@ def test_a_tie_that_the_port_lacks_is_a_finding():
     assert (finding.kind, finding.where) == ("structure", "0.weight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("original", "port", "side"),
     [

@@ -12,6 +12,7 @@ def with_cosine(params):
     return optimizer, optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("original", "port"),
     [
@@ -29,6 +30,7 @@ def test_equal_optimizers_agree_in_float64(original, port):
     assert len(report.steps) == 100
 
 
+@pytest.mark.slow
 def test_a_schedule_that_is_one_step_late_is_caught_at_that_step():
     def original(params):
         optimizer = optim.SGD(params, 0.1)
@@ -43,12 +45,14 @@ def test_a_schedule_that_is_one_step_late_is_caught_at_that_step():
     assert "2 times torch's" in report.hints[0]
 
 
+@pytest.mark.slow
 def test_a_learning_rate_that_is_off_by_1e_8_is_caught():
     assert not parity.compare_optimizers(
         lambda p: optim.Adam(p, 1e-3), optax.adam(1e-3 * (1 + 1e-8))
     ).ok
 
 
+@pytest.mark.slow
 def test_the_users_parameters_keep_their_pytree_for_masks_and_are_not_moved():
     model = torch.nn.Linear(3, 2)
     before = model.weight.detach().clone()
@@ -82,6 +86,7 @@ def test_a_wrong_call_is_refused(arguments, message):
         parity.compare_optimizers(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "wrong"),
     [
@@ -120,6 +125,7 @@ def test_muons_bfloat16_hides_no_wrong_setting(change, hint):
     assert hint in report.hints[0]
 
 
+@pytest.mark.slow
 def test_optimizers_are_also_judged_at_the_parameters_own_dtype():
     weights = np.random.default_rng(0).normal(size=(4, 3))
     pair = lambda p: optim.Adafactor(p, 1e-2), optax.adafactor(1e-2, min_dim_size_to_factor=2)
@@ -220,6 +226,7 @@ def test_the_default_parameters_include_a_matrix_that_adafactor_factors():
     assert (report.verdict, report.first_step) == ("differ", 1)
 
 
+@pytest.mark.slow
 def test_a_late_milestone_among_many_is_found_and_the_horizon_is_named():
     def stepped(milestones):
         def build(params):

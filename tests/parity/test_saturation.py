@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 
 import parity
@@ -27,6 +28,7 @@ def test_a_saturated_tanh_is_no_loss_of_precision():
     assert parity.compare(torch.tanh, jnp.tanh, x).ok
 
 
+@pytest.mark.slow
 def test_outliers_do_not_fail_right_attention():
     def fused(x):
         return torch.nn.functional.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(

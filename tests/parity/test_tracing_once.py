@@ -62,6 +62,7 @@ def test_a_port_that_branches_on_values_runs_eagerly(factor, verdict):
     assert parity.compare_modules(original, (apply, params), X).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_long_unrolled_recurrence_compiles():
     def recurrence(tanh):
         step = lambda w, state, row: state / 2 + tanh(state @ w + row)  # noqa: E731

@@ -209,12 +209,14 @@ def nnx_loop(model, batches, factor=1):
         yield model
 
 
+@pytest.mark.slow
 def test_dropout_is_replaced_and_either_side_may_be_the_original():
     models = nnx_mlp(middle=nnx.Dropout(0.2, rngs=nnx.Rngs(1))), mlp(nn.Dropout(0.2))
     loops = nnx_loop, torch_loop
     assert parity.compare_training(*models, BATCHES[0]["x"], loops=loops, batches=BATCHES).ok
 
 
+@pytest.mark.slow
 def test_a_linen_module():
     def loop(port, batches):
         module, variables = port

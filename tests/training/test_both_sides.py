@@ -93,6 +93,7 @@ def test_the_token_loss_is_the_bucket_loss_without_a_teacher(side, array):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
+@pytest.mark.slow
 @both_sides
 def test_micro_batches_add_up_with_their_auxiliary_losses(side, array):
     batches = [

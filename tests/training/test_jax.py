@@ -119,6 +119,7 @@ def test_a_folder_that_orbax_cannot_read_back_is_refused(tmp_path):
         Learner(Own(), optax.sgd(0.1)).save(tmp_path / "run[1]")
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_reads_the_loss_gets_it():
     optimizer = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
     learner = Learner(SlabVLM(**PLAIN, rngs=nnx.Rngs(0)), optimizer)
@@ -134,6 +135,7 @@ class Normed(nnx.Module):
         return self.norm(frames.reshape(len(frames), 1, 16))
 
 
+@pytest.mark.slow
 def test_batch_norm_sees_no_hidden_frame_and_every_micro_batch():
     def run(*batches):
         model = Own()

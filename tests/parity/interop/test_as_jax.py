@@ -66,6 +66,7 @@ def test_dtypes_and_gradients_are_jaxs_own(transform, dtype, size):
         assert_allclose(np.complex64(found), np.complex64(expected), rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, LARGE])
 def test_it_composes_with_jaxs_transformations(size):
     bridged, rows = parity.as_jax(lambda x, w: (x * w).sin() * x), normal(6, size)

@@ -146,6 +146,7 @@ def test_higher_derivatives_forward_mode_and_torch_func(x64):
         assert_close(use(bridged), use(native), rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_it_works_in_inference_mode_and_under_torch_compile():
     fn, x = parity.as_torch(jnp.sin), leaf(3)
     with torch.inference_mode():
@@ -182,6 +183,7 @@ def test_errors_keep_their_messages():
         parity.as_torch(torch.nn.Linear(2, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slope", "verdict"), [(1, "agree"), (1 + 1e-6, "differ")])
 def test_the_harness_sees_through_the_bridge_in_float64(slope, verdict):
     sine = jax.custom_jvp(jnp.sin)

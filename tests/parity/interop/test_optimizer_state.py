@@ -116,6 +116,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAIRS)
 def test_twenty_steps_on_each_side_in_turn_equal_sixty_on_one(name):
     in_torch, in_jax = PAIRS[name]
@@ -301,6 +302,7 @@ def to_optax(optimizer, model, tx, **options):
     return parity.copy_optimizer_state(optimizer, target, model, other, **options)
 
 
+@pytest.mark.slow
 def test_what_the_next_step_cannot_show_is_probed_later():
     model = original()
     adamw = optim.AdamW(model.parameters(), 0.01)
@@ -315,6 +317,7 @@ def test_what_the_next_step_cannot_show_is_probed_later():
         to_optax(optim.SGD(model.parameters(), 0.01), model, optax.sgd(halving))
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_behind_does_not_set_the_step_and_an_unused_layer_may_stay():
     model = original()
     model[0].requires_grad_(False)
@@ -369,6 +372,7 @@ def chained(optimizer):
     return lr_scheduler.ChainedScheduler([lr_scheduler.CosineAnnealingLR(optimizer, 30)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "schedule", "message"),
     [
@@ -425,6 +429,7 @@ def test_a_train_state_is_returned_with_the_moments_and_the_step():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "schedule"),
     [

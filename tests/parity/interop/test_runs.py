@@ -38,6 +38,7 @@ def test_twenty_steps_on_each_side_in_turn_equal_sixty_on_one(tmp_path):
     assert_close(moved.model.state_dict(), whole.model.state_dict(), rtol=0, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_frozen_part_stays_out():
     options = PLAIN | {"frozen": ["vision_encoder"]}
     source, target = torch_learner(options=options), torch_learner(options=options)
