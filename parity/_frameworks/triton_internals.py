@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -34,6 +34,16 @@ def language_run_by(semantic: Any) -> Iterator[None]:
         stack.enter_context(patch.object(interpreter, "interpreter_semantic", semantic))
         # Triton 3.6 makes a new one for each function.
         stack.enter_context(patch.object(interpreter, "TritonSemantic", lambda _: semantic))
+        # Its own interpreter also leaves them in place after a kernel, bound to its own arithmetic.
+        for owner in tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base:
+            for name, member in list(vars(owner).items()):
+                if builtin := _wrapped_builtin(member):
+                    stack.enter_context(patch.object(owner, name, builtin))
         kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(kernel).restore)
         yield
+
+
+def _wrapped_builtin(member: Any) -> Any:
+    is_wrapper = isinstance(member, FunctionType) and member.__module__ == interpreter.__name__
+    return is_wrapper and (member.__kwdefaults__ or {}).get("member")

@@ -2,6 +2,8 @@
 
 import re
 from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +112,20 @@ def test_tritons_language_runs_through_a_semantic_of_our_choice():
         assert (tl.arange(0, 2) + 1).handle.data.tolist() == [1, 2]
     with pytest.raises(ValueError, match="_semantic"):
         tl.arange(0, 2)
+
+
+def test_also_after_tritons_own_interpreter_has_left_its_functions_in_place():
+    tl = pytest.importorskip("triton.language")
+    from parity._frameworks import triton_internals
+
+    left = triton_internals.interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl}))
+    semantic = Mock()
+    try:
+        with triton_internals.language_run_by(semantic):
+            tl.arange(0, 2)
+    finally:
+        left.restore()
+    semantic.arange.assert_called_once()
 
 
 def test_torch_tells_a_backward_pass_and_suspends_its_modes():
