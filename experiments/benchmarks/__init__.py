@@ -15,4 +15,7 @@ NAMES = (
 def size_flags(name: str, *, quick: bool, large: bool = False) -> list[str]:
     if name == "launches":  # which counts, and times nothing
         return ["--quick"] if quick else []
-    return ["--quick", "--rounds", "1"] if quick else ["--large", "--rounds", "3"] if large else []
+    if quick:
+        return ["--quick", "--rounds", "1"]
+    # A GPU at its power limit slows down by a tenth, and the bucket loss is that near its floor.
+    return ["--large", "--rounds", "7" if name == "bucket_loss" else "3"] if large else []

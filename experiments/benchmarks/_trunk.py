@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchjd import aggregation, autogram, autojac
 
-from experiments.benchmarks._measure import Job
+from experiments.benchmarks._measure import Job, compiled
 from jax_impl import balance as jax_side
 from torch_impl.balance import COMBINERS, Balancer, LossTerm
 
@@ -72,6 +72,8 @@ def torch_jobs(rng: np.random.Generator, width: int, rows: int) -> dict[str, Job
             backward = partial(ours, Balancer(_TERMS, combiner=name), at_features)
             jobs[name + suffix] = partial(step, model, backward)
     for name, chunk, by_parts in peer_settings():
+        if name == "config" and device == "cuda":
+            continue  # cuSOLVER refuses its pseudo-inverse of gradients this long.
         backward = partial(by_jacobian, PEERS[name](), chunk, by_parts)
         jobs[f"TorchJD {name}, chunk {chunk}, Gram by parts {by_parts}"] = partial(
             step, model, backward
@@ -118,7 +120,7 @@ def jax_jobs(rng: np.random.Generator, width: int, rows: int) -> dict[str, Job]:
         "heads": [layer(_OUTPUTS) for _ in _TERMS],
     }
     params, data = jax.device_put((start, _data(rng, width, rows)))
-    jobs: dict[str, Job] = {"plain": partial(jax.jit(plain), params, *data)}
+    jobs = {"plain": partial(jax.jit(plain), params, *data)}
     for name in COMBINERS:
         balancer = jax_side.Balancer(_TERMS, combiner=name)
         ways = {
@@ -127,7 +129,7 @@ def jax_jobs(rng: np.random.Generator, width: int, rows: int) -> dict[str, Job]:
         }
         for label, way in ways.items():
             jobs[label] = partial(jax.jit(way), params, balancer.init(), *data, step=0)
-    return jobs
+    return dict(compiled(jobs))
 
 
 def _data(rng: np.random.Generator, width: int, rows: int) -> tuple[np.ndarray, np.ndarray]:

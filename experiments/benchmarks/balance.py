@@ -78,9 +78,10 @@ def main(settings: Settings) -> None:
 def _ratios(seconds: Seconds) -> dict[str, float]:
     ours = (name for name in seconds if name != "plain" and not name.startswith("TorchJD"))
     ratios = {f"{name} / plain": ratio(seconds, name, "plain") for name in ours}
-    for name in COMBINERS if any(name.startswith("TorchJD") for name in seconds) else ():
-        peer = fastest(seconds, f"TorchJD {name if name in _trunk.PEERS else 'pcgrad'}")
-        ratios[f"{name} / fastest TorchJD"] = ratio(seconds, name, peer)
+    for name in COMBINERS:
+        peer = f"TorchJD {name if name in _trunk.PEERS else 'pcgrad'}"
+        if any(job.startswith(peer) for job in seconds):
+            ratios[f"{name} / fastest TorchJD"] = ratio(seconds, name, fastest(seconds, peer))
     return ratios
 
 

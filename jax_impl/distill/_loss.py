@@ -249,14 +249,16 @@ def _local_loss(
         is_usable = (normalizer > 0) & (normalizer < jnp.inf)
         faults["normalizer"] = Fault((weight != 0) & ~is_usable, jnp.full(positions, normalizer))
 
-    products = [_cast_product(flat(hidden), head, dtype)]
+    narrow = _factor_dtype(hidden, head, dtype)
+    products = [Product(flat(hidden).astype(narrow), head.astype(narrow))]
     if markov is not None:
         previous = flat(markov.previous).astype(int)
         in_range = (previous >= 0) & (previous < len(markov.embed))
         faults["previous"] = Fault(targets.scored & ~in_range, previous)
         # Upcast before the lookup, whose backward pass sums over every use of a row.
         features = markov.embed.astype(dtype)[jnp.where(in_range, previous, 0)]
-        products.append(_cast_product(features, markov.proj, dtype))
+        proj = markov.proj.astype(_factor_dtype(markov.embed, markov.proj, dtype))
+        products.append(Product(features, proj))
     if bias is not None:
         products.append(Product(jnp.ones((positions, 1), dtype), bias.astype(dtype)[:, None]))
 
@@ -288,13 +290,10 @@ def _local_loss(
     return BucketLossOutput(loss, *detached), faults, any_invalid
 
 
-def _cast_product(
-    features: Float[Array, "N R"], matrix: Float[Array, "V R"], dtype: Any
-) -> Product[Array]:
-    """Casts two factors to the dtype that they are multiplied in. The result is always of `dtype`.
+def _factor_dtype(features: Float[Array, "... R"], matrix: Float[Array, "V R"], dtype: Any) -> Any:
+    """Returns the dtype that two factors are multiplied in, for a result of `dtype`.
 
     On a CPU, 16-bit factors are upcast first, which keeps the gradient's precision.
     """
-    if jax.default_backend() != "cpu" and dtype == jnp.float32 and features.dtype == matrix.dtype:
-        dtype = matrix.dtype
-    return Product(features.astype(dtype), matrix.astype(dtype))
+    is_kept = jax.default_backend() != "cpu" and features.dtype == matrix.dtype
+    return matrix.dtype if is_kept and dtype == jnp.float32 else dtype

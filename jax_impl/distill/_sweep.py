@@ -1,6 +1,7 @@
 """The loop over chunks of positions, with every matrix product of the forward and backward pass.
 
-The logits are a sum of products `features @ matrix.T`: the head, the Markov term and the bias.
+The logits are a sum of products `features @ matrix.T`: the head, the Markov term and the bias. Each is
+multiplied in its matrix's dtype.
 """
 
 from functools import partial
@@ -53,7 +54,7 @@ def sweep(
         is_real = rows < positions
         # The last chunk is padded with copies of its first row, since a masked row may hold NaN.
         source = jnp.where(is_real, rows, rows[0])
-        chunk = [Product(features[source], matrix) for features, matrix in products]
+        chunk = [Product(x[source].astype(matrix.dtype), matrix) for x, matrix in products]
         score, d_logits = score_chunk(
             _logits(chunk, settings.logit_scale, weight.dtype),
             jax.tree.map(lambda field: field[source], targets),

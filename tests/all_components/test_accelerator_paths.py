@@ -16,6 +16,7 @@ from tests.helpers.bucket_sides import SIDES, run_reference
 from tests.helpers.vlm_problem import PLAIN, make_batch, metrics, torch_learner
 from torch_impl.balance import _geometry
 from torch_impl.devices import accelerator_paths
+from torch_impl.distill import _backends
 from torch_impl.memory import NeuralMemory, _sweep
 from torch_impl.optim import SlabAdamW, StatsRecorder
 
@@ -45,6 +46,30 @@ def test_float16_gradients_keep_their_digits_whatever_the_weights(side, monkeypa
             error, size = (abs(x).max(1) for x in (found[name] - expected[name], expected[name]))
             assert np.median(error / (size + rounding.tiny)) < rounding.eps
             assert error.max() < rounding.eps * size.max()
+
+
+def test_a_16_bit_adapter_is_multiplied_in_16_bits_as_the_head_is(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    case, seen = ordinary(), set()
+    case = {name: x.astype("float32") if x.dtype == float else x for name, x in case.items()}
+    case |= {name: case[name].astype("bfloat16") for name in ("hidden", "head", "embed", "proj")}
+
+    def watch(owner, name):
+        def multiply(first, left, right, *rest, **options):
+            seen.update(str(x.dtype) for x in (left, right))
+            return original(first, left, right, *rest, **options)
+
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, multiply)
+
+    watch(_backends, "addmm_")
+    watch(jax.numpy, "einsum")
+    with accelerator_paths():
+        found = [run(case) for run in SIDES.values()]
+    assert seen == {"torch.bfloat16", "bfloat16"}
+    for name, value in run_reference(case).items():
+        for side in found:
+            np.testing.assert_allclose(side[name], value, 0, 2**-7 * abs(value).max(), err_msg=name)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -8,10 +8,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from parity.twins.distill import call
-from parity.twins.distill.cases import CASES, SINGLE_OPTIONS
+import parity
+from parity.twins.distill import call, with_constant_teacher
+from parity.twins.distill.cases import CASES, SINGLE_OPTIONS, ordinary
 from parity.twins.distill.reference import dense_bucket_loss
 from tests.helpers import ranks
+from torch_impl.devices import accelerator_paths
 from torch_impl.distill import DIVERGENCES, TeacherTopK, _chunk, bucket_loss
 from torch_impl.distill._buckets import Terms
 from torch_impl.distill._targets import build_targets
@@ -42,12 +44,12 @@ def results(loss, case, **options):
 
 
 def match_the_reference(_):
-    from torch_impl.distill import _kernels
+    from torch_impl.distill import _kernels, _tile_kernels
 
     def with_triton(*args, **options):
         return every_result(bucket_loss(*args, **options, backend="triton"))
 
-    _kernels.BLOCK = 8  # several blocks in a row
+    _kernels.BLOCK, _tile_kernels.TILE = 8, 4  # several blocks in a row
     for divergence, (name, build) in itertools.product(
         DIVERGENCES, (CASES | SINGLE_OPTIONS).items()
     ):
@@ -59,9 +61,9 @@ def match_the_reference(_):
 
 
 def cast_in_place(_):
-    from torch_impl.distill import _kernels, _triton_chunk
+    from torch_impl.distill import _kernels, _tile_kernels, _triton_chunk
 
-    _kernels.BLOCK = 16
+    _kernels.BLOCK, _tile_kernels.TILE = 16, 8
     teacher = TeacherTopK(
         torch.tensor([[3, -1], [40, 0], [7, 8]]),
         torch.full((3, 2), math.log(0.3)),
@@ -133,7 +135,8 @@ def test_they_compile_for_sm_90_with_64_bit_offsets(dtype, grad_dtype, tmp_path,
     kinds |= {"filled": "*i1", "out": f"*{grad_dtype}"}
     for divergence in DIVERGENCES:
         constants = {"VOCABULARY": 128256, "BLOCK": _kernels.BLOCK, "K": 20, "SLOTS": 32}
-        constants |= {"CAPPED": True, "DIVERGENCE": divergence}
+        constants |= {"CAPPED": True, "DIVERGENCE": divergence, "SUMMARISED": dtype == "fp32"}
+        constants |= {"TILE": 128, "PADDED_TILES": 1024}
         signature = {
             name: "constexpr" if name in constants else kinds.get(name, f"*{dtype}")
             for name in kernel.arg_names
@@ -141,9 +144,33 @@ def test_they_compile_for_sm_90_with_64_bit_offsets(dtype, grad_dtype, tmp_path,
         source = triton.compiler.ASTSource(kernel, signature, constants)
         built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": _kernels.WARPS})
         assert built.asm["cubin"].startswith(b"\x7fELF")
-        products = [line for line in built.asm["ttir"].splitlines() if "arith.muli" in line]
+        products = [x for x in built.asm["ttir"].splitlines() if "arith.muli %row" in x]
         assert products
         assert all(": i64" in line for line in products)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"logit_scale": 0.7}, {"softcap": 3.0}], ids=str)
+def test_the_fused_product_and_its_summaries_agree_with_torchs_operators(options, monkeypatch):
+    """The harness interprets the kernels. No size here fills its last block."""
+    from torch_impl.distill import _kernels, _tile_kernels
+
+    for name, size in {"TILE": 16, "ROWS": 2, "DEPTH": 16}.items():
+        monkeypatch.setattr(_tile_kernels, name, size)
+    monkeypatch.setattr(_kernels, "BLOCK", 32)
+    case = ordinary(batch=(3,), width=24, vocabulary=40, rank=8)
+    case |= {name: case[name].astype("float16") for name in ("hidden", "head", "embed", "proj")}
+    case |= {name: case[name].astype("float32") for name in ("logp", "tail_mass", "weights")}
+    with accelerator_paths():
+        report = parity.compare(
+            lambda case: call(bucket_loss, case, backend="triton", **options).loss,
+            lambda case: call(bucket_loss, case, backend="torch", **options).loss,
+            with_constant_teacher(case),
+            frameworks=("torch", "torch"),
+            explore=False,
+        )
+    assert (report.verdict, report.judged_at) == ("agree", "float64"), str(report)
+    assert "multiply" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize(

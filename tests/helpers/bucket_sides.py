@@ -26,19 +26,19 @@ def named(output):
     return dict(zip(OUTPUTS, output, strict=True))
 
 
-def as_torch(case):
-    return {k: to_torch(v) if isinstance(v, np.ndarray) else v for k, v in case.items()}
+def as_torch(case, device="cpu"):
+    return {k: to_torch(v).to(device) if isinstance(v, np.ndarray) else v for k, v in case.items()}
 
 
-def run_torch(case, loss=torch_loss, **options):
-    case = as_torch(case)
+def run_torch(case, loss=torch_loss, device="cpu", **options):
+    case = as_torch(case, device)
     trained = {name: case[name].requires_grad_() for name in TRAINED if name in case}
     output = call(loss, case, **options)
     if output[0].requires_grad:
-        (output[0] * torch.from_numpy(upstream(output[0].shape))).sum().backward()
+        (output[0] * torch.as_tensor(upstream(output[0].shape), device=device)).sum().backward()
     grads = {k: torch.zeros_like(v) if v.grad is None else v.grad for k, v in trained.items()}
     results = named(output) | grads
-    return {name: tensor.detach().double().numpy() for name, tensor in results.items()}
+    return {name: tensor.double().numpy(force=True) for name, tensor in results.items()}
 
 
 def run_reference(case, **options):

@@ -1,7 +1,8 @@
-"""The Triton kernel, with one program for each row of logits.
+"""The Triton kernel that scores the logits, with one program for each row.
 
-A program reads its row once for the tail's statistics, scores the buckets in registers, and reads the row
-again to overwrite it with its gradient. The formulas are those of `_buckets` and `_divergences`.
+A program takes the tail's statistics from the summaries of the row's tiles, scores the buckets in
+registers, and overwrites the row with its gradient. The formulas are those of `_buckets` and
+`_divergences`.
 
 The vocabulary's size is a constant, since Triton 3.6's interpreter cannot loop up to an argument under
 NumPy 2.5.
@@ -12,10 +13,11 @@ import math
 import triton
 import triton.language as tl
 
+from torch_impl.distill._tile_kernels import store_summaries
 from twinspec.distill import REVERSE_KL_FLOOR
 
-BLOCK = 8192
-WARPS = 16
+BLOCK = 4096
+WARPS = 8
 
 _LOG_FLOOR = tl.constexpr(math.log(REVERSE_KL_FLOOR))
 _LOG_2 = tl.constexpr(math.log(2))
@@ -28,6 +30,7 @@ def score_rows(
     out: tl.tensor,
     out_stride: tl.tensor,
     scores: tl.tensor,
+    summaries: tl.tensor,
     ids: tl.tensor,
     filled: tl.tensor,
     log_ps: tl.tensor,
@@ -40,19 +43,25 @@ def score_rows(
     smoothing: tl.float64,
     DIVERGENCE: tl.constexpr,
     CAPPED: tl.constexpr,
+    SUMMARISED: tl.constexpr,
     K: tl.constexpr,
     SLOTS: tl.constexpr,
     VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes each score's three parts and, with `weights`, the gradient of `weight * score` to `out`.
 
     A logit is `scale` times the stored number, which under a soft cap is its tanh. `means` holds each
     row's mean, or is None without smoothing. Each row of `out` ends where that of `logits` does.
+    Unless `SUMMARISED`, `summaries` is only scratch memory.
     """
     row = tl.program_id(0).to(tl.int64)
     dtype: tl.constexpr = logits.dtype.element_ty
+    TILES: tl.constexpr = (VOCABULARY + TILE - 1) // TILE
     logits += row * stride
+    summaries += 2 * row * TILES
     factor, z_factor = tl.full((), scale, dtype), tl.full((), z_weight, dtype)
     smoothed = tl.full((), smoothing, dtype)
 
@@ -65,7 +74,14 @@ def score_rows(
     tl.debug_barrier()
     tl.store(logits + top_ids, float("-inf"), is_top)
     tl.debug_barrier()
-    tail_max, tail_sum = _tail_statistics(logits, factor, VOCABULARY, BLOCK)
+    for start in range(0, K if SUMMARISED else TILES, BLOCK // TILE):
+        tiles = start + tl.arange(0, BLOCK // TILE)
+        if SUMMARISED:  # Only the tiles of those ids have changed.
+            tiles = tl.load(ids + row * K + tiles, tiles < K, TILES * TILE).to(tl.int32) // TILE
+        _summarise(logits, summaries, tiles, factor, VOCABULARY, TILE)
+    tl.debug_barrier()
+    every_tile = tl.arange(0, PADDED_TILES)
+    tail_max, tail_sum = _merge(summaries + 2 * every_tile, every_tile < TILES)
 
     # Everything is relative to the row's maximum, so a large common offset loses no precision.
     row_max = tl.maximum(tl.max(factor * top), tail_max)
@@ -109,20 +125,27 @@ def score_rows(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _tail_statistics(
-    logits: tl.tensor, factor: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The maximum and `sum(exp(logit - max))`, in one pass (Milakov and Gimelshein, 2018)."""
-    row_max = tl.full((), float("-inf"), factor.dtype)
-    total = tl.zeros((), factor.dtype)
-    for start in range(0, VOCABULARY, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        z = factor * tl.load(logits + columns, columns < VOCABULARY, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(z))
-        shift = tl.where(new_max == float("-inf"), 0, new_max)
-        total = total * tl.exp(row_max - shift) + tl.sum(tl.exp(z - shift))
-        row_max = new_max
-    return row_max, tl.where(total < 1, 1, total)  # below 1 only if the tail is empty
+def _summarise(
+    logits: tl.tensor,
+    summaries: tl.tensor,
+    tiles: tl.tensor,
+    factor: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Writes the summaries of the row's `tiles`, except those past its end."""
+    columns = tiles[:, None] * TILE + tl.arange(0, TILE)
+    z = factor * tl.load(logits + columns, columns < VOCABULARY, float("-inf"))
+    store_summaries(summaries + 2 * tiles, z, tiles * TILE < VOCABULARY)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _merge(summaries: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum and `sum(exp(logit - max))` of all the tiles (Milakov and Gimelshein, 2018)."""
+    maxima, sums = tl.load(summaries, mask, float("-inf")), tl.load(summaries + 1, mask, 0)
+    largest = tl.max(maxima)
+    total = tl.sum(sums * tl.exp(maxima - tl.where(largest == float("-inf"), 0, largest)))
+    return largest, tl.where(total < 1, 1, total)  # below 1 only if the tail is empty
 
 
 @triton.jit  # type: ignore[untyped-decorator]

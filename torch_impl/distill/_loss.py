@@ -106,8 +106,8 @@ def bucket_loss(
             up to that of the whole batch. It requires `reduction="mean"`.
         chunk_size: The most positions whose logits exist at once. The default follows from a memory
             budget.
-        backend: "torch" or "triton", for the work between the matrix products. "auto" means "torch",
-            since the Triton kernels have not been run on a GPU.
+        backend: "torch" for torch's operators, or "triton" for fused kernels. "auto" takes the kernels
+            on an NVIDIA GPU that Triton runs on, if K is below 1,024 and the head is not sharded.
         temperature: `T`, which applies to the divergence alone. The teacher must already be at `T`.
         label_smoothing: The fraction of a label's probability that is spread over the vocabulary.
         reduction: "mean" as above, "sum" for no divisor, or "none" for each position's
@@ -227,7 +227,8 @@ def _local_loss(
         is_unusable = (normalizer <= 0) | ~normalizer.isfinite()
         faults["normalizer"] = Fault((weight != 0) & is_unusable, normalizer.expand(positions))
 
-    products = [_cast_product(flat(hidden), head, dtype)]
+    narrow = _factor_dtype(hidden, head, dtype)
+    products = [Product(flat(hidden).to(narrow), head.to(narrow))]
     if markov is not None:
         previous = flat(markov.previous).long()
         row = previous.clamp(0, len(markov.embed) - 1)
@@ -235,7 +236,8 @@ def _local_loss(
         # Upcast before the lookup, whose backward pass sums over every use of a row.
         embed = with_summed_gradient(markov.embed.to(dtype), layout.batch)
         features = torch.nn.functional.embedding(row, embed)
-        products.append(_cast_product(features, markov.proj, dtype))
+        proj = markov.proj.to(_factor_dtype(markov.embed, markov.proj, dtype))
+        products.append(Product(features, proj))
     if bias is not None:
         products.append(Product(torch.ones_like(weight)[:, None], bias.to(dtype)[:, None]))
 
@@ -269,19 +271,17 @@ def _local_loss(
     return BucketLossOutput(loss, per_position, weight_sum.detach(), *shares.unbind(-1)[:2])
 
 
-def _cast_product(
-    features: Float[Tensor, "N R"], matrix: Float[Tensor, "V R"], dtype: torch.dtype
-) -> Product[Tensor]:
-    """Casts two factors to the dtype that they are multiplied in. The result is always of `dtype`.
+def _factor_dtype(
+    features: Float[Tensor, "... R"], matrix: Float[Tensor, "V R"], dtype: torch.dtype
+) -> torch.dtype:
+    """Returns the dtype that two factors are multiplied in, for a result of `dtype`.
 
     16-bit factors are upcast first, unless the device can multiply them into float32.
     """
     device, narrow = features.device, torch.promote_types(features.dtype, matrix.dtype)
     if not features.is_meta and torch.is_autocast_enabled(device.type):
         narrow = torch.get_autocast_dtype(device.type)
-    if dtype == torch.float32 and multiplies_into_float32(device, narrow):
-        dtype = narrow
-    return Product(features.to(dtype), matrix.to(dtype))
+    return narrow if dtype == torch.float32 and multiplies_into_float32(device, narrow) else dtype
 
 
 def _with_summed_gradients(

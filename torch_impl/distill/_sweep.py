@@ -1,6 +1,7 @@
 """The loop over chunks of positions, with every matrix product of the forward and backward pass.
 
-The logits are a sum of products `features @ matrix.T`: the head, the Markov term and the bias.
+The logits are a sum of products `features @ matrix.T`: the head, the Markov term and the bias. Each is
+multiplied in its matrix's dtype.
 """
 
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torch_impl.distill import _chunk
-from torch_impl.distill._chunk import Plan, SoftmaxScorer, score_chunk_
+from torch_impl.distill._backends import addmm_, compute_logits_, kernels_for
+from torch_impl.distill._chunk import Plan, score_chunk_
 from torch_impl.distill._float16 import ScaledSums, row_scales
 from torch_impl.distill._targets import Targets
 from twinspec.distill import even_chunk_size
@@ -41,7 +42,7 @@ def sweep(
 ) -> tuple[Float[Tensor, "N 3"], tuple[Product[Tensor | None], ...]]:
     """Returns the scores' parts, and the gradient of `sum(weight * scores)` where one is needed."""
     settings, scored, vocabulary = plan.settings, targets.scored, len(products[0].matrix)
-    scorer = _scorer(settings.backend)
+    kernels = kernels_for(plan, targets)
     if settings.temperature != 1 and not scored.is_meta:  # Labels of weight 0 need no softmax.
         plan = plan._replace(has_labels=bool((targets.label_weight * scored).any()))
     scored_rows = scored.long() if scored.is_meta else scored.nonzero()[:, 0]
@@ -50,18 +51,19 @@ def sweep(
     buffer = weight.new_empty(chunk_size, vocabulary + -vocabulary % _ROW_ALIGNMENT)[:, :vocabulary]
     scores, grads = weight.new_zeros(len(weight), 3), _zero_gradients(products, needs_grad, weight)
 
-    pairs = zip(flatten(products), flatten(needs_grad), strict=True)
-    dtypes = {factor.dtype for factor, needed in pairs if needed}
+    pairs = zip(products, needs_grad, strict=True)
+    dtypes = {product.matrix.dtype for product, needed in pairs if any(needed)}
     has_float16 = torch.float16 in dtypes  # Its gradient must be scaled before it is cast.
     grad_dtype = next(iter(dtypes)) if len(dtypes) == 1 and not has_float16 else weight.dtype
     sums = ScaledSums(grad.matrix for grad in grads) if has_float16 else None
 
     for start in range(0, len(scored_rows), chunk_size):
         rows = scored_rows[start : start + chunk_size]
-        out = buffer[: len(rows)]
-        chunk = [Product(features[rows], matrix) for features, matrix in products]
+        logits = buffer[: len(rows)]
+        chunk = [Product(features[rows].to(matrix.dtype), matrix) for features, matrix in products]
+        scorer = compute_logits_(logits, chunk, plan, kernels)
         scores[rows], d_logits = score_chunk_(
-            _logits(chunk, settings.logit_scale, out),
+            logits,
             Targets(*(field[rows] for field in targets)),
             weight[rows] if dtypes else None,
             plan,
@@ -102,14 +104,6 @@ def _zero_gradients(
     return unflatten([weight.new_zeros(x.shape) if needed else None for x, needed in pairs])
 
 
-def _logits(
-    chunk: list[Product[Tensor]], logit_scale: float, out: Float[Tensor, "C V"]
-) -> Float[Tensor, "C V"]:
-    for index, (features, matrix) in enumerate(chunk):
-        _addmm_(out, features, matrix.T, logit_scale, overwrite=index == 0)
-    return out
-
-
 def _add_gradients_(
     grad: Product[Tensor | None],
     product: Product[Tensor],
@@ -126,40 +120,12 @@ def _add_gradients_(
     d_logits = d_logits.to(matrix.dtype)
     if grad.features is not None:
         d_features = grad.features.new_empty(features.shape)
-        _addmm_(d_features, d_logits, matrix, logit_scale, overwrite=True)
+        addmm_(d_features, d_logits, matrix, logit_scale, overwrite=True)
         grad.features[rows] = d_features if scales is None else d_features.mul_(scales)
     if grad.matrix is not None:
         if relative_scales is not None:
             features = (features * relative_scales).to(features.dtype)
-        _addmm_(grad.matrix, d_logits.T, features, logit_scale, overwrite=False)
-
-
-def _addmm_(
-    out: Float[Tensor, "I K"],
-    left: Float[Tensor, "I J"],
-    right: Float[Tensor, "J K"],
-    scale: float,
-    *,
-    overwrite: bool,
-) -> None:
-    """Multiplies in the dtype of `out`, whatever that of the factors."""
-    beta = 0 if overwrite else 1
-    if left.dtype != out.dtype and left.is_cuda:
-        torch.addmm(out, left, right, out.dtype, beta=beta, alpha=scale, out=out)
-    else:
-        left, right = left.to(out.dtype), right.to(out.dtype)
-        torch.addmm(out, left, right, beta=beta, alpha=scale, out=out)
-
-
-def _scorer(backend: str) -> SoftmaxScorer:
-    # "auto" will choose the Triton kernels once they have passed the twin checks on a GPU.
-    if backend != "triton":
-        return _chunk.score_softmax_
-    try:
-        from torch_impl.distill._triton_chunk import score_softmax_
-    except ModuleNotFoundError as error:
-        raise ValueError(f"backend is 'triton', which needs the gpu extra: {error}") from None
-    return score_softmax_
+        addmm_(grad.matrix, d_logits.T, features, logit_scale, overwrite=False)
 
 
 def flatten(products: Sequence[Product[LeafT]]) -> list[LeafT]:

@@ -52,28 +52,28 @@ def build_targets(
     settings: LossSettings,
 ) -> tuple[Targets, Faults]:
     """Decides which positions are scored, and against what."""
-    has_label = labels != NO_LABEL
+    is_unmasked, has_label = mask != 0, labels != NO_LABEL
     label_weight = has_label.to(dtype)
     if teacher is None:
-        scored = (mask != 0) & has_label
+        scored = is_unmasked & has_label
         ids = labels.new_zeros(len(labels), 0)
         log_p = label_weight.new_zeros(len(labels), 1)
         faults: Faults = {}
     else:
-        has_teacher = (mask != 0) & (teacher.ids.long() >= 0).any(-1)
+        has_teacher = is_unmasked & (teacher.ids.long() >= 0).any(-1)
         if teacher.present is not None:
             has_teacher = has_teacher & (teacher.present != 0)
         scored = (
-            has_teacher if settings.divergence == "ace" else has_teacher | ((mask != 0) & has_label)
+            has_teacher if settings.divergence == "ace" else has_teacher | (is_unmasked & has_label)
         )
         label_weight = torch.where(
             has_teacher, label_weight * settings.ce_weight, label_weight * settings.fallback_weight
         )
         ids, log_p, faults = _teacher_buckets(teacher, has_teacher, vocabulary, dtype)
         if (present := teacher.present) is not None:
-            faults["present"] = Fault((mask != 0) & (present != 0) & (present != 1), present)
+            faults["present"] = Fault(is_unmasked & (present != 0) & (present != 1), present)
 
-    faults["mask"] = Fault((mask != 0) & (mask != 1), mask)
+    faults["mask"] = Fault(is_unmasked & (mask != 1), mask)
     faults["labels"] = Fault(scored & has_label & ((labels < 0) | (labels >= vocabulary)), labels)
     targets = Targets(
         scored=scored,

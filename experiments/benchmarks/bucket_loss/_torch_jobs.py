@@ -1,4 +1,4 @@
-"""The torch contenders. Each job is one forward and backward pass with a frozen head."""
+"""The torch contenders. Each job is one forward and backward pass, by default with a frozen head."""
 
 import importlib.util
 import math
@@ -48,11 +48,26 @@ def make_jobs(
             "2 chunks": options(batch_chunk_size=half, chunking_method=None),
         }.items():
             jobs[f"linear_cross_entropy, {name}"] = partial(_peer, weights, batch, option)
-    if device == "cuda" and importlib.util.find_spec("triton"):
-        jobs["triton"] = partial(_bucket, weights, batch, backend="triton")
-        jobs["triton, labels only"] = partial(_labels_only, weights, batch, backend="triton")
-        if importlib.util.find_spec("liger_kernel"):
-            jobs["Liger"] = partial(_liger, weights, batch)
+    return jobs | (_gpu_jobs(weights, batch) if device == "cuda" else {})
+
+
+def _gpu_jobs(weights: Weights, batch: Batch) -> dict[str, Job]:
+    short = Batch(*(x[: len(x) // 16] for x in batch))  # for which the launches count most
+    jobs: dict[str, Job] = {
+        f"floor, {chunks} chunks, head last": partial(
+            _floor, weights, batch, chunks, head_last=True
+        )
+        for chunks in (1, 2, 4)
+    }
+    jobs["torch's operators"] = partial(_bucket, weights, batch, backend="torch")
+    jobs["a sixteenth"] = partial(_bucket, weights, short)
+    jobs["a sixteenth's floor"] = partial(_floor, weights, short, 1, head_last=True)
+    if importlib.util.find_spec("liger_kernel"):
+        trained = weights._replace(head=weights.head.detach().requires_grad_())
+        jobs["labels only, trained head"] = partial(_labels_only, trained, batch)
+        for budget in 1, 8, 16:  # 1 is its default, and 16 gives its logits the bytes of ours
+            jobs[f"Liger, frozen head, budget {budget}"] = partial(_liger, weights, batch, budget)
+            jobs[f"Liger, trained head, budget {budget}"] = partial(_liger, trained, batch, budget)
     return jobs
 
 
@@ -79,7 +94,7 @@ def _dense(weights: Weights, batch: Batch) -> Any:
 
 
 @torch.no_grad()
-def _floor(weights: Weights, batch: Batch, chunks: int) -> Any:
+def _floor(weights: Weights, batch: Batch, chunks: int, head_last: bool = False) -> Any:
     """The five matrix products, into one reused buffer of aligned rows, with nothing in between."""
     pieces = list(zip(batch.hidden.chunk(chunks), batch.previous.chunk(chunks), strict=True))
     vocabulary = len(weights.head)
@@ -88,16 +103,18 @@ def _floor(weights: Weights, batch: Batch, chunks: int) -> Any:
     d_proj, d_features = torch.empty_like(weights.proj), []
     for index, (hidden, previous) in enumerate(pieces):
         rows = weights.embed[previous]
-        logits = torch.mm(hidden, weights.head.T, out=buffer[: len(hidden)])
-        logits.addmm_(rows, weights.proj.T)
+        products = (hidden, weights.head.T), (rows, weights.proj.T)
+        first, second = products[::-1] if head_last else products
+        logits = torch.mm(*first, out=buffer[: len(hidden)]).addmm_(*second)
         d_features += [logits @ weights.head, logits @ weights.proj]
         d_proj.addmm_(logits.T, rows, beta=min(index, 1))
     return d_features, d_proj
 
 
-def _labels_only(weights: Weights, batch: Batch, **options: Any) -> Any:
-    loss = bucket_loss(batch.hidden, weights.head, None, labels=batch.labels, **options).loss
-    return loss, torch.autograd.grad(loss, batch.hidden)
+def _labels_only(weights: Weights, batch: Batch) -> Any:
+    inputs = batch.hidden, weights.head
+    loss = bucket_loss(*inputs, None, labels=batch.labels).loss
+    return loss, torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])
 
 
 def _peer(weights: Weights, batch: Batch, options: Any) -> Any:
@@ -107,8 +124,9 @@ def _peer(weights: Weights, batch: Batch, options: Any) -> Any:
     return loss, torch.autograd.grad(loss, batch.hidden)
 
 
-def _liger(weights: Weights, batch: Batch) -> Any:
-    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+def _liger(weights: Weights, batch: Batch, budget: int) -> Any:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    loss = LigerFusedLinearCrossEntropyLoss()(weights.head, batch.hidden, batch.labels)
-    return loss, torch.autograd.grad(loss, batch.hidden)
+    inputs = batch.hidden, weights.head
+    loss = liger_fused_linear_cross_entropy(*inputs, batch.labels, chunk_mem_const=budget)
+    return loss, torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])

@@ -52,10 +52,8 @@ def _low_precision_heads() -> dict[str, Callable[[], Case]]:
 
 
 def _twins(divergence: str) -> list[Twin]:
-    torch_fn, jax_fn = (
-        partial(_all_results, side.bucket_loss, divergence=divergence)
-        for side in (torch_side, jax_side)
-    )
+    torch_fn = partial(_all_results, torch_side.bucket_loss, divergence=divergence, backend="torch")
+    jax_fn = partial(_all_results, jax_side.bucket_loss, divergence=divergence)
     reference = partial(call, dense_bucket_loss, divergence=divergence)
     builders = CASES | SINGLE_OPTIONS | _low_precision_heads() if divergence == "kl" else CASES
     cases = {name: with_constant_teacher(build()) for name, build in builders.items()}

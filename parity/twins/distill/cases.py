@@ -21,6 +21,7 @@ def ordinary(
     width: int = 6,
     vocabulary: int = 13,
     k: int = 4,
+    rank: int = 3,
 ) -> Case:
     """A batch in which everything is present and valid."""
     rng = np.random.default_rng(seed)
@@ -30,8 +31,8 @@ def ordinary(
     return {
         "hidden": rng.normal(size=(*batch, width)),
         "head": rng.normal(size=(vocabulary, width)) / 2,
-        "embed": rng.normal(size=(7, 3)),
-        "proj": rng.normal(size=(vocabulary, 3)) / 2,
+        "embed": rng.normal(size=(7, rank)),
+        "proj": rng.normal(size=(vocabulary, rank)) / 2,
         "previous": rng.integers(7, size=batch),
         "ids": ids,
         "logp": np.log(top),
@@ -178,7 +179,7 @@ SINGLE_OPTIONS: dict[str, Callable[[], Case]] = {
 
 
 def with_head_in(dtype: Any, vocabulary: int) -> Case:
-    """A GPU multiplies these without upcasting, and its kernels take over 8192 tokens in blocks."""
+    """A GPU multiplies these without upcasting, and its kernels take long rows in blocks."""
     case = ordinary(batch=(3,), width=8, vocabulary=vocabulary)
     case = {name: x for name, x in case.items() if name not in ("embed", "proj", "previous")}
     narrow = {name: case[name].astype(dtype) for name in ("hidden", "head")}
