@@ -49,8 +49,8 @@ def test_the_harness_catches(framework, fault, monkeypatch):
     assert source.count(right) == 1
     copy = {"REPEATED": lambda ids: ids == repeated_id}
     exec(source.replace(right, wrong), copy)
-    name = {"torch": "score_softmax_", "jax": "score_softmax"}[framework]
-    monkeypatch.setattr(f"{package}._chunk.{name}", copy[name])
+    name = {"torch": "_backends.score_softmax_", "jax": "_chunk.score_softmax"}[framework]
+    monkeypatch.setattr(f"{package}.{name}", copy[name.partition(".")[2]])
     if framework == "jax":  # with traces of its own, so that no other test meets the fault
         fresh = jax.jit(partial(_loss._jitted_loss.__wrapped__), static_argnums=(1, 2))
         monkeypatch.setattr(_loss, "_jitted_loss", fresh)
