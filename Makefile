@@ -4,7 +4,9 @@ PLAIN := .venv/.plain
 INSTALLED := .venv/.installed
 FLAX_MODELS := build/real_ports/.installed
 KERNELS := build/kernels/.installed
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Most of the installed modules are never imported, and pip would compile them all, on one core.
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
+INSTALL := $(PIP_INSTALL) --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Most tests spend their time compiling, so they run without XLA's optimisations. These keep them.
 OPTIMIZED := $(shell grep -rl 'mark.optimized' --include '*.py' tests)
@@ -64,10 +66,10 @@ $(INSTALLED): $(PLAIN)
 # In a folder of its own, since everything else needs transformers 5.
 $(FLAX_MODELS): experiments/real_ports/requirements.txt | $(PLAIN)
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(PIP_INSTALL) --no-deps --target $(@D) --requirement $<
 	touch $@
 
 $(KERNELS): experiments/kernel_study/requirements.txt | $(PLAIN)
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(PIP_INSTALL) --no-deps --target $(@D) --requirement $<
 	touch $@
