@@ -1,17 +1,35 @@
-"""Operators that have no float64 kernel, written with those that do."""
+"""Operators that cannot take every argument in float64, written with calls that work."""
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from parity._frameworks.torch_internals import schema_of
+
+_FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")
+
 
 def in_float64(op: Any, args: Sequence[Any]) -> Callable[..., Any]:
     """The operator itself, or its equivalent if it needs one for these arguments."""
-    equivalent = _EQUIVALENTS.get(getattr(op, "__name__", ""))
+    name = getattr(op, "__name__", "")
+    if name.partition(".")[0] in _FUSED_OPTIMIZERS and any(x.is_cuda for x in args[0]):
+        return partial(_fused_step, op.overloadpacket.default)
+    equivalent = _EQUIVALENTS.get(name)
     return equivalent if equivalent and args[0].dtype == torch.float64 else op
+
+
+def _fused_step(op: Any, *lists: list[Tensor], lr: Tensor | float, **options: Any) -> None:
+    """CUDA's kernels take the counts of steps and the scaler's tensors for float32, unchecked."""
+    names = (argument.name for argument in schema_of(op).arguments)
+    given = dict(zip(names, lists, strict=False))
+    if "state_steps" in given:
+        given["state_steps"] = [step.float() for step in given["state_steps"]]
+    options = {name: x.float() if isinstance(x, Tensor) else x for name, x in options.items()}
+    op(*given.values(), lr=float(lr), **options)
 
 
 def _grouped_mm(

@@ -122,6 +122,18 @@ def test_a_convolution_is_checked_without_tf32(monkeypatch):
     assert (report.verdict, torch.backends.cudnn.allow_tf32) == ("agree", True), report
 
 
+@pytest.mark.parametrize("lr", [lambda: 2**-10, lambda: on_gpu(2**-10)], ids=["number", "tensor"])
+def test_a_fused_optimizer_agrees_at_float64(lr):
+    with parity.on_device("cuda"):
+        report = parity.compare_optimizers(
+            lambda params: torch.optim.AdamW(params, lr(), weight_decay=0.1, fused=True),
+            optax.adamw(2**-10, weight_decay=0.1),
+            [X],
+            steps=5,
+        )
+    assert (report.verdict, report.judged_at) == ("agree", "float64"), str(report)
+
+
 def test_the_hint_on_epsilon_is_that_of_a_cpu():
     def hints():
         return parity.compare_optimizers(
