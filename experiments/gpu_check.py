@@ -24,7 +24,7 @@ class Settings:
 
     out: Path = Path("runs/gpu_check")
     """Folder for results.json, and for each step's own files."""
-    minutes: float = 15
+    minutes: float = 30
     """For all steps together. Each has its share of what is left, and is stopped after that."""
     seed: int = 0
     quick: bool = False

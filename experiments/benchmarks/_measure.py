@@ -7,8 +7,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +32,6 @@ def time_interleaved(
                 _finish(jobs[name]())
             seconds[name].append((time.perf_counter() - start) / calls)
     return seconds
-
-
-def compiled(calls: Mapping[str, partial[Any]]) -> dict[str, partial[Any]]:
-    """The same calls of jitted functions, compiled side by side. In turn they take minutes on a GPU."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        lowered = (x.func.lower(*x.args, **x.keywords) for x in calls.values())  # type: ignore[attr-defined]
-        pending = [pool.submit(program.compile) for program in lowered]
-    each = zip(calls.items(), pending, strict=True)
-    return {name: partial(done.result(), *x.args, **x.keywords) for (name, x), done in each}
 
 
 def ratio(seconds: Mapping[str, list[float]], name: str, base: str) -> float:

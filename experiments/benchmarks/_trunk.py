@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchjd import aggregation, autogram, autojac
 
-from experiments.benchmarks._measure import Job, compiled
+from experiments.benchmarks._measure import Job
 from jax_impl import balance as jax_side
 from torch_impl.balance import COMBINERS, Balancer, LossTerm
 
@@ -120,7 +120,7 @@ def jax_jobs(rng: np.random.Generator, width: int, rows: int) -> dict[str, Job]:
         "heads": [layer(_OUTPUTS) for _ in _TERMS],
     }
     params, data = jax.device_put((start, _data(rng, width, rows)))
-    jobs = {"plain": partial(jax.jit(plain), params, *data)}
+    jobs: dict[str, Job] = {"plain": partial(jax.jit(plain), params, *data)}
     for name in COMBINERS:
         balancer = jax_side.Balancer(_TERMS, combiner=name)
         ways = {
@@ -129,7 +129,7 @@ def jax_jobs(rng: np.random.Generator, width: int, rows: int) -> dict[str, Job]:
         }
         for label, way in ways.items():
             jobs[label] = partial(jax.jit(way), params, balancer.init(), *data, step=0)
-    return dict(compiled(jobs))
+    return jobs
 
 
 def _data(rng: np.random.Generator, width: int, rows: int) -> tuple[np.ndarray, np.ndarray]:

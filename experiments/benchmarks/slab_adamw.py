@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from experiments._run import RunFolder, run_script
-from experiments.benchmarks._measure import Job, compiled, ratio, time_interleaved, torch_peak_bytes
+from experiments.benchmarks._measure import Job, ratio, time_interleaved, torch_peak_bytes
 from experiments.benchmarks._report import BenchmarkSettings, draw_bars, record
 from jax_impl.optim import slab_adamw, step_stats
 from torch_impl.optim import SlabAdamW, StatsRecorder
@@ -111,7 +111,7 @@ def _torch_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
 def _jax_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
     gradients = jax.device_put(grads)
 
-    def first_step(tx: Any, with_stats: bool, donate: bool) -> partial[Any]:
+    def job(tx: Any, with_stats: bool, donate: bool) -> Job:
         @partial(jax.jit, donate_argnums=(0, 1) if donate else ())
         def step(params: Any, state: Any, grads: Any) -> Any:
             updates, state = tx.update(grads, state, params)
@@ -119,10 +119,7 @@ def _jax_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
             return optax.apply_updates(params, updates), state, stats
 
         params = jax.tree.map(jax.numpy.array, weights)
-        return partial(step, params, tx.init(params), gradients)
-
-    def repeated(first: partial[Any]) -> Job:
-        step, carry = first.func, list(first.args[:2])
+        carry = [params, tx.init(params)]
 
         def run() -> Any:
             *carry[:], stats = step(*carry, gradients)
@@ -135,12 +132,11 @@ def _jax_jobs(weights: Arrays, grads: Arrays) -> dict[str, Job]:
         "with statistics": (slab_adamw(weights), True),
         "plain": (slab_adamw(weights), False),
     }
-    steps = {
-        name + (", donated" if donate else ""): first_step(tx, with_stats, donate)
+    return {
+        name + (", donated" if donate else ""): job(tx, with_stats, donate)
         for donate in (False, True)
         for name, (tx, with_stats) in contenders.items()
     }
-    return {name: repeated(first) for name, first in compiled(steps).items()}
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def as_tensor(
 ) -> Any:
     if is_dtensor(array):
         raise TypeError("only bucket_loss takes a DTensor; pass its full_tensor()")
-    if isinstance(array, int | float):  # A copy from the host would wait for the device.
+    if type(array) in (int, float):  # A copy from the host would wait for the device.
         return torch.full((), array, dtype=dtype, device=device)
     if isinstance(array, np.ndarray):
         array = array.copy()  # torch takes neither read-only nor reversed arrays

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from experiments.benchmarks._measure import Job, compiled, jax_peak_bytes
+from experiments.benchmarks._measure import Job, jax_peak_bytes
 from experiments.benchmarks.bucket_loss._problem import Batch, Weights
 from jax_impl.distill import MarkovBias, TeacherTopK, bucket_loss
 
@@ -23,15 +23,15 @@ def make_jobs(
     batches = {name: x._replace(hidden=x.hidden.astype(dtype)) for name, x in batches.items()}
     batch = batches["bucket"]
 
-    def jitted(step: Callable[[Weights, Batch], Any], batch: Batch) -> partial[Any]:
-        return partial(jax.jit(step), weights, batch)
+    def compiled(step: Callable[[Weights, Batch], Any], batch: Batch) -> Job:
+        return partial(jax.jit(step).lower(weights, batch).compile(), weights, batch)
 
     jobs = {
-        f"floor, {chunks} chunks": jitted(partial(_floor, chunks=chunks), batch)
+        f"floor, {chunks} chunks": compiled(partial(_floor, chunks=chunks), batch)
         for chunks in (1, 2, 8 if len(batch.hidden) % 5 else 5)
     }
-    jobs |= {name: jitted(partial(_step, _bucket), variant) for name, variant in batches.items()}
-    return dict(compiled(jobs | {"dense": jitted(partial(_step, _dense), batch)}))
+    jobs |= {name: compiled(partial(_step, _bucket), variant) for name, variant in batches.items()}
+    return jobs | {"dense": compiled(partial(_step, _dense), batch)}
 
 
 def peak_bytes(job: Any) -> int:
