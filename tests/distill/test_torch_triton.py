@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import sys
 
 import pytest
@@ -144,7 +145,9 @@ def test_they_compile_for_sm_90_with_64_bit_offsets(dtype, grad_dtype, tmp_path,
         source = triton.compiler.ASTSource(kernel, signature, constants)
         built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": _kernels.WARPS})
         assert built.asm["cubin"].startswith(b"\x7fELF")
-        products = [x for x in built.asm["ttir"].splitlines() if "arith.muli %row" in x]
+        products = [line for line in built.asm["ttir"].splitlines() if "arith.muli" in line]
+        # Only tiles' numbers may be multiplied in 32 bits, since those offsets stay within a row.
+        products = [x for x in products if not re.search("muli %(tiles|every_tile|columns)", x)]
         assert products
         assert all(": i64" in line for line in products)
 
