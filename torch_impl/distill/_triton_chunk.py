@@ -23,12 +23,12 @@ def is_compiled() -> bool:
 
 
 def can_multiply(chunk: Sequence[tuple[Tensor, Tensor]]) -> bool:
-    """Returns whether `multiply_` takes these products. It keeps up with cuBLAS only on Hopper."""
+    """Returns whether `multiply_` takes these products. Its blocks are sized for Hopper."""
     factors = [factor for product in chunk for factor in product]
     first = factors[0]
     return (
         is_compiled()  # Triton's own interpreter has no arithmetic for bfloat16.
-        and (not first.is_cuda or torch.cuda.get_device_capability(first.device)[0] == 9)
+        and (not first.is_cuda or _is_hopper(first.device))
         and first.dtype in (torch.bfloat16, torch.float16)
         and all(x.dtype == first.dtype and _has_descriptor(x) for x in factors)
     )
@@ -113,6 +113,11 @@ def score_softmax_(
 
 def _empty_summaries(logits: Float[Tensor, "C V"]) -> Float[Tensor, "C tiles 2"]:
     return logits.new_empty(len(logits), triton.cdiv(logits.shape[1], _tile_kernels.TILE), 2)
+
+
+def _is_hopper(device: torch.device) -> bool:
+    """AMD's Instinct GPUs report a capability of 9 too."""
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _has_descriptor(factor: Float[Tensor, "I J"]) -> bool:
